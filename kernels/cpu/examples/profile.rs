@@ -1,0 +1,147 @@
+//! Times each operation of a dense decoder's step on random weights, with no cluster around it.
+//!
+//! usage: profile [135M|360M|1B] [KERNELS] [int8] [STREAMSxTOKENS@POSITION]...
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
+use bulkhead_ops::{
+    Backend, Batch, CacheShape, Draw, Encoding, Heads, Output, PAGE_TOKENS, Pick, Precision, Rotation, Span, Use,
+};
+
+const HEAD_SIZE: usize = 64;
+const MEASURED_S: f64 = 1.0;
+const OPERATIONS: [&str; 9] = ["norms", "qkv", "rotate", "attend", "out", "gate, up", "down", "logits", "draw"];
+/// Like those of the workloads `decode`, `prefill`, `batch` and `chat`.
+const STEPS: [Step; 4] = [Step(1, 1, 192), Step(1, 256, 896), Step(16, 1, 320), Step(8, 1, 770)];
+
+#[derive(Clone, Copy)]
+struct Shape {
+    layers: usize,
+    query_heads: usize,
+    kv_heads: usize,
+    intermediate: usize,
+    vocabulary: usize,
+}
+
+const SHAPES: [(&str, Shape); 3] = [
+    ("135M", Shape { layers: 30, query_heads: 9, kv_heads: 3, intermediate: 1536, vocabulary: 49152 }),
+    ("360M", Shape { layers: 32, query_heads: 15, kv_heads: 5, intermediate: 2560, vocabulary: 49152 }),
+    ("1B", Shape { layers: 16, query_heads: 32, kv_heads: 8, intermediate: 8192, vocabulary: 128_256 }),
+];
+
+/// So many streams each compute so many tokens, from this position on.
+#[derive(Clone, Copy)]
+struct Step(usize, usize, usize);
+
+impl Step {
+    fn parse(text: &str) -> Option<Self> {
+        let (streams, rest) = text.split_once('x')?;
+        let (tokens, position) = rest.split_once('@')?;
+        Some(Self(streams.parse().ok()?, tokens.parse().ok()?, position.parse().ok()?))
+    }
+
+    fn pages_each(self) -> usize {
+        (self.2 + self.1).div_ceil(PAGE_TOKENS)
+    }
+
+    fn batch(self) -> Batch {
+        let pages = |stream| (stream * self.pages_each()..(stream + 1) * self.pages_each()).map(|it| it as u32);
+        let span = |stream| Span { positions: self.2..self.2 + self.1, pages: pages(stream).collect(), state: vec![] };
+        Batch { spans: (0..self.0).map(span).collect() }
+    }
+}
+
+fn random_pair() -> u32 {
+    let half = || (fastrand::f32() * 0.06 - 0.03).to_bits() >> 16;
+    half() | half() << 16
+}
+
+fn main() -> std::io::Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let has = |word: &str| arguments.iter().any(|argument| argument == word);
+    let (_, shape) = SHAPES.into_iter().find(|(name, _)| has(name)).unwrap_or(SHAPES[0]);
+    let path = Path::ALL.into_iter().find(|path| has(&path.to_string())).unwrap_or_else(Path::best);
+    let encoding = if has("int8") { Encoding::Int8 } else { Encoding::Bf16 };
+    let steps: Vec<_> = arguments.iter().filter_map(|argument| Step::parse(argument)).collect();
+    let steps = if steps.is_empty() { &STEPS[..] } else { &steps };
+
+    let cache = CacheShape::plain(shape.layers, shape.kv_heads, HEAD_SIZE, Precision::Bf16);
+    let page_count = steps.iter().map(|step| step.0 * step.pages_each()).max().unwrap_or(0);
+    let pages = Arc::new(KvPages::new(cache, page_count)?);
+    let noise: Vec<_> = (0..cache.page_bytes().max(1 << 20) / 4).map(|_| random_pair()).collect();
+    for page in 0..page_count as u32 {
+        // SAFETY: nothing else has the pages yet.
+        unsafe { pages.write(page, 0..cache.heads, &bytemuck::cast_slice(&noise)[..cache.page_bytes()]) };
+    }
+    let cpu = Cpu::new(path, Pool::fixed(bulkhead_platform::usable_cores()), pages, 0)?;
+    let matrix = |outputs, inputs| {
+        cpu.load_matrix(outputs, inputs, encoding, &|_, out| {
+            out.copy_from_slice(&noise[..out.len()]);
+            Ok(())
+        })
+    };
+    let heads = Heads { query: 0..shape.query_heads, queries_per_kv: shape.query_heads / shape.kv_heads, size: HEAD_SIZE };
+    let (hidden, inner) = (shape.query_heads * HEAD_SIZE, shape.intermediate);
+    let layer = |_| {
+        Ok([matrix(heads.qkv_columns(), hidden)?, matrix(hidden, hidden)?, matrix(2 * inner, hidden)?, matrix(hidden, inner)?])
+    };
+    let layers = (0..shape.layers).map(layer).collect::<std::io::Result<Vec<_>>>()?;
+    let (table, norm) = (matrix(shape.vocabulary, hidden)?, vec![1.0; hidden]);
+    let rotation = Rotation { frequencies: vec![0.01; HEAD_SIZE / 2], magnitude: 1.0 };
+    let (exact, operand) = (|size| cpu.tensor(1, size, Use::Exact), |size| cpu.tensor(1, size, Use::Operand));
+    let (mut residual, mut qkv, mut logits) = (exact(hidden)?, exact(heads.qkv_columns())?, exact(shape.vocabulary)?);
+    let (mut normed, mut attended) = (operand(hidden)?, operand(hidden)?);
+    let (mut gated, mut kept) = (operand(inner)?, operand(hidden)?);
+
+    println!("| {path}, ms | {} | in all |\n{}|", OPERATIONS.join(" | "), "|---".repeat(OPERATIONS.len() + 2));
+    for &step @ Step(streams, tokens, position) in steps {
+        let (mut runs, began) = (Vec::new(), Instant::now());
+        while runs.len() < 3 || began.elapsed().as_secs_f64() < MEASURED_S {
+            let (mut times, mut since) = ([0.0; OPERATIONS.len()], Instant::now());
+            let mut lap = |operation: usize| {
+                let now = Instant::now();
+                (times[operation], since) = (times[operation] + 1e3 * (now - since).as_secs_f64(), now);
+            };
+            let batch = cpu.prepare(step.batch(), &rotation);
+            let ids: Vec<_> = (0..streams * tokens).map(|_| fastrand::u32(..shape.vocabulary as u32)).collect();
+            cpu.embed(&table, std::slice::from_ref(&(0..shape.vocabulary)), &ids, &mut residual).expect("it is alone");
+            lap(2);
+            for (index, [to_qkv, out, gate_and_up, down]) in layers.iter().enumerate() {
+                cpu.rms_norm(&residual, &norm, 1e-5, &mut normed);
+                lap(0);
+                cpu.linear(&normed, to_qkv, Output::Store(0), &mut qkv);
+                lap(1);
+                cpu.rotate_and_cache(&mut qkv, &heads, index, &batch);
+                lap(2);
+                cpu.attend(&qkv, &heads, index, &batch, &mut attended);
+                lap(3);
+                cpu.linear(&attended, out, Output::Add(0), &mut residual);
+                lap(4);
+                cpu.rms_norm(&residual, &norm, 1e-5, &mut normed);
+                lap(0);
+                cpu.linear(&normed, gate_and_up, Output::SwiGlu { column: 0, limit: f32::INFINITY }, &mut gated);
+                lap(5);
+                cpu.linear(&gated, down, Output::Add(0), &mut residual);
+                lap(6);
+            }
+            cpu.rms_norm(&residual, &norm, 1e-5, &mut normed);
+            cpu.select_rows(&normed, &Vec::from_iter((1..=streams).map(|stream| stream * tokens - 1)), &mut kept);
+            lap(0);
+            cpu.linear(&kept, &table, Output::Store(0), &mut logits);
+            lap(7);
+            cpu.draw(&logits, &vec![Draw::plain(Pick::Likeliest, None); streams])?;
+            lap(8);
+            runs.push(times);
+        }
+        let median = |operation: usize| {
+            let mut times: Vec<f64> = runs.iter().map(|times| times[operation]).collect();
+            *times.select_nth_unstable_by(runs.len() / 2, f64::total_cmp).1
+        };
+        let medians: [f64; OPERATIONS.len()] = std::array::from_fn(median);
+        let cells = medians.map(|ms| format!("{ms:.2}")).join(" | ");
+        println!("| {streams}x{tokens}@{position} | {cells} | {:.2} |", medians.iter().sum::<f64>());
+    }
+    Ok(())
+}
