@@ -1,5 +1,8 @@
 //! Times each operation of a dense decoder's step on random weights, with no cluster around it.
 //!
+//! A figure is the lower quartile of an operation's calls, times their number in a step, since a shared machine only
+//! ever adds time.
+//!
 //! usage: profile [135M|360M|1B] [KERNELS] [int8] [STREAMSxTOKENS@POSITION]...
 
 use std::sync::Arc;
@@ -97,17 +100,16 @@ fn main() -> std::io::Result<()> {
 
     println!("| {path}, ms | {} | in all |\n{}|", OPERATIONS.join(" | "), "|---".repeat(OPERATIONS.len() + 2));
     for &step @ Step(streams, tokens, position) in steps {
-        let (mut runs, began) = (Vec::new(), Instant::now());
-        while runs.len() < 3 || began.elapsed().as_secs_f64() < MEASURED_S {
-            let (mut times, mut since) = ([0.0; OPERATIONS.len()], Instant::now());
-            let mut lap = |operation: usize| {
-                let now = Instant::now();
-                (times[operation], since) = (times[operation] + 1e3 * (now - since).as_secs_f64(), now);
-            };
+        let (mut runs, mut times, began) = (0, OPERATIONS.map(|_| Vec::new()), Instant::now());
+        while runs < 3 || began.elapsed().as_secs_f64() < MEASURED_S {
             let batch = cpu.prepare(step.batch(), &rotation);
             let ids: Vec<_> = (0..streams * tokens).map(|_| fastrand::u32(..shape.vocabulary as u32)).collect();
             cpu.embed(&table, std::slice::from_ref(&(0..shape.vocabulary)), &ids, &mut residual).expect("it is alone");
-            lap(2);
+            let mut since = Instant::now();
+            let mut lap = |operation: usize| {
+                let now = Instant::now();
+                times[operation].push(now - std::mem::replace(&mut since, now));
+            };
             for (index, [to_qkv, out, gate_and_up, down]) in layers.iter().enumerate() {
                 cpu.rms_norm(&residual, &norm, 1e-5, &mut normed);
                 lap(0);
@@ -133,15 +135,14 @@ fn main() -> std::io::Result<()> {
             lap(7);
             cpu.draw(&logits, &vec![Draw::plain(Pick::Likeliest, None); streams])?;
             lap(8);
-            runs.push(times);
+            runs += 1;
         }
-        let median = |operation: usize| {
-            let mut times: Vec<f64> = runs.iter().map(|times| times[operation]).collect();
-            *times.select_nth_unstable_by(runs.len() / 2, f64::total_cmp).1
-        };
-        let medians: [f64; OPERATIONS.len()] = std::array::from_fn(median);
-        let cells = medians.map(|ms| format!("{ms:.2}")).join(" | ");
-        println!("| {streams}x{tokens}@{position} | {cells} | {:.2} |", medians.iter().sum::<f64>());
+        let totals = times.map(|mut times| {
+            times.sort_unstable();
+            1e3 * times[times.len() / 4].as_secs_f64() * (times.len() / runs) as f64
+        });
+        let cells = totals.map(|ms| format!("{ms:.2}")).join(" | ");
+        println!("| {streams}x{tokens}@{position} | {cells} | {:.2} |", totals.iter().sum::<f64>());
     }
     Ok(())
 }
