@@ -85,10 +85,16 @@ fn main() -> std::io::Result<()> {
             Ok(())
         })
     };
-    let heads = Heads { query: 0..shape.query_heads, queries_per_kv: shape.query_heads / shape.kv_heads, size: HEAD_SIZE };
+    let heads =
+        Heads { query: 0..shape.query_heads, queries_per_kv: shape.query_heads / shape.kv_heads, size: HEAD_SIZE };
     let (hidden, inner) = (shape.query_heads * HEAD_SIZE, shape.intermediate);
     let layer = |_| {
-        Ok([matrix(heads.qkv_columns(), hidden)?, matrix(hidden, hidden)?, matrix(2 * inner, hidden)?, matrix(hidden, inner)?])
+        Ok([
+            matrix(heads.qkv_columns(), hidden)?,
+            matrix(hidden, hidden)?,
+            matrix(2 * inner, hidden)?,
+            matrix(hidden, inner)?,
+        ])
     };
     let layers = (0..shape.layers).map(layer).collect::<std::io::Result<Vec<_>>>()?;
     let (table, norm) = (matrix(shape.vocabulary, hidden)?, vec![1.0; hidden]);

@@ -1,6 +1,6 @@
 //! The operations, on one rank's cores, pages and communicator.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
@@ -13,6 +13,7 @@ use bulkhead_ops::{
 use crate::experts::Routes;
 use crate::matrix::{Arena, Matrix};
 use crate::rotary::{LayerCache, Prepared};
+use crate::tensor::Form;
 use crate::{KvPages, Path, Pool, Tensor, attention, linear, norm, rotary, sample};
 
 pub struct Cpu {
@@ -22,6 +23,8 @@ pub struct Cpu {
     /// For tests: it is sent the entries that each row of each layer selects.
     pub selections: Option<mpsc::Sender<Vec<u32>>>,
     weights: Arena,
+    /// int8 weights are multiplied with activations that are quantized from f32.
+    has_int8: Cell<bool>,
     rank: usize,
     collective: RefCell<Box<dyn Collective>>,
 }
@@ -33,7 +36,28 @@ impl Cpu {
             return Err(io::Error::other(format!("this processor cannot run the {path} kernels")));
         }
         let collective: RefCell<Box<dyn Collective>> = RefCell::new(Box::new(Alone));
-        Ok(Self { path, pool, pages, selections: None, weights: Arena::default(), rank, collective })
+        Ok(Self {
+            path,
+            pool,
+            pages,
+            selections: None,
+            weights: Arena::default(),
+            has_int8: Cell::new(false),
+            rank,
+            collective,
+        })
+    }
+
+    /// Has an operand rounded as it is made, where its products would round it anyway.
+    fn for_products<'a>(&self, out: &'a mut Tensor) -> &'a mut Tensor {
+        let rounds = out.usage == Use::Operand && self.path.rounds_activations() && !self.has_int8.get();
+        out.form = if rounds { Form::Bf16 } else { Form::F32 };
+        out
+    }
+
+    fn multiply(&self, x: &Tensor, weights: &Matrix, groups: &[Range<usize>], output: Output, out: &mut Tensor) {
+        let out = if matches!(output, Output::Add(_)) { out } else { self.for_products(out) };
+        linear::linear(self.path, &self.pool, x, weights, groups, output, out);
     }
 
     /// Completes `x`, in which `parts(r)` lists the rows, and the columns of each, that only rank `r` has.
@@ -48,15 +72,15 @@ impl Cpu {
         }
         let mut mine = Vec::new();
         for (row, columns) in parts(self.rank) {
-            mine.extend_from_slice(bytemuck::cast_slice(&x.row(row)[columns]));
+            mine.extend_from_slice(x.bytes_mut(row, columns));
         }
-        let bytes = |rank| parts(rank).map(|(_, columns)| columns.len() * size_of::<f32>()).sum();
+        let bytes = |rank| parts(rank).map(|(_, columns)| columns.len() * x.form.value_bytes()).sum();
         let mut received: Vec<_> = (0..ranks).map(|rank| vec![0; bytes(rank)]).collect();
         self.collective.borrow_mut().all_gather(&mine, &mut received)?;
         for (rank, received) in received.iter().enumerate().filter(|(rank, _)| *rank != self.rank) {
             let mut rest = &received[..];
             for (row, columns) in parts(rank) {
-                let target: &mut [u8] = bytemuck::cast_slice_mut(&mut x.row_mut(row)[columns]);
+                let target = x.bytes_mut(row, columns);
                 target.copy_from_slice(rest.split_off(..target.len()).expect("the part was sized from this list"));
             }
         }
@@ -78,6 +102,7 @@ impl Backend for Cpu {
     }
 
     fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, read: ReadRows) -> io::Result<Matrix> {
+        self.has_int8.update(|has| has || encoding == Encoding::Int8);
         Matrix::load((self.path, &self.weights, &self.pool), outputs, inputs, encoding, read)
     }
 
@@ -85,8 +110,8 @@ impl Backend for Cpu {
         Ok(values)
     }
 
-    fn tensor(&self, _: usize, columns: usize, _: Use) -> io::Result<Tensor> {
-        Ok(Tensor::new(columns))
+    fn tensor(&self, _: usize, columns: usize, usage: Use) -> io::Result<Tensor> {
+        Ok(Tensor::new(columns, usage))
     }
 
     fn routes(&self, experts: usize, chosen: usize) -> io::Result<Routes> {
@@ -109,11 +134,11 @@ impl Backend for Cpu {
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Vec<f32>, epsilon: f32, out: &mut Tensor) {
-        norm::rms_norm(self.path, &self.pool, x, weight, epsilon, out);
+        norm::rms_norm(self.path, &self.pool, x, weight, epsilon, self.for_products(out));
     }
 
     fn linear(&self, x: &Tensor, weights: &Matrix, output: Output, out: &mut Tensor) {
-        linear::linear(self.path, &self.pool, x, weights, std::slice::from_ref(&(0..x.rows())), output, out);
+        self.multiply(x, weights, std::slice::from_ref(&(0..x.rows())), output, out);
     }
 
     fn route(&self, scores: &Tensor, routing: Routing<Vec<f32>>, routes: &mut Routes) {
@@ -125,7 +150,7 @@ impl Backend for Cpu {
     }
 
     fn linear_by_expert(&self, x: &Tensor, weights: &Matrix, routes: &Routes, output: Output, out: &mut Tensor) {
-        linear::linear(self.path, &self.pool, x, weights, &routes.groups, output, out);
+        self.multiply(x, weights, &routes.groups, output, out);
     }
 
     fn mix_experts(&self, results: &Tensor, routes: &Routes, first_column: usize, out: &mut Tensor) {
@@ -141,7 +166,8 @@ impl Backend for Cpu {
     }
 
     fn attend(&self, qkv: &Tensor, heads: &Heads, layer: usize, prepared: &Prepared, out: &mut Tensor) {
-        attention::attend(self.path, &self.pool, LayerCache { pages: &self.pages, heads, layer, prepared }, qkv, out);
+        let cache = LayerCache { pages: &self.pages, heads, layer, prepared };
+        attention::attend(self.path, &self.pool, cache, qkv, self.for_products(out));
     }
 
     fn gather_columns(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
@@ -150,6 +176,7 @@ impl Backend for Cpu {
     }
 
     fn select_rows(&self, x: &Tensor, rows: &[usize], out: &mut Tensor) {
+        out.form = x.form;
         out.fill_rows(&self.pool, rows.len(), |to, out| out.copy_from_slice(x.row_vectors(rows[to])));
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bulkhead_ops::{Encoding, ReadRows, SLAB_INPUTS};
 use memmap2::MmapMut;
@@ -20,13 +20,20 @@ const SLAB_BYTES: usize = 256 << 20;
 ///
 /// A rank keeps its weights until it exits, so slabs are never freed. What is not touched costs nothing.
 #[derive(Default)]
-pub struct Arena(Mutex<&'static mut [u8]>);
+pub struct Arena {
+    rest: Mutex<&'static mut [u8]>,
+    /// That of the last matrix.
+    follower: Mutex<Follower>,
+}
+
+/// The addresses of the matrix that was loaded after another. Models load them in the order in which they use them.
+type Follower = Arc<OnceLock<Range<usize>>>;
 
 impl Arena {
     /// Zeroed words, aligned to a line, with readable bytes before them.
     fn take(&self, lines: usize) -> io::Result<&'static mut [u32]> {
         let bytes = (lines + 1) * LINE_BYTES;
-        let mut rest = self.0.lock().expect("nothing panics under this lock");
+        let mut rest = self.rest.lock().expect("nothing panics under this lock");
         if rest.len() < bytes {
             let slab = MmapMut::map_anon(bytes.max(SLAB_BYTES) + HUGE_PAGE_BYTES)?;
             bulkhead_platform::prefer_huge_pages(&slab);
@@ -35,6 +42,13 @@ impl Arena {
             *rest = &mut slab[unaligned..];
         }
         Ok(bytemuck::cast_slice_mut(rest.split_off_mut(..bytes).expect("the slab was just checked for room")))
+    }
+
+    /// Makes these panels the last matrix's follower, and returns the place for their own.
+    fn line_up(&self, panels: &[u32]) -> Follower {
+        let mut last = self.follower.lock().expect("nothing panics under this lock");
+        std::mem::take(&mut *last).get_or_init(|| panels.as_ptr().addr()..panels.as_ptr_range().end.addr());
+        Arc::clone(&last)
     }
 }
 
@@ -45,6 +59,7 @@ pub struct Matrix {
     inputs: usize,
     encoding: Encoding,
     panel_words: usize,
+    follower: Follower,
 }
 
 impl Matrix {
@@ -76,7 +91,7 @@ impl Matrix {
             Ok(())
         });
         results.into_iter().collect::<io::Result<()>>()?;
-        Ok(Self { words, outputs, inputs, encoding, panel_words })
+        Ok(Self { words, outputs, inputs, encoding, panel_words, follower: arena.line_up(&words[LANES..]) })
     }
 
     pub(crate) fn inputs(&self) -> usize {
@@ -104,20 +119,27 @@ impl Matrix {
         }
     }
 
-    /// The panels from `first` on, for a reader that prefetches this many bytes `ahead`.
-    pub(crate) fn strip(&self, first: usize, ahead: usize) -> Strip {
-        let start = self.words.as_ptr().wrapping_add(LANES + first * self.panel_words);
-        Strip { start, lines: self.panel_words / LANES, ahead }
+    /// The panels from `first` on.
+    pub(crate) fn strip(&self, first: usize) -> Strip {
+        let (start, lines) =
+            (self.words.as_ptr().wrapping_add(LANES + first * self.panel_words), self.panel_words / LANES);
+        Strip { start, lines, pitch: lines, upcoming: start.addr() }
+    }
+
+    pub(crate) fn address(&self, panel: usize) -> usize {
+        self.strip(panel).address()
+    }
+
+    /// Where this one of so many equal `parts` of the next matrix begins. After the last, it is of this one.
+    pub(crate) fn address_in_follower(&self, part: usize, parts: usize) -> usize {
+        let all = self.follower.get().cloned().unwrap_or(self.address(0)..self.address(self.panel_count()));
+        all.start + all.len() / parts * part
     }
 
     /// One packed panel's slabs for these inputs.
     pub(crate) fn slabs(&self, panel: usize, inputs: &Range<usize>) -> &[u32] {
         let word = |input| LANES + panel * self.panel_words + input / SLAB_INPUTS * packed::slab_words(self.encoding);
         &self.words[word(inputs.start)..word(inputs.end)]
-    }
-
-    pub(crate) fn panel_bytes(&self) -> usize {
-        4 * self.panel_words
     }
 }
 
@@ -135,13 +157,31 @@ fn transpose(rows: &[u32], panel: &mut [u32]) {
 pub(crate) struct Strip {
     start: *const u32,
     lines: usize,
-    ahead: usize,
+    /// The lines from one panel's start to the next one's.
+    pitch: usize,
+    /// The address of what to prefetch while the first panel is read.
+    upcoming: usize,
 }
 
 impl Strip {
     /// Panels of this many `lines`, after one line of padding. It must not be used after they are gone.
     pub(crate) fn of_widened(panels: &[Line], lines: usize) -> Self {
-        Self { start: panels.as_ptr().wrapping_add(1).cast(), lines, ahead: 0 }
+        let start = panels.as_ptr().wrapping_add(1).cast();
+        Self { start, lines, pitch: lines, upcoming: start.addr() }
+    }
+
+    /// Only these lines of each panel.
+    pub(crate) fn narrowed(self, lines: Range<usize>) -> Self {
+        assert!(lines.start < lines.end && lines.end <= self.lines, "the lines are outside the panels");
+        Self { start: self.start.wrapping_add(lines.start * LANES), lines: lines.len(), ..self }
+    }
+
+    pub(crate) fn fetching(self, upcoming: usize) -> Self {
+        Self { upcoming, ..self }
+    }
+
+    pub(crate) fn address(self) -> usize {
+        self.start.addr()
     }
 }
 
@@ -159,11 +199,11 @@ unsafe impl Panels for Strip {
 
     #[inline(always)]
     fn start(&self, panel: usize, _: usize) -> *const u32 {
-        self.start.wrapping_add(panel * self.lines * LANES)
+        self.start.wrapping_add(panel * self.pitch * LANES)
     }
 
     #[inline(always)]
-    fn upcoming(&self, panel: usize, run: usize) -> *const u8 {
-        self.start(panel, run).cast::<u8>().wrapping_add(self.ahead)
+    fn upcoming(&self, panel: usize, _: usize) -> *const u8 {
+        std::ptr::without_provenance(self.upcoming + panel * self.pitch * LINE_BYTES)
     }
 }

@@ -4,6 +4,7 @@
 //! spin and park soon after the jobs stop, so that they neither hold up another process nor use an idle machine.
 
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -39,13 +40,36 @@ struct Shared {
 // SAFETY: the gate orders every access to `task`, and the rest is atomic.
 unsafe impl Sync for Shared {}
 
-/// Each thread starts on a run of consecutive tasks, so what it prefetches is its own. Then it helps the others.
+/// Each thread has a run of consecutive tasks, so what it prefetches is its own. When that is done, it takes the far
+/// half of another's.
 #[derive(Default)]
 #[repr(align(128))]
 struct Seat {
-    next: AtomicUsize,
-    end: AtomicUsize,
+    /// The next task in the lower half, and the end of the run in the upper.
+    run: AtomicU64,
     parked: AtomicBool,
+}
+
+impl Seat {
+    fn give(&self, tasks: Range<usize>) {
+        self.run.store(tasks.start as u64 | (tasks.end as u64) << 32, Relaxed);
+    }
+
+    fn tasks(run: u64) -> Range<usize> {
+        run as u32 as usize..(run >> 32) as usize
+    }
+
+    /// Only for the seat's own thread.
+    fn take_next(&self) -> Option<usize> {
+        Self::tasks(self.run.fetch_add(1, Relaxed)).next()
+    }
+
+    fn take_far_half(&self) -> Option<Range<usize>> {
+        let half = |run| Self::tasks(run).len().div_ceil(2);
+        let shortened = |run| (half(run) > 0).then(|| run - ((half(run) as u64) << 32));
+        let run = self.run.fetch_update(Relaxed, Relaxed, shortened).ok()?;
+        Some(Self::tasks(run).end - half(run)..Self::tasks(run).end)
+    }
 }
 
 impl Pool {
@@ -73,9 +97,15 @@ impl Pool {
         Self::new(threads, move || threads, Arc::default())
     }
 
-    /// Calls `task` once with each index below `count`, and returns when all have finished.
+    /// How many a job would use now.
+    pub(crate) fn threads(&self) -> usize {
+        (self.allowance)().clamp(1, self.workers.len() + 1)
+    }
+
+    /// Calls `task` once with each index below `count`, and returns when all have finished. The threads start on
+    /// equal runs of them.
     pub(crate) fn run(&self, count: usize, task: Task) {
-        let threads = (self.allowance)().min(self.workers.len() + 1).min(count);
+        let threads = self.threads().min(count);
         if threads <= 1 {
             (0..count).for_each(task);
         } else {
@@ -96,8 +126,7 @@ impl Pool {
     fn run_on(&self, threads: usize, count: usize, task: Task) {
         let shared = &*self.shared;
         for (index, seat) in shared.seats[..threads].iter().enumerate() {
-            seat.next.store(index * count / threads, Relaxed);
-            seat.end.store((index + 1) * count / threads, Relaxed);
+            seat.give(index * count / threads..(index + 1) * count / threads);
         }
         shared.threads.store(threads, Relaxed);
         // SAFETY: the gate is shut and empty, since a pool is not `Sync` and the last job waited for that. This
@@ -162,10 +191,13 @@ impl Shared {
             }
         }
         let guard = AbortOnPanic;
-        let (before, after) = self.seats[..self.threads.load(Relaxed)].split_at(own);
-        for seat in after.iter().chain(before) {
-            let end = seat.end.load(Relaxed);
-            std::iter::repeat_with(|| seat.next.fetch_add(1, Relaxed)).take_while(|&index| index < end).for_each(task);
+        let seats = &self.seats[..self.threads.load(Relaxed)];
+        if let Some((before, [seat, after @ ..])) = seats.split_at_checked(own) {
+            loop {
+                std::iter::from_fn(|| seat.take_next()).for_each(task);
+                let Some(tasks) = after.iter().chain(before).find_map(Seat::take_far_half) else { break };
+                seat.give(tasks);
+            }
         }
         std::mem::forget(guard);
     }

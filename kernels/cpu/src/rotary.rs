@@ -25,6 +25,12 @@ pub(crate) struct Piece {
     pub positions: Range<usize>,
 }
 
+impl Piece {
+    pub fn rows(&self) -> Range<usize> {
+        self.first_row..self.first_row + self.positions.len()
+    }
+}
+
 impl Prepared {
     pub(crate) fn new(batch: Batch, Rotation { frequencies, magnitude }: &Rotation) -> Self {
         let (mut pieces, mut angles, mut row) = (Vec::new(), Vec::new(), 0);
@@ -79,7 +85,7 @@ impl Kernel for Task<'_> {
         let (size, kv_heads) = (heads.size, heads.kv().len());
         let (terms, words) = (pages.shape().precision.bf16_terms(), 2 * pages.panel_words());
         let page = prepared.batch.spans[self.piece.span].pages[self.piece.positions.start / PAGE_TOKENS];
-        for (row, position) in (self.piece.first_row..).zip(self.piece.positions.clone()) {
+        for (row, position) in self.piece.rows().zip(self.piece.positions.clone()) {
             // SAFETY: each row is in one piece.
             let qkv = unsafe { self.qkv.part(row, 0..heads.qkv_columns() / LANES) }.as_flattened_mut();
             let (rotated, values) = qkv.split_at_mut((heads.query.len() + kv_heads) * size);

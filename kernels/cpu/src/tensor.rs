@@ -1,10 +1,12 @@
-//! Activations: rows of f32, each padded to whole vectors.
+//! Activations: rows of f32 or of bf16, each padded to whole vectors.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 
+use bulkhead_ops::Use;
+
 use crate::pool::Pool;
-use crate::simd::LANES;
+use crate::simd::{LANES, Simd};
 
 const ROWS_PER_TASK: usize = 16;
 
@@ -43,21 +45,36 @@ impl DerefMut for Vectors {
     }
 }
 
+/// How a tensor's values are kept. Whatever writes it chooses, and only a product can read bf16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    F32,
+    /// In the pairs that [`Simd::dot`] takes.
+    Bf16,
+}
+
+impl Form {
+    pub fn value_bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Tensor {
     vectors: Vectors,
     rows: usize,
     columns: usize,
+    pub(crate) form: Form,
+    pub(crate) usage: Use,
 }
 
 impl Tensor {
-    pub fn new(columns: usize) -> Self {
-        Self { vectors: Vectors::default(), rows: 0, columns }
+    pub(crate) fn new(columns: usize, usage: Use) -> Self {
+        Self { vectors: Vectors::default(), rows: 0, columns, form: Form::F32, usage }
     }
 
-    /// It keeps only its memory.
-    pub(crate) fn reshaped(self, columns: usize) -> Self {
-        Self { rows: 0, columns, ..self }
+    pub(crate) fn reusing(spare: Option<Self>, columns: usize) -> Self {
+        Self { vectors: spare.map(|spare| spare.vectors).unwrap_or_default(), ..Self::new(columns, Use::Exact) }
     }
 
     pub fn rows(&self) -> usize {
@@ -75,6 +92,7 @@ impl Tensor {
     }
 
     pub fn row(&self, row: usize) -> &[f32] {
+        assert_eq!(self.form, Form::F32, "only a product reads bf16");
         &self.row_vectors(row).as_flattened()[..self.columns]
     }
 
@@ -83,9 +101,15 @@ impl Tensor {
         &mut self.vectors[row * width..][..width].as_flattened_mut()[..columns]
     }
 
-    /// The number of vectors in a row.
+    pub(crate) fn bytes_mut(&mut self, row: usize, columns: Range<usize>) -> &mut [u8] {
+        let (width, bytes) = (self.width(), self.form.value_bytes());
+        let row = bytemuck::cast_slice_mut(&mut self.vectors[row * width..][..width]);
+        &mut row[columns.start * bytes..columns.end * bytes]
+    }
+
+    /// The number of vectors that a row takes up.
     pub(crate) fn width(&self) -> usize {
-        self.columns.div_ceil(LANES)
+        (self.columns * self.form.value_bytes()).div_ceil(size_of::<Vector>())
     }
 
     pub(crate) fn row_vectors(&self, row: usize) -> &[Vector] {
@@ -109,7 +133,13 @@ impl Tensor {
     }
 
     pub(crate) fn split(&mut self) -> Split<'_> {
-        Split { start: self.vectors.as_mut_ptr(), rows: self.rows, width: self.width(), tensor: PhantomData }
+        Split {
+            start: self.vectors.as_mut_ptr(),
+            rows: self.rows,
+            width: self.width(),
+            form: self.form,
+            tensor: PhantomData,
+        }
     }
 }
 
@@ -119,13 +149,42 @@ pub(crate) struct Split<'a> {
     start: *mut Vector,
     rows: usize,
     width: usize,
+    form: Form,
     tensor: PhantomData<&'a mut Tensor>,
 }
 
-// SAFETY: the only access is through `part`, whose callers keep to parts that do not overlap.
+// SAFETY: the only access is through `part` and `write`, whose callers keep to parts that do not overlap.
 unsafe impl Sync for Split<'_> {}
 
 impl<'a> Split<'a> {
+    /// Starts bringing in these sixteens of columns of these rows, which this thread is going to write.
+    #[inline(always)]
+    pub fn claim<S: Simd>(self, simd: S, rows: Range<usize>, sixteens: Range<usize>) {
+        let shift = usize::from(self.form == Form::Bf16);
+        for row in rows {
+            for vector in sixteens.start >> shift..(sixteens.end + shift) >> shift {
+                simd.prefetch_to_write(self.start.wrapping_add(row * self.width + vector).cast());
+            }
+        }
+    }
+
+    /// Sets the `index`th sixteen columns of a row, in either form.
+    ///
+    /// # Safety
+    /// Nothing else may be using them.
+    #[inline(always)]
+    pub unsafe fn write<S: Simd>(self, simd: S, row: usize, index: usize, values: S::Floats) {
+        if S::BF16_DOT && self.form == Form::Bf16 {
+            assert!(row < self.rows && index < 2 * self.width);
+            let [pairs, _]: [[f32; LANES / 2]; 2] = bytemuck::cast(simd.store(simd.round_to_pairs(values, values)));
+            // SAFETY: this half of a vector lies inside the tensor, and the caller has it alone.
+            unsafe { self.start.add(row * self.width).cast::<[f32; LANES / 2]>().add(index).write(pairs) };
+        } else {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.part(row, index..index + 1)[0] = simd.store(values) };
+        }
+    }
+
     /// # Safety
     /// Nothing else may use these vectors of this row while the result lives.
     #[inline(always)]

@@ -7,18 +7,33 @@ use super::{LANES, Simd};
 /// `2^x` for `x <= 127`, within 2 units in the last place. It is exactly 0 from -127 down, and exactly 1 at 0.
 #[inline(always)]
 pub fn exp2<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    exp2_of_each(simd, [x])[0]
+}
+
+/// Each is one long chain of operations, and a processor overlaps few of them unless they come interleaved.
+#[inline(always)]
+fn exp2_of_each<S: Simd, const N: usize>(simd: S, x: [S::Floats; N]) -> [S::Floats; N] {
     // Adding this rounds to an integer and leaves it, biased as an exponent, in the lowest bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // A minimax fit of 2^f on [-1/2, 1/2], highest power first.
-    const POLYNOMIAL: [f32; 5] = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2];
-    let x = simd.max(x, simd.splat(-127.0));
-    let rounded = simd.add(x, simd.splat(ROUNDER));
-    let fraction = simd.sub(x, simd.sub(rounded, simd.splat(ROUNDER)));
-    let mut power = simd.splat(POLYNOMIAL[0]);
-    for coefficient in &POLYNOMIAL[1..] {
-        power = simd.mul_add(power, fraction, simd.splat(*coefficient));
+    const POLYNOMIAL: [f32; 6] = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2, 1.0];
+    let (mut fractions, mut rounded, mut powers) = (x, x, [simd.splat(POLYNOMIAL[0]); N]);
+    for (x, rounded) in fractions.iter_mut().zip(&mut rounded) {
+        *x = simd.max(*x, simd.splat(-127.0));
+        *rounded = simd.pin(simd.add(*x, simd.splat(ROUNDER)));
     }
-    simd.mul(simd.mul_add(power, fraction, simd.splat(1.0)), simd.shift_into_exponent(rounded))
+    for (x, rounded) in fractions.iter_mut().zip(rounded) {
+        *x = simd.pin(simd.sub(*x, simd.sub(rounded, simd.splat(ROUNDER))));
+    }
+    for coefficient in &POLYNOMIAL[1..] {
+        for (power, fraction) in powers.iter_mut().zip(fractions) {
+            *power = simd.pin(simd.mul_add(*power, fraction, simd.splat(*coefficient)));
+        }
+    }
+    for (power, rounded) in powers.iter_mut().zip(rounded) {
+        *power = simd.mul(*power, simd.shift_into_exponent(rounded));
+    }
+    powers
 }
 
 /// As [`bulkhead_ops::Output::SwiGlu`] has it. What is not a number stays so.
@@ -65,11 +80,13 @@ pub fn max_of<S: Simd>(simd: S, values: &[[f32; LANES]]) -> f32 {
 /// Replaces each value by `2^((value - origin) * scale)`, and returns their sum.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(simd: S, values: &mut [[f32; LANES]], origin: f32, scale: f32) -> f32 {
-    let mut sum = simd.splat(0.0);
-    for vector in values {
-        let power = exp2(simd, simd.mul(simd.sub(simd.load(vector), simd.splat(origin)), simd.splat(scale)));
-        *vector = simd.store(power);
-        sum = simd.add(sum, power);
+    let (mut sum, (twos, rest)) = (simd.splat(0.0), values.as_chunks_mut::<2>());
+    for two in twos {
+        let [first, second] = weights_of(simd, two, origin, scale, &mut sum);
+        *two = [simd.store(first), simd.store(second)];
+    }
+    for one in rest {
+        *one = simd.store(weights_of(simd, &[*one], origin, scale, &mut sum)[0]);
     }
     sum_lanes(simd, sum)
 }
@@ -77,15 +94,41 @@ pub fn exponentiate<S: Simd>(simd: S, values: &mut [[f32; LANES]], origin: f32, 
 /// As [`exponentiate`], but it leaves them as pairs of bf16 in the first half of `values`.
 #[inline(always)]
 pub fn exponentiate_to_pairs<S: Simd>(simd: S, values: &mut [[f32; LANES]], origin: f32, scale: f32) -> f32 {
-    let (mut sum, origin, scale) = (simd.splat(0.0), simd.splat(origin), simd.splat(scale));
-    for pair in 0..values.len().div_ceil(2) {
-        let (first, second) = (&values[2 * pair], values.get(2 * pair + 1).unwrap_or(&[f32::NEG_INFINITY; LANES]));
-        let first = exp2(simd, simd.mul(simd.sub(simd.load(first), origin), scale));
-        let second = exp2(simd, simd.mul(simd.sub(simd.load(second), origin), scale));
-        sum = simd.add(simd.add(sum, first), second);
+    const AT_ONCE: usize = 8;
+    let mut sum = simd.splat(0.0);
+    for group in 0..values.len() / AT_ONCE {
+        let weights = weights_of(simd, &values.as_chunks::<AT_ONCE>().0[group], origin, scale, &mut sum);
+        for pair in 0..AT_ONCE / 2 {
+            values[group * AT_ONCE / 2 + pair] =
+                simd.store(simd.round_to_pairs(weights[2 * pair], weights[2 * pair + 1]));
+        }
+    }
+    for pair in values.len() / AT_ONCE * AT_ONCE / 2..values.len().div_ceil(2) {
+        let two = [values[2 * pair], *values.get(2 * pair + 1).unwrap_or(&[f32::NEG_INFINITY; LANES])];
+        let [first, second] = weights_of(simd, &two, origin, scale, &mut sum);
         values[pair] = simd.store(simd.round_to_pairs(first, second));
     }
     sum_lanes(simd, sum)
+}
+
+/// They are added to `sum` in order.
+#[inline(always)]
+fn weights_of<S: Simd, const N: usize>(
+    simd: S,
+    values: &[[f32; LANES]; N],
+    origin: f32,
+    scale: f32,
+    sum: &mut S::Floats,
+) -> [S::Floats; N] {
+    let mut exponents = [*sum; N];
+    for (exponent, values) in exponents.iter_mut().zip(values) {
+        *exponent = simd.pin(simd.mul(simd.sub(simd.load(values), simd.splat(origin)), simd.splat(scale)));
+    }
+    let weights = exp2_of_each(simd, exponents);
+    for weight in weights {
+        *sum = simd.add(*sum, weight);
+    }
+    weights
 }
 
 /// Rounds `values` into the first half of `out`, for [`Simd::dot`].

@@ -104,6 +104,25 @@ pub trait Simd: Copy + Send + Sync {
     /// Starts bringing a cache line in. Any address will do.
     #[inline(always)]
     fn prefetch(self, _line: *const u8) {}
+
+    #[inline(always)]
+    fn prefetch_all(self, vectors: &[[f32; LANES]]) {
+        for vector in vectors {
+            self.prefetch(vector.as_ptr().cast());
+        }
+    }
+
+    /// The same, and takes the line from any other core that has it.
+    #[inline(always)]
+    fn prefetch_to_write(self, line: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and a processor that lacks this one ignores it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        self.prefetch(line);
+    }
 }
 
 /// Work that is generic over the instruction set.

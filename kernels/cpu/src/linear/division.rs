@@ -1,0 +1,78 @@
+//! Divides a product into blocks of rows times strips of panels, and tells each what its thread will read next.
+
+use std::ops::Range;
+
+use crate::matrix::Matrix;
+
+pub const BLOCK_ROWS: usize = 144;
+/// With this many rows for each, threads do better to read all the weights than to hand each other activations.
+const ROWS_WORTH_A_THREAD: usize = 40;
+const STRIP: usize = 4;
+/// One row is bound by memory, which gives most to many streams at once.
+pub const LONE_ROW_STRIP: usize = 6;
+
+/// No two have both a row and a panel in common.
+pub struct Share {
+    pub rows: Range<usize>,
+    /// Which part of the rows' columns it reads.
+    pub part: usize,
+    /// Counted from the group's first.
+    pub panels: Range<usize>,
+    /// Those of the groups before this one.
+    pub skipped_panels: usize,
+}
+
+pub struct Division<'a> {
+    weights: &'a Matrix,
+    /// Each with all the panels of its part.
+    blocks: Vec<Share>,
+    strips: usize,
+    threads: usize,
+}
+
+impl<'a> Division<'a> {
+    pub fn new(weights: &'a Matrix, groups: &[Range<usize>], parts: usize, threads: usize) -> Self {
+        let (panels, mut blocks) = (weights.panel_count() / (groups.len() * parts), Vec::new());
+        for (index, group) in groups.iter().enumerate() {
+            let is_by_rows = groups.len() == 1 && group.len() >= ROWS_WORTH_A_THREAD * threads;
+            let count = group.len().div_ceil(BLOCK_ROWS).next_multiple_of(if is_by_rows { threads } else { 1 });
+            let edge = |block| group.start + block * group.len() / count;
+            for part in 0..parts {
+                blocks.extend((0..count).map(|block| Share {
+                    rows: edge(block)..edge(block + 1),
+                    part,
+                    panels: part * panels..(part + 1) * panels,
+                    skipped_panels: index * parts * panels,
+                }));
+            }
+        }
+        let strip = if blocks.iter().all(|block| block.rows.len() == 1) { LONE_ROW_STRIP } else { STRIP };
+        let evenly = if blocks.len() == 1 { threads } else { 1 };
+        let strips = panels.div_ceil(strip).next_multiple_of(evenly).min(panels.div_ceil(2));
+        Self { weights, blocks, strips, threads }
+    }
+
+    pub fn count(&self) -> usize {
+        self.blocks.len() * self.strips
+    }
+
+    pub fn share(&self, index: usize) -> Share {
+        let (block, strip) = (&self.blocks[index / self.strips], index % self.strips);
+        // A gated activation takes panels in pairs.
+        let edge =
+            |strip| block.panels.start + 2 * usize::div_ceil(strip * block.panels.len().div_ceil(2), self.strips);
+        Share { rows: block.rows.clone(), panels: edge(strip)..edge(strip + 1).min(block.panels.end), ..*block }
+    }
+
+    /// The address of the weights that the thread of this share will probably read after it.
+    pub fn upcoming(&self, index: usize) -> usize {
+        let (count, threads) = (self.count(), self.threads.min(self.count()));
+        let thread = ((index + 1) * threads - 1) / count;
+        if index + 1 < (thread + 1) * count / threads {
+            let next = self.share(index + 1);
+            return self.weights.address(next.skipped_panels + next.panels.start);
+        }
+        let first_strip = thread * count / threads % self.strips;
+        self.weights.address_in_follower(first_strip, self.strips)
+    }
+}
