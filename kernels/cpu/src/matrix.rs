@@ -53,7 +53,7 @@ impl Arena {
 }
 
 pub struct Matrix {
-    /// A line of padding, for [`crate::simd::Simd::widen`] to read into, then the panels.
+    /// A line of padding, which [`Panels`] asks for, then the panels.
     words: &'static [u32],
     outputs: usize,
     inputs: usize,

@@ -13,7 +13,7 @@ use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 /// Steps and transfers use it from different threads. The scheduler's ledger keeps them on different pages.
 pub struct KvPages {
     memory: MmapRaw,
-    /// Padding before the first page, for [`crate::simd::Simd::widen`] to read into.
+    /// Padding before the first page, which [`crate::tile::Panels`] asks for.
     lead: usize,
     shape: CacheShape,
     count: usize,

@@ -50,7 +50,8 @@ impl Kernel for Task<'_> {
             Encoding::Bf16 | Encoding::Int8 => all,
             Encoding::Fp8 | Encoding::Fp4 => WIDENED_INPUTS,
         };
-        let mut widened = WIDENED.take();
+        let is_packed = matches!(weights.encoding(), Encoding::Fp8 | Encoding::Fp4);
+        let mut widened = if is_packed { WIDENED.take() } else { Vec::new() };
         for inputs in (0..all).step_by(at_once).map(|first| first..all.min(first + at_once)) {
             let strip = match weights.encoding() {
                 Encoding::Bf16 => weights.strip(first_panel).narrowed(inputs.start / 2..inputs.end / 2),
@@ -64,15 +65,17 @@ impl Kernel for Task<'_> {
                     Strip::of_widened(&widened, inputs.len() / 2)
                 }
             };
-            let strip = match weights.encoding() {
-                Encoding::Fp8 | Encoding::Fp4 => strip,
-                _ if rows.len() == 1 => strip.fetching(strip.address() + LONE_ROW_FETCH_BYTES),
-                _ if inputs.end < all => strip.fetching(strip.address() + inputs.len() / 2 * LINE_BYTES),
-                _ => strip.fetching(self.upcoming),
+            let upcoming = match rows.len() {
+                _ if is_packed => strip.address(),
+                1 => strip.address() + LONE_ROW_FETCH_BYTES,
+                _ if inputs.end < all => strip.address() + inputs.len() / 2 * LINE_BYTES,
+                _ => self.upcoming,
             };
-            self.multiply(simd, strip, inputs, &mut products.0[..rows.len()]);
+            self.multiply(simd, strip.fetching(upcoming), inputs, &mut products.0[..rows.len()]);
         }
-        WIDENED.set(widened);
+        if is_packed {
+            WIDENED.set(widened);
+        }
     }
 }
 

@@ -60,18 +60,16 @@ impl Simd for Avx2 {
         unsafe { transmute(values) }
     }
 
-    /// Reading two bytes early puts each first half on top, so a mask does for both halves. A mask can run beside
-    /// the multipliers, where a shift competes with them.
     #[inline(always)]
     unsafe fn widen<const SECOND: bool>(self, pairs: *const u32) -> Floats {
-        // SAFETY: the caller promises 16 readable words and the two bytes before them.
+        // SAFETY: the caller promises 16 readable words.
         unsafe {
-            let start = pairs.byte_sub(if SECOND { 0 } else { 2 }).cast::<__m256i>();
+            let [low, high] = pairs.cast::<[__m256i; 2]>().read_unaligned();
             let mask = _mm256_set1_epi32(0xffff_0000_u32 as i32);
-            [
-                _mm256_castsi256_ps(_mm256_and_si256(mask, _mm256_loadu_si256(start))),
-                _mm256_castsi256_ps(_mm256_and_si256(mask, _mm256_loadu_si256(start.add(1)))),
-            ]
+            transmute(match SECOND {
+                true => [_mm256_and_si256(mask, low), _mm256_and_si256(mask, high)],
+                false => [_mm256_slli_epi32::<16>(low), _mm256_slli_epi32::<16>(high)],
+            })
         }
     }
 
@@ -123,6 +121,9 @@ fn shift_into_exponent(a: __m256) -> __m256 {
 }
 
 /// [`Lines::add_to`], written out. It needs all sixteen registers, and the compiler's own schedule spills the sums.
+///
+/// Reading two bytes early puts each first half on top, so a mask does for both halves. A mask can run beside the
+/// multipliers, where a shift competes with them. But few rows wait for memory, and those two bytes cost a line.
 #[target_feature(enable = "avx2,fma")]
 #[inline]
 unsafe fn add_lines_of_one_panel<const ROWS: usize, const WIDTH: usize>(
@@ -136,8 +137,13 @@ unsafe fn add_lines_of_one_panel<const ROWS: usize, const WIDTH: usize>(
     macro_rules! half {
         ($pair:literal, $input:literal: $($row:literal $at:literal $low:literal $high:literal)+) => {
             concat!(
+                ".if {rows} > 4 || ", $input, "\n",
                 "vpand {low}, {mask}, [{line} + ", $pair, "]\n",
                 "vpand {high}, {mask}, [{line} + 32 + ", $pair, "]\n",
+                ".else\n",
+                "vmovaps {low}, [{line}]\n", "vpslld {low}, {low}, 16\n",
+                "vmovaps {high}, [{line} + 32]\n", "vpslld {high}, {high}, 16\n",
+                ".endif\n",
                 $(
                     ".if {rows} > ", $row, "\n",
                     "vbroadcastss {input}, [", $at, " + ", $input, "]\n",

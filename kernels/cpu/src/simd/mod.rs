@@ -36,7 +36,7 @@ pub trait Simd: Copy + Send + Sync {
     /// Widens the first (`SECOND` false) or second bf16 of each of 16 pairs.
     ///
     /// # Safety
-    /// `pairs` must be readable for 16 words, and for the two bytes before them.
+    /// `pairs` must be readable for 16 words.
     unsafe fn widen<const SECOND: bool>(self, pairs: *const u32) -> Self::Floats;
 
     /// Each lane of `x` and of `weights` holds the bits of two bf16. Adds their products to `sum`, second halves first.
