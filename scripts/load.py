@@ -76,6 +76,14 @@ class Load:
 
         return 127 / statistics.median(seconds(128) - seconds(1) for _ in range(5))
 
+    def long(self) -> float:
+        """As `decode`, after 8,000 tokens. They come from the cache, since computing them varies by more than the
+        reply takes."""
+        prompt = self.prompt(8000)
+        span([self.complete(prompt, 1, patience_s=3600)])
+        pairs = [(span([self.complete(prompt, 128)]), span([self.complete(prompt, 1)])) for _ in range(3)]
+        return 127 / statistics.median(whole - first for whole, first in pairs)
+
     def prefill(self) -> float:
         """Prompt tokens a second, for one prompt of 2,048 at a time."""
         return statistics.median(2048 / span([self.complete(self.prompt(2048), 1)]) for _ in range(3))

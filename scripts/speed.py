@@ -11,7 +11,7 @@ from typing import Any
 
 from load import Load
 
-WORKLOADS = ("decode", "prefill", "batch", "chat")
+WORKLOADS = ("decode", "long", "prefill", "batch", "chat")
 
 
 def machine_limits(march: str) -> dict[str, float]:
@@ -42,6 +42,7 @@ def ceilings(limits: dict[str, float], config: dict[str, Any], context: int) -> 
 
     return {
         "decode": 1 / step_s(1, context + 64),
+        "long": 1 / step_s(1, 8064),
         "prefill": 2048 / prompt_s(2048, 1024),
         "batch": 4096 / (prompt_s(32 * 256, 128) + 256 * step_s(16, 320)),
         "chat": 32 / (prompt_s(512, 256) + prompt_s(32 * 96, 704) + 128 * step_s(8, 770)),
@@ -51,11 +52,15 @@ def ceilings(limits: dict[str, float], config: dict[str, Any], context: int) -> 
 def report(
     port: int, config: dict[str, Any], workloads: Iterable[str] = WORKLOADS, context: int = 128, march: str = "native"
 ) -> None:
-    load, limits = Load(port, context=context), machine_limits(march)
-    print(f"{limits}\n\n| workload | tokens or turns a second | ceiling | share |\n|---|---|---|---|")
+    """A shared machine's limits drift, so each workload is held to the higher of those before and after it."""
+    load, after = Load(port, context=context), machine_limits(march)
+    print("| workload | tokens or turns a second | ceiling | share | GB/s | GFLOP/s |\n" + "|---" * 6 + "|")
     for name in workloads:
-        rate, ceiling = getattr(load, name)(), ceilings(limits, config, context)[name]
-        print(f"| {name} | {rate:.4g} | {ceiling:.4g} | {rate / ceiling:.0%} |", flush=True)
+        before, rate, after = after, getattr(load, name)(), machine_limits(march)
+        limits = {key: max(before[key], after[key]) for key in after}
+        ceiling, flops = ceilings(limits, config, context)[name], max(limits["f32_gflop_s"], limits["bf16_gflop_s"])
+        figures = f"{rate:.4g} | {ceiling:.4g} | {rate / ceiling:.0%} | {limits['read_gb_s']} | {flops}"
+        print(f"| {name} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
