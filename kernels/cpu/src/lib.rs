@@ -27,5 +27,6 @@ pub use pool::Pool;
 pub use simd::Path;
 pub use tensor::Tensor;
 
-/// Goes up whenever a change to a kernel changes any result. It is part of the numerics fingerprint.
-pub const NUMERICS_VERSION: u32 = 1;
+/// Goes up whenever a change to a kernel changes any result, or the form in which ranks exchange activations. It is
+/// part of the numerics fingerprint.
+pub const NUMERICS_VERSION: u32 = 2;

@@ -26,7 +26,7 @@ pub struct Arena {
     follower: Mutex<Follower>,
 }
 
-/// The addresses of the matrix that was loaded after another. Models load them in the order in which they use them.
+/// The addresses of the matrix that was loaded after another. Models load nearly all in the order of their use.
 type Follower = Arc<OnceLock<Range<usize>>>;
 
 impl Arena {

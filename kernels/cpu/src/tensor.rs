@@ -97,6 +97,7 @@ impl Tensor {
     }
 
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        assert_eq!(self.form, Form::F32, "only a product reads bf16");
         let (width, columns) = (self.width(), self.columns);
         &mut self.vectors[row * width..][..width].as_flattened_mut()[..columns]
     }

@@ -41,10 +41,11 @@ pub fn start(
     let exporter = traces.map(|config| Exporter::start(source, config)).transpose()?;
     let spans = exporter.as_ref().map(Exporter::layer);
     tracing_subscriber::registry()
-        // For all layers at once: behind one layer's filter, the registry would still keep h2's spans for every frame.
-        .with(filter_fn(move |it| is_ours(it.target())))
         .with(lines.with_filter(filter_fn(|it| it.is_event())))
         .with(spans.map(|layer| layer.with_filter(filter_fn(|it| it.is_span()))))
+        // For all layers at once: behind one layer's filter, the registry would still keep h2's spans for every frame.
+        // Only the outermost layer's refusal is cached at the call site.
+        .with(filter_fn(move |it| is_ours(it.target())))
         .init();
     Ok(Guard { _exporter: exporter, _writer: guard })
 }

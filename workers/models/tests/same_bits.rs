@@ -33,8 +33,21 @@ fn cases() -> impl Iterator<Item = (&'static str, Path)> {
 #[test]
 fn no_path_depends_on_chunks_or_threads() {
     for (model, path) in cases() {
-        let in_chunks = scores(&open(model), path, 3, &[1, 2, 3, 4, 5, 6, 7, 13, 31]);
-        assert!(scores(&open(model), path, 1, &[TOKENS as usize]) == in_chunks, "{model} on {path}");
+        let whole = scores(&open(model), path, 1, &[TOKENS as usize]);
+        // Threads share the context of a lone token that has more than one block of it.
+        for chunks in [&[1, 2, 3, 4, 5, 6, 7, 13, 31][..], &[256, 1, 1, 1, 16]] {
+            assert!(scores(&open(model), path, 3, chunks) == whole, "{model} on {path} in {chunks:?}");
+        }
+    }
+}
+
+#[test]
+fn inputs_that_many_rows_take_in_parts_give_the_bits_that_a_few_rows_get_at_once() {
+    let mut config = read_json(&folder("llama").join("config.json")).unwrap();
+    config["intermediate_size"] = 4112.into();
+    let wide = Blueprint::random(&config).unwrap();
+    for path in Path::ALL.into_iter().filter(|path| path.is_available()) {
+        assert!(scores(&wide, path, 1, &[1, 6]) == scores(&wide, path, 2, &[7, 150]), "{path}");
     }
 }
 

@@ -76,3 +76,39 @@ impl<'a> Division<'a> {
         self.weights.address_in_follower(first_strip, self.strips)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bulkhead_ops::Encoding;
+
+    use super::*;
+    use crate::matrix::Arena;
+    use crate::pool::Pool;
+    use crate::simd::{LANES, Path};
+
+    /// Threads write their shares unchecked, so an overlap would be a data race.
+    #[test]
+    fn each_row_meets_each_of_its_panels_once() {
+        let (arena, pool) = (Arena::default(), Pool::fixed(1));
+        let group_edges: [&[usize]; 6] = [&[0, 1], &[0, 16], &[0, 81], &[0, 300], &[0, 1, 1, 2], &[0, 0, 150, 153]];
+        for (edges, parts, panels) in group_edges.into_iter().flat_map(|it| [(it, 1, 1), (it, 2, 7), (it, 1, 36)]) {
+            let groups: Vec<_> = edges.windows(2).map(|pair| pair[0]..pair[1]).collect();
+            let (outputs, owners) = (groups.len() * parts * panels * LANES, (Path::Portable, &arena, &pool));
+            let weights = Matrix::load(owners, outputs, 2, Encoding::Bf16, &|_, _| Ok(())).unwrap();
+            let mut wanted = Vec::new();
+            for (index, group) in groups.iter().enumerate() {
+                let own = index * parts * panels..(index + 1) * parts * panels;
+                wanted.extend(group.clone().flat_map(|row| own.clone().map(move |panel| (row, panel))));
+            }
+            for threads in [1, 2, 3, 64] {
+                let (division, mut met) = (Division::new(&weights, &groups, parts, threads), Vec::new());
+                for Share { rows, panels, skipped_panels, .. } in (0..division.count()).map(|it| division.share(it)) {
+                    assert!((1..=BLOCK_ROWS).contains(&rows.len()) && (1..=LONE_ROW_STRIP).contains(&panels.len()));
+                    met.extend(rows.flat_map(|row| panels.clone().map(move |panel| (row, skipped_panels + panel))));
+                }
+                met.sort_unstable();
+                assert!(met == wanted, "{groups:?}, {parts} parts of {panels} panels, {threads} threads");
+            }
+        }
+    }
+}

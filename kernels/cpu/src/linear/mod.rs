@@ -35,6 +35,8 @@ pub fn linear(
     let (rows, parts) = (x.rows(), x.columns() / weights.inputs());
     assert_eq!(x.columns(), parts * weights.inputs(), "the activations do not fit the matrix");
     assert!(groups.iter().all(|group| group.end <= rows), "a group is outside the activations");
+    assert!(x.form == Form::F32 || weights.encoding() != Encoding::Int8, "only f32 is quantized");
+    assert!(out.form == Form::F32 || !matches!(output, Output::Add(_)), "only f32 is added to");
     out.set_rows(rows);
     if rows == 0 {
         return;
