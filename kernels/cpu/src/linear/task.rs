@@ -15,8 +15,6 @@ use crate::simd::{Kernel, LANES, Path, Simd};
 use crate::tensor::{Aligned, Split, Vector};
 use crate::tile::{LINE_BYTES, MAX_ROWS, Product, row_tiles};
 
-/// A lone row's panels are each prefetched only a little way ahead.
-const LONE_ROW_FETCH_BYTES: usize = 1536;
 /// The most inputs that all rows take before any takes more, so that the strip stays in the second-level cache.
 const CACHED_INPUTS: usize = 2048;
 /// The inputs for which a strip of packed weights is widened at once.
@@ -67,7 +65,7 @@ impl Kernel for Task<'_> {
             };
             let upcoming = match rows.len() {
                 _ if is_packed => strip.address(),
-                1 => strip.address() + LONE_ROW_FETCH_BYTES,
+                1 => strip.address() + S::LONE_ROW_FETCH_BYTES,
                 _ if inputs.end < all => strip.address() + inputs.len() / 2 * LINE_BYTES,
                 _ => self.upcoming,
             };

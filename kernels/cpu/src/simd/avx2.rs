@@ -30,6 +30,8 @@ macro_rules! lanewise {
 impl Simd for Avx2 {
     type Floats = Floats;
     const WIDE: bool = false;
+    /// Zen 3 reads up to a tenth more slowly at the usual distance.
+    const LONE_ROW_FETCH_BYTES: usize = 384;
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {

@@ -25,6 +25,8 @@ pub trait Simd: Copy + Send + Sync {
     const WIDE: bool;
     /// Products use [`Simd::dot`], so their left-hand sides are rounded to bf16.
     const BF16_DOT: bool = false;
+    /// How far ahead in each panel a product of one row prefetches.
+    const LONE_ROW_FETCH_BYTES: usize = 1536;
 
     /// Runs a kernel in a function of its own that is compiled for this instruction set.
     fn enter<K: Kernel>(self, kernel: K) -> K::Output;
