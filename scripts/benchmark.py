@@ -59,7 +59,7 @@ EDITED_TEXT = """def summarise(orders):
 def speed(program: Path) -> None:
     with Cluster(program, SMOLLM2, BOTH) as cluster:
         print(f"{cluster.status()['kernels']} kernels")
-        report(cluster.port, SMOLLM2_SHAPE)
+        report([Load(cluster.port)], SMOLLM2_SHAPE, rounds=REPEATS)
 
 
 def footprint(program: Path) -> None:

@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Runs load.py's workloads on any OpenAI-compatible server on this machine, and sets each rate beside its ceiling."""
+"""Runs load.py's workloads on OpenAI-compatible servers on this machine, and sets their rates beside the ceilings."""
 
 import argparse
 import json
+import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,25 +51,33 @@ def ceilings(limits: dict[str, float], config: dict[str, Any], context: int) -> 
 
 
 def report(
-    port: int, config: dict[str, Any], workloads: Iterable[str] = WORKLOADS, context: int = 128, march: str = "native"
+    loads: Sequence[Load],
+    config: dict[str, Any],
+    workloads: Iterable[str] = WORKLOADS,
+    rounds: int = 1,
+    march: str = "native",
 ) -> None:
-    """A shared machine's limits drift, so each workload is held to the higher of those before and after it."""
-    load, after = Load(port, context=context), machine_limits(march)
-    print("| workload | tokens or turns a second | ceiling | share | GB/s | GFLOP/s |\n" + "|---" * 6 + "|")
+    """A shared machine drifts, so the servers and the limits are measured in turn, and each figure is a median."""
+    print("| workload |", *(f"port {load.port} |" for load in loads), "ceiling | first's share | GB/s | GFLOP/s |")
+    print("|---" * (len(loads) + 5) + "|")
     for name in workloads:
-        before, rate, after = after, getattr(load, name)(), machine_limits(march)
-        limits = {key: max(before[key], after[key]) for key in after}
-        ceiling, flops = ceilings(limits, config, context)[name], max(limits["f32_gflop_s"], limits["bf16_gflop_s"])
-        figures = f"{rate:.4g} | {ceiling:.4g} | {rate / ceiling:.0%} | {limits['read_gb_s']} | {flops}"
-        print(f"| {name} | {figures} |", flush=True)
+        turns = [(machine_limits(march), [getattr(load, name)() for load in loads]) for _ in range(rounds)]
+        limits = {key: statistics.median(limits[key] for limits, _ in turns) for key in turns[0][0]}
+        samples = list(zip(*(rates for _, rates in turns), strict=True))
+        rates = " | ".join(f"{statistics.median(it):.4g} ({min(it):.4g} to {max(it):.4g})" for it in samples)
+        ceiling = ceilings(limits, config, loads[0].context)[name]
+        share, flops = statistics.median(samples[0]) / ceiling, max(limits["f32_gflop_s"], limits["bf16_gflop_s"])
+        print(f"| {name} | {rates} | {ceiling:.4g} | {share:.0%} | {limits['read_gb_s']:.1f} | {flops} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("port", type=int)
-    parser.add_argument("config", type=Path, help="the served model's config.json")
+    parser.add_argument("ports", type=int, nargs="+", help="servers of the same model")
+    parser.add_argument("config", type=Path, help="that model's config.json")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--rounds", type=int, choices=range(1, 101), default=3, metavar="1-100")
     parser.add_argument("--context", type=int, default=128, help="the prompt tokens of `decode`")
     parser.add_argument("--march", default="native", help="`haswell` gives the ceilings of AVX2")
     options = parser.parse_args()
-    report(options.port, json.loads(options.config.read_bytes()), options.workloads, options.context, options.march)
+    servers = [Load(port, context=options.context) for port in options.ports]
+    report(servers, json.loads(options.config.read_bytes()), options.workloads, options.rounds, options.march)
