@@ -8,7 +8,7 @@ pub const BLOCK_ROWS: usize = 144;
 /// With this many rows for each, threads do better to read all the weights than to hand each other activations.
 const ROWS_WORTH_A_THREAD: usize = 40;
 const STRIP: usize = 4;
-/// One row is bound by memory, which gives most to many streams at once.
+/// One row is bound by memory, which on most processors gives most to many streams at once.
 pub const LONE_ROW_STRIP: usize = 6;
 
 /// No two have both a row and a panel in common.

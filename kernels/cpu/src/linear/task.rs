@@ -11,7 +11,7 @@ use crate::int8;
 use crate::matrix::{Matrix, Strip};
 use crate::packed::{Line, Widen};
 use crate::simd::math::swiglu;
-use crate::simd::{Kernel, LANES, Path, Simd};
+use crate::simd::{Kernel, LANES, Path, Simd, prefers_one_stream};
 use crate::tensor::{Aligned, Split, Vector};
 use crate::tile::{LINE_BYTES, MAX_ROWS, Product, row_tiles};
 
@@ -19,6 +19,8 @@ use crate::tile::{LINE_BYTES, MAX_ROWS, Product, row_tiles};
 const CACHED_INPUTS: usize = 2048;
 /// The inputs for which a strip of packed weights is widened at once.
 const WIDENED_INPUTS: usize = 128;
+/// Panels lie end to end, so this reaches into the next one.
+const ONE_STREAM_FETCH_BYTES: usize = 8192;
 
 pub struct Task<'a> {
     pub path: Path,
@@ -65,6 +67,7 @@ impl Kernel for Task<'_> {
             };
             let upcoming = match rows.len() {
                 _ if is_packed => strip.address(),
+                _ if self.reads_one_stream() => strip.address() + ONE_STREAM_FETCH_BYTES,
                 1 => strip.address() + S::LONE_ROW_FETCH_BYTES,
                 _ if inputs.end < all => strip.address() + inputs.len() / 2 * LINE_BYTES,
                 _ => self.upcoming,
@@ -78,12 +81,19 @@ impl Kernel for Task<'_> {
 }
 
 impl Task<'_> {
+    #[inline(always)]
+    fn reads_one_stream(&self) -> bool {
+        let is_read_in_place = matches!(self.weights.encoding(), Encoding::Bf16 | Encoding::Int8);
+        self.share.rows.len() == 1 && is_read_in_place && prefers_one_stream()
+    }
+
     /// `strip` has these `inputs` of the share's panels. The products of the inputs before them must be made already.
     #[inline(always)]
     fn multiply<S: Simd>(&self, simd: S, strip: Strip, inputs: Range<usize>, products: &mut [Products]) {
         let (rows, panels, columns) = (&self.share.rows, self.share.panels.len(), self.columns());
         // With few registers, all rows take one panel before the next, which keeps it in the first-level cache.
-        let (tiles, at_once) = (row_tiles(rows.len()), if S::WIDE || rows.len() <= MAX_ROWS { panels } else { 1 });
+        let is_by_panel = (!S::WIDE && rows.len() > MAX_ROWS) || self.reads_one_stream();
+        let (tiles, at_once) = (row_tiles(rows.len()), if is_by_panel { 1 } else { panels });
         let x = &self.inputs[inputs.start / if S::BF16_DOT { 2 } else { 1 }..];
         let is_whole = at_once == panels && inputs.len() == self.weights.inputs();
         for panel in (0..panels).step_by(at_once) {

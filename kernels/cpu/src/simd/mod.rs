@@ -13,6 +13,7 @@ mod neon;
 mod portable;
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use crate::tile::Lines;
 
@@ -213,6 +214,21 @@ impl fmt::Display for Path {
             Self::PortableBf16 => "portable-bf16",
         })
     }
+}
+
+/// Zen 5 reads memory a tenth faster as one stream than as several. Earlier processors get several.
+pub fn prefers_one_stream() -> bool {
+    // In a virtual machine, asking the processor takes microseconds.
+    static IS_ZEN_5_OR_LATER: LazyLock<bool> = LazyLock::new(|| is_amd() && family() >= 0x1a);
+    *IS_ZEN_5_OR_LATER
+}
+
+fn family() -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    let signature = std::arch::x86_64::__cpuid(1).eax;
+    #[cfg(not(target_arch = "x86_64"))]
+    let signature = 0_u32;
+    (signature >> 8 & 0xf) + (signature >> 20 & 0xff)
 }
 
 fn is_amd() -> bool {
