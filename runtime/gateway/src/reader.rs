@@ -151,11 +151,7 @@ impl Reader {
     }
 
     fn watch(&mut self, text: &str, shown: &mut String) -> Option<String> {
-        if self.tokens_read <= self.reading.min_tokens {
-            *shown += text;
-            return None;
-        }
-        self.stop.feed(text, shown)
+        self.stop.feed(text, self.tokens_read > self.reading.min_tokens, shown)
     }
 
     fn place(&mut self, token: Token, text: &str) -> Placed {

@@ -50,7 +50,8 @@ impl StopWatch {
     }
 
     /// Appends to `out` what is now safe to show. It returns any stop string that it finds, and must not be fed after that.
-    pub fn feed(&mut self, text: &str, out: &mut String) -> Option<String> {
+    /// Unless `may_stop`, one that ends in this text is ordinary text, but one may still begin in it.
+    pub fn feed(&mut self, text: &str, may_stop: bool, out: &mut String) -> Option<String> {
         let start = self.held.len();
         self.held.push_str(text);
         for (end, byte) in (start + 1..).zip(text.bytes()) {
@@ -59,9 +60,10 @@ impl StopWatch {
                 *matched = pattern.advance(*matched, byte);
                 if *matched == pattern.bytes.len() {
                     longest_found = longest_found.max(*matched);
+                    *matched = pattern.fallback[*matched];
                 }
             }
-            if longest_found > 0 {
+            if may_stop && longest_found > 0 {
                 out.push_str(&self.held[..end - longest_found]);
                 return Some(self.held[end - longest_found..end].into());
             }
@@ -91,11 +93,16 @@ mod tests {
         fn text_in_any_pieces_is_cut_where_a_search_of_the_whole_cuts_it(
             stops in prop::collection::vec("[abéè]{1,5}", 0..4),
             pieces in prop::collection::vec("[abéè]{0,4}", 0..12),
+            early in 0..4_usize,
         ) {
-            let whole = pieces.concat();
-            let first = stops.iter().filter_map(|stop| whole.find(stop).map(|at| (at + stop.len(), at))).min();
+            let (whole, early_bytes) = (pieces.concat(), pieces.iter().take(early).map(String::len).sum::<usize>());
+            let stops_at = |at: usize| {
+                let rest = &whole[at..];
+                stops.iter().filter(move |stop| rest.starts_with(*stop)).map(move |stop| (at + stop.len(), at))
+            };
+            let first = whole.char_indices().flat_map(|(at, _)| stops_at(at)).filter(|(end, _)| *end > early_bytes).min();
             let (mut watch, mut shown) = (StopWatch::new(Arc::new(StopStrings::new(stops))), String::new());
-            let stopped = pieces.iter().any(|piece| watch.feed(piece, &mut shown).is_some());
+            let stopped = pieces.iter().enumerate().any(|(at, piece)| watch.feed(piece, at >= early, &mut shown).is_some());
             if !stopped {
                 watch.release(&mut shown);
             }
