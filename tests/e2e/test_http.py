@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from contextlib import closing
 
 import openai
 import pytest
@@ -137,6 +138,12 @@ def test_other_mistakes_have_their_own_status(smol):
     assert read_reply(smol.send("POST", "/v1/completions", b" " * (17 << 20))).status == 413
 
 
+@pytest.mark.parametrize(("size", "status"), [(63 << 10, 200), (64 << 10, 431)])
+def test_headers_are_held_to_their_limit(tiny, size, status):
+    with closing(tiny.send("GET", "/health", None, {"x-padding": "a" * size})) as link:
+        assert link.getresponse().status == status
+
+
 def test_keys_guard_everything_but_the_probes(start, tmp_path):
     keys = tmp_path / "keys.txt"
     keys.write_bytes(b"\xef\xbb\xbf# the team's\r\nfirst\r\n\r\nsecond \r\n")
@@ -152,6 +159,8 @@ def test_min_tokens_holds_off_the_end_and_stop_strings(smol):
     eager = {**COUNT, "temperature": 0, "logit_bias": {"2": 100}, "max_tokens": 30}
     assert [smol.post({**eager, "min_tokens": it}).json["usage"]["completion_tokens"] for it in (0, 9)] == [1, 10]
     assert smol.post({**COUNT, "temperature": 0, "stop": ",", "min_tokens": 4}).json["choices"][0]["text"] == " 5, 6"
+    begun_earlier = {**COUNT, "temperature": 0, "stop": "5,", "min_tokens": 2}
+    assert smol.post(begun_earlier).json["choices"][0]["text"] == " "
 
 
 def test_presence_and_frequency_penalties_count_the_output_and_repetition_the_prompt_too(client):

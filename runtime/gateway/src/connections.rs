@@ -55,7 +55,7 @@ impl Connections {
             };
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keep_alive);
-            builder.max_buf_size(limits::HEADER_BYTES);
+            builder.max_header_size(limits::HEADER_BYTES).max_buf_size(limits::HEADER_BYTES);
             let service = TowerToHyperService::new(routes.clone());
             self.attend(open(socket, tls.clone(), None, patience), seat, move |io| {
                 builder.serve_connection(io, service)
