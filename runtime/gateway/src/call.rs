@@ -80,6 +80,10 @@ impl Call {
         self.progress().id.clone()
     }
 
+    pub fn age(&self) -> Duration {
+        self.arrived.elapsed()
+    }
+
     pub fn tag(&self) -> Tag {
         Tag { id: self.id(), trace: self.traceparent.clone() }
     }
@@ -116,7 +120,7 @@ impl Call {
 
     /// A choice's prompt: all its tokens, those from a cache, and those that had been seen before.
     pub fn first_token(&self, tokens @ [prompt, cached, _]: [u32; 3]) {
-        let (wait, mut progress) = (self.arrived.elapsed(), self.progress());
+        let (wait, mut progress) = (self.age(), self.progress());
         self.meters.first_token(wait, tokens);
         progress.first_token.get_or_insert(wait);
         progress.prompt_tokens += u64::from(prompt);
@@ -145,7 +149,7 @@ impl Drop for Call {
             std::mem::take(&mut *self.progress());
         let is_whole = choices == Some(finishes.len());
         let (took, outcome) =
-            (self.arrived.elapsed(), error.as_ref().map_or(if is_whole { "ok" } else { "cancelled" }, |it| it.code));
+            (self.age(), error.as_ref().map_or(if is_whole { "ok" } else { "cancelled" }, |it| it.code));
         self.meters.ended(outcome, choices.is_some(), took);
 
         let span = &self.span;

@@ -52,6 +52,8 @@ impl Completion {
             Usage { prompt_tokens: generation.prompt_length, completion_tokens: reader.tokens_read, cached_tokens: 0 };
         let to_echo = echo.then(|| prompt.to_vec());
         submission.tag = call.tag();
+        // The client's clock ran while its prompt was being read and tokenized.
+        submission.deadline = submission.deadline.map(|deadline| deadline.saturating_sub(call.age()));
         Ok(Self {
             seat: Seat::new(front.router.clone(), party, submission),
             front,
