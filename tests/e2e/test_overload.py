@@ -1,6 +1,7 @@
 """Refusals, cancellations and clients that misbehave. A frozen rank holds a queue still, so that nothing is timed."""
 
 import contextlib
+import json
 import os
 import random
 import socket
@@ -51,6 +52,16 @@ def test_the_openai_clients_timeout_and_the_request_field_are_deadlines(smol):
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{smol.port}/v1", api_key="unused", max_retries=0, timeout=1)
     with pytest.raises(openai.InternalServerError, match="deadline"):
         client.completions.create(model=SMOLLM2, **request)
+
+
+def test_a_deadline_counts_from_the_requests_arrival(tiny):
+    def slow_body():
+        yield b" "
+        time.sleep(3)
+        yield json.dumps({**probe(8, 1), "first_token_timeout": 1}).encode()
+
+    reply = tiny.post(slow_body())
+    assert (reply.status, reply.json["error"]["code"]) == (503, "deadline")
 
 
 def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_is_served(start):
@@ -140,3 +151,11 @@ def test_a_batch_that_is_more_than_the_caps_and_the_budget_is_served_whole(start
     request = {"prompt": [probe(300, 0, seed)["prompt"] for seed in range(12)], "max_tokens": 2, "temperature": 0}
     reply = wait_for(lambda: (reply := cluster.post(request)).status == 200 and reply)
     assert reply.json["choices"] == tiny.post(request).json["choices"]
+
+
+def test_a_batch_leaves_places_in_the_queue_for_others(start):
+    cluster = start(admission={"max_queued_requests": 8}, supervision=PATIENT)
+    cluster.signal(cluster.pids(0)[0], SIGSTOP)
+    streams = [cluster.stream({**probe(10, 1), "n": choices}) for choices in (12, 1, 1, 1)]
+    cluster.signal(cluster.pids(0)[0], SIGCONT)
+    assert [len(stream.finish().token_ids) for stream in streams] == [12, 1, 1, 1]

@@ -60,7 +60,11 @@ impl Front {
         let mut completions = jobs.into_iter().map(start).collect::<Result<Vec<_>, _>>()?;
         let (first, others) = completions.split_first_mut().expect("a request has a choice");
         first.seat.take().await?;
-        join_all(others.iter_mut().map(|other| other.seat.take_or_wait())).await;
+        // Half of the queue's places are left to other clients.
+        let places = self.config.terms.borrow().max_queued_requests as usize / 2;
+        let at_once = others.iter_mut().take(places.saturating_sub(1));
+        join_all(at_once.map(|other| other.seat.take())).await;
+        others.iter_mut().for_each(|other| other.seat.follow_if_waiting());
         call.admitted(completions.len());
         Ok(completions)
     }

@@ -63,8 +63,7 @@ impl Seat {
         Ok(())
     }
 
-    pub async fn take_or_wait(&mut self) {
-        let _ = self.take().await;
+    pub fn follow_if_waiting(&mut self) {
         self.waiting.iter_mut().for_each(|submission| submission.follows = true);
     }
 
