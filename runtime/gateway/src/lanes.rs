@@ -1,6 +1,7 @@
-//! Runs parsing and tokenizing away from the threads that serve streams.
+//! Runs parsing, tokenizing and the writing of whole replies away from the threads that serve streams.
 //!
-//! Large requests have a lane of their own, at a low priority, so that small ones never wait behind them.
+//! Large requests have a lane of their own, at a low priority, so that small ones never wait behind them. Large replies
+//! have another, so that finished work never waits behind new work.
 
 use std::sync::Arc;
 
@@ -16,7 +17,8 @@ const SMALL_AT_ONCE: usize = 4;
 pub struct Lanes {
     buffer: Arc<Semaphore>,
     small: Arc<Semaphore>,
-    large: Arc<Semaphore>,
+    large_requests: Arc<Semaphore>,
+    large_replies: Arc<Semaphore>,
 }
 
 /// Room for a request's bytes, from their arrival until they have been tokenized.
@@ -24,9 +26,9 @@ pub struct Room(OwnedSemaphorePermit);
 
 impl Lanes {
     pub fn new() -> Self {
-        let [buffer, small, large] =
-            [BUFFERED_BYTES, SMALL_AT_ONCE, 1].map(|permits| Arc::new(Semaphore::new(permits)));
-        Self { buffer, small, large }
+        let [buffer, small, large_requests, large_replies] =
+            [BUFFERED_BYTES, SMALL_AT_ONCE, 1, 1].map(|permits| Arc::new(Semaphore::new(permits)));
+        Self { buffer, small, large_requests, large_replies }
     }
 
     pub fn room(&self) -> Room {
@@ -38,8 +40,25 @@ impl Lanes {
         bytes: usize,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
+        self.run_in(&self.large_requests, bytes, work).await
+    }
+
+    pub async fn write_reply(
+        &self,
+        bytes: usize,
+        write: impl FnOnce() -> String + Send + 'static,
+    ) -> Result<String, Error> {
+        self.run_in(&self.large_replies, bytes, || Ok(write())).await
+    }
+
+    async fn run_in<T: Send + 'static>(
+        &self,
+        large_lane: &Arc<Semaphore>,
+        bytes: usize,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let is_large = bytes > LARGE_BYTES;
-        let turn = Arc::clone(if is_large { &self.large } else { &self.small }).acquire_owned().await;
+        let turn = Arc::clone(if is_large { large_lane } else { &self.small }).acquire_owned().await;
         let (done, outcome) = oneshot::channel();
         let work = move || {
             let _turn = turn;
@@ -67,5 +86,20 @@ impl Room {
         })?;
         self.0.merge(more);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_large_reply_is_written_while_a_large_request_has_its_lane() {
+        let (lanes, (written, wait)) = (Lanes::new(), std::sync::mpsc::channel());
+        let request = lanes.run(LARGE_BYTES + 1, move || Ok(wait.recv_timeout(Duration::from_secs(60))));
+        let reply = lanes.write_reply(LARGE_BYTES + 1, move || format!("{:?}", written.send(())));
+        assert!(matches!(futures::join!(request, reply), (Ok(Ok(())), Ok(_))));
     }
 }

@@ -69,8 +69,8 @@ impl Reply {
         }
         let tokens = wholes.iter().flat_map(|whole| whole.echoed.iter().chain(&whole.tokens));
         let bytes = SCORED_TOKEN_BYTES * tokens.filter(|placed| placed.token.logprob.is_some()).count();
-        let write = move || Ok(choices.form.whole(wholes, &choices.usages).to_string());
-        Ok(([(CONTENT_TYPE, "application/json")], front.lanes.run(bytes, write).await?).into_response())
+        let write = move || choices.form.whole(wholes, &choices.usages).to_string();
+        Ok(([(CONTENT_TYPE, "application/json")], front.lanes.write_reply(bytes, write).await?).into_response())
     }
 }
 
