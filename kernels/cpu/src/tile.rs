@@ -1,4 +1,4 @@
-//! The one multiply kernel: a few rows of activations times a few panels of bf16.
+//! The floating-point multiply kernel: a few rows of activations times a few panels of bf16.
 //!
 //! A panel is 16 output features. It is stored as lines of 16 words, each holding one feature's weights for two
 //! consecutive inputs. Weights, keys and values are all kept this way.

@@ -70,7 +70,7 @@ impl Ask {
                 require!(
                     u64::from(length) <= cap,
                     "prompt",
-                    "the prompt alone is over admission.max_queued_tokens ({cap})"
+                    "the prompt alone is over admission.max_queued_tokens ({cap} for this router)"
                 );
                 require!(total_tokens <= most, "prompt", "the choices' prompts have over {most} tokens together");
                 let mut generation = generation.clone();

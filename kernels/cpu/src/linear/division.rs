@@ -9,7 +9,8 @@ pub const BLOCK_ROWS: usize = 144;
 const ROWS_WORTH_A_THREAD: usize = 40;
 const STRIP: usize = 4;
 /// One row is bound by memory, which on most processors gives most to many streams at once.
-pub const LONE_ROW_STRIP: usize = 6;
+const LONE_ROW_STRIP: usize = 6;
+pub const MAX_STRIP: usize = if STRIP > LONE_ROW_STRIP { STRIP } else { LONE_ROW_STRIP };
 
 /// No two have both a row and a panel in common.
 pub struct Share {
@@ -103,7 +104,7 @@ mod tests {
             for threads in [1, 2, 3, 64] {
                 let (division, mut met) = (Division::new(&weights, &groups, parts, threads), Vec::new());
                 for Share { rows, panels, skipped_panels, .. } in (0..division.count()).map(|it| division.share(it)) {
-                    assert!((1..=BLOCK_ROWS).contains(&rows.len()) && (1..=LONE_ROW_STRIP).contains(&panels.len()));
+                    assert!((1..=BLOCK_ROWS).contains(&rows.len()) && (1..=MAX_STRIP).contains(&panels.len()));
                     met.extend(rows.flat_map(|row| panels.clone().map(move |panel| (row, skipped_panels + panel))));
                 }
                 met.sort_unstable();

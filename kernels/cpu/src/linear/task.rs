@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bulkhead_ops::{Encoding, Output};
 
-use super::division::{BLOCK_ROWS, LONE_ROW_STRIP, Share};
+use super::division::{BLOCK_ROWS, MAX_STRIP, Share};
 use crate::int8;
 use crate::matrix::{Matrix, Strip};
 use crate::packed::{Line, Widen};
@@ -34,7 +34,7 @@ pub struct Task<'a> {
     pub out: Split<'a>,
 }
 
-type Products = [MaybeUninit<Vector>; LONE_ROW_STRIP];
+type Products = [MaybeUninit<Vector>; MAX_STRIP];
 
 impl Kernel for Task<'_> {
     type Output = ();
@@ -42,7 +42,7 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         thread_local!(static WIDENED: RefCell<Vec<Line>> = RefCell::default());
-        let mut products = Aligned([[MaybeUninit::<Vector>::uninit(); LONE_ROW_STRIP]; BLOCK_ROWS]);
+        let mut products = Aligned([[MaybeUninit::<Vector>::uninit(); MAX_STRIP]; BLOCK_ROWS]);
         let (weights, Share { rows, panels, skipped_panels, .. }) = (self.weights, &self.share);
         let (first_panel, all) = (skipped_panels + panels.start, weights.inputs());
         let at_once = match weights.encoding() {
@@ -57,7 +57,7 @@ impl Kernel for Task<'_> {
                 Encoding::Bf16 => weights.strip(first_panel).narrowed(inputs.start / 2..inputs.end / 2),
                 Encoding::Int8 => weights.strip(first_panel),
                 encoding @ (Encoding::Fp8 | Encoding::Fp4) => {
-                    widened.resize(1 + LONE_ROW_STRIP * WIDENED_INPUTS / 2, Line::default());
+                    widened.resize(1 + MAX_STRIP * WIDENED_INPUTS / 2, Line::default());
                     let outs = widened[1..].chunks_exact_mut(inputs.len() / 2);
                     for (panel, out) in (first_panel..first_panel + panels.len()).zip(outs) {
                         simd.enter(Widen { encoding, slabs: weights.slabs(panel, &inputs), out });
@@ -111,7 +111,7 @@ impl Task<'_> {
                     rows: tile.len(),
                     panels: strip,
                     out: products.as_mut_ptr().cast(),
-                    out_stride: LONE_ROW_STRIP,
+                    out_stride: MAX_STRIP,
                     pass: (pass, tiles.len()),
                     continues: inputs.start > 0,
                 };

@@ -27,7 +27,7 @@ pub struct Flags {
     /// Where both ports listen
     #[arg(long)]
     host: Option<String>,
-    /// The HTTP port. gRPC takes the next, unless the file or --grpc-port names one
+    /// The HTTP port. gRPC takes the next, unless --grpc-port is given or router.grpc differs from its default
     #[arg(long)]
     port: Option<u16>,
     #[arg(long, value_name = "PORT")]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Effect, Ending, Pages, Turn};
+use super::{Context, Effect, Ending, Pages};
 use crate::protocol::{Command, PeerMessage, Shard};
 use crate::{AttemptId, GroupId, Time};
 
@@ -37,8 +37,8 @@ pub(super) struct Export {
 }
 
 impl Export {
-    pub fn start(attempt: AttemptId, to: GroupId, pages: Pages, cached: u32, turn: &mut Turn) -> Self {
-        let now = turn.now;
+    pub fn start(attempt: AttemptId, to: GroupId, pages: Pages, cached: u32, context: &mut Context) -> Self {
+        let now = context.now;
         let mut export = Self {
             attempt,
             to,
@@ -55,7 +55,7 @@ impl Export {
             offered_at: now,
             answered_at: now,
         };
-        export.offer(turn);
+        export.offer(context);
         export
     }
 
@@ -74,14 +74,14 @@ impl Export {
         self.computed = pages;
     }
 
-    pub fn answered(&mut self, message: PeerMessage, turn: &mut Turn) -> Option<Ending> {
-        self.answered_at = turn.now;
+    pub fn answered(&mut self, message: PeerMessage, context: &mut Context) -> Option<Ending> {
+        self.answered_at = context.now;
         match message {
             PeerMessage::Gone {} => Some(Ending::Unwanted),
             _ if self.error.is_some() => self.error.take().map(Ending::Failed),
             PeerMessage::Ready { shards, held_pages } => {
                 if self.routes.is_none() {
-                    self.routes = Some(routes(&turn.config.shards, &shards));
+                    self.routes = Some(routes(&context.config.shards, &shards));
                     (self.skipped, self.next_page) = (held_pages, held_pages);
                 }
                 None
@@ -92,72 +92,72 @@ impl Export {
         }
     }
 
-    pub fn sent(&mut self, rank: usize, first: u32, error: Option<String>, turn: &mut Turn) {
+    pub fn sent(&mut self, rank: usize, first: u32, error: Option<String>, context: &mut Context) {
         let Some(ranks) = self.sends.get_mut(&first) else { return };
         if !ranks.remove(&rank) {
             return;
         }
         if ranks.is_empty() {
             self.sends.remove(&first);
-            self.sending_for += turn.now - std::mem::replace(&mut self.sent_at, turn.now);
+            self.sending_for += context.now - std::mem::replace(&mut self.sent_at, context.now);
         }
         if let Some(error) = error {
             self.error = Some(format!("rank {rank} could not send its pages: {error}"));
-            self.offer(turn);
+            self.offer(context);
         }
     }
 
-    pub fn tick(&mut self, turn: &mut Turn) -> Option<Ending> {
-        let timeout = turn.config.timeout;
+    pub fn tick(&mut self, context: &mut Context) -> Option<Ending> {
+        let timeout = context.config.timeout;
         let awaits_pages = !self.sends.is_empty() || self.next_page == self.pages.count();
-        if turn.now - self.answered_at > timeout {
+        if context.now - self.answered_at > timeout {
             return Some(Ending::Failed("the decode group went silent".into()));
         }
-        if awaits_pages && turn.now - self.sent_at > timeout {
+        if awaits_pages && context.now - self.sent_at > timeout {
             return Some(Ending::Failed("the transfer stalled".into()));
         }
-        if awaits_pages && turn.now - self.sent_at > STALLING_AFTER.min(timeout / 2) {
-            turn.effects.push(Effect::Stalling { to: self.to, lasted: turn.now - self.sent_at });
+        if awaits_pages && context.now - self.sent_at > STALLING_AFTER.min(timeout / 2) {
+            context.effects.push(Effect::Stalling { to: self.to, lasted: context.now - self.sent_at });
         }
-        if turn.now - self.offered_at >= timeout / OFFERS_PER_TIMEOUT {
-            self.offer(turn);
+        if context.now - self.offered_at >= timeout / OFFERS_PER_TIMEOUT {
+            self.offer(context);
         }
         None
     }
 
-    fn offer(&mut self, turn: &mut Turn) {
-        self.offered_at = turn.now;
-        let message = PeerMessage::Offer { fingerprint: turn.config.fingerprint, cached_pages: self.cached };
-        turn.effects.push(Effect::ToPeer { to: self.to, attempt: self.attempt, message });
+    fn offer(&mut self, context: &mut Context) {
+        self.offered_at = context.now;
+        let message = PeerMessage::Offer { fingerprint: context.config.fingerprint, cached_pages: self.cached };
+        context.effects.push(Effect::ToPeer { to: self.to, attempt: self.attempt, message });
     }
 
-    fn send_more(&mut self, in_flight: &mut usize, turn: &mut Turn) {
+    fn send_more(&mut self, in_flight: &mut usize, context: &mut Context) {
         let Some(all_routes) = self.routes.as_ref().filter(|_| self.error.is_none()) else { return };
-        while *in_flight < turn.config.sends_at_once && self.next_page < self.computed {
+        while *in_flight < context.config.sends_at_once && self.next_page < self.computed {
             *in_flight += 1;
             if self.sends.is_empty() {
-                self.sent_at = turn.now;
+                self.sent_at = context.now;
             }
             let (attempt, first) = (self.attempt, self.next_page - self.skipped);
-            let end = self.computed.min(self.next_page + turn.config.pages_per_send);
+            let end = self.computed.min(self.next_page + context.config.pages_per_send);
             let pages = &self.pages.ids()[std::mem::replace(&mut self.next_page, end) as usize..end as usize];
             for (rank, routes) in all_routes.iter().enumerate().filter(|(_, routes)| !routes.is_empty()) {
                 self.sends.entry(first).or_default().insert(rank);
                 let command = Command::Send { attempt, first, pages: pages.to_vec(), routes: routes.clone() };
-                turn.effects.push(Effect::ToRank { rank, command });
+                context.effects.push(Effect::ToRank { rank, command });
             }
         }
     }
 }
 
 /// Sends what each destination has room for. Those with the least left go first, so a long prompt holds up no short one.
-pub(super) fn send_more(exports: &mut BTreeMap<AttemptId, Export>, turn: &mut Turn) {
+pub(super) fn send_more(exports: &mut BTreeMap<AttemptId, Export>, context: &mut Context) {
     let mut in_flight = BTreeMap::<GroupId, usize>::new();
     exports.values().for_each(|export| *in_flight.entry(export.to).or_default() += export.sends.len());
     let mut ready = Vec::from_iter(exports.values_mut().filter(|export| export.next_page < export.computed));
     ready.sort_by_key(|export| export.pages.count() - export.next_page);
     for export in ready {
-        export.send_more(in_flight.entry(export.to).or_default(), turn);
+        export.send_more(in_flight.entry(export.to).or_default(), context);
     }
 }
 
@@ -165,10 +165,10 @@ pub(super) fn send_more(exports: &mut BTreeMap<AttemptId, Export>, turn: &mut Tu
 /// turns at sending it.
 fn routes(sources: &[Shard], targets: &[Shard]) -> Vec<Vec<Shard>> {
     let mut routes = vec![Vec::<Shard>::new(); sources.len()];
-    for (turn, Shard { address, heads }) in targets.iter().enumerate() {
+    for (context, Shard { address, heads }) in targets.iter().enumerate() {
         for head in heads.clone() {
             let holders: Vec<_> = (0..sources.len()).filter(|&rank| sources[rank].heads.contains(&head)).collect();
-            let own = &mut routes[holders[turn % holders.len()]];
+            let own = &mut routes[holders[context % holders.len()]];
             match own.last_mut().filter(|last| last.address == *address && last.heads.end == head) {
                 Some(last) => last.heads.end += 1,
                 None => own.push(Shard { address: address.clone(), heads: head..head + 1 }),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Effect, Notice, Pages, Turn};
+use super::{Context, Effect, Notice, Pages};
 use crate::protocol::{Command, PeerMessage};
 use crate::{AttemptId, GroupId, Time};
 
@@ -32,66 +32,66 @@ impl Import {
         Self { attempt, source: None, stage: Stage::WaitingForRoom }
     }
 
-    pub fn offered(&mut self, from: GroupId, cached_pages: u32, turn: &mut Turn) -> PeerMessage {
-        if self.source.replace((from, turn.now)).is_none() {
-            turn.notify(Notice::Offered { attempt: self.attempt, cached_pages });
+    pub fn offered(&mut self, from: GroupId, cached_pages: u32, context: &mut Context) -> PeerMessage {
+        if self.source.replace((from, context.now)).is_none() {
+            context.notify(Notice::Offered { attempt: self.attempt, cached_pages });
         }
-        self.answer(turn)
+        self.answer(context)
     }
 
-    pub fn reserved(&mut self, pages: Pages, held_pages: u32, turn: &mut Turn) {
-        turn.command_all(&Command::Expect { attempt: self.attempt, pages: pages.ids().to_vec() });
+    pub fn reserved(&mut self, pages: Pages, held_pages: u32, context: &mut Context) {
+        context.command_all(&Command::Expect { attempt: self.attempt, pages: pages.ids().to_vec() });
         self.stage = Stage::Open { pages, held_pages, expecting: BTreeSet::new(), received: BTreeSet::new() };
     }
 
-    pub fn expecting(&mut self, rank: usize, turn: &mut Turn) {
+    pub fn expecting(&mut self, rank: usize, context: &mut Context) {
         if let Stage::Open { expecting, .. } = &mut self.stage
             && expecting.insert(rank)
-            && expecting.len() == turn.config.shards.len()
+            && expecting.len() == context.config.shards.len()
         {
-            self.tell_source(turn);
+            self.tell_source(context);
         }
     }
 
-    pub fn received(&mut self, rank: usize, turn: &mut Turn) {
+    pub fn received(&mut self, rank: usize, context: &mut Context) {
         if let Stage::Open { received, .. } = &mut self.stage
             && received.insert(rank)
-            && received.len() == turn.config.shards.len()
+            && received.len() == context.config.shards.len()
         {
             // The ranks closed it themselves, and the scheduler has its own hold on the pages.
             self.stage = Stage::Committed;
-            turn.notify(Notice::Imported { attempt: self.attempt });
-            self.tell_source(turn);
+            context.notify(Notice::Imported { attempt: self.attempt });
+            self.tell_source(context);
         }
     }
 
-    pub fn has_expired(&self, turn: &Turn) -> bool {
+    pub fn has_expired(&self, context: &Context) -> bool {
         !matches!(self.stage, Stage::Committed)
-            && self.source.is_some_and(|(_, offered_at)| turn.now - offered_at > turn.config.timeout)
+            && self.source.is_some_and(|(_, offered_at)| context.now - offered_at > context.config.timeout)
     }
 
     /// Shuts the ranks' doors, and only then lets the pages go.
-    pub fn close(&mut self, turn: &mut Turn) {
+    pub fn close(&mut self, context: &mut Context) {
         if let Stage::Open { pages, .. } = std::mem::replace(&mut self.stage, Stage::WaitingForRoom) {
-            turn.command_all(&Command::Close { attempt: self.attempt });
-            turn.release(pages);
+            context.command_all(&Command::Close { attempt: self.attempt });
+            context.release(pages);
         }
     }
 
-    fn answer(&self, turn: &Turn) -> PeerMessage {
+    fn answer(&self, context: &Context) -> PeerMessage {
         match &self.stage {
-            &Stage::Open { ref expecting, held_pages, .. } if expecting.len() == turn.config.shards.len() => {
-                PeerMessage::Ready { shards: turn.config.shards.clone(), held_pages }
+            &Stage::Open { ref expecting, held_pages, .. } if expecting.len() == context.config.shards.len() => {
+                PeerMessage::Ready { shards: context.config.shards.clone(), held_pages }
             }
             Stage::WaitingForRoom | Stage::Open { .. } => PeerMessage::Wait {},
             Stage::Committed => PeerMessage::Committed {},
         }
     }
 
-    fn tell_source(&self, turn: &mut Turn) {
+    fn tell_source(&self, context: &mut Context) {
         if let Some((to, _)) = self.source {
-            let message = self.answer(turn);
-            turn.effects.push(Effect::ToPeer { to, attempt: self.attempt, message });
+            let message = self.answer(context);
+            context.effects.push(Effect::ToPeer { to, attempt: self.attempt, message });
         }
     }
 }

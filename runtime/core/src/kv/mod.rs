@@ -1,4 +1,4 @@
-//! The KV cache manager: a group's page ledger, its copies to and from the host, and its hand-offs.
+//! A group's KV: the ledger of its pages, and the KV cache manager, which runs its host copies and its hand-offs.
 //!
 //! A hand-off only saves work. Whatever goes wrong with one, it is dropped, its pages are released without waiting
 //! for the peer, and the router has the prompt computed again.
@@ -128,7 +128,7 @@ pub struct KvManager {
 }
 
 /// What a transfer needs to take its turn.
-struct Turn<'a> {
+struct Context<'a> {
     config: &'a Config,
     now: Time,
     effects: &'a mut Vec<Effect>,
@@ -148,30 +148,30 @@ impl Machine for KvManager {
         let Self { config, exports, imports, copies, tickets } = self;
         let mut effects = Vec::new();
         let config = &*config;
-        let turn = &mut Turn { config, now, effects: &mut effects };
+        let context = &mut Context { config, now, effects: &mut effects };
         match event {
             Event::Scheduler(Instruction::Export { attempt, to, cached_pages, pages }) => {
-                exports.insert(attempt, Export::start(attempt, to, pages, cached_pages, turn));
+                exports.insert(attempt, Export::start(attempt, to, pages, cached_pages, context));
             }
             Event::Scheduler(Instruction::Computed { attempt, pages }) => {
                 exports.entry(attempt).and_modify(|export| export.computed(pages));
             }
             Event::Scheduler(Instruction::Await { attempt }) => _ = imports.insert(attempt, Import::new(attempt)),
             Event::Scheduler(Instruction::Import { attempt, held_pages, pages }) => match imports.get_mut(&attempt) {
-                Some(import) => import.reserved(pages, held_pages, turn),
-                None => turn.release(pages),
+                Some(import) => import.reserved(pages, held_pages, context),
+                None => context.release(pages),
             },
             Event::Scheduler(Instruction::End { attempt }) => {
                 if let Some(export) = exports.remove(&attempt) {
-                    turn.release(export.into_pages());
+                    context.release(export.into_pages());
                 }
                 if let Some(mut import) = imports.remove(&attempt) {
-                    import.close(turn);
+                    import.close(context);
                 }
             }
             Event::Scheduler(Instruction::Copy { attempt, transit }) => {
                 *tickets += 1;
-                turn.command_all(&transit.command(*tickets));
+                context.command_all(&transit.command(*tickets));
                 copies.insert(*tickets, (transit, attempt, BTreeSet::new()));
             }
             Event::Rank { rank, note: TransferNote::Copied { ticket } } => {
@@ -181,46 +181,48 @@ impl Machine for KvManager {
                     && let Some((transit, attempt, _)) = copies.remove(&ticket)
                 {
                     transit.complete();
-                    turn.notify(attempt.map_or(Notice::PagesReleased, |attempt| Notice::Loaded { attempt }));
+                    context.notify(attempt.map_or(Notice::PagesReleased, |attempt| Notice::Loaded { attempt }));
                 }
             }
             Event::Peer { from, attempt, message: PeerMessage::Offer { fingerprint, cached_pages } } => {
                 let message = match imports.get_mut(&attempt) {
-                    Some(import) if fingerprint == turn.config.fingerprint => import.offered(from, cached_pages, turn),
+                    Some(import) if fingerprint == context.config.fingerprint => {
+                        import.offered(from, cached_pages, context)
+                    }
                     Some(_) => PeerMessage::Declined { cause: "the groups' numerics fingerprints differ".into() },
                     None => PeerMessage::Gone {},
                 };
-                turn.effects.push(Effect::ToPeer { to: from, attempt, message });
+                context.effects.push(Effect::ToPeer { to: from, attempt, message });
             }
             Event::Peer { attempt, message, .. } => {
-                advance(exports, attempt, turn, |export, turn| export.answered(message, turn));
+                advance(exports, attempt, context, |export, context| export.answered(message, context));
             }
             Event::Rank { rank, note: TransferNote::Sent { attempt, first, error } } => {
-                exports.entry(attempt).and_modify(|export| export.sent(rank, first, error, turn));
+                exports.entry(attempt).and_modify(|export| export.sent(rank, first, error, context));
             }
             Event::Rank { rank, note: TransferNote::Expecting { attempt } } => {
-                imports.entry(attempt).and_modify(|import| import.expecting(rank, turn));
+                imports.entry(attempt).and_modify(|import| import.expecting(rank, context));
             }
             Event::Rank { rank, note: TransferNote::Received { attempt } } => {
-                imports.entry(attempt).and_modify(|import| import.received(rank, turn));
+                imports.entry(attempt).and_modify(|import| import.received(rank, context));
             }
         }
-        export::send_more(exports, turn);
+        export::send_more(exports, context);
         effects
     }
 
     fn tick(&mut self, now: Time) -> Vec<Effect> {
         let mut effects = Vec::new();
-        let turn = &mut Turn { config: &self.config, now, effects: &mut effects };
+        let context = &mut Context { config: &self.config, now, effects: &mut effects };
         for attempt in self.exports.keys().copied().collect::<Vec<_>>() {
-            advance(&mut self.exports, attempt, turn, Export::tick);
+            advance(&mut self.exports, attempt, context, Export::tick);
         }
-        export::send_more(&mut self.exports, turn);
+        export::send_more(&mut self.exports, context);
         self.imports.retain(|&attempt, import| {
-            let expired = import.has_expired(turn);
+            let expired = import.has_expired(context);
             if expired {
-                import.close(turn);
-                turn.notify(Notice::Failed { attempt, cause: "the prefill group went silent".into() });
+                import.close(context);
+                context.notify(Notice::Failed { attempt, cause: "the prefill group went silent".into() });
             }
             !expired
         });
@@ -236,21 +238,21 @@ impl Machine for KvManager {
 fn advance(
     exports: &mut BTreeMap<AttemptId, Export>,
     attempt: AttemptId,
-    turn: &mut Turn,
-    step: impl FnOnce(&mut Export, &mut Turn) -> Option<Ending>,
+    context: &mut Context,
+    step: impl FnOnce(&mut Export, &mut Context) -> Option<Ending>,
 ) {
-    let Some(ending) = exports.get_mut(&attempt).and_then(|export| step(export, turn)) else { return };
-    let export = exports.remove(&attempt).expect("it has just had its turn");
-    let (pages, took) = export.effort(turn.now);
-    turn.effects.push(Effect::Release(export.into_pages()));
-    turn.notify(match ending {
+    let Some(ending) = exports.get_mut(&attempt).and_then(|export| step(export, context)) else { return };
+    let export = exports.remove(&attempt).expect("it has just had its context");
+    let (pages, took) = export.effort(context.now);
+    context.effects.push(Effect::Release(export.into_pages()));
+    context.notify(match ending {
         Ending::Unwanted => Notice::Unwanted { attempt },
         Ending::Committed => Notice::Exported { attempt, pages, took },
         Ending::Failed(cause) => Notice::Failed { attempt, cause },
     });
 }
 
-impl Turn<'_> {
+impl Context<'_> {
     fn notify(&mut self, notice: Notice) {
         self.effects.push(Effect::ToScheduler(notice));
     }

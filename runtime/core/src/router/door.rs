@@ -1,4 +1,4 @@
-//! The hard caps on requests that have no first token yet, over the whole cluster.
+//! The hard caps on requests that have no first token yet, over all groups. Each router has its share of them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -50,11 +50,14 @@ impl Door {
         let tokens = u64::from(tokens);
         self.refused.retain(|_, refused_at| now - *refused_at < RIVALRY);
         let (reason, why) = if self.inside.len() >= self.max_requests {
-            (RefusalReason::QueueCap, format!("the queue is at admission.max_queued_requests ({})", self.max_requests))
+            (
+                RefusalReason::QueueCap,
+                format!("the queue is at admission.max_queued_requests ({} for this router)", self.max_requests),
+            )
         } else if self.tokens + tokens > self.max_tokens {
             (
                 RefusalReason::QueueCap,
-                format!("this prompt would pass admission.max_queued_tokens ({})", self.max_tokens),
+                format!("this prompt would pass admission.max_queued_tokens ({} for this router)", self.max_tokens),
             )
         } else if self.exceeds_share(tenant, tokens) {
             let why = "this API key has its share of admission.max_queued_requests or max_queued_tokens";

@@ -189,8 +189,8 @@ impl Groups {
         group.load -= group.legs.remove(&attempt).map_or(0, u64::from);
     }
 
-    /// The best groups of the right roles. A group takes the other role only when none of that role is up:
-    /// overload must not spill over, or one burst would flood both compartments.
+    /// The best groups of the right roles. A group takes the other role only when none of that role that could hold the
+    /// request is up: overload must not spill over, or one burst would flood both compartments.
     pub fn choose(&self, wish: Wish, digests: &Digests) -> Choice {
         let Wish { generation, fingerprint, may_hand_off, refused_by } = wish;
         // A stream waits for a group that gives its bits, even one that is draining, for as long as one may come.

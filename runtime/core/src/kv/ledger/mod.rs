@@ -26,7 +26,8 @@ pub struct CacheConfig {
     pub writes_through: bool,
 }
 
-/// The KV cache manager and the scheduler share it, so that planning a step never waits for a message.
+/// The scheduler calls it directly, so that planning a step never waits for a message. Pages return to it from wherever
+/// they are dropped.
 #[derive(Clone, Debug)]
 pub struct Ledger(Arc<Mutex<Accounts>>);
 
