@@ -3,9 +3,11 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from typing import Any
 from load import Load
 
 WORKLOADS = ("decode", "long", "prefill", "batch", "chat")
+# vLLM spins on a core for a second after its last request.
+SETTLE_S = 2
 
 
 def machine_limits(march: str) -> dict[str, float]:
@@ -20,7 +24,14 @@ def machine_limits(march: str) -> dict[str, float]:
         source, program = Path(__file__).with_name("limits.c"), f"{folder}/limits"
         flags = ["-O3", f"-march={march}", "-fopenmp", "-ffp-contract=fast"]
         subprocess.run(["cc", *flags, source, "-o", program], check=True)
-        return dict(json.loads(subprocess.check_output([program])))
+        time.sleep(SETTLE_S)
+        # Unbound threads can land on one core, which halves the ceilings and doubles every share.
+        return dict(json.loads(subprocess.check_output([program], env={**os.environ, "OMP_PROC_BIND": "true"})))
+
+
+def settled_rate(load: Load, workload: str) -> float:
+    time.sleep(SETTLE_S)
+    return float(getattr(load, workload)())
 
 
 def ceilings(limits: dict[str, float], config: dict[str, Any], context: int) -> dict[str, float]:
@@ -61,7 +72,7 @@ def report(
     print("| workload |", *(f"port {load.port} |" for load in loads), "ceiling | first's share | GB/s | GFLOP/s |")
     print("|---" * (len(loads) + 5) + "|")
     for name in workloads:
-        turns = [(machine_limits(march), [getattr(load, name)() for load in loads]) for _ in range(rounds)]
+        turns = [(machine_limits(march), [settled_rate(load, name) for load in loads]) for _ in range(rounds)]
         limits = {key: statistics.median(limits[key] for limits, _ in turns) for key in turns[0][0]}
         samples = list(zip(*(rates for _, rates in turns), strict=True))
         rates = " | ".join(f"{statistics.median(it):.4g} ({min(it):.4g} to {max(it):.4g})" for it in samples)
