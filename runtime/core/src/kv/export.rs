@@ -165,10 +165,10 @@ pub(super) fn send_more(exports: &mut BTreeMap<AttemptId, Export>, context: &mut
 /// turns at sending it.
 fn routes(sources: &[Shard], targets: &[Shard]) -> Vec<Vec<Shard>> {
     let mut routes = vec![Vec::<Shard>::new(); sources.len()];
-    for (context, Shard { address, heads }) in targets.iter().enumerate() {
+    for (turn, Shard { address, heads }) in targets.iter().enumerate() {
         for head in heads.clone() {
             let holders: Vec<_> = (0..sources.len()).filter(|&rank| sources[rank].heads.contains(&head)).collect();
-            let own = &mut routes[holders[context % holders.len()]];
+            let own = &mut routes[holders[turn % holders.len()]];
             match own.last_mut().filter(|last| last.address == *address && last.heads.end == head) {
                 Some(last) => last.heads.end += 1,
                 None => own.push(Shard { address: address.clone(), heads: head..head + 1 }),

@@ -242,7 +242,7 @@ fn advance(
     step: impl FnOnce(&mut Export, &mut Context) -> Option<Ending>,
 ) {
     let Some(ending) = exports.get_mut(&attempt).and_then(|export| step(export, context)) else { return };
-    let export = exports.remove(&attempt).expect("it has just had its context");
+    let export = exports.remove(&attempt).expect("it has just had its turn");
     let (pages, took) = export.effort(context.now);
     context.effects.push(Effect::Release(export.into_pages()));
     context.notify(match ending {
