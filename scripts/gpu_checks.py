@@ -13,9 +13,11 @@ from typing import Protocol
 from harness import TINY, Answer, Cluster, Json, wait_for
 from probes import REFERENCES, parity_error, probe, reference, scores
 
-CARD = {"device": "cuda:0", "kv_tokens": 4096}
+# Steps are kept small, since each class of sizes is tuned, and the twin is slow.
+CARD = {"device": "cuda:0", "kv_tokens": 4096, "max_chunk_tokens": 120, "max_running_requests": 8}
 SPLIT = [{**CARD, "role": "prefill"}, {**CARD, "role": "decode"}]
 PAIR = {**CARD, "device": "cuda:0,0"}
+UNTUNED: Json = {"tuning": "off"}
 REQUESTS = [probe(length, 10, seed) for seed, length in enumerate((1, 17, 64, 150, 250))]
 # Between them: every head size, more and fewer than 16 queries for each KV head, and no size that fills a tile.
 SHAPES: list[Json] = [
@@ -43,7 +45,7 @@ def at_once(cluster: Cluster, count: int = len(REQUESTS)) -> list[Answer]:
 
 
 def plain_run(configure: Configure) -> list[Answer]:
-    with configure(TINY, [{**CARD, "cuda_graphs": False}]) as cluster:
+    with configure(TINY, [{**CARD, "cuda_graphs": False}], model=UNTUNED) as cluster:
         return [cluster.answer(request) for request in REQUESTS]
 
 
@@ -82,7 +84,7 @@ def parity_with_transformers(configure: Configure, _: list[Answer]) -> None:
 
 def the_qwen_family_has_parity_and_the_same_bits(configure: Configure, _: list[Answer]) -> None:
     for family in ("qwen2", "qwen3_moe"):
-        with configure(str(REFERENCES / family), [{**CARD, "cuda_graphs": False}]) as cluster:
+        with configure(str(REFERENCES / family), [CARD]) as cluster:
             error, limit = parity_error(cluster, f"{family}/expected.json")
             require(error <= limit, f"the mean error of {family} is {error}, and the limit is {limit}")
             plain = [cluster.answer(request) for request in REQUESTS[:3]]
@@ -93,7 +95,7 @@ def the_qwen_family_has_parity_and_the_same_bits(configure: Configure, _: list[A
 def deepseek_v4_has_parity_and_the_same_bits(configure: Configure, _: list[Answer]) -> None:
     """From a resume point too, which a hand-off and the host tier have each carried."""
     folder, requests = str(REFERENCES / "deepseek_v4"), [probe(30, 5), probe(134, 5)]
-    with configure(folder, [{**CARD, "cuda_graphs": False}]) as cluster:
+    with configure(folder, [CARD]) as cluster:
         case = reference("deepseek_v4/expected.json")["cases"][-1]
         pairs = zip(scores(cluster, case["ids"][:200])[1:], case["logprobs"], strict=False)
         error, limit = mean(abs(got - it) for got, it in pairs), reference("deepseek_v4/expected.json")["bf16_error"]
@@ -114,6 +116,15 @@ def same_bits_in_a_crowd_in_graphs_and_in_a_prompt(configure: Configure, plain: 
             prompt = REQUESTS[-1]["prompt"]
             rescored = scores(cluster, prompt + plain[-1].token_ids)[len(prompt) :]
             require(rescored == plain[-1].logprobs, f"decoding and scoring differ for {groups}")
+
+
+def same_bits_in_a_step_beyond_the_buckets(configure: Configure, _: list[Answer]) -> None:
+    """Such a step is recorded afresh, and its all-gathers are graphs of their own."""
+    runs = []
+    for group, model in [(CARD, UNTUNED), ({**PAIR, "max_chunk_tokens": 528}, {})]:
+        with configure(TINY, [group], model=model) as cluster:
+            runs.append(cluster.answer(probe(520, 2)))
+    require(runs[0] == runs[1], "the output differs")
 
 
 def hand_off_over_nccl(configure: Configure, plain: list[Answer]) -> None:
@@ -190,6 +201,7 @@ CHECKS: list[Callable[[Configure, list[Answer]], None]] = [
     the_qwen_family_has_parity_and_the_same_bits,
     deepseek_v4_has_parity_and_the_same_bits,
     same_bits_in_a_crowd_in_graphs_and_in_a_prompt,
+    same_bits_in_a_step_beyond_the_buckets,
     hand_off_over_nccl,
     hand_off_through_host_memory,
     same_bits_from_the_card_and_from_pinned_memory,

@@ -13,7 +13,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -56,8 +56,9 @@ def inside(namespace: str) -> Iterator[None]:
 
 
 class Hosts:
-    def __init__(self, names: str) -> None:
-        """Each letter is a host, which ssh knows by that name."""
+    def __init__(self, names: str, environments: Mapping[str, Mapping[str, str]] = {}) -> None:
+        """Each letter is a host, which ssh knows by that name. It may have more variables in its environment."""
+        self.environments = environments
         self.addresses = {name: f"{SUBNET}.{number}" for number, name in enumerate(names, 2)}
         self.stack, self.prefix = contextlib.ExitStack(), f"bulkhead-{os.urandom(4).hex()}"
         self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
@@ -119,7 +120,8 @@ class Hosts:
             "StrictModes": "no",
         }
         settings |= {"PidFile": "none", "AuthenticationMethods": "publickey"}
-        settings |= {"SetEnv": f"BULKHEAD_RUN_DIR={home} CUDA_VISIBLE_DEVICES="}
+        variables = {"BULKHEAD_RUN_DIR": str(home), "CUDA_VISIBLE_DEVICES": "", **self.environments.get(name, {})}
+        settings |= {"SetEnv": " ".join(f"{variable}={value}" for variable, value in variables.items())}
         helpers = {"SshdSessionPath": "sshd-session", "SshdAuthPath": "sshd-auth"}
         settings |= {key: path for key, it in helpers.items() for path in sshd.parent.parent.glob(f"lib/openssh/{it}")}
         (home / "sshd_config").write_text("".join(f"{key} {value}\n" for key, value in settings.items()))

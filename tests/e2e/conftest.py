@@ -1,12 +1,16 @@
 import contextlib
+import fcntl
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+import gpu_checks
 import tools
+import twin
 from harness import BOTH, SMOLLM2, SPLIT, TARGET, TINY, Cluster
 from probes import probe
 
@@ -92,3 +96,37 @@ def variant(tmp_path):
         return folder
 
     return variant
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """The host twin. Every worker shares it, and with it the compiled kernels and their tuning."""
+    if sys.platform != "linux":
+        pytest.skip("NVIDIA's libraries are for Linux")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "twin"
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            twin.build(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plain(built):
+    """What the plain kernels give on the twin, launched one by one."""
+    env = twin.environment(built, built)
+    return gpu_checks.plain_run(lambda path, groups, **tables: Cluster(PROGRAM, path, groups, env, **tables))
+
+
+@pytest.fixture
+def on_twin(configure, built, tmp_path):
+    def on_twin(path=TINY, groups=(gpu_checks.CARD,), cards="90 90 90", without="", faults=(), env=None, **tables):
+        [(tmp_path / fault).touch() for fault in faults]
+        # The twin is slow, and only the tests of the watchdog are about time.
+        tables = {"admission": {"first_token_budget": "off"}, "supervision": {"watchdog": "2min"}, **tables}
+        usual = twin.environment(built, tmp_path, cards, [name for name in twin.USUAL if name != without])
+        return configure(path, list(groups), env=usual | (env or {}), **tables)
+
+    yield on_twin
+    assert not (tmp_path / "saw-misuse").exists()

@@ -1,57 +1,20 @@
-"""The CUDA back end without a card: the real NVRTC compiles it, and the real binary runs it on the host twin."""
+"""The CUDA back end without a card: the real binary serves on the host twin."""
 
-import os
+import contextlib
 import random
 import re
-import subprocess
-import sys
+import shutil
 import time
 
 import pytest
 
 import gpu_checks
-import twin
-from gpu_checks import CARD, REQUESTS, SPLIT, at_once, connect_nccl
-from harness import TARGET, TINY, Cluster, fetch, wait_for
+from gpu_checks import CARD, REQUESTS, SPLIT, UNTUNED, at_once, connect_nccl
+from harness import fetch, wait_for
 from probes import metrics, probe
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA's libraries are for Linux")
 TWO_CARDS = [{**SPLIT[0], "device": "cuda:0"}, {**SPLIT[1], "device": "cuda:1"}]
 TP2 = [{**CARD, "device": "cuda:0,1"}]
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    twin.build(folder := tmp_path_factory.mktemp("twin"))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def plain(program, built):
-    env = twin.environment(built, built)
-    return gpu_checks.plain_run(lambda path, groups: Cluster(program, path, groups, env))
-
-
-@pytest.fixture
-def on_twin(configure, built, tmp_path):
-    def on_twin(path=TINY, groups=(CARD,), cards="90 90 90", without="", faults=(), **tables):
-        [(tmp_path / fault).touch() for fault in faults]
-        # The twin is slow, and only the tests of the watchdog are about time.
-        tables = {"admission": {"first_token_budget": "off"}, "supervision": {"watchdog": "2min"}, **tables}
-        return configure(path, list(groups), env=twin.environment(built, tmp_path, cards, without), **tables)
-
-    yield on_twin
-    assert not (tmp_path / "saw-misuse").exists()
-
-
-@pytest.mark.parametrize(("architecture", "head_size"), [(80, 128), (90, 64), (120, 512)])
-def test_nvrtc_compiles_every_kernel_and_keeps_the_sums_in_registers(architecture, head_size):
-    command = [TARGET / "debug/examples/compile", str(architecture), str(head_size)]
-    env = {**os.environ, "LD_LIBRARY_PATH": str(twin.WHEELS / "lib")}
-    report = subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
-    frames = re.findall(rf"function '(\w+)' for 'sm_{architecture}'.*?(\d+) bytes stack frame", report, re.DOTALL)
-    assert len(frames) == 39 and "warning" not in report
-    assert all(int(frame) <= (0 if name.startswith("linear") else 128) for name, frame in frames), frames
 
 
 @pytest.mark.parametrize("check", gpu_checks.CHECKS, ids=lambda check: check.__name__)
@@ -61,11 +24,21 @@ def test_the_checks_for_a_real_card_hold_on_the_twin(on_twin, plain, check):
 
 def test_groups_of_uneven_sizes_re_shard_over_nccl_after_a_timed_preflight(on_twin, plain, tmp_path):
     groups = [{**SPLIT[0], "device": "cuda:0,1,2"}, {**SPLIT[1], "device": "cuda:3,4"}]
-    cluster = on_twin(groups=groups, cards="120 " * 5).start()
+    cluster = on_twin(groups=groups, cards="120 " * 5, model=UNTUNED).start()
     assert re.search(r"preflight: an all-gather runs at [\d.]+ GB/s, and the slowest send, from cuda:\d", cluster.log())
     connect_nccl(cluster)
     wait_for(lambda: at_once(cluster) == plain and (tmp_path / "saw-chunk").exists())
     assert [group["failed_hand_offs"] for group in cluster.settle()] == [0, 0]
+
+
+def test_steps_with_collectives_and_hand_offs_take_turns_at_nccl(on_twin, plain, tmp_path):
+    """Both ends gather while chunks pass between them. The twin refuses two communicators at work on one card."""
+    groups = [{**SPLIT[0], "device": "cuda:0,1"}, {**SPLIT[1], "device": "cuda:2,3"}]
+    cluster = on_twin(groups=groups, cards="90 " * 4).start()
+    connect_nccl(cluster)
+    with contextlib.closing(cluster.stream(probe(20, 1000)).read(2)):
+        wait_for(lambda: at_once(cluster) == plain and (tmp_path / "saw-chunk").exists())
+    assert [(group["failed_hand_offs"], group["restarts"]) for group in cluster.settle()] == [(0, 0), (0, 0)]
 
 
 def test_cancellations_never_leave_a_send_without_its_receive(on_twin, plain, tmp_path):
@@ -101,7 +74,7 @@ def test_without_nccl_a_hand_off_goes_through_host_memory_and_status_says_why(on
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_decode_steps_are_replayed_as_graphs_unless_that_is_off(on_twin, plain, tmp_path, graphs):
-    cluster = on_twin(groups=[{**CARD, "cuda_graphs": graphs}]).start()
+    cluster = on_twin(groups=[{**TP2[0], "cuda_graphs": graphs}], faults=[] if graphs else ["graphs-are-off"]).start()
     (tmp_path / "saw-graph").unlink(missing_ok=True)
     assert cluster.answer(REQUESTS[0]) == plain[0]
     assert (tmp_path / "saw-graph").exists() == graphs
@@ -111,6 +84,8 @@ def test_decode_steps_are_replayed_as_graphs_unless_that_is_off(on_twin, plain, 
     ("fault", "cause"), [("illegal-address", "CUDA_ERROR_ILLEGAL_ADDRESS"), ("kernel-hangs", "made no progress")]
 )
 def test_a_card_that_fails_or_hangs_ends_its_own_rank_alone(on_twin, plain, tmp_path, fault, cause):
+    # Nothing is left to compile or to tune under the short watchdog.
+    on_twin(groups=TP2).start().stop()
     cluster = on_twin(groups=TP2, supervision={"watchdog": "2s"}).start()
     survivor, victim = cluster.pids(0)
     (tmp_path / f"{fault}-{victim}").touch()
@@ -129,8 +104,9 @@ def test_auto_takes_the_cards_and_sizes_the_pool_from_their_memory(on_twin):
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
-        ({"without": "nvrtc"}, "pip install nvidia-cuda-nvrtc"),
-        ({"faults": ["old-driver"]}, "install NVIDIA driver 525"),
+        ({"without": "nvrtc"}, "pip install --upgrade 'nvidia-cuda-nvrtc<14'"),
+        ({"without": "driver"}, "install NVIDIA driver 525"),
+        ({"env": {"TWIN_DRIVER_VERSION": "11040"}}, "install NVIDIA driver 525"),
         ({"cards": ""}, "shows no card"),
         ({"cards": "75"}, "need sm_80"),
     ],
@@ -164,12 +140,14 @@ def test_a_launch_that_cannot_work_says_why(on_twin, settings, cause):
 
 
 def test_kernels_are_compiled_once_and_again_if_the_cached_file_is_torn(on_twin, plain, built, tmp_path):
-    on_twin().start()
+    shutil.copytree(
+        built / "cache/bulkhead/kernels", tmp_path / "bulkhead/kernels", ignore=shutil.ignore_patterns(".*")
+    )
+    settings = {"env": {"XDG_CACHE_HOME": str(tmp_path)}, "model": UNTUNED}
+    on_twin(**settings).start()
     assert not (tmp_path / "saw-compile").exists()
-    files = {path: path.read_bytes() for path in built.glob("cache/bulkhead/kernels/*")}
-    [path.write_bytes(whole[:1000]) for path, whole in files.items()]
-    assert on_twin().start().answer(REQUESTS[0]) == plain[0] and (tmp_path / "saw-compile").exists()
-    [path.write_bytes(whole) for path, whole in files.items()]
+    [path.write_bytes(path.read_bytes()[:1000]) for path in tmp_path.glob("bulkhead/kernels/*")]
+    assert on_twin(**settings).start().answer(REQUESTS[0]) == plain[0] and (tmp_path / "saw-compile").exists()
 
 
 def test_each_card_has_metrics_for_what_it_can_measure_and_a_lost_one_only_says_so(on_twin, tmp_path):

@@ -1,23 +1,21 @@
-// The driver's twin. A card's memory is the host's, with a guard page after each block.
+// The driver's twin. With $TWIN_IDLE it does no work at all, which leaves only the host's own time.
 
 #include <cuda.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <sstream>
 
 #include "faults.h"
+#include "memory.h"
 #include "stream.h"
 
-struct Grid {
-    unsigned x, y, z;
-};
-
 struct CUfunc_st {
-    void (*run)(const std::vector<unsigned long>&, Grid, unsigned, void*, size_t);
+    const twin::Kernel* kernel;
     unsigned max_shared_bytes = 48 << 10;
 };
 
@@ -31,7 +29,8 @@ struct CUgraphExec_st : std::shared_ptr<std::vector<Work>> {};
 
 namespace {
 
-constexpr size_t CARD_BYTES = 16ul << 30, GUARD_BYTES = 1 << 16, MAX_SHARED_BYTES = 99 << 10;
+constexpr size_t CARD_BYTES = 16ul << 30;
+const bool is_idle = getenv("TWIN_IDLE");
 
 thread_local int current_card = -1;
 std::mutex mutex;
@@ -46,20 +45,14 @@ std::vector<int> cards() {
     return architectures;
 }
 
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
-// Small blocks start as NaNs. Large ones are left untouched, so that they take no memory.
-char* map_guarded(size_t bytes) {
-    size_t room = round_up(bytes, GUARD_BYTES);
-    char* start = (char*)mmap(0, room + GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    mprotect(start, room, PROT_READ | PROT_WRITE);
-    if (bytes <= 16 << 20) memset(start, 0xff, room);
-    return start + room - round_up(bytes, 16);
+int architecture() {
+    static const std::vector<int> all = cards();
+    return all.at(current_card);
 }
 
-void unmap_guarded(CUdeviceptr address, size_t bytes) {
-    munmap((void*)(address / getpagesize() * getpagesize()), address % getpagesize() + bytes);
-}
+int most_shared_bytes(int architecture) { return (architecture == 90 ? 227 : architecture == 80 ? 163 : 99) << 10; }
+
+int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 bool lies_in(const std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr address, size_t bytes) {
     std::lock_guard lock(mutex);
@@ -72,28 +65,53 @@ CUresult allocate(std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr* address, s
     if (!bytes) return CUDA_ERROR_INVALID_VALUE;
     if (bytes > CARD_BYTES || fault("out-of-memory")) return CUDA_ERROR_OUT_OF_MEMORY;
     std::lock_guard lock(mutex);
-    blocks[*address = (CUdeviceptr)map_guarded(bytes)] = bytes;
+    *address = (CUdeviceptr)(&blocks == &pinned ? twin::map_guarded(bytes) : twin::map_on_card(bytes));
+    if (!*address) return CUDA_ERROR_OUT_OF_MEMORY;
+    blocks[*address] = bytes;
     return CUDA_SUCCESS;
 }
 
 CUresult release(std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr address) {
     twin_await_card();
     std::lock_guard lock(mutex);
-    unmap_guarded(address, blocks.at(address)), blocks.erase(address);
+    twin::unmap((char*)address, blocks.at(address)), blocks.erase(address);
     return CUDA_SUCCESS;
 }
 
-CUresult add(CUstream stream, Work work) {
+template <class Run> CUresult add(CUstream stream, Run run) {
     if (stream->card != current_card) return CUDA_ERROR_INVALID_CONTEXT;
-    return stream->add(std::move(work)), CUDA_SUCCESS;
+    if (!is_idle) stream->add({[run = std::move(run)](CUstream_st&) { run(); }});
+    return CUDA_SUCCESS;
 }
 
 CUresult health(CUstream stream) {
     if (stream->captured) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    return fault("illegal-address") ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+    return !is_idle && fault("illegal-address") ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 }  // namespace
+
+void CUstream_st::add(Work work) {
+    if (work.communicator && !is_capturing() && twin_has_other_operation(card, work.communicator)) {
+        misuse("two communicators have operations under way on one card");
+    }
+    std::lock_guard lock(mutex);
+    ends_in_kernel = work.is_kernel;
+    if (captured) return captured->push_back(std::move(work));
+    queue.push_back(std::move(work)), given++;
+    changed.notify_all();
+}
+
+bool twin_has_other_operation(int card, const void* communicator) {
+    std::lock_guard lock(mutex);
+    for (CUstream stream : streams) {
+        std::lock_guard own(stream->mutex);
+        for (const Work& work : stream->queue) {
+            if (stream->card == card && work.communicator && work.communicator != communicator) return true;
+        }
+    }
+    return false;
+}
 
 int twin_card() { return current_card; }
 
@@ -117,7 +135,7 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
     return *text = strdup(("the twin's error " + std::to_string(error)).c_str()), CUDA_SUCCESS;
 }
 
-CUresult cuDriverGetVersion(int* version) { return *version = fault("old-driver") ? 11040 : 13000, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = setting("TWIN_DRIVER_VERSION", 13000), CUDA_SUCCESS; }
 CUresult cuInit(unsigned) { return cards().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { return *count = cards().size(), CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
@@ -130,7 +148,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = cards().at(card) / 10, CUDA_SUCCESS;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = cards().at(card) % 10, CUDA_SUCCESS;
-        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = 6, CUDA_SUCCESS;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = setting("TWIN_MULTIPROCESSORS", 6), CUDA_SUCCESS;
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = most_shared_bytes(cards().at(card)), CUDA_SUCCESS;
+        case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return *value = 16 << 10, CUDA_SUCCESS;
         default: return CUDA_ERROR_INVALID_VALUE;
     }
 }
@@ -147,12 +167,14 @@ CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+    if (is_idle || !bytes) return CUDA_SUCCESS;
     if (!lies_in(allocations, to, bytes)) return CUDA_ERROR_INVALID_VALUE;
     if (lies_in(pinned, (CUdeviceptr)from, bytes)) return add(stream, [=] { memcpy((void*)to, from, bytes); });
     return add(stream, [=, staged = std::string((const char*)from, bytes)] { staged.copy((char*)to, bytes); });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    if (is_idle || !bytes) return CUDA_SUCCESS;
     if (!lies_in(allocations, from, bytes)) return CUDA_ERROR_INVALID_VALUE;
     CUresult result = add(stream, [=] { memcpy(to, (void*)from, bytes); });
     return result || lies_in(pinned, (CUdeviceptr)to, bytes) ? result : cuStreamSynchronize(stream);
@@ -192,32 +214,52 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-    *function = new CUfunc_st{(decltype(CUfunc_st::run))dlsym(module, (std::string("twin_") + name).c_str())};
-    return (*function)->run ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+    *function = new CUfunc_st{(const twin::Kernel*)dlsym(module, (std::string("twin_") + name).c_str())};
+    return (*function)->kernel ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int bytes) {
-    bool is_valid = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && (size_t)bytes <= MAX_SHARED_BYTES;
+    bool is_valid = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && bytes <= most_shared_bytes(architecture());
     return function->max_shared_bytes = bytes, is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
-                        unsigned shared_bytes, CUstream stream, void** parameters, void**) {
-    bool fits = x && y && z && y <= 65535 && z <= 65535 && threads && threads <= 1024;
-    if (!fits || shared_bytes > function->max_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
-    // The real driver knows the parameters from the image. Bulkhead's list ends in a null, and each has 8 bytes.
-    std::vector<unsigned long> arguments;
-    while (*parameters) arguments.push_back(*(unsigned long*)*parameters++);
-    return add(stream, [=] {
-        static thread_local char* shared_end = map_guarded(MAX_SHARED_BYTES) + MAX_SHARED_BYTES;
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+    *value = function->kernel->threads;
+    return attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int, size_t shared_bytes) {
+    return *blocks = 2 * shared_bytes <= (size_t)most_shared_bytes(architecture()) ? 2 : 1, CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
+    const twin::Kernel* kernel = function->kernel;
+    CUstream stream = config->hStream;
+    dim3 grid = {config->gridDimX, config->gridDimY, config->gridDimZ};
+    bool is_dependent = config->numAttrs == 1 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                        config->attrs->value.programmaticStreamSerializationAllowed;
+    bool fits = grid.x && grid.y && grid.z && grid.y <= 65535 && grid.z <= 65535 && config->sharedMemBytes <= function->max_shared_bytes;
+    if (!fits || (is_dependent && architecture() < 90)) return CUDA_ERROR_INVALID_VALUE;
+    if (stream->card != current_card) return CUDA_ERROR_INVALID_CONTEXT;
+    if (config->blockDimX != kernel->threads || kernel->threads % 32) misuse("a block's size is not its source's, in whole warps");
+    if (is_idle) return CUDA_SUCCESS;
+    if (is_dependent && !stream->ends_in_kernel) misuse("a dependent launch follows something that is not a kernel");
+    const char* arguments = (const char*)parameters[0];
+    twin::Launch launch = {kernel, {arguments, arguments + kernel->argument_bytes}, grid, config->sharedMemBytes, architecture(), is_dependent};
+    auto run = [launch](CUstream_st& on) {
+        static std::atomic<unsigned> dependents;
         while (fault("kernel-hangs")) usleep(100'000);
-        function->run(arguments, {x, y, z}, threads, shared_end - shared_bytes, shared_bytes);
-    });
+        // A rare race, which only many repeats can find.
+        bool may_race = launch.is_dependent && !strcmp(launch.kernel->name, "linear");
+        if (may_race && ++dependents % 200 == 0 && fault("dependent-launches-race")) return;
+        twin::run_kernel(launch, on.chain);
+    };
+    return stream->add({run, nullptr, true}), CUDA_SUCCESS;
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
     std::lock_guard lock(stream->mutex);
-    return stream->captured.emplace(), CUDA_SUCCESS;
+    return stream->captured.emplace(), stream->ends_in_kernel = false, CUDA_SUCCESS;
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
@@ -230,10 +272,10 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    if (is_idle) return CUDA_SUCCESS;
     witness("graph");
-    return add(stream, [graph = *executable] {
-        for (Work& work : *graph) work();
-    });
+    for (const Work& work : **executable) stream->add(work);
+    return stream->ends_in_kernel = false, CUDA_SUCCESS;
 }
 
 CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }

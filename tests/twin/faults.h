@@ -22,8 +22,8 @@ inline bool fault(const std::string& name) {
 inline void witness(const std::string& event) { close(creat(in_folder("saw-" + event).c_str(), 0600)); }
 
 // For what the real thing would answer with a hang or with garbage.
-[[noreturn]] inline void misuse(const char* what) {
-    fprintf(stderr, "twin: %s\n", what);
+[[noreturn]] inline void misuse(const std::string& what) {
+    fprintf(stderr, "twin: %s\n", what.c_str());
     witness("misuse");
     abort();
 }

@@ -1,5 +1,6 @@
 // NCCL's twin, over abstract Unix sockets. It keeps the habits that a supervisor has to survive: an operation whose
 // peer has died hangs until it is aborted, a send waits for its receive, and an abort waits for graphs and the card.
+// It refuses what NCCL's guide forbids, or what would leak or stall there.
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -33,7 +34,15 @@ struct Transfer {
     size_t left;
 };
 
+// An all-gather outside a graph starts a thread, and a connection that fails leaks one, with a socket.
+constexpr int MOST_UNCAPTURED_GATHERS = 16, MOST_FAILED_CONNECTIONS = 8;
+
 static std::atomic<const char*> last_error = "";
+static std::atomic<int> failed_connections;
+
+static bool is_off(const char* variable) { return getenv(variable) && !strcmp(getenv(variable), "0"); }
+
+static int version() { return getenv("TWIN_NCCL_VERSION") ? atoi(getenv("TWIN_NCCL_VERSION")) : 23000; }
 
 struct Communicator {
     int rank, ranks, card = twin_card();
@@ -43,6 +52,8 @@ struct Communicator {
     // Each operation that is queued or captured holds a copy.
     std::shared_ptr<int> uses = std::make_shared<int>();
     std::thread helper;
+    bool has_connected = false;
+    int uncaptured_gathers = 0;
 
     void exchange(std::vector<Transfer> transfers) {
         while (std::erase_if(transfers, [](Transfer& it) { return !it.left; }), !transfers.empty() && !aborted) {
@@ -87,12 +98,13 @@ struct Communicator {
 
     Result check_cards() {
         std::vector<Id> seats(ranks);
-        snprintf(seats[rank].name, sizeof(Id), "%d %.100s", card, getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "");
+        snprintf(seats[rank].name, sizeof(Id), "%d %d %.100s", version(), card, getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "");
         all_gather((char*)seats.data(), sizeof(Id));
         for (int peer = 0; peer < ranks && !aborted; peer++) {
             if (peer != rank && !strcmp(seats[peer].name, seats[rank].name)) {
                 return last_error = "two ranks are on one card", INVALID_USAGE;
             }
+            if (atoi(seats[peer].name) != version()) return last_error = "the ranks' versions differ", INVALID_USAGE;
         }
         return fault("nccl-refuses") ? (last_error = "the twin was told to refuse", SYSTEM_ERROR) : SUCCESS;
     }
@@ -108,13 +120,17 @@ struct Communicator {
     }
 
     // As in NCCL, the work reaches its stream from another thread, some time after the call has returned.
-    Result launch(CUstream_st* stream, int type, Work work) {
+    Result launch(CUstream_st* stream, int type, std::function<void()> work) {
         constexpr int UINT8 = 1;
         if (state != SUCCESS) misuse("a communicator was used before its last call was over");
         if (type != UINT8 || stream->card != card) return INVALID_ARGUMENT;
+        if (twin_has_other_operation(card, this)) misuse("two communicators have operations under way on one card");
+        if (stream->is_capturing() && !(is_off("NCCL_GRAPH_REGISTER") && is_off("NCCL_RUNTIME_CONNECT"))) {
+            misuse("a capture would wait for the communicator's peers");
+        }
         helper.join(), state = IN_PROGRESS;
         helper = std::thread([=, this] {
-            stream->add([=, this, use = uses] { fault("nccl-hangs") ? hang() : work(); });
+            stream->add({[=, this, use = uses](CUstream_st&) { fault("nccl-hangs") ? hang() : work(); }, this});
             state = SUCCESS;
         });
         return IN_PROGRESS;
@@ -123,7 +139,7 @@ struct Communicator {
 
 extern "C" {
 
-Result ncclGetVersion(int* version) { return *version = 23000, SUCCESS; }
+Result ncclGetVersion(int* out) { return *out = version(), SUCCESS; }
 const char* ncclGetErrorString(Result) { return "the twin's error"; }
 const char* ncclGetLastError(Communicator*) { return last_error; }
 Result ncclCommGetAsyncError(Communicator* self, Result* state) { return *state = self->state, SUCCESS; }
@@ -134,16 +150,24 @@ Result ncclGetUniqueId(Id* id) {
 
 Result ncclCommInitRankConfig(Communicator** made, int ranks, Id id, int rank, Config* config) {
     if (config->magic != 0xcafebeef || config->blocking || twin_card() < 0) return INVALID_ARGUMENT;
+    if (!getenv("NCCL_SOCKET_IFNAME")) misuse("NCCL is left to pick a network interface");
+    if (failed_connections > MOST_FAILED_CONNECTIONS) misuse("failed connections are tried again without limit");
     // As with NCCL_DEBUG, it talks on standard output.
     printf("twin: NCCL rank %d of %d\n", rank, ranks), fflush(stdout);
     Communicator* self = *made = new Communicator{rank, ranks};
-    self->helper = std::thread([=] { self->state = self->connect_all(id); });
+    self->helper = std::thread([=] {
+        Result result = self->connect_all(id);
+        self->has_connected = result == SUCCESS && !self->aborted;
+        self->state = result;
+    });
     return IN_PROGRESS;
 }
 
 Result ncclCommAbort(Communicator* self) {
     self->aborted = true;
     self->helper.join();
+    failed_connections += !self->has_connected;
+    if (twin_has_other_operation(self->card, self)) misuse("a communicator is aborted while another has an operation under way");
     twin_await_card();
     if (self->uses.use_count() > 1) misuse("an abort would wait for ever for a graph to be destroyed");
     for (int socket : self->sockets) close(socket);
@@ -151,6 +175,9 @@ Result ncclCommAbort(Communicator* self) {
 }
 
 Result ncclAllGather(const char* own, char* buffer, size_t bytes, int type, Communicator* self, CUstream_st* stream) {
+    if (!stream->is_capturing() && ++self->uncaptured_gathers > MOST_UNCAPTURED_GATHERS && !fault("graphs-are-off")) {
+        misuse("all-gathers outside graphs start a thread each");
+    }
     return self->launch(stream, type, [=] {
         memmove(buffer + self->rank * bytes, own, bytes);
         self->all_gather(buffer, bytes);

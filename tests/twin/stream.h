@@ -9,7 +9,16 @@
 #include <thread>
 #include <vector>
 
-using Work = std::function<void()>;
+#include "block.h"
+
+struct CUstream_st;
+
+struct Work {
+    std::function<void(CUstream_st&)> run;
+    // The NCCL communicator that it is an operation of.
+    const void* communicator = nullptr;
+    bool is_kernel = false;
+};
 
 struct CUstream_st {
     int card;
@@ -19,12 +28,15 @@ struct CUstream_st {
     std::deque<Work> queue;
     std::optional<std::vector<Work>> captured;
     size_t given = 0, done = 0;
+    // A dependent launch overlaps only a kernel just before it.
+    bool ends_in_kernel = false;
+    twin::Chain chain;
 
-    void add(Work work) {
+    void add(Work work);
+
+    bool is_capturing() {
         std::lock_guard lock(mutex);
-        if (captured) return captured->push_back(std::move(work));
-        queue.push_back(std::move(work)), given++;
-        changed.notify_all();
+        return captured.has_value();
     }
 
     size_t mark() {
@@ -41,8 +53,11 @@ struct CUstream_st {
         for (std::unique_lock lock(mutex);;) {
             changed.wait(lock, [&] { return !queue.empty(); });
             Work& work = queue.front();
-            lock.unlock(), work(), lock.lock();
-            queue.pop_front(), done++;
+            lock.unlock();
+            work.run(*this);
+            lock.lock();
+            queue.pop_front();
+            done++;
             changed.notify_all();
         }
     }
@@ -52,3 +67,5 @@ struct CUstream_st {
 int twin_card();
 // Freeing memory does this on a real card, which is how an abort comes to wait for other communicators.
 void twin_await_card();
+// Whether an operation of another communicator is queued or running on this card.
+bool twin_has_other_operation(int card, const void* communicator);

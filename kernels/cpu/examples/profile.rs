@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_ops::{
-    Backend, Batch, CacheShape, Draw, Encoding, Heads, Output, PAGE_TOKENS, Pick, Precision, Rotation, Span, Use,
+    Backend, Batch, CacheShape, Draw, Encoding, Heads, Output, PAGE_TOKENS, PageTable, Pick, Precision, Rotation, Span,
+    Use,
 };
 
 const HEAD_SIZE: usize = 64;
@@ -49,10 +50,15 @@ impl Step {
         (self.2 + self.1).div_ceil(PAGE_TOKENS)
     }
 
-    fn batch(self) -> Batch {
+    fn batch(self, vocabulary: usize) -> Batch {
         let pages = |stream| (stream * self.pages_each()..(stream + 1) * self.pages_each()).map(|it| it as u32);
-        let span = |stream| Span { positions: self.2..self.2 + self.1, pages: pages(stream).collect(), state: vec![] };
-        Batch { spans: (0..self.0).map(span).collect() }
+        let span = |stream| Span::new(self.2..self.2 + self.1, &PageTable::new([], pages(stream)));
+        Batch {
+            tokens: (0..self.0 * self.1).map(|_| fastrand::u32(..vocabulary as u32)).collect(),
+            spans: (0..self.0).map(span).collect(),
+            wanted: (1..=self.0).map(|stream| stream * self.1 - 1).collect(),
+            ..Batch::default()
+        }
     }
 }
 
@@ -108,9 +114,10 @@ fn main() -> std::io::Result<()> {
     for &step @ Step(streams, tokens, position) in steps {
         let (mut runs, mut times, began) = (0, OPERATIONS.map(|_| Vec::new()), Instant::now());
         while runs < 3 || began.elapsed().as_secs_f64() < MEASURED_S {
-            let batch = cpu.prepare(step.batch(), &rotation);
-            let ids: Vec<_> = (0..streams * tokens).map(|_| fastrand::u32(..shape.vocabulary as u32)).collect();
-            cpu.embed(&table, std::slice::from_ref(&(0..shape.vocabulary)), &ids, &mut residual).expect("it is alone");
+            let batch = step.batch(shape.vocabulary);
+            let prepared = cpu.prepare(&batch, &rotation);
+            cpu.embed(&table, std::slice::from_ref(&(0..shape.vocabulary)), &batch, &mut residual)
+                .expect("it is alone");
             let mut since = Instant::now();
             let mut lap = |operation: usize| {
                 let now = Instant::now();
@@ -121,9 +128,9 @@ fn main() -> std::io::Result<()> {
                 lap(0);
                 cpu.linear(&normed, to_qkv, Output::Store(0), &mut qkv);
                 lap(1);
-                cpu.rotate_and_cache(&mut qkv, &heads, index, &batch);
+                cpu.rotate_and_cache(&mut qkv, &heads, None, index, &prepared);
                 lap(2);
-                cpu.attend(&qkv, &heads, index, &batch, &mut attended);
+                cpu.attend(&qkv, &heads, index, &prepared, &mut attended);
                 lap(3);
                 cpu.linear(&attended, out, Output::Add(0), &mut residual);
                 lap(4);
@@ -135,11 +142,11 @@ fn main() -> std::io::Result<()> {
                 lap(6);
             }
             cpu.rms_norm(&residual, &norm, 1e-5, &mut normed);
-            cpu.select_rows(&normed, &Vec::from_iter((1..=streams).map(|stream| stream * tokens - 1)), &mut kept);
+            cpu.select_wanted(&normed, &batch, &mut kept);
             lap(0);
             cpu.linear(&kept, &table, Output::Store(0), &mut logits);
             lap(7);
-            cpu.draw(&logits, &vec![Draw::plain(Pick::Likeliest, None); streams])?;
+            cpu.draw(&logits, &vec![Draw::plain(Pick::Likeliest, None); streams]);
             lap(8);
             runs += 1;
         }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Alone, Backend, Batch, Collective, Draw, Drawn, Encoding, Halt, Heads, Output, ReadRows,
+    Aborted, Adjustment, Alone, Backend, Batch, Collective, Drawn, Encoding, ExpertRows, Heads, Output, ReadRows,
     Rotation, Routing, Use,
 };
 
@@ -14,7 +14,7 @@ use crate::experts::Routes;
 use crate::matrix::{Arena, Matrix};
 use crate::rotary::{LayerCache, Prepared};
 use crate::tensor::Form;
-use crate::{KvPages, Path, Pool, Tensor, attention, linear, norm, rotary, sample};
+use crate::{KvPages, Path, Pool, Tensor, attention, linear, norm, rotary};
 
 pub struct Cpu {
     pub(crate) path: Path,
@@ -26,7 +26,9 @@ pub struct Cpu {
     /// int8 weights are multiplied with activations that are quantized from f32.
     has_int8: Cell<bool>,
     rank: usize,
-    collective: RefCell<Box<dyn Collective>>,
+    pub(crate) collective: RefCell<Box<dyn Collective>>,
+    /// By the latest step.
+    pub(crate) drawn: Vec<Drawn>,
 }
 
 impl Cpu {
@@ -45,6 +47,7 @@ impl Cpu {
             has_int8: Cell::new(false),
             rank,
             collective,
+            drawn: Vec::new(),
         })
     }
 
@@ -92,14 +95,10 @@ impl Backend for Cpu {
     type Tensor = Tensor;
     type Matrix = Matrix;
     type Vector = Vec<f32>;
+    type Step = Batch;
     type Prepared = Prepared;
     type Routes = Routes;
     const DRAW_ROWS: usize = 48;
-
-    fn join(&mut self, collective: Box<dyn Collective>) -> Result<(), Halt> {
-        self.collective = RefCell::new(collective);
-        Ok(())
-    }
 
     fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, read: ReadRows) -> io::Result<Matrix> {
         self.has_int8.update(|has| has || encoding == Encoding::Int8);
@@ -118,11 +117,12 @@ impl Backend for Cpu {
         Ok(Routes::new(experts, chosen))
     }
 
-    fn prepare(&self, batch: Batch, rotation: &Rotation) -> Prepared {
+    fn prepare(&self, batch: &Batch, rotation: &Rotation) -> Prepared {
         Prepared::new(batch, rotation)
     }
 
-    fn embed(&self, table: &Matrix, shares: &[Range<usize>], tokens: &[u32], out: &mut Tensor) -> Result<(), Aborted> {
+    fn embed(&self, table: &Matrix, shares: &[Range<usize>], batch: &Batch, out: &mut Tensor) -> Result<(), Aborted> {
+        let tokens = &batch.tokens;
         out.set_rows(tokens.len());
         let columns = out.columns();
         let rows_of =
@@ -141,27 +141,42 @@ impl Backend for Cpu {
         self.multiply(x, weights, std::slice::from_ref(&(0..x.rows())), output, out);
     }
 
-    fn route(&self, scores: &Tensor, routing: Routing<Vec<f32>>, routes: &mut Routes) {
+    fn route(&self, scores: &Tensor, routing: Routing<Self>, routes: &mut Routes) {
         routes.choose(self.path, &self.pool, scores, routing);
     }
 
-    fn group_by_expert(&self, x: &Tensor, routes: &Routes, out: &mut Tensor) {
-        self.select_rows(x, &routes.sources, out);
-    }
-
-    fn linear_by_expert(&self, x: &Tensor, weights: &Matrix, routes: &Routes, output: Output, out: &mut Tensor) {
-        self.multiply(x, weights, &routes.groups, output, out);
+    fn linear_by_expert(
+        &self,
+        (x, rows): (&Tensor, ExpertRows),
+        weights: &Matrix,
+        routes: &Routes,
+        output: Output,
+        out: &mut Tensor,
+    ) {
+        if rows == ExpertRows::Grouped {
+            return self.multiply(x, weights, &routes.groups, output, out);
+        }
+        let grouped = &mut *routes.grouped.borrow_mut();
+        let sources = &routes.sources;
+        grouped.copy_rows(&self.pool, x, sources.len(), |row| sources[row]);
+        self.multiply(grouped, weights, &routes.groups, output, out);
     }
 
     fn mix_experts(&self, results: &Tensor, routes: &Routes, first_column: usize, out: &mut Tensor) {
         routes.mix(self.path, &self.pool, results, first_column, out);
     }
 
-    fn adjust_heads(&self, qkv: &mut Tensor, heads: &Heads, adjustment: &Adjustment<Vec<f32>>) {
-        norm::adjust_heads(self.path, &self.pool, qkv, heads, adjustment);
-    }
-
-    fn rotate_and_cache(&self, qkv: &mut Tensor, heads: &Heads, layer: usize, prepared: &Prepared) {
+    fn rotate_and_cache(
+        &self,
+        qkv: &mut Tensor,
+        heads: &Heads,
+        adjustment: Option<&Adjustment<Vec<f32>>>,
+        layer: usize,
+        prepared: &Prepared,
+    ) {
+        if let Some(adjustment) = adjustment {
+            norm::adjust_heads(self.path, &self.pool, qkv, heads, adjustment);
+        }
         rotary::rotate_and_cache(self.path, &self.pool, LayerCache { pages: &self.pages, heads, layer, prepared }, qkv);
     }
 
@@ -175,23 +190,11 @@ impl Backend for Cpu {
         self.gather(x, shares.len(), |rank| (0..rows).map(move |row| (row, shares[rank].clone())))
     }
 
-    fn select_rows(&self, x: &Tensor, rows: &[usize], out: &mut Tensor) {
-        out.form = x.form;
-        out.fill_rows(&self.pool, rows.len(), |to, out| out.copy_from_slice(x.row_vectors(rows[to])));
+    fn select_wanted(&self, x: &Tensor, batch: &Batch, out: &mut Tensor) {
+        out.copy_rows(&self.pool, x, batch.wanted.len(), |row| batch.wanted[row]);
     }
 
-    fn copy_pages(&self, pairs: &[(u32, u32)]) {
-        let pages = &*self.pages;
-        // SAFETY: the scheduler holds both ends for this step, and the target for it alone.
-        self.pool.run(pairs.len(), &|index| unsafe { pages.copy(pairs[index].0, pairs[index].1) });
-    }
-
-    fn draw(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Drawn>, Halt> {
-        let path = self.path;
-        Ok(self.pool.map(draws.iter().enumerate().collect(), |(row, draw)| sample::draw(path, logits.row(row), draw)))
-    }
-
-    fn finish(&self) -> Result<(), Halt> {
-        Ok(())
+    fn slice_rows(&self, x: &Tensor, rows: Range<usize>, out: &mut Tensor) {
+        out.copy_rows(&self.pool, x, rows.len(), |row| rows.start + row);
     }
 }

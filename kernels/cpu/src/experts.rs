@@ -1,10 +1,12 @@
 //! Sends each row to its experts, and mixes what they make of it.
 
+use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use bulkhead_ops::{self as ops, Routing};
+use bulkhead_ops::{self as ops, Routing, Use};
 
+use crate::Cpu;
 use crate::pool::Pool;
 use crate::simd::math::exponentiate;
 use crate::simd::{Kernel, LANES, Path, Simd};
@@ -18,6 +20,8 @@ pub struct Routes {
     pub(crate) sources: Vec<usize>,
     /// For each expert, its grouped rows.
     pub(crate) groups: Vec<Range<usize>>,
+    /// Room for those rows.
+    pub(crate) grouped: RefCell<Tensor>,
 }
 
 #[derive(Clone, Copy)]
@@ -29,18 +33,17 @@ struct Choice {
 
 impl Routes {
     pub(crate) fn new(experts: usize, chosen: usize) -> Self {
-        Self { chosen, choices: Vec::new(), sources: Vec::new(), groups: vec![0..0; experts] }
+        let grouped = RefCell::new(Tensor::new(0, Use::Operand));
+        Self { chosen, choices: Vec::new(), sources: Vec::new(), groups: vec![0..0; experts], grouped }
     }
 
-    pub(crate) fn choose(&mut self, path: Path, pool: &Pool, scores: &Tensor, routing: Routing<Vec<f32>>) {
+    pub(crate) fn choose(&mut self, path: Path, pool: &Pool, scores: &Tensor, routing: Routing<Cpu>) {
         let chosen = self.chosen;
         let choose = |row| match &routing {
             &Routing::Softmax { weights_sum_to_one } => {
                 path.run(BySoftmax { scores: scores.row(row), chosen, weights_sum_to_one })
             }
-            Routing::Softplus { choice, total } => {
-                by_softplus(scores.row(row), choice, row * chosen..(row + 1) * chosen, *total)
-            }
+            Routing::Softplus { choice, total } => by_softplus(scores.row(row), choice, row, chosen, *total),
         };
         self.choices = pool.map((0..scores.rows()).collect(), choose).concat();
         let mut order = Vec::from_iter(0..self.choices.len());
@@ -54,8 +57,9 @@ impl Routes {
     }
 
     pub(crate) fn mix(&self, path: Path, pool: &Pool, results: &Tensor, first_column: usize, out: &mut Tensor) {
+        let Self { choices, chosen, .. } = self;
         out.fill_rows(pool, out.rows(), |row, out| {
-            let choices = &self.choices[row * self.chosen..][..self.chosen];
+            let choices = &choices[row * chosen..][..*chosen];
             path.run(Mix { results, choices, out: &mut out[first_column / LANES..][..results.width()] });
         });
     }
@@ -71,17 +75,18 @@ fn best_of(scores: &[f32], count: usize) -> Vec<usize> {
     best
 }
 
-/// `places` are this row's among all the choices.
-fn by_softplus(scores: &[f32], choice: &ops::Choice<Vec<f32>>, places: Range<usize>, total: f32) -> Vec<Choice> {
+fn by_softplus(scores: &[f32], choice: &ops::Choice<Cpu>, row: usize, chosen: usize, total: f32) -> Vec<Choice> {
     // In f64, so that rounding hides any difference between one maths library and another.
     let affinity = |expert: usize| {
         let score = f64::from(scores[expert]);
         (score.max(0.0) + (-score.abs()).exp().ln_1p()).sqrt() as f32
     };
     let experts = match choice {
-        ops::Choice::Given(all) => all[places].iter().map(|expert| *expert as usize).collect(),
+        ops::Choice::ByToken { table, step } => {
+            table[step.tokens[row] as usize * chosen..][..chosen].iter().map(|expert| *expert as usize).collect()
+        }
         ops::Choice::Biased(biases) => {
-            best_of(&Vec::from_iter((0..).zip(*biases).map(|(expert, bias)| affinity(expert) + bias)), places.len())
+            best_of(&Vec::from_iter((0..).zip(*biases).map(|(expert, bias)| affinity(expert) + bias)), chosen)
         }
     };
     let sum = experts.iter().map(|expert| affinity(*expert)).sum::<f32>() + 1e-20;

@@ -7,6 +7,7 @@
 mod attention;
 mod backend;
 mod compressed;
+mod executor;
 mod experts;
 mod int8;
 mod linear;

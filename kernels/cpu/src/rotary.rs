@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_ops::{Batch, Heads, PAGE_TOKENS, Rotation};
+use bulkhead_ops::{Batch, Heads, PAGE_TOKENS, Rotation, Span};
 
 use crate::pages::KvPages;
 use crate::pool::Pool;
@@ -12,7 +12,7 @@ use crate::tensor::{Split, Tensor};
 
 /// A batch, cut into pieces, with its angles worked out.
 pub struct Prepared {
-    pub(crate) batch: Batch,
+    pub(crate) spans: Vec<Span>,
     pub(crate) pieces: Vec<Piece>,
     /// For each row: the cosines, then the sines.
     angles: Vec<f32>,
@@ -32,7 +32,7 @@ impl Piece {
 }
 
 impl Prepared {
-    pub(crate) fn new(batch: Batch, Rotation { frequencies, magnitude }: &Rotation) -> Self {
+    pub(crate) fn new(batch: &Batch, Rotation { frequencies, magnitude }: &Rotation) -> Self {
         let (mut pieces, mut angles, mut row) = (Vec::new(), Vec::new(), 0);
         for (index, span) in batch.spans.iter().enumerate() {
             let mut start = span.positions.start;
@@ -50,7 +50,7 @@ impl Prepared {
                 angles.extend(angles_here.map(|angle| angle.sin() as f32 * magnitude));
             }
         }
-        Self { batch, pieces, angles }
+        Self { spans: batch.spans.clone(), pieces, angles }
     }
 }
 
@@ -84,7 +84,7 @@ impl Kernel for Task<'_> {
         let LayerCache { pages, heads, layer, prepared } = self.cache;
         let (size, kv_heads) = (heads.size, heads.kv().len());
         let (terms, words) = (pages.shape().precision.bf16_terms(), 2 * pages.panel_words());
-        let page = prepared.batch.spans[self.piece.span].pages[self.piece.positions.start / PAGE_TOKENS];
+        let page = prepared.spans[self.piece.span].table.pages()[self.piece.positions.start / PAGE_TOKENS];
         for (row, position) in self.piece.rows().zip(self.piece.positions.clone()) {
             // SAFETY: each row is in one piece.
             let qkv = unsafe { self.qkv.part(row, 0..heads.qkv_columns() / LANES) }.as_flattened_mut();

@@ -121,6 +121,12 @@ impl Tensor {
         &self.vectors[..self.rows * self.width()]
     }
 
+    /// Makes it a copy of `count` rows of `x`.
+    pub(crate) fn copy_rows(&mut self, pool: &Pool, x: &Self, count: usize, source: impl Fn(usize) -> usize + Sync) {
+        (self.form, self.columns) = (x.form, x.columns);
+        self.fill_rows(pool, count, |row, out| out.copy_from_slice(x.row_vectors(source(row))));
+    }
+
     /// Gives it `rows` rows, and has the pool call `fill` on each.
     pub(crate) fn fill_rows(&mut self, pool: &Pool, rows: usize, fill: impl Fn(usize, &mut [Vector]) + Sync) {
         self.set_rows(rows);

@@ -1,37 +1,107 @@
 // It is all compiled with contraction off, so a multiply and an add are fused only where fmaf says so.
 
-typedef unsigned short bf16;
-typedef unsigned long long u64;
-
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
-#define DEVICE __device__ __forceinline__
-
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 constexpr float LOG2_E = 1.4426950408889634f;
+// Below any score, but finite, so that what is wholly masked weighs nothing and is not NaN.
+constexpr float NO_SCORE = -1e30f;
+
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+
+// Whole warps, with a thread for each of `count` things if there may be that many.
+constexpr int threads_for(int count, int most) { return count < most ? 32 * ceil_div(count, 32) : most; }
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 DEVICE bf16 to_bf16(float value) { return (bf16)bf16_pair(value, 0.0f); }
 
-// Combines a value from every thread of the block, in one fixed tree, and gives them all the result.
-template <class T, class Combine> DEVICE T reduce_block(T value, Combine combine) {
-    __shared__ T of_warp[32];
+DEVICE float2 from_bf16_pair(unsigned pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
+
+// The first line of a kernel that has nothing to do before its inputs are there.
+DEVICE void follow_earlier_kernels() {
+    release_next_kernel();
+    await_earlier_kernels();
+}
+
+// The same, for a kernel with a block for each row. It is false for a row that only pads the step to its bucket.
+DEVICE bool begin_row(const int* live_rows, int row) {
+    bool is_live = row < *live_rows;
+    follow_earlier_kernels();
+    return is_live;
+}
+
+// Where wgmma's second operand is in shared memory. The strides are in bytes: to the next 8 inputs, and to the next 8
+// columns. Swizzled rows are 128 bytes long.
+DEVICE u64 describe_operand(const uint4* shared, unsigned leading, unsigned stride, bool is_swizzled) {
+    return (shared_address(shared) >> 4 & 0x3fff) | leading >> 4 << 16 | (u64)(stride >> 4) << 32 | (u64)is_swizzled << 62;
+}
+
+// Orders things by a value, with ties going to the lower index. No rank is 0.
+DEVICE u64 rank_of(float value, int index) {
+    unsigned bits = __float_as_uint(value + 0.0f);
+    return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~(unsigned)index;
+}
+
+DEVICE int index_of(u64 rank) { return (int)~(unsigned)rank; }
+
+DEVICE float value_of(u64 rank) {
+    unsigned bits = rank >> 32;
+    return __uint_as_float(bits >> 31 ? bits & 0x7fffffffu : ~bits);
+}
+
+// SplitMix64's output function.
+DEVICE u64 mix(u64 value) {
+    value += 0x9e3779b97f4a7c15ull;
+    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9ull;
+    value = (value ^ value >> 27) * 0x94d049bb133111ebull;
+    return value ^ value >> 31;
+}
+
+DEVICE u64 larger(u64 first, u64 second) { return first > second ? first : second; }
+
+// Each of these combines a value from every thread, in one fixed tree, and gives them all the result.
+
+template <class T> DEVICE T sum_warp(T value) {
 #pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) {
-        value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
-    }
-    __syncthreads();
-    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-    __syncthreads();
-    value = of_warp[0];
-    for (unsigned warp = 1; warp < blockDim.x / 32; warp++) value = combine(value, of_warp[warp]);
+    for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
     return value;
 }
 
+DEVICE u64 max_warp(u64 value) {
+    unsigned high = __reduce_max_sync(WHOLE_WARP, (unsigned)(value >> 32));
+    return (u64)high << 32 | __reduce_max_sync(WHOLE_WARP, value >> 32 == high ? (unsigned)value : 0u);
+}
+
+// Lists the value of each warp's last lane.
+template <class T> DEVICE const T* share_among_warps(T value) {
+    __shared__ T of_warp[32];
+    __syncthreads();
+    if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    return of_warp;
+}
+
 template <class T> DEVICE T sum_block(T value) {
-    return reduce_block(value, [](T a, T b) { return a + b; });
+    const T* of_warp = share_among_warps(sum_warp(value));
+    value = of_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / 32; warp++) value += of_warp[warp];
+    return value;
 }
 
 DEVICE u64 max_block(u64 value) {
-    return reduce_block(value, [](u64 a, u64 b) { return a > b ? a : b; });
+    const u64* of_warp = share_among_warps(max_warp(value));
+    for (unsigned warp = 0; warp < blockDim.x / 32; warp++) value = larger(value, of_warp[warp]);
+    return value;
+}
+
+// The sum over the threads before this one.
+template <class T> DEVICE T sum_before(T own) {
+    T through = own;
+#pragma unroll
+    for (unsigned distance = 1; distance < 32; distance *= 2) {
+        T earlier = __shfl_up_sync(WHOLE_WARP, through, distance);
+        if (threadIdx.x % 32 >= distance) through += earlier;
+    }
+    const T* of_warp = share_among_warps(through);
+    for (unsigned warp = 0; warp < threadIdx.x / 32; warp++) through += of_warp[warp];
+    return through - own;
 }

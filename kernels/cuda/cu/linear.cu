@@ -1,217 +1,280 @@
-// Activations times a weight matrix, on the tensor cores.
+// Activations times a weight matrix, on the tensor cores. It is compiled once for each `Tile` of tile.rs.
 //
-// Every tile shape feeds an output element the same instructions in the same order, from the first input to the last.
-// No sum is ever split among warps, so a row's result does not depend on the batch. One stream gets its bandwidth
-// from a deep pipeline of copies instead.
+// Every tile adds an output's products 16 inputs at a time, from the first to the last. No sum is split among warps,
+// so all tiles give the same bits, and a row's result does not depend on the batch.
 //
-// A panel is 16 output features, and a slab is 32 inputs. A lane takes 8 consecutive inputs of a slab, half for each
-// of two instructions, so activations are read as they lie. Weights are packed in the order that the lanes take them.
+// A block has ACROSS x DOWN warps that multiply, each with PANELS panels and OCTETS times 8 rows. Any further warps
+// only copy. Each of the pipeline's STAGES holds DEPTH slabs.
 
-// fp8 and fp4 slabs have a last quad for their scales, and are widened in registers.
-constexpr int slab_quads(int bits) { return bits == 16 ? 64 : 4 * bits + 1; }
+constexpr int BLOCK_PANELS = ACROSS * PANELS, FEATURES = 16 * BLOCK_PANELS, ROWS = DOWN * OCTETS * 8;
+constexpr int SLAB_QUADS = slab_quads(BITS), WEIGHT_QUADS = BLOCK_PANELS * DEPTH * SLAB_QUADS, X_QUADS = DEPTH * ROWS * 4;
+// Then wgmma still reads the last step's stage when the next step begins. With more slabs, ptxas would serialise it.
+constexpr bool OVERLAPS = BY_WARPGROUP && DEPTH == 2;
+constexpr int AHEAD = STAGES - 1 - OVERLAPS;
+// A stage has this many quads of each row, and the block copies this many rows at once.
+constexpr int ROW_QUADS = 4 * DEPTH, ROWS_AT_ONCE = THREADS / ROW_QUADS, X_TURNS = ceil_div(ROWS, ROWS_AT_ONCE);
+constexpr unsigned NO_ROW = ~0u;
 
-// Where a feature's weights for inputs 2 * pair and 2 * pair + 1 lie, in words. A lane's two rows are neighbouring
-// features, so that it can write them together.
-DEVICE u64 packed_word(int feature, int pair, int inputs) {
-    u64 slab = (u64)(feature / 16) * (inputs / 32) + pair / 16;
-    int lane = feature % 16 / 2 * 4 + pair % 16 / 4;
-    return (slab * slab_quads(16) + pair % 4 / 2 * 32 + lane) * 4 + pair % 2 * 2 + feature % 2;
-}
-
-// A block for each row of `rows`.
-KERNEL(256) pack_weights(const unsigned* rows, int first_feature, int inputs, unsigned* packed) {
-    for (int pair = threadIdx.x; pair < inputs / 2; pair += blockDim.x) {
-        packed[packed_word(first_feature + blockIdx.x, pair, inputs)] = rows[(u64)blockIdx.x * (inputs / 2) + pair];
-    }
-}
-
-// The same for rows of fp8 or fp4, in which a scale follows each slab.
-KERNEL(256) pack_codes(const unsigned* rows, int first_feature, int inputs, unsigned* packed, int bits) {
-    int feature = first_feature + blockIdx.x, slabs = inputs / 32, lane_words = bits / 4;
-    for (int at = threadIdx.x; at < slabs * (bits + 1); at += blockDim.x) {
-        unsigned given = rows[(u64)blockIdx.x * slabs * (bits + 1) + at];
-        unsigned* slab = packed + ((u64)(feature / 16) * slabs + at / (bits + 1)) * slab_quads(bits) * 4;
-        int word = at % (bits + 1);
-        if (word < bits) {
-            slab[(feature % 16 / 2 * 4 * lane_words + word) * 2 + feature % 2] = given;
-        } else if (bits == 4) {
-            ((unsigned char*)(slab + 64))[feature % 16] = (unsigned char)(given >> 23);
-        } else if (feature % 16 == 0) {
-            slab[128] = given;
-        }
-    }
-}
-
-// Two neighbouring codes of a word. Each is moved into an f32's lowest exponents, which covers subnormal ones too.
-template <int BITS> DEVICE unsigned widen_pair(unsigned word, int pair, float scale) {
-    auto value = [&](int code) {
-        int top = (int)(word << (32 - BITS * (code + 1)));
-        unsigned bits = BITS == 8 ? top >> 4 & 0x87f00000u : top >> 6 & 0x81c00000u;
-        return __uint_as_float(bits) * __uint_as_float((BITS == 8 ? 247u : 253u) << 23) * scale;
-    };
-    return bf16_pair(value(2 * pair), value(2 * pair + 1));
-}
-
-// This lane's weights for one of a slab's two instructions.
-template <int BITS> DEVICE uint4 fragment(const uint4* slab, int half) {
-    int lane = threadIdx.x % 32;
-    if constexpr (BITS == 16) {
-        return slab[half * 32 + lane];
-    } else {
-        uint2 words = ((const uint2*)slab)[BITS == 8 ? 2 * lane + half : lane];
-        const unsigned char* exponents = (const unsigned char*)(slab + 16) + lane / 4 * 2;
-        float even = BITS == 8 ? __uint_as_float(slab[32].x) : __uint_as_float((unsigned)exponents[0] << 23);
-        float odd = BITS == 8 ? even : __uint_as_float((unsigned)exponents[1] << 23);
-        int pair = BITS == 8 ? 0 : 2 * half;
-        return {widen_pair<BITS>(words.x, pair, even), widen_pair<BITS>(words.y, pair, odd),
-                widen_pair<BITS>(words.x, pair + 1, even), widen_pair<BITS>(words.y, pair + 1, odd)};
-    }
-}
-
-// A block for each token. Those outside this rank's `count` rows of the table are left alone.
-KERNEL(256) embed(const unsigned* table, int inputs, int first, int count, const int* tokens, float2* out) {
-    int feature = tokens[blockIdx.x] - first;
-    if (feature < 0 || feature >= count) return;
-    for (int pair = threadIdx.x; pair < inputs / 2; pair += blockDim.x) {
-        unsigned word = table[packed_word(feature, pair, inputs)];
-        out[(u64)blockIdx.x * (inputs / 2) + pair] = {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)};
-    }
-}
+static_assert(BLOCK_PANELS % 2 == 0 && (PANELS == 1 || PANELS % 2 == 0), "a gate and its up features meet in one block");
+static_assert(DEPTH % 2 == 0 && THREADS % ROW_QUADS == 0 && AHEAD > 0, "slabs are copied in pairs");
+static_assert(!BY_WARPGROUP || (ACROSS % 4 == 0 && THREADS == 32 * ACROSS * DOWN), "wgmma takes four warps");
 
 enum Output { STORE, ADD, SWIGLU, ROUND };
 
-// Some grouped rows of one expert, whose last row is before `end`.
-struct ExpertTile {
-    int expert, first_row, end;
+typedef float Sums[PANELS][OCTETS][4];
+typedef uint4 SlabWeights[PANELS][2];
+
+DEVICE uint4* x_stage(int step) { return dynamic_shared() + step % STAGES * X_QUADS; }
+
+DEVICE uint4* weight_stage(int step) { return dynamic_shared() + STAGES * X_QUADS + step % STAGES * WEIGHT_QUADS; }
+
+// Two slabs of all the rows lie together, 128 bytes a row. Swizzling the quads spreads them over the banks.
+DEVICE int x_place(int row, int quad) { return (quad / 8 * ROWS + row) * 8 + (quad ^ row) % 8; }
+
+DEVICE int weight_place(int feature, int quad) { return (quad / 8 * FEATURES + feature) * 8 + (quad ^ feature / 2) % 8; }
+
+// Fills stages. What lies beyond the last row, panel or slab becomes zeros.
+struct Fetcher {
+    // At the block's first panel.
+    const uint4* weights;
+    const uint4* x;
+    int panels, slabs;
+    // Where each of this thread's rows starts in `x`.
+    unsigned row_starts[X_TURNS];
+
+    DEVICE void find_rows(const int* sources, int first_row, int end) {
+#pragma unroll
+        for (int turn = 0; turn < X_TURNS; turn++) {
+            int row = first_row + turn * ROWS_AT_ONCE + threadIdx.x / ROW_QUADS;
+            row_starts[turn] = row < end ? ((sources ? sources[row] : row) * gridDim.z + blockIdx.z) * slabs * 4 : NO_ROW;
+        }
+    }
+
+    DEVICE void fetch_x(int step) const {
+        if (step * DEPTH >= slabs) return;
+        int quad = threadIdx.x % ROW_QUADS, within = step * ROW_QUADS + quad;
+#pragma unroll
+        for (int turn = 0; turn < X_TURNS; turn++) {
+            int row = turn * ROWS_AT_ONCE + threadIdx.x / ROW_QUADS;
+            if (ROWS % ROWS_AT_ONCE && row >= ROWS) break;
+            bool exists = row_starts[turn] != NO_ROW && within < 4 * slabs;
+            copy_async(x_stage(step) + x_place(row, quad), x + (row_starts[turn] + within), exists);
+        }
+    }
+
+    DEVICE void fetch_weights(int step) const {
+        if (step * DEPTH >= slabs) return;
+#pragma unroll
+        for (int first = 0; first < WEIGHT_QUADS; first += THREADS) {
+            int at = first + threadIdx.x;
+            if (WEIGHT_QUADS % THREADS && at >= WEIGHT_QUADS) break;
+            if constexpr (BITS == 16) {
+                int feature = first / ROW_QUADS + threadIdx.x / ROW_QUADS, quad = threadIdx.x % ROW_QUADS;
+                int within = step * ROW_QUADS + quad;
+                bool exists = feature < 16 * panels && within < 4 * slabs;
+                copy_async(weight_stage(step) + weight_place(feature, quad), weights + (feature * 4 * slabs + within), exists);
+            } else {
+                int panel = at / (DEPTH * SLAB_QUADS), within = step * DEPTH * SLAB_QUADS + at % (DEPTH * SLAB_QUADS);
+                bool exists = panel < panels && within < slabs * SLAB_QUADS;
+                copy_async(weight_stage(step) + at, weights + (panel * slabs * SLAB_QUADS + within), exists);
+            }
+        }
+    }
+
+    DEVICE void fetch(int step) const {
+        fetch_weights(step);
+        fetch_x(step);
+        commit_copies();
+    }
 };
 
-// One block's.
-struct Product {
-    const uint4* x;
-    const uint4* weights;
-    int first_row, rows, panels, slabs, output;
-    // f32, or bf16 for SWIGLU and ROUND. The stride is in pairs of those.
-    void* out;
-    int out_stride;
-    float limit;
+// One warp's part of the block's tile.
+struct Warp {
+    int first_panel, first_row;
+    Sums sums;
+
+    // A lane's two rows of the instruction are neighbouring features, so that it can write them together.
+    DEVICE void load(SlabWeights& weights, int step, int slab) const {
+        int lane = threadIdx.x % 32;
+#pragma unroll
+        for (int panel = 0; panel < PANELS; panel++) {
+            if constexpr (BITS == 16) {
+                int feature = (first_panel + panel) * 16 + lane % 8 * 2 + lane / 8 % 2, quad = slab * 4 + lane / 16;
+                weights[panel][0] = load_matrices(weight_stage(step) + weight_place(feature, quad));
+                weights[panel][1] = load_matrices(weight_stage(step) + weight_place(feature, quad + 2));
+            } else {
+                const uint4* codes = weight_stage(step) + ((first_panel + panel) * DEPTH + slab) * SLAB_QUADS;
+                widen_slab<BITS, FOLDS_SCALES>(weights[panel], codes);
+            }
+        }
+    }
+
+    DEVICE void multiply(const SlabWeights& weights, int step, int slab) {
+        if constexpr (BY_WARPGROUP) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                u64 x = describe_operand(x_stage(step) + x_place(first_row, slab * 4 + half * 2), 16, 1024, true);
+#pragma unroll
+                for (int panel = 0; panel < PANELS; panel++) wgmma<0>(sums[panel], weights[panel][half], x);
+            }
+        } else {
+            int lane = threadIdx.x % 32;
+#pragma unroll
+            for (int octet = 0; octet < OCTETS; octet++) {
+                uint4 x = load_matrices(x_stage(step) + (first_row + octet * 8) * 8 + x_place(lane % 8, slab * 4 + lane / 8));
+#pragma unroll
+                for (int panel = 0; panel < PANELS; panel++) mma(sums[panel][octet], weights[panel][0], x.x, x.y);
+#pragma unroll
+                for (int panel = 0; panel < PANELS; panel++) mma(sums[panel][octet], weights[panel][1], x.z, x.w);
+            }
+        }
+    }
+
+    // Multiplies one stage, and meanwhile starts to fill a later one.
+    DEVICE void take_step(const Fetcher& fetcher, int step, bool multiplies) {
+        SlabWeights weights[DEPTH];
+        if constexpr (!BY_WARPGROUP) {
+            fetcher.fetch(step + AHEAD);
+            if (!multiplies) return;
+#pragma unroll
+            for (int slab = 0; slab < DEPTH; slab++) {
+                load(weights[slab], step, slab);
+                multiply(weights[slab], step, slab);
+            }
+        } else if constexpr (OVERLAPS) {
+#pragma unroll
+            for (int slab = 0; slab < DEPTH; slab++) {
+                load(weights[slab], step, slab);
+                begin_wgmma();
+                multiply(weights[slab], step, slab);
+                commit_wgmma();
+                if (slab == 0) fetcher.fetch(step + AHEAD);
+                await_wgmma<1>();
+            }
+        } else {
+#pragma unroll
+            for (int slab = 0; slab < DEPTH; slab++) load(weights[slab], step, slab);
+            begin_wgmma();
+#pragma unroll
+            for (int slab = 0; slab < DEPTH; slab++) multiply(weights[slab], step, slab);
+            commit_wgmma();
+            fetcher.fetch(step + AHEAD);
+            await_wgmma<0>();
+        }
+    }
+
+    DEVICE void pin() {
+#pragma unroll
+        for (int panel = 0; panel < PANELS; panel++) pin_registers(sums[panel]);
+    }
+
+    // A lane has two features of 2 OCTETS rows, and `slot` counts those rows.
+    DEVICE float2 pair(int panel, int slot) const { return {sums[panel][slot / 2][slot % 2], sums[panel][slot / 2][2 + slot % 2]}; }
 };
 
 DEVICE float swiglu(float gate, float up, float limit) {
     gate = gate > limit ? limit : gate;
-    return gate / (1.0f + exp2f(-LOG2_E * gate)) * (up > limit ? limit : up < -limit ? -limit : up);
+    return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * gate)) * (up > limit ? limit : up < -limit ? -limit : up);
 }
 
-// A block has ACROSS x DOWN warps that multiply, each with PANELS panels and OCTETS times 8 rows. Any further warps
-// only copy. Each of the pipeline's STAGES holds DEPTH slabs. The grid is rows x features x parts of a row of `x`.
-template <int BITS, int THREADS, int ACROSS, int DOWN, int PANELS, int OCTETS, int DEPTH, int STAGES> struct Tile {
-    static constexpr int ALL_PANELS = ACROSS * PANELS, ROWS = DOWN * OCTETS * 8, SLAB_QUADS = slab_quads(BITS);
-    static constexpr int WEIGHT_QUADS = ALL_PANELS * DEPTH * SLAB_QUADS, X_QUADS = DEPTH * ROWS * 4;
-    static_assert(PANELS % 2 == 0, "a gate and its up features meet in one warp");
-    static_assert(X_QUADS % THREADS == 0, "every thread copies as much");
+// With one panel to a warp, a gate's up features are in the next warp, which passes them on here.
+DEVICE float2& passed_up(int slot) { return ((float2*)dynamic_shared())[slot * THREADS / 2 + threadIdx.x / 64 * 32 + threadIdx.x % 32]; }
 
-    static DEVICE uint4* stage_of(int step) { return dynamic_shared() + step % STAGES * (WEIGHT_QUADS + X_QUADS); }
-
-    // What lies beyond the last row or panel is not copied. Its sums are garbage, mix with no other, and are dropped.
-    static DEVICE void fetch(const Product& p, int step) {
-        uint4* stage = stage_of(step);
-        int first_slab = step * DEPTH;
+template <int OUTPUT> DEVICE void write(const Linear& a, const Warp& warp, int first_row, int end) {
+    // Old values are loaded some at a time, since a load could not pass the store before it.
+    constexpr int AT_ONCE = OCTETS < 4 ? 2 * OCTETS : 8;
+    int lane = threadIdx.x % 32;
+    auto row_of = [&](int slot) { return first_row + warp.first_row + slot / 2 * 8 + lane % 4 * 2 + slot % 2; };
 #pragma unroll
-        for (int turn = 0; turn < (WEIGHT_QUADS + THREADS - 1) / THREADS; turn++) {
-            int quad = turn * THREADS + threadIdx.x, within = quad % (DEPTH * SLAB_QUADS);
-            int panel = blockIdx.y * ALL_PANELS + quad / (DEPTH * SLAB_QUADS);
-            if (quad < WEIGHT_QUADS && panel < p.panels && first_slab + within / SLAB_QUADS < p.slabs) {
-                copy_async(stage + quad, p.weights + ((u64)panel * p.slabs + first_slab) * SLAB_QUADS + within);
+    for (int first = 0; first < 2 * OCTETS; first += AT_ONCE) {
+#pragma unroll
+        for (int own = 0; own < PANELS; own += OUTPUT == SWIGLU ? 2 : 1) {
+            int panel = blockIdx.y * BLOCK_PANELS + warp.first_panel + own;
+            if (panel >= a.panels) break;
+            int column = (blockIdx.z * a.panels + panel) * (OUTPUT == SWIGLU ? 4 : 8) + lane / 4;
+            auto place = [&](int slot) { return (u64)row_of(slot) * a.out_stride + column; };
+            float2 old[AT_ONCE];
+#pragma unroll
+            for (int slot = first; OUTPUT == ADD && slot < first + AT_ONCE; slot++) {
+                old[slot - first] = row_of(slot) < end ? ((const float2*)a.out)[place(slot)] : float2{};
+            }
+#pragma unroll
+            for (int slot = first; slot < first + AT_ONCE; slot++) {
+                if (row_of(slot) >= end) continue;
+                float2 value = warp.pair(own, slot);
+                if (OUTPUT == ADD) value = {old[slot - first].x + value.x, old[slot - first].y + value.y};
+                if (OUTPUT == SWIGLU) {
+                    float2 up = PANELS == 1 ? passed_up(slot) : warp.pair((own + 1) % PANELS, slot);
+                    value = {swiglu(value.x, up.x, a.limit), swiglu(value.y, up.y, a.limit)};
+                }
+                if (OUTPUT == STORE || OUTPUT == ADD) ((float2*)a.out)[place(slot)] = value;
+                if (OUTPUT == SWIGLU || OUTPUT == ROUND) a.out[place(slot)] = bf16_pair(value.x, value.y);
             }
         }
-#pragma unroll
-        for (int turn = 0; turn < X_QUADS / THREADS; turn++) {
-            int quad = turn * THREADS + threadIdx.x, row = quad / (DEPTH * 4), within = quad % (DEPTH * 4);
-            if (p.first_row + row < p.rows && first_slab + within / 4 < p.slabs) {
-                copy_async(stage + WEIGHT_QUADS + (within / 4 * ROWS + row) * 4 + within % 4,
-                           p.x + (((u64)(p.first_row + row) * gridDim.z + blockIdx.z) * p.slabs + first_slab) * 4 + within);
-            }
-        }
+    }
+}
+
+// Computes up to ROWS rows.
+DEVICE void run_tile(const Linear& a, Fetcher& fetcher, int first_row, int end) {
+    // The shuffle tells the compiler that a warp's lanes agree, which wgmma's descriptors need.
+    int number = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+    Warp warp = {number % ACROSS * PANELS, number / ACROSS * OCTETS * 8, {}};
+    bool has_work = number < ACROSS * DOWN && warp.first_panel < fetcher.panels && first_row + warp.first_row < end;
+
+    // The weights do not depend on earlier kernels, so the memory is kept busy while those end.
+#pragma unroll 1
+    for (int step = 0; step < AHEAD; step++) fetcher.fetch_weights(step);
+    await_earlier_kernels();
+    fetcher.find_rows(a.sources, first_row, end);
+#pragma unroll 1
+    for (int step = 0; step < AHEAD; step++) {
+        fetcher.fetch_x(step);
         commit_copies();
     }
 
-    static DEVICE void multiply_slab(float (&sums)[PANELS][OCTETS][4], const uint4* weights, const uint4* x) {
-        uint4 a[PANELS][2];
-#pragma unroll
-        for (int panel = 0; panel < PANELS; panel++) {
-            a[panel][0] = fragment<BITS>(weights + panel * DEPTH * SLAB_QUADS, 0);
-            a[panel][1] = fragment<BITS>(weights + panel * DEPTH * SLAB_QUADS, 1);
-        }
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
-            uint4 b = x[octet * 32];
-#pragma unroll
-            for (int panel = 0; panel < PANELS; panel++) mma(sums[panel][octet], a[panel][0], b.x, b.y);
-#pragma unroll
-            for (int panel = 0; panel < PANELS; panel++) mma(sums[panel][octet], a[panel][1], b.z, b.w);
-        }
+    if constexpr (BY_WARPGROUP) warp.pin();
+#pragma unroll 1
+    for (int step = 0; step * DEPTH < a.slabs; step++) {
+        await_copies<AHEAD - 1>();
+        if constexpr (BY_WARPGROUP) show_copies_to_wgmma();
+        // Everyone's copies for this step have landed, and everyone has left the stage that is filled next.
+        __syncthreads();
+        warp.take_step(fetcher, step, has_work);
+    }
+    if constexpr (BY_WARPGROUP) {
+        await_wgmma<0>();
+        warp.pin();
     }
 
-    static DEVICE void write(const Product& p, float (&sums)[PANELS][OCTETS][4], int first_panel, int first_row) {
-        int lane = threadIdx.x % 32;
+    if (PANELS == 1 && a.output == SWIGLU) {
+        __syncthreads();
 #pragma unroll
         for (int slot = 0; slot < 2 * OCTETS; slot++) {
-            int octet = slot / 2, odd = slot % 2, row = first_row + octet * 8 + lane % 4 * 2 + odd;
-            u64 first_pair = (u64)row * p.out_stride + blockIdx.z * p.panels * 8 + lane / 4;
-#pragma unroll
-            for (int panel = 0; panel < PANELS; panel++) {
-                if (row >= p.rows || first_panel + panel >= p.panels) continue;
-                float2 own = {sums[panel][octet][odd], sums[panel][octet][2 + odd]};
-                if (p.output == ROUND) {
-                    ((unsigned*)p.out)[first_pair + (first_panel + panel) * 8] = bf16_pair(own.x, own.y);
-                } else if (p.output != SWIGLU) {
-                    float2* out = (float2*)p.out + first_pair + (first_panel + panel) * 8;
-                    if (p.output == ADD) own = {out->x + own.x, out->y + own.y};
-                    *out = own;
-                } else if (panel % 2 == 0) {
-                    float(&up)[4] = sums[panel | 1][octet];
-                    ((unsigned*)p.out)[first_pair + (first_panel + panel) * 4] =
-                        bf16_pair(swiglu(own.x, up[odd], p.limit), swiglu(own.y, up[2 + odd], p.limit));
-                }
-            }
+            if (number % 2) passed_up(slot) = warp.pair(0, slot);
         }
+        __syncthreads();
+        has_work &= number % 2 == 0;
     }
+    if (has_work && a.output == STORE) write<STORE>(a, warp, first_row, end);
+    if (has_work && a.output == ADD) write<ADD>(a, warp, first_row, end);
+    if (has_work && a.output == SWIGLU) write<SWIGLU>(a, warp, first_row, end);
+    if (has_work && a.output == ROUND) write<ROUND>(a, warp, first_row, end);
+}
 
-    // With a list of tiles, `p.weights` is every expert's matrix, and `p.panels` counts one of them.
-    static DEVICE void run(Product p, const ExpertTile* tiles) {
-        p.first_row = blockIdx.x * ROWS, p.weights += (u64)blockIdx.z * p.panels * p.slabs * SLAB_QUADS;
-        if (tiles) {
-            ExpertTile own = tiles[blockIdx.x];
-            if (own.first_row >= own.end) return;
-            p.first_row = own.first_row, p.rows = own.end;
-            p.weights += (u64)own.expert * p.panels * p.slabs * SLAB_QUADS;
-        }
-        int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-        int own_panel = warp % ACROSS * PANELS, own_row = warp / ACROSS * OCTETS * 8;
-        int first_panel = blockIdx.y * ALL_PANELS + own_panel, first_row = p.first_row + own_row;
-        bool multiplies = warp < ACROSS * DOWN && first_panel < p.panels && first_row < p.rows;
-        float sums[PANELS][OCTETS][4] = {};
-        for (int step = 0; step < STAGES - 1; step++) fetch(p, step);
-        for (int step = 0; step * DEPTH < p.slabs; step++) {
-            await_copies<STAGES - 2>();
-            // Everyone's copies for this step have landed, and everyone has left the stage that is filled next.
-            __syncthreads();
-            fetch(p, step + STAGES - 1);
-            if (!multiplies) continue;
-            const uint4* weights = stage_of(step) + own_panel * DEPTH * SLAB_QUADS;
-            const uint4* x = stage_of(step) + WEIGHT_QUADS + own_row * 4 + lane;
-#pragma unroll
-            for (int slab = 0; slab < DEPTH; slab++) {
-                if (step * DEPTH + slab < p.slabs) multiply_slab(sums, weights + slab * SLAB_QUADS, x + slab * ROWS * 4);
-            }
-        }
-        if (multiplies) write(p, sums, first_panel, first_row);
+// The grid is rows x features x parts of a row of `a.x`. With a list of tiles, `a.weights` is every expert's matrix,
+// and `a.panels` counts one of them.
+KERNEL(linear, THREADS, Linear) {
+    // Waiting first means that the next kernel finds the list ready.
+    if (a.tiles && !a.are_tiles_ready) await_earlier_kernels();
+    release_next_kernel();
+    int own_row = blockIdx.x * ROWS;
+    ExpertTile tile = a.tiles ? a.tiles[blockIdx.x] : ExpertTile{0, own_row, min(min(own_row + ROWS, a.rows), *a.live_rows)};
+    u64 first_panel = (u64)(tile.expert + blockIdx.z) * a.panels + blockIdx.y * BLOCK_PANELS;
+    Fetcher fetcher = {a.weights + first_panel * a.slabs * SLAB_QUADS, a.x, a.panels - (int)blockIdx.y * BLOCK_PANELS, a.slabs, {}};
+#pragma unroll 1
+    for (int first_row = tile.first_row; first_row < tile.end; first_row += ROWS) {
+        if (first_row > tile.first_row) __syncthreads();
+        run_tile(a, fetcher, first_row, tile.end);
     }
-};
-
-// linear.rs defines the shapes, since it must know them to launch these.
-#define LINEAR(name, bits, threads, ...)                                                                               \
-    KERNEL(threads)                                                                                                    \
-    name(const uint4* x, const uint4* weights, int rows, int panels, int slabs, int output, void* out, int stride,     \
-         float limit, const ExpertTile* tiles) {                                                                       \
-        Tile<bits, threads, __VA_ARGS__>::run({x, weights, 0, rows, panels, slabs, output, out, stride, limit}, tiles); \
-    }
+    await_earlier_kernels();
+}

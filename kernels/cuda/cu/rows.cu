@@ -1,54 +1,44 @@
-// Kernels that take a row at a time: normalisation, and copies.
+// Kernels that copy rows.
 
-// A block for each row. The result is rounded for the product that follows.
-KERNEL(256) rms_norm(const float4* x, const float4* weight, int quads, float epsilon, uint2* out) {
-    x += (u64)blockIdx.x * quads, out += (u64)blockIdx.x * quads;
-    float squares = 0.0f;
-    for (int quad = threadIdx.x; quad < quads; quad += blockDim.x) {
-        float4 own = x[quad];
-        squares = fmaf(own.x, own.x, fmaf(own.y, own.y, fmaf(own.z, own.z, fmaf(own.w, own.w, squares))));
-    }
-    float scale = 1.0f / sqrtf(sum_block(squares) / (float)(4 * quads) + epsilon);
-    for (int quad = threadIdx.x; quad < quads; quad += blockDim.x) {
-        float4 own = x[quad], by = weight[quad];
-        out[quad] = {bf16_pair(own.x * scale * by.x, own.y * scale * by.y),
-                     bf16_pair(own.z * scale * by.z, own.w * scale * by.w)};
+// The grid is rows x parts of a row. With a list of pages on one side, this is the gather or the scatter of a hand-off.
+KERNEL(copy_rows, 128, CopyRows) {
+    follow_earlier_kernels();
+    if (a.live_rows && (int)blockIdx.x >= *a.live_rows) return;
+    auto row_of = [](Rows side) { return side.first + (side.list ? side.list[blockIdx.x] : blockIdx.x) * side.stride; };
+    const uint4* from = row_of(a.from);
+    uint4* to = row_of(a.to);
+#pragma unroll 4
+    for (int quad = blockIdx.y * blockDim.x + threadIdx.x; quad < a.quads + a.zero_quads; quad += gridDim.y * blockDim.x) {
+        to[quad] = quad < a.quads ? from[quad] : uint4{};
     }
 }
 
-// The grid is rows x parts of a row. Where a list of rows is null, the rows are taken in order. With a list of pages
-// on one side, this is the gather or the scatter of a hand-off.
-KERNEL(256)
-copy_rows(const uint4* from, u64 from_stride, const int* from_rows, uint4* to, u64 to_stride, const int* to_rows,
-          int quads) {
-    from += (from_rows ? from_rows[blockIdx.x] : blockIdx.x) * from_stride;
-    to += (to_rows ? to_rows[blockIdx.x] : blockIdx.x) * to_stride;
-    for (int quad = blockIdx.y * blockDim.x + threadIdx.x; quad < quads; quad += gridDim.y * blockDim.x) {
-        to[quad] = from[quad];
+// The grid is rows x ranks. Each rank's slot has its rows, all as wide as the widest share.
+KERNEL(spread_shares, 128, SpreadShares) {
+    follow_earlier_kernels();
+    Share share = a.shares[blockIdx.y];
+    const uint4* from = a.slots + blockIdx.y * a.slot_quads + (u64)blockIdx.x * a.widest;
+    uint4* to = a.out + (u64)blockIdx.x * a.out_stride + share.first;
+#pragma unroll 4
+    for (int quad = threadIdx.x; quad < share.count; quad += blockDim.x) to[quad] = from[quad];
+}
+
+// A block for each row. A token that is outside this rank's share of the table gets zeros.
+KERNEL(embed, 128, Embed) {
+    if (!begin_row(a.live_rows, a.first_row + blockIdx.x)) return;
+    int feature = a.rows[a.first_row + blockIdx.x].token - a.share.first;
+    bool is_own = feature >= 0 && feature < a.share.count;
+#pragma unroll 4
+    for (int pair = threadIdx.x; pair < a.pairs; pair += blockDim.x) {
+        a.out[(u64)blockIdx.x * a.pairs + pair] = from_bf16_pair(is_own ? a.table[(u64)feature * a.pairs + pair] : 0);
     }
 }
 
-struct Share {
-    int first_quad, quads;
-};
-
-// The grid is rows x ranks. `gathered` has each rank's rows, all as wide as the widest share.
-KERNEL(256) spread_shares(const uint4* gathered, int widest, const Share* shares, uint4* to, int to_stride) {
-    Share share = shares[blockIdx.y];
-    gathered += ((u64)blockIdx.y * gridDim.x + blockIdx.x) * widest;
-    to += (u64)blockIdx.x * to_stride + share.first_quad;
-    for (int quad = threadIdx.x; quad < share.quads; quad += blockDim.x) to[quad] = gathered[quad];
-}
-
-// The grid is rows x heads. Either of `bias` and `norms` may be null.
-KERNEL(HEAD_SIZE)
-adjust_heads(float* qkv, int stride, int queries, int kv_heads, const float* bias, const float* norms, float epsilon) {
-    int head = blockIdx.y, column = head * HEAD_SIZE + threadIdx.x;
-    float* own = qkv + (u64)blockIdx.x * stride + column;
-    float value = bias ? *own + bias[column] : *own;
-    if (norms && head < queries + kv_heads) {
-        float scale = 1.0f / sqrtf(sum_block(value * value) / (float)HEAD_SIZE + epsilon);
-        value = value * scale * norms[(head < queries ? 0 : HEAD_SIZE) + threadIdx.x];
-    }
-    *own = value;
+// A block for each row, which is taken from the slot of the rank that has its token.
+KERNEL(take_embeddings, 128, TakeEmbeddings) {
+    if (!begin_row(a.live_rows, a.first_row + blockIdx.x)) return;
+    int token = a.rows[a.first_row + blockIdx.x].token, rank = 0;
+    while (rank + 1 < a.ranks && token >= a.shares[rank].first + a.shares[rank].count) rank++;
+    const uint4* from = a.slots + rank * a.slot_quads + (u64)blockIdx.x * a.quads;
+    for (int quad = threadIdx.x; quad < a.quads; quad += blockDim.x) a.out[(u64)blockIdx.x * a.quads + quad] = from[quad];
 }

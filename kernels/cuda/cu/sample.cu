@@ -1,157 +1,316 @@
 // Picks a token from each row of logits, and reports log-probabilities.
 //
 // Each token draws an exponential time, divided by its weight, and the earliest that passes the filters wins. Nothing
-// is sorted: the earliest of all is tested against top-p, and if it fails, so does every less likely token.
+// is sorted. A row is cut into slices, so that even one fills the card, and it is read at most three times:
+//
+//   scan_logits   finds each slice's likeliest. That is all that a greedy pick or a log-probability needs.
+//   bin_logits    counts and weighs the tokens in bins of falling weight, for top-k and top-p.
+//   race_logits   races the tokens whose bins surely pass, and lists those in the bins where a filter's edge may be.
+//   finish_draws  finds the edge exactly among those listed, and races the ones within it.
+//
+// Weights are added as integers, so no result depends on the order in which blocks run.
+
+constexpr int THREADS = BINS, EACH = SLICE_TOKENS / THREADS;
+constexpr int MASS_BITS = 40;
 
 enum Pick { GIVEN, LIKELIEST, SAMPLE };
 
-struct Draw {
-    u64 key;
-    int pick, given;
-    float scale, top_p, min_p;
-    // 0 for no limit.
-    int top_k;
-    // Negative if no log-probability is wanted.
-    int logprobs;
-    int first_bias, biases;
-    float penalty;
-    // Where each set of tokens starts among the words, or -1 for none.
-    int repeated, allowed;
-};
-
-// Each token is listed once.
-struct Bias {
-    int token;
-    float value;
-};
-
-struct Scored {
-    int token;
-    float logprob;
-};
-
-// Orders tokens by a value, with ties going to the lower id. No token's rank is 0.
-DEVICE u64 rank_of(float value, int token) {
-    unsigned bits = __float_as_uint(value + 0.0f);
-    return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~(unsigned)token;
-}
-
-DEVICE int token_of(u64 rank) { return (int)~(unsigned)rank; }
-
-// SplitMix64's output function.
-DEVICE u64 mix(u64 value) {
-    value += 0x9e3779b97f4a7c15ull;
-    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9ull;
-    value = (value ^ value >> 27) * 0x94d049bb133111ebull;
-    return value ^ value >> 31;
-}
-
+// One row, in the block that has some of its tokens.
 struct Logits {
-    float* values;
-    int count;
-    // A bit for each token. They are set only while a token is picked.
-    const unsigned *repeated, *allowed;
-    float penalty;
+    const Draws& a;
+    int row;
+    StagedDraw draw;
+    // Those of this block's tokens, in rising order.
+    const Scored *biases, *biases_end;
 
-    DEVICE float at(int token) const {
-        float logit = values[token];
-        if (repeated && repeated[token / 32] >> token % 32 & 1) logit = logit > 0.0f ? logit / penalty : logit * penalty;
-        return allowed && !(allowed[token / 32] >> token % 32 & 1) ? __uint_as_float(0xff800000u) : logit;
+    DEVICE Logits(const Draws& a, int row, int first, int end) : a(a), row(row), draw(a.draws[row]) {
+        biases = a.biases + draw.first_bias;
+        biases_end = biases + draw.biases;
+        biases = find_bias(first);
+        biases_end = find_bias(end);
     }
 
-    DEVICE u64 rank(int token) const { return rank_of(at(token), token); }
-
-    template <class Visit> DEVICE void each(Visit visit) const {
-#pragma unroll 8
-        for (int token = threadIdx.x; token < count; token += blockDim.x) visit(token, at(token));
+    // The first whose token is not below this one.
+    DEVICE const Scored* find_bias(int token) const {
+        const Scored *low = biases, *high = biases_end;
+        while (low < high) {
+            const Scored* middle = low + (high - low) / 2;
+            if (middle->token < token) low = middle + 1;
+            else high = middle;
+        }
+        return low;
     }
 
-    DEVICE u64 best_below(u64 ceiling) const {
+    DEVICE bool is_in(int set, int token) const { return a.sets[set + token / 32] >> token % 32 & 1; }
+
+    DEVICE float raw(int token) const { return a.logits[(u64)row * a.stride + token]; }
+
+    // After the bias, the penalty and the mask.
+    DEVICE float shape(int token, float logit) const {
+        const Scored* bias = find_bias(token);
+        if (bias < biases_end && bias->token == token) logit += bias->value;
+        if (draw.repeated >= 0 && is_in(draw.repeated, token)) logit = logit > 0.0f ? logit / draw.penalty : logit * draw.penalty;
+        return draw.allowed >= 0 && !is_in(draw.allowed, token) ? minus_infinity() : logit;
+    }
+
+    DEVICE bool is_filtered() const { return draw.top_k || draw.top_p < 1.0f; }
+
+    DEVICE SliceSummary& summary(int slice) const { return a.summaries[(u64)row * a.slices + slice]; }
+
+    DEVICE u64* top(int slice) const { return a.tops + ((u64)row * a.slices + slice) * (RESULT_PLACES - 1); }
+
+    DEVICE u64 best_shaped() const {
         u64 best = 0;
-        each([&](int token, float logit) {
-            u64 own = rank_of(logit, token);
-            if (own < ceiling && own > best) best = own;
-        });
+        for (int slice = threadIdx.x; slice < a.slices; slice += THREADS) best = larger(best, summary(slice).best_shaped);
         return max_block(best);
     }
+};
 
-    DEVICE float weight_from(u64 floor, float largest, float scale) const {
-        float sum = 0.0f;
-        each([&](int token, float logit) { sum += rank_of(logit, token) >= floor ? exp2f((logit - largest) * scale) : 0.0f; });
-        return sum_block(sum);
+// The grid is slices x rows. Loads this thread's logits, with those beyond the vocabulary left out.
+struct Slice : Logits {
+    float values[EACH];
+
+    DEVICE Slice(const Draws& a) : Logits(a, blockIdx.y, blockIdx.x * SLICE_TOKENS, (blockIdx.x + 1) * SLICE_TOKENS) {}
+
+    DEVICE int token(int turn) const { return blockIdx.x * SLICE_TOKENS + turn * THREADS + threadIdx.x; }
+
+    DEVICE void load() {
+#pragma unroll
+        for (int turn = 0; turn < EACH; turn++) values[turn] = token(turn) < a.vocabulary ? raw(token(turn)) : 0.0f;
     }
 
-    // A rank that exactly `wanted` tokens reach, found a bit at a time.
-    DEVICE u64 floor_of_best(int wanted) const {
-        u64 floor = 0;
-        for (int bit = 63, reached = count; bit >= 0 && reached > wanted; bit--) {
-            u64 raised = floor | 1ull << bit;
-            int own = 0;
-            each([&](int token, float logit) { own += rank_of(logit, token) >= raised; });
-            int all = sum_block(own);
-            if (all >= wanted) floor = raised, reached = all;
+    template <class Visit> DEVICE void each(Visit visit) const {
+#pragma unroll
+        for (int turn = 0; turn < EACH; turn++) {
+            if (token(turn) < a.vocabulary) visit(token(turn), values[turn]);
         }
-        return floor;
-    }
-
-    DEVICE int sample(const Draw& draw, int likeliest) const {
-        float largest = at(likeliest);
-        u64 floor = draw.top_k ? floor_of_best(draw.top_k) : 0;
-        float nucleus = draw.top_p < 1.0f ? draw.top_p * weight_from(floor, largest, draw.scale) : 0.0f;
-        for (;;) {
-            u64 earliest = 0;
-            each([&](int token, float logit) {
-                float weight = exp2f((logit - largest) * draw.scale);
-                if (rank_of(logit, token) < floor || !(weight > 0.0f && weight >= draw.min_p)) return;
-                float uniform = ((float)(mix(draw.key ^ (u64)token) >> 12) + 0.5f) * 0x1p-52f;
-                u64 own = rank_of(log1pf(-uniform) / weight, token);
-                if (own > earliest) earliest = own;
-            });
-            earliest = max_block(earliest);
-            // Nobody takes part if the logits are not numbers, as after an aborted collective.
-            int winner = earliest ? token_of(earliest) : likeliest;
-            if (draw.top_p >= 1.0f || winner == likeliest) return winner;
-            floor = rank(winner) + 1;
-            if (weight_from(floor, largest, draw.scale) < nucleus) return winner;
-        }
-    }
-
-    // Exchanges each listed logit with its bias's value, which is first added to it if `adds`.
-    DEVICE void exchange(Bias* biases, int listed, bool adds) const {
-        __syncthreads();
-        for (int index = threadIdx.x; index < listed; index += blockDim.x) {
-            float old = values[biases[index].token];
-            values[biases[index].token] = adds ? old + biases[index].value : biases[index].value;
-            biases[index].value = old;
-        }
-        __syncthreads();
     }
 };
 
-// A block for each row. It writes the token, then the likeliest.
-KERNEL(1024)
-draw(float* rows, int stride, int count, const Draw* draws, Bias* biases, const unsigned* sets, Scored* out, int out_stride) {
-    Draw draw = draws[blockIdx.x];
-    Logits logits = {rows + (u64)blockIdx.x * stride, count, nullptr, nullptr, draw.penalty};
-    out += blockIdx.x * out_stride;
-    int token = draw.given;
-    if (draw.pick != GIVEN) {
-        logits.exchange(biases + draw.first_bias, draw.biases, true);
-        Logits shaped = logits;
-        if (draw.repeated >= 0) shaped.repeated = sets + draw.repeated;
-        if (draw.allowed >= 0) shaped.allowed = sets + draw.allowed;
-        token = token_of(shaped.best_below(~0ull));
-        if (draw.pick == SAMPLE) token = shaped.sample(draw, token);
-        logits.exchange(biases + draw.first_bias, draw.biases, false);
+// A token beside the likeliest.
+struct Candidate {
+    // In powers of two.
+    float distance, weight;
+
+    DEVICE Candidate(const StagedDraw& draw, float largest, float logit) : distance((largest - logit) * draw.scale), weight(exp2f(-distance)) {}
+
+    // Nobody takes part if the logits are not numbers, as after an aborted collective.
+    DEVICE bool takes_part() const { return weight > 0.0f; }
+
+    // The bins widen with the distance, and reach beyond the least weight that is not 0.
+    DEVICE int bin() const { return min((int)((__float_as_uint(distance + 1.0f) - __float_as_uint(1.0f)) / ((8u << 23) / BINS)), BINS - 1); }
+
+    DEVICE u64 mass() const { return (u64)(weight * (float)(1ull << MASS_BITS)); }
+
+    // The higher, the earlier. It is 0 for a token that min-p cuts.
+    DEVICE u64 race(const StagedDraw& draw, int token) const {
+        float uniform = ((float)(mix(draw.key ^ (u64)token) >> 12) + 0.5f) * 0x1p-52f;
+        return weight >= draw.min_p ? rank_of(log1pf(-uniform) / weight, token) : 0;
+    }
+};
+
+// The least mass that top-p keeps.
+DEVICE u64 nucleus(const StagedDraw& draw, u64 total) { return larger((u64)ceil((double)draw.top_p * (double)total), 1); }
+
+// Each thread has a bin. This is the first through which they add up to `wanted`, or else the last.
+DEVICE int bin_reaching(u64 through, u64 wanted) { return min(__syncthreads_count(through < wanted), BINS - 1); }
+
+// Tokens in bins before `first` pass the filters, and those after `last` do not.
+struct Edge {
+    int first = BINS, last = BINS;
+    u64 count_before = 0, mass_before = 0, total_mass = 0;
+
+    DEVICE Edge(const Logits& logits) {
+        if (!logits.is_filtered()) return;
+        __shared__ u64 counts[BINS + 1], masses[BINS + 1];
+        const StagedDraw& draw = logits.draw;
+        Bin own = logits.a.bins[logits.row * BINS + threadIdx.x];
+        u64 count = sum_before(own.count) + own.count, mass = sum_before(own.mass) + own.mass;
+        counts[threadIdx.x + 1] = count;
+        masses[threadIdx.x + 1] = mass;
+        if (threadIdx.x == 0) counts[0] = masses[0] = 0;
+        first = last = bin_reaching(count, draw.top_k ? draw.top_k : ~0ull);
+        if (draw.top_p < 1.0f) {
+            // Top-p takes its share of what top-k keeps, which is not known exactly yet.
+            first = min(last, bin_reaching(mass, nucleus(draw, masses[draw.top_k ? last : BINS])));
+            if (!draw.top_k) last = first;
+        }
+        count_before = counts[first];
+        mass_before = masses[first];
+        total_mass = masses[BINS];
+    }
+};
+
+KERNEL(scan_logits, THREADS, ScanLogits) {
+    follow_earlier_kernels();
+    Slice slice(a.draws);
+    slice.load();
+    SliceSummary summary = {};
+    if (slice.draw.pick != GIVEN) {
+        slice.each([&](int token, float logit) { summary.best_shaped = larger(summary.best_shaped, rank_of(slice.shape(token, logit), token)); });
+        summary.best_shaped = max_block(summary.best_shaped);
+    }
+    u64 ceiling = ~0ull;
+    for (int place = 0; slice.draw.logprobs >= 0 && place < max(slice.draw.logprobs, 1); place++) {
+        u64 next = 0;
+        slice.each([&](int token, float logit) { next = rank_of(logit, token) < ceiling ? larger(next, rank_of(logit, token)) : next; });
+        ceiling = max_block(next);
+        if (threadIdx.x == 0) slice.top(blockIdx.x)[place] = ceiling;
+        if (place > 0) continue;
+        summary.largest = fmaxf(value_of(ceiling), NO_SCORE);
+        slice.each([&](int, float logit) { summary.total += exp2f((logit - summary.largest) * LOG2_E); });
+        summary.total = sum_block(summary.total);
+    }
+    if (threadIdx.x == 0) slice.summary(blockIdx.x) = summary;
+    if (blockIdx.x > 0) return;
+    a.draws.bins[slice.row * BINS + threadIdx.x] = {};
+    if (threadIdx.x == 0) a.draws.races[slice.row] = {};
+}
+
+KERNEL(bin_logits, THREADS, BinLogits) {
+    // Shared memory adds 32 bits at a time, so a mass has two halves.
+    __shared__ int counts[BINS], highs[BINS], lows[BINS];
+    follow_earlier_kernels();
+    Slice slice(a.draws);
+    if (slice.draw.pick != SAMPLE || !slice.is_filtered()) return;
+    slice.load();
+    counts[threadIdx.x] = highs[threadIdx.x] = lows[threadIdx.x] = 0;
+    float largest = value_of(slice.best_shaped());
+    slice.each([&](int token, float logit) {
+        Candidate own(slice.draw, largest, slice.shape(token, logit));
+        if (!own.takes_part()) return;
+        if (slice.draw.top_k) atomicAdd(&counts[own.bin()], 1);
+        if (slice.draw.top_p >= 1.0f) return;
+        atomicAdd(&highs[own.bin()], (int)(own.mass() >> MASS_BITS / 2));
+        atomicAdd(&lows[own.bin()], (int)(own.mass() % (1 << MASS_BITS / 2)));
+    });
+    __syncthreads();
+    Bin& bin = a.draws.bins[slice.row * BINS + threadIdx.x];
+    u64 mass = ((u64)highs[threadIdx.x] << MASS_BITS / 2) + lows[threadIdx.x];
+    if (counts[threadIdx.x]) atomicAdd(&bin.count, (u64)counts[threadIdx.x]);
+    if (mass) atomicAdd(&bin.mass, mass);
+}
+
+KERNEL(race_logits, THREADS, RaceLogits) {
+    follow_earlier_kernels();
+    Slice slice(a.draws);
+    if (slice.draw.pick != SAMPLE) return;
+    slice.load();
+    float largest = value_of(slice.best_shaped());
+    Edge edge(slice);
+    Race& race = a.draws.races[slice.row];
+    int* listed = a.draws.listed + (u64)slice.row * a.draws.vocabulary;
+    u64 earliest = 0;
+    slice.each([&](int token, float logit) {
+        Candidate own(slice.draw, largest, slice.shape(token, logit));
+        if (!own.takes_part() || own.bin() > edge.last) return;
+        if (own.bin() < edge.first) earliest = larger(earliest, own.race(slice.draw, token));
+        else listed[atomicAdd(&race.listed, 1ull)] = token;
+    });
+    earliest = max_block(earliest);
+    if (threadIdx.x == 0 && earliest) atomicMax(&race.earliest, earliest);
+}
+
+// The tokens that race_logits listed.
+struct Listed {
+    const Logits& logits;
+    float largest;
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+        const int* tokens = logits.a.listed + (u64)logits.row * logits.a.vocabulary;
+        int count = (int)logits.a.races[logits.row].listed;
+#pragma unroll 2
+        for (int index = threadIdx.x; index < count; index += THREADS) {
+            float logit = logits.shape(tokens[index], logits.raw(tokens[index]));
+            visit(rank_of(logit, tokens[index]), Candidate(logits.draw, largest, logit));
+        }
+    }
+
+    // A rank from which their number, or their mass, just reaches `wanted`. It narrows a range by a digit at a time.
+    DEVICE u64 floor_reaching(u64 wanted, bool by_mass) const {
+        __shared__ u64 amounts[BINS], before[BINS];
+        __shared__ int counts[BINS];
+        u64 high = 0, low = 0;
+        each([&](u64 rank, Candidate) {
+            high = larger(high, rank);
+            low = larger(low, ~rank);
+        });
+        high = max_block(high);
+        low = ~max_block(low);
+        while (low < high) {
+            u64 width = (high - low) / BINS + 1;
+            amounts[threadIdx.x] = counts[threadIdx.x] = 0;
+            __syncthreads();
+            each([&](u64 rank, Candidate own) {
+                if (rank < low || rank > high) return;
+                int digit = (int)((high - rank) / width);
+                atomicAdd(&counts[digit], 1);
+                if (by_mass) atomicAdd(&amounts[digit], own.mass());
+            });
+            __syncthreads();
+            u64 own = by_mass ? amounts[threadIdx.x] : counts[threadIdx.x];
+            before[threadIdx.x] = sum_before(own);
+            int digit = __syncthreads_count(before[threadIdx.x] + own < wanted);
+            if (digit == BINS) break;
+            wanted -= before[digit];
+            high -= digit * width;
+            low = high - low < width ? low : high - (width - 1);
+            if (__syncthreads_or(counts[digit] == 1)) break;
+        }
+        return low;
+    }
+
+    DEVICE u64 race() const {
+        const StagedDraw& draw = logits.draw;
+        Edge edge(logits);
+        u64 floor = draw.top_k ? floor_reaching(draw.top_k - edge.count_before, false) : 0;
+        if (draw.top_p < 1.0f) {
+            u64 kept = 0;
+            if (draw.top_k) each([&](u64 rank, Candidate own) { kept += rank >= floor ? own.mass() : 0; });
+            u64 total = draw.top_k ? edge.mass_before + sum_block(kept) : edge.total_mass;
+            floor = larger(floor, floor_reaching(nucleus(draw, total) - edge.mass_before, true));
+        }
+        u64 earliest = 0;
+        each([&](u64 rank, Candidate own) { earliest = rank >= floor ? larger(earliest, own.race(draw, index_of(rank))) : earliest; });
+        return max_block(earliest);
+    }
+};
+
+// A block for each row. It writes the token, and then the likeliest.
+KERNEL(finish_draws, THREADS, FinishDraws) {
+    follow_earlier_kernels();
+    Logits logits(a.draws, blockIdx.x, 0, a.draws.vocabulary);
+    const StagedDraw& draw = logits.draw;
+    Scored* out = a.out + blockIdx.x * RESULT_PLACES;
+    u64 best = draw.pick == GIVEN ? 0 : logits.best_shaped();
+    int token = draw.pick == GIVEN ? draw.given : index_of(best);
+    if (draw.pick == SAMPLE) {
+        u64 earliest = a.draws.races[blockIdx.x].earliest;
+        if (logits.is_filtered()) earliest = larger(earliest, Listed{logits, value_of(best)}.race());
+        if (earliest) token = index_of(earliest);
     }
     if (threadIdx.x == 0) out[0].token = token;
     if (draw.logprobs < 0) return;
 
-    u64 next = logits.best_below(~0ull);
-    float largest = logits.values[token_of(next)], log_total = logf(logits.weight_from(0, largest, LOG2_E));
-    if (threadIdx.x == 0) out[0].logprob = logits.values[token] - largest - log_total;
+    int places = max(draw.logprobs, 1);
+    auto best_below = [&](u64 ceiling) {
+        u64 next = 0;
+        for (int index = threadIdx.x; index < a.draws.slices * places; index += THREADS) {
+            u64 rank = logits.top(index / places)[index % places];
+            if (rank < ceiling) next = larger(next, rank);
+        }
+        return max_block(next);
+    };
+    u64 next = best_below(~0ull);
+    float largest = value_of(next), total = 0.0f;
+    for (int slice = threadIdx.x; slice < a.draws.slices; slice += THREADS) {
+        SliceSummary own = logits.summary(slice);
+        total += own.total * exp2f((own.largest - largest) * LOG2_E);
+    }
+    float log_total = logf(sum_block(total));
+    if (threadIdx.x == 0) out[0].value = logits.raw(token) - largest - log_total;
     for (int place = 1; place <= draw.logprobs; place++) {
-        if (place > 1) next = logits.best_below(next);
-        if (threadIdx.x == 0) out[place] = {token_of(next), logits.values[token_of(next)] - largest - log_total};
+        if (place > 1) next = best_below(next);
+        if (threadIdx.x == 0) out[place] = {index_of(next), value_of(next) - largest - log_total};
     }
 }

@@ -1,12 +1,18 @@
-//! Compiles every kernel with NVRTC, which needs no card, and prints the assembler's report: `compile 90 128`.
+//! Compiles every kernel with NVRTC, which needs no card, and prints the assembler's reports: `compile 90 227 64 128`.
 
 use std::error::Error;
 
+use bulkhead_cuda::Card;
+
 fn main() -> Result<(), Box<dyn Error>> {
-    let numbers = std::env::args().skip(1).map(|argument| argument.parse()).collect::<Result<Vec<u32>, _>>()?;
-    let [architecture, head_size] = numbers[..] else { return Err("usage: compile ARCHITECTURE HEAD_SIZE".into()) };
-    let (cubin, report) =
-        bulkhead_cuda::compile(architecture, head_size as usize).map_err(|error| error.to_string())?;
-    println!("{report}\n{} bytes of machine code", cubin.len());
+    let numbers = std::env::args().skip(1).map(|argument| argument.parse()).collect::<Result<Vec<usize>, _>>()?;
+    let [architecture, shared_kib, ref head_sizes @ ..] = numbers[..] else {
+        return Err("usage: compile ARCHITECTURE SHARED_KIB [HEAD_SIZE...]".into());
+    };
+    let card = Card { architecture: architecture as u32, shared_bytes: shared_kib << 10, ..Card::default() };
+    for unit in bulkhead_cuda::catalogue(&card, head_sizes) {
+        let (_, report) = unit.compile(card.architecture).map_err(|error| format!("{unit}: {error}"))?;
+        println!("# {unit}, {} bytes of dynamic shared memory\n{report}", unit.shared_bytes);
+    }
     Ok(())
 }

@@ -1,37 +1,50 @@
-//! The operations, on one rank's card, pages and communicator.
+//! The operations, on one rank's card and pages. They are only recorded: `executor` runs them.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicU64;
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Backend, Batch, Collective, Draw, Drawn, Encoding, Halt, Heads, Output, ReadRows, Rotation,
-    Routing, Use,
+    Aborted, Adjustment, Backend, CacheShape, Choice, CompressedAttention, Compressor, Connection, Context, Encoding,
+    Entries, ExpertRows, HeadNorm, Heads, HyperConnections, Output, ReadRows, Rotation, Routing, Use,
 };
 
-use crate::attention::{self, Attention, Layer, Prepared};
-use crate::driver::{Communicator, Memory, NcclId, Wait};
-use crate::experts::Routes;
-use crate::gather::{BUFFER_BYTES, Gatherer};
-use crate::linear::{self, Loader, Matrix};
+use crate::driver::{Memory, Pointer};
+use crate::kernels::Kernels;
+use crate::kernels::arguments::{CopyRows, Rotary};
+use crate::ops::attention::{Layer, Prepared};
+use crate::ops::compressed::{Attended, Compressed, Selection};
+use crate::ops::experts::Routes;
+use crate::ops::gather::{Gatherer, Peers};
+use crate::ops::linear::{self, Multiplication};
+use crate::ops::sample::Sampler;
+use crate::ops::streams;
+use crate::ops::weights::{Loader, Matrix};
+use crate::pages::DevicePages;
 use crate::queue::Queue;
-use crate::tensor::{Rows, Tensor};
-use crate::{DevicePages, Kernels, Result, sample};
+use crate::recorder::Recorder;
+use crate::step::{InFlight, Step, StepTables};
+use crate::tensor::Tensor;
+use crate::variants::{Choices, Experts};
 
-/// NCCL shows no progress while it connects, so the watchdog is kept off for this long.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
+/// Beyond these, a block's queries and two tiles of keys do not fit in every card's shared memory.
+pub fn max_head_size(cache: CacheShape) -> usize {
+    if cache.state_pages > 0 { 512 } else { 576 }
+}
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub rank: usize,
     pub ranks: usize,
-    /// This rank's.
-    pub query_heads: usize,
+    pub peers: Peers,
+    /// This rank's, if the model has plain attention.
+    pub heads: Option<Heads>,
     /// In a step.
     pub max_rows: usize,
+    pub max_context: usize,
+    /// Otherwise none is captured, whatever the choices say.
     pub graphs: bool,
     /// It grows with each step that ends.
     pub progress: Arc<AtomicU64>,
@@ -39,39 +52,59 @@ pub struct Settings {
 
 pub struct Cuda {
     /// First, so that a collective is aborted before any memory is freed.
-    pub(crate) queue: RefCell<Queue>,
-    pub(crate) kernels: Kernels,
+    pub(crate) queue: Queue,
+    pub(crate) recorder: Recorder,
     pub(crate) settings: Settings,
     pub(crate) pages: Arc<DevicePages>,
-    loader: RefCell<Loader>,
-    pub(crate) attention: Attention,
+    pub(crate) tables: StepTables,
+    pub(crate) in_flight: InFlight,
+    pub(crate) loader: RefCell<Loader>,
+    pub(crate) sampler: RefCell<Option<Sampler>>,
     gatherer: Gatherer,
-    drawn: Memory,
+}
+
+impl Settings {
+    pub fn alone(heads: Option<Heads>, max_rows: usize, max_context: usize) -> Self {
+        Self {
+            rank: 0,
+            ranks: 1,
+            peers: Peers::Nccl,
+            heads,
+            max_rows,
+            max_context,
+            graphs: false,
+            progress: Arc::default(),
+        }
+    }
 }
 
 impl Cuda {
-    pub fn new(kernels: Kernels, pages: Arc<DevicePages>, settings: Settings) -> Result<Self> {
-        let result_bytes = Self::DRAW_ROWS * sample::RESULT_BYTES;
+    pub fn new(
+        kernels: &Kernels,
+        pages: Arc<DevicePages>,
+        settings: Settings,
+        choices: Choices,
+    ) -> crate::Result<Self> {
+        let device = kernels.device;
         Ok(Self {
-            queue: RefCell::new(Queue::new(kernels.device, result_bytes)?),
-            loader: RefCell::new(Loader::new(&kernels)?),
-            attention: Attention::new(&kernels, settings.query_heads)?,
-            gatherer: Gatherer::new(&kernels, settings.rank, settings.ranks)?,
-            drawn: Memory::new(kernels.device, result_bytes, "tokens")?,
-            kernels,
+            queue: Queue::new(device)?,
+            recorder: Recorder::new(kernels.clone(), choices),
+            tables: StepTables::new(&pages, settings.heads.clone(), settings.max_rows)?,
+            in_flight: InFlight::new(device, settings.max_rows)?,
+            loader: RefCell::new(Loader::new(device)?),
+            sampler: RefCell::new(None),
+            gatherer: Gatherer::new(device, settings.rank, settings.ranks, settings.peers)?,
             settings,
             pages,
         })
     }
 
-    pub(crate) fn begin(&self, batch: &Batch) -> RefMut<'_, Queue> {
-        let mut queue = self.queue.borrow_mut();
-        queue.recurs = self.settings.graphs && batch.spans.iter().all(|span| span.positions.len() == 1);
-        queue
+    pub(crate) fn layer<'a>(&'a self, heads: &'a Heads, index: usize) -> Layer<'a> {
+        Layer { recorder: &self.recorder, pages: &self.pages, tables: &self.tables, heads, index }
     }
 
-    fn layer<'a>(&'a self, heads: &'a Heads, index: usize, batch: &'a Prepared) -> Layer<'a> {
-        Layer { kernels: &self.kernels, pages: &self.pages, heads, index, batch }
+    fn compressed(&self) -> Compressed<'_> {
+        Compressed { recorder: &self.recorder, pages: &self.pages, tables: &self.tables }
     }
 }
 
@@ -79,137 +112,175 @@ impl Backend for Cuda {
     type Tensor = Tensor;
     type Matrix = Matrix;
     type Vector = Memory;
+    type Step = Step;
     type Prepared = Prepared;
     type Routes = Routes;
     const DRAW_ROWS: usize = 256;
 
-    /// Makes a new communicator for a new epoch. `epoch` carries its id, and says when to give up.
-    fn join(&mut self, epoch: Box<dyn Collective>) -> Result<()> {
-        let Settings { rank, ranks, ref progress, .. } = self.settings;
-        if ranks == 1 {
-            return Ok(());
-        }
-        self.queue.get_mut().join(epoch, |epoch, stream| {
-            let mut id = if rank == 0 { NcclId::new()? } else { NcclId([0; _]) };
-            let mut ids = vec![id.0.to_vec(); ranks];
-            epoch.all_gather(&id.0, &mut ids)?;
-            id.0.copy_from_slice(&ids[0]);
-            let deadline = Instant::now() + CONNECT_TIMEOUT;
-            let wait: Wait = &|is_over| {
-                epoch.wait(&mut || {
-                    progress.fetch_add(1, Ordering::Relaxed);
-                    is_over() || Instant::now() > deadline
-                })?;
-                let late = || Halt::Device(format!("NCCL did not connect the group's ranks in {CONNECT_TIMEOUT:?}"));
-                if Instant::now() > deadline { Err(late()) } else { Ok(()) }
-            };
-            let communicator = Communicator::join(self.kernels.device, id, (rank, ranks), None, wait)?;
-            // NCCL makes its connections at their first use, and picks them by the size of what is sent.
-            for bytes in [16, 1 << 20] {
-                communicator.all_gather(self.gatherer.buffer.address, bytes.min(BUFFER_BYTES / ranks), stream, wait)?;
-            }
-            communicator.finish(stream, wait).map(|()| communicator)
-        })
-    }
-
     fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, read: ReadRows) -> io::Result<Matrix> {
-        self.loader.borrow_mut().matrix(&self.kernels, outputs, inputs, encoding, read)
+        self.loader.borrow_mut().matrix(&self.recorder.kernels, outputs, inputs, encoding, read)
     }
 
     fn load_vector(&self, values: Vec<f32>) -> io::Result<Memory> {
-        Ok(self.loader.borrow().vector(&self.kernels, &values)?)
+        Ok(self.loader.borrow().array(self.pages.device(), &values)?)
     }
 
     fn tensor(&self, rows_per_token: usize, columns: usize, usage: Use) -> io::Result<Tensor> {
-        let rows = if usage == Use::Logits { Self::DRAW_ROWS } else { self.settings.max_rows };
-        Ok(Tensor::new(self.kernels.device, rows * rows_per_token, columns, usage)?)
+        let (device, mut rows) = (self.pages.device(), self.settings.max_rows);
+        if usage == Use::Logits {
+            rows = rows.min(Self::DRAW_ROWS);
+            self.sampler.replace(Some(Sampler::new(device, rows, columns)?));
+        }
+        Ok(Tensor::new(device, rows * rows_per_token, columns, usage)?)
     }
 
-    fn routes(&self, experts: usize, chosen: usize) -> io::Result<Routes> {
-        Ok(Routes::new(&self.kernels, self.settings.max_rows, experts, chosen)?)
+    fn routes(&self, count: usize, chosen: usize) -> io::Result<Routes> {
+        Ok(Routes::new(self.pages.device(), self.settings.max_rows, Experts { count, chosen })?)
     }
 
-    fn prepare(&self, batch: Batch, rotation: &Rotation) -> Prepared {
-        self.attention.prepare(&mut self.begin(&batch), &batch, rotation)
+    fn prepare(&self, step: &Step, rotation: &Rotation<Memory>) -> Prepared {
+        Prepared { step: *step, rotary: Rotary::new(rotation) }
     }
 
-    fn embed(
-        &self,
-        table: &Matrix,
-        shares: &[Range<usize>],
-        tokens: &[u32],
-        out: &mut Tensor,
-    ) -> std::result::Result<(), Aborted> {
-        assert!(out.usage == Use::Exact && out.columns == table.inputs, "the activations do not fit the table");
-        out.set_rows(tokens.len());
-        self.gatherer.embed(&mut self.queue.borrow_mut(), &self.kernels, (table, shares), tokens, out);
+    fn embed(&self, table: &Matrix, shares: &[Range<usize>], step: &Step, out: &mut Tensor) -> Result<(), Aborted> {
+        assert!(out.usage == Use::Exact && out.columns == table.inputs && table.bits == 16, "they do not fit");
+        out.set_rows(step.rows, self.tables.live_rows());
+        self.gatherer.embed(&self.recorder, table, shares, self.tables.rows(), out);
         Ok(())
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Memory, epsilon: f32, out: &mut Tensor) {
-        self.queue.borrow_mut().launch(linear::rms_norm(&self.kernels, x, weight, epsilon, out));
+        linear::rms_norm(&self.recorder, x, weight, epsilon, out);
     }
 
     fn linear(&self, x: &Tensor, weights: &Matrix, output: Output, out: &mut Tensor) {
-        self.queue.borrow_mut().launch(linear::linear(&self.kernels, x, weights, output, out));
+        out.take_rows_of(x);
+        Multiplication { x, weights, grouping: None, output, out }.record(&self.recorder);
     }
 
-    fn route(&self, scores: &Tensor, routing: Routing<Memory>, routes: &mut Routes) {
-        routes.choose(&mut self.queue.borrow_mut(), &self.kernels, scores, routing);
+    fn route(&self, scores: &Tensor, routing: Routing<Self>, routes: &mut Routes) {
+        let (recorder, rows) = (&self.recorder, self.tables.rows());
+        match routing {
+            Routing::Softmax { weights_sum_to_one } => routes.by_softmax(recorder, scores, weights_sum_to_one),
+            Routing::Softplus { choice: Choice::Biased(biases), total } => {
+                routes.by_softplus(recorder, scores, biases.pointer(), (Pointer::NULL, rows), total);
+            }
+            Routing::Softplus { choice: Choice::ByToken { table, .. }, total } => {
+                routes.by_softplus(recorder, scores, Pointer::NULL, (table.pointer(), rows), total);
+            }
+        }
     }
 
-    fn group_by_expert(&self, x: &Tensor, routes: &Routes, out: &mut Tensor) {
-        self.queue.borrow_mut().launch(routes.group(&self.kernels, x, out));
-    }
-
-    fn linear_by_expert(&self, x: &Tensor, weights: &Matrix, routes: &Routes, output: Output, out: &mut Tensor) {
-        self.queue.borrow_mut().launch(routes.linear(&self.kernels, x, weights, output, out));
+    fn linear_by_expert(
+        &self,
+        (x, rows): (&Tensor, ExpertRows),
+        weights: &Matrix,
+        routes: &Routes,
+        output: Output,
+        out: &mut Tensor,
+    ) {
+        out.set_rows(routes.grouped_rows(), self.tables.no_padding());
+        // A rank may have no share of the experts, and then launches nothing that would wait for their tiles.
+        if weights.outputs > 0 {
+            Multiplication { x, weights, grouping: Some(routes.grouping(rows)), output, out }.record(&self.recorder);
+        }
     }
 
     fn mix_experts(&self, results: &Tensor, routes: &Routes, first_column: usize, out: &mut Tensor) {
-        self.queue.borrow_mut().launch(routes.mix(&self.kernels, results, first_column, out));
+        routes.mix(&self.recorder, results, first_column, out);
     }
 
-    fn adjust_heads(&self, qkv: &mut Tensor, heads: &Heads, adjustment: &Adjustment<Memory>) {
-        self.queue.borrow_mut().launch(attention::adjust_heads(&self.kernels, qkv, heads, adjustment));
-    }
-
-    fn rotate_and_cache(&self, qkv: &mut Tensor, heads: &Heads, layer: usize, batch: &Prepared) {
-        self.layer(heads, layer, batch).rotate_and_cache(&mut self.queue.borrow_mut(), qkv);
+    fn rotate_and_cache(
+        &self,
+        qkv: &mut Tensor,
+        heads: &Heads,
+        adjustment: Option<&Adjustment<Memory>>,
+        layer: usize,
+        batch: &Prepared,
+    ) {
+        self.layer(heads, layer).rotate_and_cache(qkv, batch.rotary, adjustment);
     }
 
     fn attend(&self, qkv: &Tensor, heads: &Heads, layer: usize, batch: &Prepared, out: &mut Tensor) {
-        self.attention.attend(&mut self.queue.borrow_mut(), self.layer(heads, layer, batch), qkv, out);
+        self.layer(heads, layer).attend(&batch.step, qkv, out);
     }
 
-    fn gather_columns(&self, x: &mut Tensor, shares: &[Range<usize>]) -> std::result::Result<(), Aborted> {
-        self.gatherer.columns(&mut self.queue.borrow_mut(), &self.kernels, x, shares);
+    fn gather_columns(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
+        self.gatherer.columns(&self.recorder, x, shares);
         Ok(())
     }
 
-    fn select_rows(&self, x: &Tensor, rows: &[usize], out: &mut Tensor) {
-        let queue = &mut *self.queue.borrow_mut();
-        let list = queue.stage(&Vec::from_iter(rows.iter().map(|row| *row as u32)));
-        queue.launch(x.copy_listed(list, rows.len(), out, &self.kernels));
+    fn select_wanted(&self, x: &Tensor, step: &Step, out: &mut Tensor) {
+        assert_eq!(x.row_bytes(), out.row_bytes(), "rows are copied as they are");
+        out.set_rows(step.wanted, self.tables.live_wanted());
+        let copy = x.rows_from(0, 0).listed(self.tables.wanted()).copy_to(out.rows_from(0, 0), x.row_bytes());
+        self.recorder.copy(CopyRows { live_rows: out.live_rows, ..copy }, out.rows);
     }
 
-    fn copy_pages(&self, pairs: &[(u32, u32)]) {
-        if pairs.is_empty() {
-            return;
-        }
-        let (queue, bytes) = (&mut *self.queue.borrow_mut(), self.pages.shape().page_bytes());
-        let (from, to): (Vec<_>, Vec<_>) = pairs.iter().copied().unzip();
-        let [from, to] = [from, to].map(|list| Rows::new(self.pages.page_address(0), bytes).listed(queue.stage(&list)));
-        queue.launch(from.copy_to(to, pairs.len(), bytes, &self.kernels));
+    fn slice_rows(&self, x: &Tensor, rows: Range<usize>, out: &mut Tensor) {
+        assert_eq!(x.row_bytes(), out.row_bytes(), "rows are copied as they are");
+        out.set_rows(rows.len(), self.tables.no_padding());
+        self.recorder.copy(x.rows_from(rows.start, 0).copy_to(out.rows_from(0, 0), x.row_bytes()), out.rows);
+    }
+}
+
+impl HyperConnections for Cuda {
+    fn read_streams(&self, streams: &Tensor, connection: &Connection<Memory>, gates: &mut Tensor, out: &mut Tensor) {
+        streams::read(&self.recorder, streams, connection, gates, out);
     }
 
-    fn draw(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Drawn>> {
-        sample::draw(&mut self.queue.borrow_mut(), &self.kernels, logits, draws, &self.drawn)
+    fn write_streams(&self, x: &Tensor, gates: Option<&Tensor>, streams: &mut Tensor) {
+        streams::write(&self.recorder, x, gates, streams);
+    }
+}
+
+impl CompressedAttention for Cuda {
+    type Located = Step;
+    type Selection = Selection;
+
+    fn selection(&self, most: usize) -> io::Result<Selection> {
+        Ok(Selection::new(self.pages.device(), self.settings.max_rows, most)?)
     }
 
-    fn finish(&self) -> Result<()> {
-        self.queue.borrow_mut().run(0, 0)?;
-        self.settings.progress.fetch_add(1, Ordering::Relaxed);
-        Ok(())
+    fn locate(&self, step: &Step) -> Step {
+        *step
+    }
+
+    fn rotate_heads(
+        &self,
+        x: &Tensor,
+        heads: (usize, HeadNorm<Memory>),
+        rotation: &Rotation<Memory>,
+        _: &Step,
+        out: &mut Tensor,
+    ) {
+        self.compressed().rotate_heads(x, heads, rotation, out);
+    }
+
+    fn compress(&self, candidates: &Tensor, compressor: &Compressor<Memory>, rotation: &Rotation<Memory>, _: &Step) {
+        self.compressed().compress(candidates, compressor, rotation);
+    }
+
+    fn select_entries(
+        &self,
+        queries: &Tensor,
+        weights: &Tensor,
+        keys: Entries,
+        step: &Step,
+        selection: &mut Selection,
+    ) {
+        self.compressed().select(step, queries, weights, keys, selection);
+    }
+
+    fn attend_compressed(
+        &self,
+        queries: &Tensor,
+        context: Context<Self>,
+        rotation: &Rotation<Memory>,
+        _: &Step,
+        out: &mut Tensor,
+    ) {
+        let Context { latest, window, entries, selection, sinks } = context;
+        self.compressed().attend(queries, Attended { latest, window, entries, selection, sinks }, rotation, out);
     }
 }

@@ -1,34 +1,91 @@
-//! The CUDA back end. It is built with no toolkit, and loads the driver, NVRTC and NCCL when it runs.
+//! The CUDA back end. It is built with no toolkit, and loads the driver, NVRTC, NCCL and cuBLASLt when it runs.
 //!
-//! Only `driver` touches those libraries. A model's operations are recorded on a `queue`, which runs them when a
-//! result is wanted, as a CUDA graph if it has seen the same ones before. The kernels are in `cu`.
+//! Only `driver` touches those libraries, and the kernels are in `cu`. A model's operations (`backend`, `ops`) are
+//! recorded as launches (`recorder`), which the `executor` puts on the card's `queue`, as graphs for small steps. Most
+//! operations have `variants` that give the same bits, and `tuning` finds the fastest.
 
-mod attention;
 mod backend;
-mod compressed;
 mod driver;
-mod experts;
-mod gather;
+mod executor;
 mod host_copier;
+mod kernels;
 mod libraries;
-mod linear;
 mod link;
-mod module;
+mod ops;
 mod pages;
 mod preflight;
 mod queue;
-mod sample;
-mod staging;
-mod streams;
+mod recorder;
+mod step;
 mod tensor;
+mod tuning;
+mod variants;
 
-pub use backend::{Cuda, Settings};
-pub use driver::{Card, Device, NcclId, Wait, card_count, nccl_version, nvrtc_version};
+pub use backend::{Cuda, Settings, max_head_size};
+pub use driver::{Card, Device, NcclId, Wait, card_count, driver_version, nccl_version, nvrtc_for, nvrtc_version};
 pub use host_copier::HostCopier;
-pub use libraries::library_path;
+pub use kernels::{Kernels, Unit, replace_file};
+pub use libraries::{prepare_environment, set_default};
 pub use link::Link;
-pub use module::{Kernels, WIDTH_UNIT, arithmetic, compile, max_head_size};
+pub use ops::gather::Peers;
 pub use pages::{DevicePages, Parcel};
 pub use preflight::{Preflight, preflight};
+pub use tensor::WIDTH_UNIT;
+pub use tuning::{Ceilings, Dropped, Fault, Timing, Trial, Tuner, Tuning, TuningEvent, measure_ceilings, pages_needed};
+pub use variants::{Case, Choices, Variant};
+
+use crate::driver::cublaslt_version;
+use crate::kernels::File;
+use crate::variants::{AttentionBlock, Tile};
 
 type Result<T> = std::result::Result<T, bulkhead_ops::Halt>;
+
+/// What must be equal for two cards to give the same bits. The compiler counts, for its maths library.
+pub fn arithmetic(architecture: u32, (major, minor): (i32, i32)) -> String {
+    let tiles: Vec<_> = (1..=32).map(|units| variants::tile_tokens(units * WIDTH_UNIT)).collect();
+    let digest = xxhash_rust::xxh3::xxh3_64(format!("{} {tiles:?}", kernels::source_digest(architecture)).as_bytes());
+    format!("cuda sm_{architecture} nvrtc {major}.{minor} {digest:016x}")
+}
+
+/// What must be equal for one card's tuning to hold for another. It loads the libraries.
+pub fn tuning_identity(card: &Card) -> Result<String> {
+    // It names the driver's own build, which the version of CUDA does not.
+    let build = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
+    Ok(format!(
+        "{}, {} multiprocessors, driver {:?} {}, cuBLASLt {:?}, {}, release {}",
+        card.name,
+        card.multiprocessors,
+        driver_version()?,
+        build.lines().next().unwrap_or_default(),
+        cublaslt_version(),
+        arithmetic(card.architecture, nvrtc_version()?),
+        env!("CARGO_PKG_VERSION")
+    ))
+}
+
+/// Every variant of every kernel for such a card, at the sizes of large models and with these sizes of heads.
+pub fn catalogue(card: &Card, head_sizes: &[usize]) -> Vec<Unit> {
+    let mut units =
+        Vec::from([File::Step, File::Rows, File::Pack, File::Sample, File::Selection, File::Measure].map(File::unit));
+    units.extend([
+        File::Norm.with(&[("QUADS", 7168 / 4)]),
+        File::Experts.with(&[("EXPERTS", 384)]),
+        File::Streams.with(&[("STREAMS", 4), ("WIDTH", 7168)]),
+        File::Entries.with(&[("SIZE", 512)]),
+        ops::compressed::attention_unit(512),
+        tuning::peak_unit(card),
+    ]);
+    for bits in [16, 8, 4] {
+        units.extend([Tile::PLAIN].into_iter().chain(Tile::all(card, bits)).map(|tile| tile.unit(bits)));
+    }
+    for &size in head_sizes {
+        units.extend([File::Rotary.with(&[("HEAD_SIZE", size)]), AttentionBlock::plain(size).unit()]);
+        units.extend(
+            [true, false]
+                .into_iter()
+                .flat_map(|is_narrow| AttentionBlock::all(card, size, is_narrow))
+                .map(AttentionBlock::unit),
+        );
+    }
+    units
+}

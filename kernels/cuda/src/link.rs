@@ -22,15 +22,21 @@ impl Link {
     }
 
     /// Sends the parcel or fills it, and returns when that is over. An error uses the link up.
-    pub fn carry(self, parcel: &Parcel, wait: Wait) -> Result<Self> {
+    ///
+    /// `announce` is called once this card's other communicators are at rest. A receiver takes its own card's lock only
+    /// after it has heard that, so whoever holds a lock while waiting for a peer is waiting for a receiver.
+    pub fn carry(self, parcel: &Parcel, announce: impl FnOnce(), wait: Wait) -> Result<Self> {
         let (address, bytes) = (parcel.memory().address, parcel.bytes);
         let communicator = self.communicator.as_ref().expect("it is taken only by `drop`");
+        communicator.lock(wait)?;
+        announce();
         if self.sends {
             communicator.send(address, bytes, RECEIVER, &self.stream, wait)?;
         } else {
             communicator.receive(address, bytes, SENDER, &self.stream, wait)?;
         }
         communicator.finish(&self.stream, wait)?;
+        communicator.unlock();
         Ok(self)
     }
 }

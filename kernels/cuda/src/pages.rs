@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use bulkhead_ops::{CacheShape, Precision};
 
+use crate::Result;
 use crate::driver::{Device, Memory, Pinned, Stream};
-use crate::tensor::Rows;
-use crate::{Kernels, Result};
+use crate::kernels::Kernels;
+use crate::kernels::arguments::Rows;
 
 /// How many can be on their way at once. More go through host memory.
 const PARCELS: usize = 6;
@@ -67,6 +68,14 @@ impl DevicePages {
 
     pub fn device(&self) -> Device {
         self.kernels.device
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
     }
 
     pub(crate) fn layer_address(&self, layer: usize) -> u64 {
@@ -128,8 +137,8 @@ impl DevicePages {
         // SAFETY: the list is not pinned.
         unsafe { dock.stream.upload(bytemuck::cast_slice(pages), dock.list.address) }?;
         let pool = Rows::new(self.memory.address + (heads.start * head_bytes) as u64, self.shape.page_bytes());
-        let (from, to) = direct(pool.listed(dock.list.address), Rows::new(packed.address, row_bytes));
-        dock.stream.launch(&from.copy_to(to, pages.len(), row_bytes, &self.kernels))?;
+        let (from, to) = direct(pool.listed(dock.list.pointer()), Rows::new(packed.address, row_bytes));
+        from.copy_to(to, row_bytes).launch(&self.kernels, pages.len())?.start(&dock.stream, false)?;
         Ok(pages.len() * row_bytes)
     }
 }

@@ -51,6 +51,7 @@ pub fn preflight(cards: &[usize], timeout: Duration) -> Result<Preflight> {
             (&Stream::new(device, false)?, &Memory::new(device, cards.len() * BYTES, "the preflight")?);
         let communicator =
             Communicator::join(device, id, (rank, cards.len()), None, wait).map_err(during("connecting"))?;
+        communicator.lock(wait)?;
         Member { rank, cards, communicator, stream, buffer, wait }.measure()
     };
     let outcomes: Vec<_> = std::thread::scope(|scope| {
@@ -94,8 +95,7 @@ impl Member<'_> {
     fn time(&self, filled: std::ops::Range<usize>, start: impl Fn() -> Result<()>) -> Result<Duration> {
         let (slot, mark) = (|rank: usize| self.buffer.address + (rank * BYTES) as u64, |rank: usize| rank as u8 | 0x80);
         for rank in filled.clone().chain([self.rank]) {
-            // SAFETY: the bytes are not pinned.
-            unsafe { self.stream.upload(&vec![if rank == self.rank { mark(rank) } else { 0 }; BYTES], slot(rank)) }?;
+            self.stream.write(&vec![if rank == self.rank { mark(rank) } else { 0 }; BYTES], slot(rank))?;
         }
         let run = || {
             let started = Instant::now();
@@ -103,10 +103,7 @@ impl Member<'_> {
         };
         let time = run().and_then(|_| run())?;
         for rank in filled {
-            let mut bytes = vec![0; BYTES];
-            // SAFETY: a copy to memory that is not pinned is over when it returns.
-            unsafe { self.stream.download(slot(rank), &mut bytes) }?;
-            if bytes != vec![mark(rank); BYTES] {
+            if self.stream.read::<u8>(slot(rank), BYTES)? != vec![mark(rank); BYTES] {
                 return Err(Halt::Device(format!("the bytes from cuda:{} arrived corrupt", self.cards[rank])));
             }
         }

@@ -1,168 +1,261 @@
-//! Records a step's launches, and runs them when a result is wanted.
-//!
-//! All that differs between two decode steps of one size is in staged arrays, so their launches are equal. The second
-//! time that a list of launches comes, it is captured as a graph, and from then on it costs one call.
+//! Puts recorded launches on the card's streams, directly or as graphs, and waits in a way that an epoch's end can stop.
 
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bulkhead_ops::{Alone, Collective, Halt};
-use bytemuck::NoUninit;
-use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use crate::Result;
-use crate::driver::{Communicator, Device, Event, Graph, Launch, Pinned, Stream, Wait};
-use crate::staging::Staging;
+use crate::driver::{Communicator, CublasLt, Device, Event, Graph, NcclId, Stream, Wait, poll};
+use crate::recorder::Item;
+use crate::step::{Bucket, Staging};
+use crate::variants::LaunchMode;
 
-const MAX_REMEMBERED: usize = 256;
 /// A launch blocks when about a thousand are waiting, and behind a dead peer's collective that would be for ever.
 const LAUNCHES_AHEAD: usize = 384;
 /// A peer's death can show as an error before its epoch is ended. This rank is at fault only if that does not happen.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(1);
+/// NCCL shows no progress while it connects, so the watchdog is kept off for this long.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
+/// A capture cannot be ended while NCCL is still adding to it, so an epoch's end does not stop this wait. With
+/// `NCCL_GRAPH_REGISTER=0` it waits for no peer.
+const CAPTURE_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Item {
-    Kernel(Launch),
-    AllGather { buffer: u64, bytes: usize },
+/// A forward pass for one bucket.
+enum Program {
+    Graph(Graph),
+    Launches(Vec<Item>, LaunchMode),
 }
 
 pub struct Queue {
-    /// These launches are likely to come again.
-    pub recurs: bool,
-    items: Vec<Item>,
-    staging: Staging,
-    /// Recording cannot fail, so what goes wrong meanwhile waits here.
-    failure: Option<Halt>,
-    /// With the number of the run that last used each. Declared before the communicator, to be dropped before it.
-    remembered: HashMap<Vec<Item>, (u64, Option<Graph>), Xxh3DefaultBuilder>,
-    runs: u64,
+    device: Device,
+    /// These two come before the communicator, to be dropped before it.
+    programs: HashMap<Bucket, Program>,
+    /// An all-gather of each size, for steps that are not graphs: each call outside a graph starts a thread in NCCL.
+    /// `None` if graphs are not to be used.
+    gathers: Option<RefCell<HashMap<usize, Graph>>>,
     communicator: Option<Communicator>,
     epoch: Box<dyn Collective>,
-    compute: Stream,
-    copies: Stream,
+    cublaslt: OnceCell<CublasLt>,
+    pub compute: Stream,
+    uploads: Stream,
+    downloads: Stream,
+    /// Nothing runs on it.
+    captures: Stream,
     event: Event,
-    results: Pinned,
 }
 
 impl Queue {
-    pub fn new(device: Device, result_bytes: usize) -> Result<Self> {
+    pub fn new(device: Device) -> Result<Self> {
         Ok(Self {
-            recurs: false,
-            items: Vec::new(),
-            staging: Staging::new(device)?,
-            failure: None,
-            remembered: HashMap::default(),
-            runs: 0,
+            device,
+            programs: HashMap::new(),
+            gathers: None,
             communicator: None,
             epoch: Box::new(Alone),
+            cublaslt: OnceCell::new(),
             compute: Stream::new(device, false)?,
-            copies: Stream::new(device, true)?,
+            uploads: Stream::new(device, true)?,
+            downloads: Stream::new(device, true)?,
+            captures: Stream::new(device, false)?,
             event: Event::new(device)?,
-            results: Pinned::new(device, result_bytes)?,
         })
     }
 
-    pub fn push(&mut self, item: Item) {
-        self.items.push(item);
+    pub fn cublaslt(&self) -> Result<&CublasLt> {
+        if self.cublaslt.get().is_none() {
+            let _ = self.cublaslt.set(CublasLt::new(self.device)?);
+        }
+        Ok(self.cublaslt.get().expect("it was just set"))
     }
 
-    pub fn launch(&mut self, launch: Launch) {
-        self.push(Item::Kernel(launch));
-    }
-
-    /// The address is good until the next run is over.
-    pub fn stage<T: NoUninit>(&mut self, values: &[T]) -> u64 {
-        self.staging.put(values).map_err(|error| self.failure = Some(error)).unwrap_or(0)
-    }
-
-    /// Ends the last epoch, and begins one with the communicator that `connect` makes.
-    pub fn join(
+    /// Ends the last epoch, and begins one as rank `rank` of `ranks`. It returns whether every rank `wants_graphs`.
+    pub fn connect(
         &mut self,
-        mut epoch: Box<dyn Collective>,
-        connect: impl FnOnce(&mut dyn Collective, &Stream) -> Result<Communicator>,
-    ) -> Result<()> {
+        epoch: Box<dyn Collective>,
+        (rank, ranks): (usize, usize),
+        wants_graphs: bool,
+        progress: &dyn Fn(),
+    ) -> Result<bool> {
         self.abort()?;
-        let connected = connect(&mut *epoch, &self.compute);
         self.epoch = epoch;
-        self.communicator = Some(connected.or_else(|halt| self.give_up(halt))?);
+        let id = if rank == 0 { NcclId::new()? } else { NcclId([0; _]) };
+        let own = [&[wants_graphs.into()], &id.0[..]].concat();
+        let mut all = vec![own.clone(); ranks];
+        self.epoch.all_gather(&own, &mut all)?;
+        let (id, deadline) =
+            (all[0][1..].try_into().expect("it is as long as this rank's"), Instant::now() + CONNECT_TIMEOUT);
+        let wait: Wait = &|is_over| {
+            self.epoch.wait(&mut || {
+                progress();
+                is_over() || Instant::now() > deadline
+            })?;
+            let late = || Halt::Device(format!("NCCL did not connect the group's ranks in {CONNECT_TIMEOUT:?}"));
+            if Instant::now() > deadline { Err(late()) } else { Ok(()) }
+        };
+        self.communicator = Some(Communicator::join(self.device, NcclId(id), (rank, ranks), None, wait)?);
+        self.gathers = all.iter().all(|part| part[0] == 1).then(RefCell::default);
+        Ok(self.gathers.is_some())
+    }
+
+    /// Takes the card's NCCL lock, and keeps it until [`Self::unlock`]. A hand-off that is waiting for it goes first.
+    pub fn lock(&self) -> Result<()> {
+        let Some(communicator) = &self.communicator else { return Ok(()) };
+        if communicator.is_in_the_way() {
+            communicator.finish(&self.compute, &|is_over| self.wait(is_over))?;
+            communicator.unlock();
+        }
+        communicator.lock(&|is_over| self.wait(is_over))
+    }
+
+    /// Nothing may be running.
+    pub fn unlock(&self) {
+        self.communicator.iter().for_each(Communicator::unlock);
+    }
+
+    pub fn has_program(&self, bucket: Bucket) -> bool {
+        self.programs.contains_key(&bucket)
+    }
+
+    pub fn add_program(&mut self, bucket: Bucket, items: Vec<Item>, mode: LaunchMode) -> Result<()> {
+        let program = if mode.graphs {
+            Program::Graph(self.capture(&items, mode.dependent)?)
+        } else {
+            Program::Launches(items, mode)
+        };
+        self.programs.insert(bucket, program);
         Ok(())
     }
 
-    /// Runs all that was recorded, and returns the `bytes` that are then at `result`.
-    pub fn run(&mut self, result: u64, bytes: usize) -> Result<&[u8]> {
-        let items = std::mem::take(&mut self.items);
-        match self.failure.take().map_or_else(|| self.run_items(items, result, bytes), Err) {
-            Ok(()) => Ok(&self.results[..bytes]),
-            Err(halt) => self.give_up(halt),
+    pub fn run_program(&self, bucket: Bucket) -> Result<()> {
+        match &self.programs[&bucket] {
+            Program::Graph(graph) => self.compute.replay(graph),
+            Program::Launches(items, mode) => self.run(items, mode.dependent),
         }
     }
 
-    fn run_items(&mut self, items: Vec<Item>, result: u64, bytes: usize) -> Result<()> {
-        if items.is_empty() {
-            return Ok(());
-        }
-        let Self { staging, remembered, communicator, epoch, compute, copies, event, results, .. } = self;
-        let (communicator, wait): (_, Wait) = (communicator.as_ref(), &|is_over| Ok(epoch.wait(is_over)?));
-        let finish = |stream: &Stream| match communicator {
-            Some(communicator) => communicator.finish(stream, wait),
-            None => stream.finish(),
+    /// The first launch is never a dependent one, so any of them may read what came before the list.
+    pub fn run(&self, items: &[Item], is_dependent: bool) -> Result<()> {
+        let wait: Wait = &|is_over| self.wait(is_over);
+        let Some(communicator) = &self.communicator else {
+            return self.issue(items, is_dependent, &self.compute, wait);
         };
-        let issue = |item: &Item, wait: Wait| match (*item, communicator) {
-            (Item::Kernel(launch), _) => compute.launch(&launch),
-            (Item::AllGather { buffer, bytes }, Some(peers)) => peers.all_gather(buffer, bytes, compute, wait),
-            (Item::AllGather { .. }, None) => Err(Halt::Aborted),
-        };
-        // SAFETY: this waits for both streams, or else `give_up` does.
-        unsafe { staging.send(copies) }?;
-        compute.follow(copies, event)?;
-        self.runs += 1;
-        if let Some((used, graph)) = remembered.get_mut(&items) {
-            if graph.is_none() {
-                // A captured call waits for no peer, and a capture cannot be ended while NCCL is still adding to it.
-                let patiently: Wait = &|is_over| Ok(Alone.wait(is_over)?);
-                *graph = Some(compute.capture(|| items.iter().try_for_each(|item| issue(item, patiently)))?);
+        for (index, batch) in items.chunks(LAUNCHES_AHEAD).enumerate() {
+            if index > 0 {
+                communicator.finish(&self.compute, wait)?;
             }
-            *used = self.runs;
-            graph.iter().try_for_each(|graph| compute.replay(graph))?;
-        } else {
-            for (index, item) in items.iter().enumerate() {
-                if communicator.is_some() && (index + 1).is_multiple_of(LAUNCHES_AHEAD) {
-                    finish(compute)?;
+            for run in batch.split_inclusive(|item| matches!(item, Item::AllGather { .. })) {
+                let (Some((gather @ Item::AllGather { bytes, .. }, kernels)), Some(graphs)) =
+                    (run.split_last(), &self.gathers)
+                else {
+                    self.issue(run, is_dependent, &self.compute, wait)?;
+                    continue;
+                };
+                self.issue(kernels, is_dependent, &self.compute, wait)?;
+                if !graphs.borrow().contains_key(bytes) {
+                    graphs.borrow_mut().insert(*bytes, self.capture(&[*gather], false)?);
                 }
-                issue(item, wait)?;
-            }
-            if self.recurs {
-                let oldest =
-                    remembered.values().map(|(used, _)| *used).min().filter(|_| remembered.len() == MAX_REMEMBERED);
-                remembered.retain(|_, (used, _)| Some(*used) != oldest);
-                remembered.insert(items, (self.runs, None));
+                self.compute.replay(&graphs.borrow()[bytes])?;
             }
         }
-        copies.follow(compute, event)?;
-        if bytes > 0 {
-            // SAFETY: as for the staging.
-            unsafe { copies.download(result, &mut results[..bytes]) }?;
-        }
-        finish(copies)
+        Ok(())
     }
 
-    fn give_up<T>(&mut self, halt: Halt) -> Result<T> {
+    /// What is run from now on finds the staged arrays.
+    ///
+    /// # Safety
+    /// As for [`Staging::send`].
+    pub unsafe fn upload(&self, staging: &mut Staging) -> Result<()> {
+        // SAFETY: the caller promises it.
+        unsafe { staging.send(&self.uploads) }?;
+        self.compute.follow(&self.uploads, &self.event)
+    }
+
+    /// Copies these after all that has been run so far, and beside what is run next.
+    ///
+    /// # Safety
+    /// Nothing may use `bytes` until [`Self::await_download`] is true, or until an abort.
+    pub unsafe fn download(&self, from: u64, bytes: &mut [u8]) -> Result<()> {
+        self.downloads.follow(&self.compute, &self.event)?;
+        // SAFETY: the caller promises it.
+        if bytes.is_empty() { Ok(()) } else { unsafe { self.downloads.download(from, bytes) } }
+    }
+
+    /// It is false if `is_interrupted` came true first.
+    pub fn await_download(&self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<bool> {
+        let mut is_over = false;
+        poll(&|is_over| self.wait(is_over), || {
+            // After an error, collectives may have ended with nothing in their buffers.
+            is_over =
+                self.downloads.is_idle()? & self.communicator.as_ref().map_or(Ok(true), Communicator::is_ready)?;
+            Ok(is_over || is_interrupted())
+        })?;
+        Ok(is_over)
+    }
+
+    /// Tells the end of an epoch from this rank's own failure, and in the first case makes ready for the next.
+    pub fn give_up(&mut self, halt: Halt) -> Halt {
         let since = Instant::now();
-        let epoch_ended = halt == Halt::Aborted
+        let has_epoch_ended = halt == Halt::Aborted
             || self.compute.is_idle().is_ok()
                 && (self.epoch.wait(&mut || {
                     std::thread::sleep(Duration::from_millis(1));
                     since.elapsed() > BENEFIT_OF_DOUBT
                 }))
                 .is_err();
-        if epoch_ended { self.abort().and(Err(Halt::Aborted)) } else { Err(halt) }
+        if has_epoch_ended { self.abort().err().unwrap_or(Halt::Aborted) } else { halt }
     }
 
     /// What is left of the step runs on garbage, into pages of an epoch that is over.
-    fn abort(&mut self) -> Result<()> {
-        self.remembered.clear();
+    pub fn abort(&mut self) -> Result<()> {
+        self.programs.clear();
+        self.gathers = None;
         self.communicator = None;
-        self.compute.finish()?;
-        self.copies.finish()
+        self.finish()
+    }
+
+    /// Only with no collective under way.
+    pub fn finish(&self) -> Result<()> {
+        [&self.uploads, &self.compute, &self.downloads].into_iter().try_for_each(Stream::finish)
+    }
+
+    fn wait(&self, is_over: &mut dyn FnMut() -> bool) -> Result<()> {
+        Ok(self.epoch.wait(is_over)?)
+    }
+
+    fn capture(&self, items: &[Item], is_dependent: bool) -> Result<Graph> {
+        let wait: Wait = &|is_over| {
+            let deadline = Instant::now() + CAPTURE_TIMEOUT;
+            while !is_over() {
+                if Instant::now() > deadline {
+                    return Err(Halt::Device(format!(
+                        "NCCL did not add an all-gather to a graph in {CAPTURE_TIMEOUT:?}"
+                    )));
+                }
+            }
+            Ok(())
+        };
+        // It allocates, which a capture might not allow.
+        if items.iter().any(|item| matches!(item, Item::CublasLt(..))) {
+            self.cublaslt()?;
+        }
+        self.captures.capture(|| self.issue(items, is_dependent, &self.captures, wait))
+    }
+
+    /// Only our own kernels keep the rules of dependent launch.
+    fn issue(&self, items: &[Item], is_dependent: bool, stream: &Stream, wait: Wait) -> Result<()> {
+        let mut follows_kernel = false;
+        for item in items {
+            match item {
+                Item::Kernel(launch) => launch.start(stream, is_dependent && follows_kernel)?,
+                Item::CublasLt(matmul, algorithm) => self.cublaslt()?.multiply(matmul, *algorithm, stream)?,
+                Item::AllGather { buffer, bytes } => {
+                    self.communicator.as_ref().ok_or(Halt::Aborted)?.all_gather(*buffer, *bytes, stream, wait)?;
+                }
+            }
+            follows_kernel = matches!(item, Item::Kernel(_));
+        }
+        Ok(())
     }
 }

@@ -1,55 +1,76 @@
-//! Where a step's tokens stand in their sequences and in the cache.
+//! A step's tokens, and where they stand in their sequences and in the cache.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// The rows of one step, sequence after sequence.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
+    /// The rows that logits are wanted for, in rising order.
+    pub wanted: Vec<usize>,
+    /// Before the forward pass, the first page of each pair is copied to the second.
+    pub restores: Vec<(u32, u32)>,
+    /// The same, after it.
+    pub saves: Vec<(u32, u32)>,
 }
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug)]
 pub struct Span {
     pub positions: Range<usize>,
-    /// The sequence's pages, from position 0 to the end of the span.
-    pub pages: Vec<u32>,
-    /// See [`crate::CacheShape::state_pages`].
-    pub state: Vec<u32>,
+    /// It reaches at least to the end of the span.
+    pub table: Arc<PageTable>,
+    /// The first token is not known yet: it is whatever this draw of the step before picks.
+    pub previous_draw: Option<usize>,
 }
 
-/// The attention heads that one rank computes. Its `qkv` tensor holds their queries, then keys, then values.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Heads {
-    pub query: Range<usize>,
-    pub queries_per_kv: usize,
-    pub size: usize,
-}
-
-impl Heads {
-    /// The KV heads that these query heads read. Neighbouring ranks may share one.
-    pub fn kv(&self) -> Range<usize> {
-        self.query.start / self.queries_per_kv..self.query.end.div_ceil(self.queries_per_kv)
-    }
-
-    pub fn qkv_columns(&self) -> usize {
-        (self.query.len() + 2 * self.kv().len()) * self.size
+impl Span {
+    pub fn new(positions: Range<usize>, table: &Arc<PageTable>) -> Self {
+        Self { positions, table: Arc::clone(table), previous_draw: None }
     }
 }
 
-/// What some models do to their heads before the rotation.
-pub struct Adjustment<Vector> {
-    /// It is added first, to every column of `qkv`.
-    pub bias: Option<Vector>,
-    /// The weights with which each query is normalised, then those for each key.
-    pub norms: Option<Vector>,
-    pub epsilon: f32,
-}
-
+/// One sequence's pages. It only ever grows, so a device that keeps a copy needs to be sent only its new end.
 #[derive(Clone, Debug)]
-pub struct Rotation {
-    /// The angle per position for each pair of a head's dimensions.
-    pub frequencies: Vec<f32>,
-    /// It scales the rotated queries and keys.
-    pub magnitude: f32,
+pub struct PageTable {
+    id: u64,
+    state_pages: usize,
+    entries: Vec<u32>,
+}
+
+impl PageTable {
+    /// See [`crate::CacheShape::state_pages`].
+    pub fn new(state: impl IntoIterator<Item = u32>, pages: impl IntoIterator<Item = u32>) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let mut entries = Vec::from_iter(state);
+        let state_pages = entries.len();
+        entries.extend(pages);
+        Arc::new(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), state_pages, entries })
+    }
+
+    pub fn extend(self: &mut Arc<Self>, pages: impl IntoIterator<Item = u32>) {
+        Arc::make_mut(self).entries.extend(pages);
+    }
+
+    /// No other sequence in this process has it.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn state(&self) -> &[u32] {
+        &self.entries[..self.state_pages]
+    }
+
+    /// From position 0 on.
+    pub fn pages(&self) -> &[u32] {
+        &self.entries[self.state_pages..]
+    }
+
+    /// The state, and then the pages.
+    pub fn entries(&self) -> &[u32] {
+        &self.entries
+    }
 }

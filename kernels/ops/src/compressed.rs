@@ -1,14 +1,10 @@
 //! Attention over a sliding window and compressed entries, with one head that is both key and value.
+//!
+//! Its rotation turns neighbouring pairs, at the end of a head.
 
 use std::io;
 
-use crate::{Backend, Batch, Entries, Ring};
-
-/// It turns neighbouring pairs, at the end of a head.
-pub struct Rotary<Vector> {
-    pub frequencies: Vector,
-    pub magnitude: f32,
-}
+use crate::{Backend, Entries, Ring, Rotation};
 
 pub enum HeadNorm<'a, Vector> {
     None,
@@ -41,21 +37,21 @@ pub struct Context<'a, B: CompressedAttention + ?Sized> {
 }
 
 pub trait CompressedAttention: Backend {
-    /// A [`Batch`], as these operations read it.
+    /// A step, as these operations read it.
     type Located;
     /// Some entries for each row.
     type Selection;
 
     fn selection(&self, most: usize) -> io::Result<Self::Selection>;
 
-    fn locate(&self, batch: Batch) -> Self::Located;
+    fn locate(&self, step: &Self::Step) -> Self::Located;
 
     /// Normalises and rotates each head of this size.
     fn rotate_heads(
         &self,
         x: &Self::Tensor,
         heads: (usize, HeadNorm<Self::Vector>),
-        rotary: &Rotary<Self::Vector>,
+        rotary: &Rotation<Self::Vector>,
         batch: &Self::Located,
         out: &mut Self::Tensor,
     );
@@ -65,7 +61,7 @@ pub trait CompressedAttention: Backend {
         &self,
         candidates: &Self::Tensor,
         compressor: &Compressor<Self::Vector>,
-        rotary: &Rotary<Self::Vector>,
+        rotary: &Rotation<Self::Vector>,
         batch: &Self::Located,
     );
 
@@ -85,7 +81,7 @@ pub trait CompressedAttention: Backend {
         &self,
         queries: &Self::Tensor,
         context: Context<Self>,
-        rotary: &Rotary<Self::Vector>,
+        rotary: &Rotation<Self::Vector>,
         batch: &Self::Located,
         out: &mut Self::Tensor,
     );

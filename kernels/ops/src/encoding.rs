@@ -3,7 +3,7 @@
 /// The inputs that share a scale, at the least.
 pub const SLAB_INPUTS: usize = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Encoding {
     Bf16,
     /// E4M3. Each [`crate::COLUMN_UNIT`] features have the same scales.

@@ -9,17 +9,21 @@ mod collective;
 mod compressed;
 mod draw;
 mod encoding;
+mod execute;
+mod heads;
 mod streams;
 
 use std::io;
 use std::ops::Range;
 
-pub use batch::{Adjustment, Batch, Heads, Rotation, Span};
+pub use batch::{Batch, PageTable, Span};
 pub use cache::{CacheShape, Entries, PAGE_TOKENS, Precision, Ring};
 pub use collective::{Aborted, Alone, Collective};
-pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm, Rotary};
+pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm};
 pub use draw::{Draw, Drawn, MAX_TOP_LOGPROBS, Pick, TokenSet, mix, random_key, temperature_scale};
 pub use encoding::{Encoding, SLAB_INPUTS};
+pub use execute::{Executor, Inspect, Model, Step};
+pub use heads::{Adjustment, Heads, Rotation};
 pub use streams::{Connection, HyperConnections, MAX_STREAMS};
 
 /// A matrix's output columns are divided among ranks at multiples of this, and a head's size is one.
@@ -41,18 +45,27 @@ pub enum Output {
 }
 
 /// How a row's scores choose its experts and weigh them.
-pub enum Routing<'a, Vector> {
+pub enum Routing<'a, B: Backend + ?Sized> {
     /// The best, by the softmax of the scores.
     Softmax { weights_sum_to_one: bool },
     /// By the square root of each score's softplus, scaled to add up to `total`.
-    Softplus { choice: Choice<'a, Vector>, total: f32 },
+    Softplus { choice: Choice<'a, B>, total: f32 },
 }
 
-pub enum Choice<'a, Vector> {
+pub enum Choice<'a, B: Backend + ?Sized> {
     /// The best, once this is added.
-    Biased(&'a Vector),
-    /// These, row after row.
-    Given(&'a [u32]),
+    Biased(&'a B::Vector),
+    /// Those that the table lists for the row's token. It has each token's, one after another.
+    ByToken { table: &'a B::Vector, step: &'a B::Step },
+}
+
+/// What the rows that go into [`Backend::linear_by_expert`] are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExpertRows {
+    /// One for each token, which goes to each of its experts.
+    Tokens,
+    /// One for each choice of an expert, as that operation writes them.
+    Grouped,
 }
 
 /// What a tensor is for, which tells a device how to keep it.
@@ -88,7 +101,7 @@ impl From<Halt> for io::Error {
     }
 }
 
-/// A device that can run a model. It may put operations off until [`Backend::draw`] or [`Backend::finish`].
+/// A device that can run a model. It may only record operations, for its [`Executor`] to run.
 pub trait Backend {
     /// Activations: a row for each token.
     type Tensor;
@@ -96,15 +109,14 @@ pub trait Backend {
     type Matrix;
     /// f32 weights that apply to each column.
     type Vector;
-    /// A [`Batch`] with what the device worked out from it, once for all layers.
+    /// A [`Batch`], as the operations find it.
+    type Step: Step;
+    /// What plain attention works out from a step, once for all layers.
     type Prepared;
     /// Which experts each row goes to, and with what weights.
     type Routes;
     /// Logits are made this many rows at a time, so that scoring a long prompt takes little memory.
     const DRAW_ROWS: usize;
-
-    /// Replaces the communicator, for a new epoch. A rank that is not alone in its group must do so before a step.
-    fn join(&mut self, collective: Box<dyn Collective>) -> Result<(), Halt>;
 
     fn load_matrix(
         &self,
@@ -121,14 +133,14 @@ pub trait Backend {
 
     fn routes(&self, experts: usize, chosen: usize) -> io::Result<Self::Routes>;
 
-    fn prepare(&self, batch: Batch, rotation: &Rotation) -> Self::Prepared;
+    fn prepare(&self, step: &Self::Step, rotation: &Rotation<Self::Vector>) -> Self::Prepared;
 
     /// Looks up each token's row. Rank `r` holds the rows `shares[r]` as its `table`.
     fn embed(
         &self,
         table: &Self::Matrix,
         shares: &[Range<usize>],
-        tokens: &[u32],
+        step: &Self::Step,
         out: &mut Self::Tensor,
     ) -> Result<(), Aborted>;
 
@@ -138,15 +150,12 @@ pub trait Backend {
     fn linear(&self, x: &Self::Tensor, weights: &Self::Matrix, output: Output, out: &mut Self::Tensor);
 
     /// Ties go to the lower number.
-    fn route(&self, scores: &Self::Tensor, routing: Routing<Self::Vector>, routes: &mut Self::Routes);
+    fn route(&self, scores: &Self::Tensor, routing: Routing<Self>, routes: &mut Self::Routes);
 
-    /// Copies each row once for each of its experts, with each expert's rows together.
-    fn group_by_expert(&self, x: &Self::Tensor, routes: &Self::Routes, out: &mut Self::Tensor);
-
-    /// Multiplies each grouped row by its own expert's matrix. `weights` is all of them, one after another.
+    /// Makes a row for each choice of an expert, by that expert's matrix. `weights` is all of them, one after another.
     fn linear_by_expert(
         &self,
-        x: &Self::Tensor,
+        x: (&Self::Tensor, ExpertRows),
         weights: &Self::Matrix,
         routes: &Self::Routes,
         output: Output,
@@ -156,10 +165,15 @@ pub trait Backend {
     /// Adds each row's weighted results to `out`, in the order of their choice, starting at this column.
     fn mix_experts(&self, results: &Self::Tensor, routes: &Self::Routes, first_column: usize, out: &mut Self::Tensor);
 
-    fn adjust_heads(&self, qkv: &mut Self::Tensor, heads: &Heads, adjustment: &Adjustment<Self::Vector>);
-
-    /// Rotates the queries and keys in `qkv`, and writes the keys and values to their pages.
-    fn rotate_and_cache(&self, qkv: &mut Self::Tensor, heads: &Heads, layer: usize, batch: &Self::Prepared);
+    /// Adjusts the heads in `qkv`, rotates the queries and keys, and writes the keys and values to their pages.
+    fn rotate_and_cache(
+        &self,
+        qkv: &mut Self::Tensor,
+        heads: &Heads,
+        adjustment: Option<&Adjustment<Self::Vector>>,
+        layer: usize,
+        batch: &Self::Prepared,
+    );
 
     /// Causal attention from the pages. Each query head's result goes to its own columns of `out`.
     fn attend(&self, qkv: &Self::Tensor, heads: &Heads, layer: usize, batch: &Self::Prepared, out: &mut Self::Tensor);
@@ -167,19 +181,13 @@ pub trait Backend {
     /// Completes a tensor of which rank `r` has computed the columns `shares[r]`.
     fn gather_columns(&self, x: &mut Self::Tensor, shares: &[Range<usize>]) -> Result<(), Aborted>;
 
-    fn select_rows(&self, x: &Self::Tensor, rows: &[usize], out: &mut Self::Tensor);
+    /// Copies the rows that the step wants logits for.
+    fn select_wanted(&self, x: &Self::Tensor, step: &Self::Step, out: &mut Self::Tensor);
 
-    /// Copies the first page of each pair to the second.
-    fn copy_pages(&self, pairs: &[(u32, u32)]);
-
-    /// Makes one draw from each row of `logits`.
-    fn draw(&self, logits: &Self::Tensor, draws: &[Draw]) -> Result<Vec<Drawn>, Halt>;
-
-    /// Ends a step: it returns when every page has been written.
-    fn finish(&self) -> Result<(), Halt>;
+    fn slice_rows(&self, x: &Self::Tensor, rows: Range<usize>, out: &mut Self::Tensor);
 }
 
 /// A device that can run every architecture.
-pub trait FullBackend: CompressedAttention + HyperConnections + 'static {}
+pub trait FullBackend: CompressedAttention + HyperConnections + Executor + 'static {}
 
-impl<B: CompressedAttention + HyperConnections + 'static> FullBackend for B {}
+impl<B: CompressedAttention + HyperConnections + Executor + 'static> FullBackend for B {}

@@ -4,16 +4,17 @@ use std::fs::File;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use bulkhead_core::GroupId;
 use bulkhead_models::Place;
-use bulkhead_rank::{Device, Gpu};
+use bulkhead_rank::{Device, Gpu, TuningSupervisor};
 use bulkhead_telemetry::log;
 use serde::{Deserialize, Serialize};
 
-use crate::config::Group;
+use crate::config::{Group, Tuning};
+use crate::cuda_environment::cache_folder;
 use crate::hardware::{Hardware, cpu_kernels};
 use crate::numa::SYSFS;
 use crate::plan::Seat;
@@ -106,6 +107,9 @@ fn run_rank(run_dir: &RunDir, charter: &Charter, orders: RankOrders) -> anyhow::
             max_rows: group.max_step_tokens(),
             parcel_bytes: charter.send_bytes,
             graphs: group.cuda_graphs,
+            cache: cache_folder()?,
+            tuning: (config.model.tuning == Tuning::Auto)
+                .then(|| TuningSupervisor { command: Arc::new(tuner), watchdog: config.supervision.watchdog }),
             hands_off_by_nccl: gpus.hands_off_by_nccl(group),
         }),
     };
@@ -127,6 +131,13 @@ fn run_rank(run_dir: &RunDir, charter: &Charter, orders: RankOrders) -> anyhow::
         host_tier: orders.host_tier,
         give_up,
     }))
+}
+
+/// A rank's environment has been set up for the cards already.
+fn tuner() -> std::io::Result<Command> {
+    let mut command = bulkhead_platform::child_command(Vec::new())?;
+    command.arg("tuner");
+    Ok(command)
 }
 
 /// Following a card is only a default, and a container may forbid it.

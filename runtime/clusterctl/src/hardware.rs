@@ -12,6 +12,7 @@ use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Device, Group};
+use crate::cuda_environment::CudaEnvironment;
 use crate::survey::{self, Survey};
 
 /// The preflight may take this many times `supervision.watchdog`.
@@ -23,7 +24,7 @@ pub enum Hardware {
     Cuda(Gpus),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gpus {
     /// By ordinal, each as it was before any rank used it, or why it cannot be used.
     pub cards: Vec<Result<Card, String>>,
@@ -32,6 +33,11 @@ pub struct Gpus {
     pub nvrtc: (i32, i32),
     /// Why NCCL cannot be used, if it cannot.
     pub nccl_problem: Option<String>,
+    /// Its version, if it was found.
+    #[serde(default)]
+    pub nccl: Option<String>,
+    #[serde(default)]
+    pub environment: CudaEnvironment,
 }
 
 /// The cards of a node's ranks, by each one's group and number.
@@ -49,7 +55,7 @@ impl Hardware {
         let why = match (asks_for_cuda, asks_for_cpu) {
             (Some(group), Some(why)) => bail!("group {} asks for CUDA, but {why}, and devices cannot mix", group.name),
             (None, Some(why)) => why,
-            (group, None) => match (Gpus::find(&groups, node, blueprint), group) {
+            (group, None) => match (Gpus::find(config, node, blueprint), group) {
                 (Ok(gpus), _) => return gpus.settle(&groups, node).map(Self::Cuda),
                 (Err(error), Some(group)) => return Err(error.context(format!("group {} cannot use CUDA", group.name))),
                 (Err(error), None) => format!("{error:#}"),
@@ -124,14 +130,15 @@ fn check_fits_kernels(blueprint: &Blueprint) -> anyhow::Result<()> {
 }
 
 impl Gpus {
-    fn find(groups: &[&Group], node: &str, blueprint: &Blueprint) -> anyhow::Result<Self> {
-        let Survey { cards, nvrtc, nccl } = survey::cards(listed_cards(groups, node))?;
+    pub fn find(config: &Config, node: &str, blueprint: &Blueprint) -> anyhow::Result<Self> {
+        let environment = CudaEnvironment::new(config, node, survey::driver()?.0);
+        let Survey { cards, nvrtc, nccl } = survey::cards(&environment, listed_cards(&config.groups_on(node), node))?;
         let first = cards.iter().flatten().next().map(Ok).or(cards.first().map(Result::as_ref));
         let architecture =
             first.context("the NVIDIA driver shows no card")?.map_err(|it| anyhow::anyhow!("{it}"))?.architecture;
         let nvrtc = nvrtc.map_err(anyhow::Error::msg)?;
         check_fits_kernels(blueprint)?;
-        Ok(Self { cards, architecture, nvrtc, nccl_problem: nccl.err() })
+        Ok(Self { cards, architecture, nvrtc, nccl: nccl.clone().ok(), nccl_problem: nccl.err(), environment })
     }
 
     /// It takes the architecture of the first card that these groups use.
@@ -148,7 +155,7 @@ impl Gpus {
         let listed = groups.iter().filter_map(|group| group.cards()).flatten().max().map_or(0, |last| last + 1);
         let count = listed.max(groups.iter().map(|group| group.tp as usize).sum());
         let cards = (0..count).map(|ordinal| Ok(Card { ordinal, free_bytes, ..Card::default() })).collect();
-        Ok(Self { cards, architecture: 0, nvrtc: (0, 0), nccl_problem: None })
+        Ok(Self { cards, ..Self::default() })
     }
 
     pub fn usable(&self) -> Vec<Card> {
@@ -167,7 +174,7 @@ impl Gpus {
         let mut wanted = listed_cards(groups, node).unwrap_or_else(|| (0..self.cards.len()).collect());
         wanted.retain(|ordinal| matches!(self.cards.get(*ordinal), Some(Err(_))));
         if !wanted.is_empty() {
-            let found = survey::cards(Some(wanted.clone()))?.cards.into_iter().enumerate();
+            let found = survey::cards(&self.environment, Some(wanted.clone()))?.cards.into_iter().enumerate();
             found
                 .filter(|(ordinal, _)| wanted.contains(ordinal))
                 .for_each(|(ordinal, card)| self.cards[ordinal] = card);
@@ -202,17 +209,15 @@ impl Gpus {
         Ok(placement)
     }
 
-    /// Compiles the kernels, and tries NCCL among the cards that the node's groups will use.
-    pub fn try_out(&mut self, config: &Config, node: &str, blueprint: &Blueprint) -> anyhow::Result<()> {
+    /// Tries NCCL among the cards that the node's groups will use.
+    pub fn try_out(&mut self, config: &Config, node: &str) -> anyhow::Result<()> {
         let groups = config.groups_on(node);
         let cards = Vec::from_iter(BTreeSet::from_iter(self.place(&groups, node, Vec::new())?.into_values()));
-        let Some(&first) = cards.first() else { return Ok(()) };
-        survey::compile(first, blueprint.cache_shape(Place::ALONE).head_size)?;
         let uses_nccl = |group: &&Group| group.tp > 1 || self.hands_off_by_nccl(group);
         if cards.len() < 2 || self.nccl_problem.is_some() || !groups.iter().any(uses_nccl) {
             return Ok(());
         }
-        match survey::preflight(cards, PREFLIGHT_WATCHDOGS * config.supervision.watchdog) {
+        match survey::preflight(&self.environment, cards, PREFLIGHT_WATCHDOGS * config.supervision.watchdog) {
             Ok(Preflight { nccl, all_gather_gb_s, slowest_pair: (from, to), slowest_pair_gb_s }) => tracing::info!(
                 "NCCL {nccl} preflight: an all-gather runs at {all_gather_gb_s:.1} GB/s, and the slowest send, from \
                  cuda:{from} to cuda:{to}, at {slowest_pair_gb_s:.1} GB/s"

@@ -7,6 +7,7 @@ mod change;
 mod children;
 mod commands;
 mod config;
+mod cuda_environment;
 mod errand;
 mod grafana;
 mod hardware;
@@ -32,7 +33,7 @@ use std::process::ExitCode;
 use clap::error::ContextKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    apply, bench, chat, check, dashboard, diagnose, down, drill, kubernetes, logs, requests, status, systemd, up,
+    apply, bench, chat, check, dashboard, diagnose, down, drill, kubernetes, logs, requests, status, systemd, tune, up,
     verify,
 };
 use config::{Config, Flags};
@@ -72,6 +73,13 @@ enum Command {
         #[command(flatten)]
         flags: Flags,
     },
+    /// Tune the kernels for this machine's cards, check them, and print what they reach. It needs no download
+    Tune {
+        #[command(flatten)]
+        options: tune::Options,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Talk to the running cluster
     Chat(chat::Options),
     /// Load the running cluster at a rate or a concurrency, and report its latencies and goodput
@@ -105,6 +113,8 @@ enum Command {
     Child(children::Options),
     #[command(hide = true)]
     Survey { question: String },
+    #[command(hide = true)]
+    Tuner,
 }
 
 fn main() -> ExitCode {
@@ -132,7 +142,7 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
     let config = |flags: Flags| flags.apply(Config::load(file.as_deref())?);
     let name = || Config::name(file.as_deref());
     match command {
-        Command::Up { options, flags } => up::run(|| config(flags), options),
+        Command::Up { options, flags } => up::run(|| config(flags.with_nccl_environment()), options),
         Command::Apply(options) => block_on(apply::apply(Config::load_existing(file.as_deref())?, &options)),
         Command::Restart(options) => block_on(apply::restart(&name()?, &options)),
         Command::Systemd { options, flags } => systemd::run(config(flags)?, &options),
@@ -146,6 +156,8 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
         }
         Command::Errand => errand::run(),
         Command::Check { options, flags } => check::run(&config(flags)?, &options),
+        Command::Tune { options, flags } => tune::run(&config(flags)?, &options),
+        Command::Tuner => bulkhead_rank::serve_tuning_request(),
         Command::Down => block_on(down::run(&name()?)),
         Command::Status(options) => block_on(status::run(&name()?, &options)),
         Command::Chat(options) => block_on(chat::run(&name()?, options)),

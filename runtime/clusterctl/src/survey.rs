@@ -2,30 +2,29 @@
 //! that could hang it or crash it.
 
 use std::io::Read;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use bulkhead_cuda::{Card, Device, Kernels, Preflight};
+use bulkhead_cuda::{Card, Device, Preflight};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::run_dir;
+use crate::cuda_environment::CudaEnvironment;
 
-/// Beyond any timeout of the question's own. Waking eight cards and compiling the kernels take far less.
+/// Beyond any timeout of the question's own. Waking eight cards takes far less.
 const TIMEOUT: Duration = Duration::from_secs(180);
 
 type Answer<T> = Result<T, String>;
 
 #[derive(Serialize, Deserialize)]
 enum Question {
+    Driver,
+    /// What this card's tuning is kept under.
+    Identity(usize),
     /// `None` asks about every card.
     Cards(Option<Vec<usize>>),
-    Compile {
-        card: usize,
-        head_size: usize,
-    },
     Preflight {
         cards: Vec<usize>,
         timeout: Duration,
@@ -40,33 +39,30 @@ pub struct Survey {
     pub nccl: Answer<String>,
 }
 
-pub fn cards(wanted: Option<Vec<usize>>) -> anyhow::Result<Survey> {
-    ask(&Question::Cards(wanted), TIMEOUT)
+/// The version of CUDA that it is for, which decides the libraries that the other questions load.
+pub fn driver() -> anyhow::Result<(i32, i32)> {
+    ask(&CudaEnvironment::default(), &Question::Driver, TIMEOUT)
 }
 
-/// Fills the cache once, before all the ranks would each compile the same.
-pub fn compile(card: usize, head_size: usize) -> anyhow::Result<()> {
-    ask(&Question::Compile { card, head_size }, TIMEOUT)
+pub fn cards(environment: &CudaEnvironment, wanted: Option<Vec<usize>>) -> anyhow::Result<Survey> {
+    ask(environment, &Question::Cards(wanted), TIMEOUT)
 }
 
-pub fn preflight(cards: Vec<usize>, timeout: Duration) -> anyhow::Result<Preflight> {
-    ask(&Question::Preflight { cards, timeout }, 2 * timeout)
+pub fn tuning_identity(environment: &CudaEnvironment, card: usize) -> anyhow::Result<String> {
+    ask(environment, &Question::Identity(card), TIMEOUT)
 }
 
-/// Lets a child find the libraries.
-pub fn prepare_for_cuda(command: &mut Command) -> std::io::Result<()> {
-    let (variable, path) = bulkhead_cuda::library_path(&run_dir::root().map_err(std::io::Error::other)?.join(".lib"))?;
-    command.env(variable, path);
-    // With the default of 8, streams share hardware queues, and a hand-off could wait behind a stuck collective.
-    if std::env::var_os("CUDA_DEVICE_MAX_CONNECTIONS").is_none() {
-        command.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
-    }
-    Ok(())
+pub fn preflight(environment: &CudaEnvironment, cards: Vec<usize>, timeout: Duration) -> anyhow::Result<Preflight> {
+    ask(environment, &Question::Preflight { cards, timeout }, 2 * timeout)
 }
 
-fn ask<T: DeserializeOwned>(question: &Question, timeout: Duration) -> anyhow::Result<T> {
-    let mut command = bulkhead_platform::child_command(Vec::new())?;
-    prepare_for_cuda(command.args(["survey", &serde_json::to_string(question)?]).stdout(Stdio::piped()))?;
+fn ask<T: DeserializeOwned>(
+    environment: &CudaEnvironment,
+    question: &Question,
+    timeout: Duration,
+) -> anyhow::Result<T> {
+    let mut command = environment.child_command("survey")?;
+    command.arg(serde_json::to_string(question)?).stdout(Stdio::piped());
     let mut child = command.spawn().context("cannot start a process to look at the cards")?;
     let (mut output, (done, read)) = (child.stdout.take().expect("it was piped"), mpsc::channel());
     std::thread::spawn(move || {
@@ -90,10 +86,20 @@ pub fn answer(question: &str) -> anyhow::Result<()> {
     }
     let parent = bulkhead_platform::become_child()?;
     Ok(match serde_json::from_str(question)? {
+        Question::Driver => serde_json::to_writer(parent, &plain(bulkhead_cuda::driver_version())),
+        Question::Identity(card) => {
+            let identity =
+                Device::open(card).and_then(Device::card).and_then(|card| bulkhead_cuda::tuning_identity(&card));
+            serde_json::to_writer(parent, &plain(identity))
+        }
         Question::Cards(wanted) => {
             let card = |ordinal| match &wanted {
                 Some(wanted) if !wanted.contains(&ordinal) => Err("no group lists a card that the driver shows".into()),
-                _ => plain(Device::open(ordinal).and_then(Device::card)),
+                _ => plain(
+                    Device::open(ordinal)
+                        .and_then(Device::card)
+                        .and_then(|card| bulkhead_cuda::nvrtc_for(card.architecture).map(|_| card)),
+                ),
             };
             let survey = bulkhead_cuda::card_count().map(|count| Survey {
                 cards: (0..count).map(card).collect(),
@@ -101,10 +107,6 @@ pub fn answer(question: &str) -> anyhow::Result<()> {
                 nccl: plain(bulkhead_cuda::nccl_version()),
             });
             serde_json::to_writer(parent, &plain(survey))
-        }
-        Question::Compile { card, head_size } => {
-            let loaded = Device::open(card).and_then(|device| Kernels::load(device, head_size));
-            serde_json::to_writer(parent, &plain(loaded.map(drop)))
         }
         Question::Preflight { cards, timeout } => {
             serde_json::to_writer(parent, &plain(bulkhead_cuda::preflight(&cards, timeout)))

@@ -168,6 +168,7 @@ impl Group {
             max_running: own.max_running,
             speculates: self.setup.speculates,
             cost_shape: self.setup.speed.shape,
+            vocabulary: 1000,
         };
         self.ledger = self.ledger.successor();
         let scheduler = Scheduler::new(config, self.ledger.clone(), self.experience);

@@ -23,8 +23,6 @@ pub trait Architecture {
     /// Whether a checkpoint may have this tensor though it is never used.
     fn ignores(&self, tensor: &str) -> bool;
 
-    fn query_heads(&self, place: Place) -> Range<usize>;
-
     fn kv_heads(&self, place: Place) -> Range<usize>;
 
     fn cache_shape(&self, place: Place, precision: CachePrecision) -> CacheShape;

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, ensure};
 use bulkhead_core::kv::Layout;
 use bulkhead_core::scheduler::CostShape;
-use bulkhead_ops::{CacheShape, Encoding, FullBackend};
+use bulkhead_ops::{CacheShape, Encoding, FullBackend, Heads, Model};
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
 use crate::checkpoint::Checkpoint;
@@ -18,7 +18,7 @@ use crate::deepseek_v4::DeepSeekV4;
 use crate::families::{Shape, shape_of};
 use crate::quantization::Quantization;
 use crate::weights::Loader;
-use crate::{Model, Place, Weights};
+use crate::{Place, Weights};
 
 pub struct Blueprint {
     checkpoint: Checkpoint,
@@ -62,8 +62,21 @@ impl Blueprint {
         self.digest() ^ u64::from(self.is_int8)
     }
 
-    pub fn miniature(&self) -> anyhow::Result<Self> {
-        Self::random(&crate::miniature::config(&self.shape))
+    /// The config.json of a tiny model that takes the same kernels.
+    pub fn miniature_config(&self) -> serde_json::Value {
+        crate::miniature::config(&self.shape)
+    }
+
+    /// With only its first layers: two or more, and among them one of each kind.
+    pub fn abridged(mut self) -> Self {
+        match &mut self.shape {
+            Shape::Decoder(shape) => shape.layers = covering_prefix(shape.layers, |it| shape.experts_of(it).is_some()),
+            Shape::DeepSeekV4(shape) => {
+                let kept = covering_prefix(shape.layers.len(), |layer| shape.layers[layer].reach);
+                shape.layers.truncate(kept);
+            }
+        }
+        self
     }
 
     fn architecture(&self) -> &dyn Architecture {
@@ -124,8 +137,9 @@ impl Blueprint {
         self.architecture().widths().iter().all(|width| width.is_multiple_of(unit))
     }
 
-    pub fn query_heads(&self, place: Place) -> usize {
-        self.architecture().query_heads(place).len()
+    /// `None` for a model with no plain attention.
+    pub fn plain_heads(&self, place: Place) -> Option<Heads> {
+        if let Shape::Decoder(shape) = &self.shape { Some(shape.heads(place)) } else { None }
     }
 
     pub fn kv_heads(&self, place: Place) -> Range<u32> {
@@ -176,4 +190,10 @@ impl Blueprint {
         };
         model.context("cannot load the weights")
     }
+}
+
+/// How many of the first layers it takes to have one of each kind.
+fn covering_prefix<Kind: PartialEq>(layers: usize, kind: impl Fn(usize) -> Kind) -> usize {
+    let is_first_of_its_kind = |layer: &usize| (0..*layer).all(|earlier| kind(earlier) != kind(*layer));
+    (0..layers).rfind(is_first_of_its_kind).map_or(0, |last| last + 1).max(2).min(layers)
 }

@@ -1,8 +1,9 @@
-//! Both ends of any model: from tokens to rows, and from rows to draws.
+//! Both ends of any model: from tokens to rows, and from rows to logits.
 
 use std::io;
+use std::ops::Range;
 
-use bulkhead_ops::{Aborted, Backend, Draw, Drawn, Halt, Output, Use};
+use bulkhead_ops::{Aborted, Backend, Output, Use};
 
 use crate::Place;
 use crate::architecture::Spec;
@@ -55,8 +56,8 @@ impl<B: Backend> Ends<B> {
         })
     }
 
-    pub fn embed(&self, backend: &B, tokens: &[u32], out: &mut B::Tensor) -> Result<(), Aborted> {
-        backend.embed(&self.embedding, &self.vocabulary.all, tokens, out)
+    pub fn embed(&self, backend: &B, step: &B::Step, out: &mut B::Tensor) -> Result<(), Aborted> {
+        backend.embed(&self.embedding, &self.vocabulary.all, step, out)
     }
 
     /// Takes the last layer's wanted rows, to draw from.
@@ -64,11 +65,11 @@ impl<B: Backend> Ends<B> {
         backend.rms_norm(x, &self.norm, self.epsilon, &mut self.normed);
     }
 
-    pub fn draw(&mut self, backend: &B, first: usize, draws: &[Draw]) -> Result<Vec<Drawn>, Halt> {
+    pub fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
         let head = self.head.as_ref().unwrap_or(&self.embedding);
-        backend.select_rows(&self.normed, &Vec::from_iter(first..first + draws.len()), &mut self.drawing);
+        backend.slice_rows(&self.normed, rows, &mut self.drawing);
         backend.linear(&self.drawing, head, Output::Store(self.vocabulary.own().start), &mut self.logits);
         backend.gather_columns(&mut self.logits, &self.vocabulary.all)?;
-        backend.draw(&self.logits, draws)
+        Ok(&self.logits)
     }
 }

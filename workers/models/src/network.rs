@@ -6,7 +6,7 @@
 use std::io;
 
 use anyhow::ensure;
-use bulkhead_ops::{Aborted, Backend, Encoding, Output, Routing, Use};
+use bulkhead_ops::{Aborted, Backend, Encoding, ExpertRows, Output, Routing, Use};
 
 use crate::Place;
 use crate::architecture::{Kind, Spec};
@@ -115,7 +115,6 @@ pub struct Mixture<B: Backend> {
     first_column: usize,
     scores: B::Tensor,
     routes: B::Routes,
-    grouped: B::Tensor,
     results: B::Tensor,
 }
 
@@ -127,7 +126,6 @@ impl<B: Backend> Mixture<B> {
             first_column: own.start,
             scores: backend.tensor(1, sizes.count, Use::Exact)?,
             routes: backend.routes(sizes.count, sizes.chosen)?,
-            grouped: backend.tensor(sizes.chosen, sizes.hidden, Use::Operand)?,
             results: backend.tensor(sizes.chosen, own.len(), Use::Exact)?,
         })
     }
@@ -137,17 +135,16 @@ impl<B: Backend> Mixture<B> {
         &mut self,
         backend: &B,
         x: &B::Tensor,
-        (router, routing): (&B::Matrix, Routing<B::Vector>),
+        (router, routing): (&B::Matrix, Routing<B>),
         experts: &Networks<B>,
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
-        let Self { inner: Dense { features, gating, gated }, first_column, scores, routes, grouped, results } = self;
+        let Self { inner: Dense { features, gating, gated }, first_column, scores, routes, results } = self;
         backend.linear(x, router, Output::Store(0), scores);
         backend.route(scores, routing, routes);
-        backend.group_by_expert(x, routes, grouped);
-        backend.linear_by_expert(grouped, &experts.gate_and_up, routes, *gating, gated);
+        backend.linear_by_expert((x, ExpertRows::Tokens), &experts.gate_and_up, routes, *gating, gated);
         backend.gather_columns(gated, &features.all)?;
-        backend.linear_by_expert(gated, &experts.down, routes, Output::Store(0), results);
+        backend.linear_by_expert((gated, ExpertRows::Grouped), &experts.down, routes, Output::Store(0), results);
         backend.mix_experts(results, routes, *first_column, out);
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use bulkhead_ops::COLUMN_UNIT;
 
 /// One rank of how many.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub rank: usize,
     pub ranks: usize,

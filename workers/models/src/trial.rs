@@ -1,8 +1,6 @@
 //! Runs one sequence through a model, for comparing one back end or one way of batching with another.
 
-use bulkhead_ops::{Backend, Batch, CacheShape, Draw, Drawn, Halt, Pick, Span};
-
-use crate::Model;
+use bulkhead_ops::{Batch, CacheShape, Draw, Drawn, Executor, Halt, Model, PageTable, Pick, Span};
 
 pub struct Trial<'a> {
     pub tokens: &'a [u32],
@@ -16,20 +14,20 @@ impl Trial<'_> {
     }
 
     /// A draw of some kind from every position, computed in chunks of these sizes in turn.
-    pub fn draws<B: Backend>(
+    pub fn draws<B: Executor>(
         &self,
         model: &mut dyn Model<B>,
-        backend: &B,
+        backend: &mut B,
         chunks: &[usize],
     ) -> Result<Vec<Drawn>, Halt> {
         self.run(model, backend, chunks, |position| draw_at(position, self.tokens))
     }
 
     /// The log-probability of each token after the first.
-    pub fn scores<B: Backend>(
+    pub fn scores<B: Executor>(
         &self,
         model: &mut dyn Model<B>,
-        backend: &B,
+        backend: &mut B,
         chunks: &[usize],
     ) -> Result<Vec<f32>, Halt> {
         let next = |position: usize| Draw::plain(Pick::Given(self.tokens[(position + 1) % self.tokens.len()]), Some(0));
@@ -37,32 +35,29 @@ impl Trial<'_> {
         Ok(drawn[..drawn.len() - 1].iter().filter_map(|drawn| drawn.logprob).collect())
     }
 
-    fn run<B: Backend>(
+    fn run<B: Executor>(
         &self,
         model: &mut dyn Model<B>,
-        backend: &B,
+        backend: &mut B,
         chunks: &[usize],
         draw_at: impl Fn(usize) -> Draw,
     ) -> Result<Vec<Drawn>, Halt> {
         let (all, mut drawn) = (Vec::from_iter((0..self.pages() as u32).rev()), Vec::new());
         let (state, pages) = all.split_at(self.cache.state_pages);
+        let table = PageTable::new(state.iter().copied(), pages.iter().copied());
         for size in chunks.iter().cycle() {
             let positions = drawn.len()..self.tokens.len().min(drawn.len() + size);
             if positions.is_empty() {
                 break;
             }
             let draws: Vec<_> = positions.clone().map(&draw_at).collect();
-            let span = Span { positions: positions.clone(), pages: pages.to_vec(), state: state.to_vec() };
-            model.forward(
-                backend,
-                &self.tokens[positions],
-                Batch { spans: vec![span] },
-                &Vec::from_iter(0..draws.len()),
-            )?;
-            for (first, draws) in (0..).step_by(B::DRAW_ROWS).zip(draws.chunks(B::DRAW_ROWS)) {
-                drawn.extend(model.draw(backend, first, draws)?);
-            }
-            backend.finish()?;
+            let batch = Batch {
+                tokens: self.tokens[positions.clone()].to_vec(),
+                spans: vec![Span::new(positions, &table)],
+                wanted: (0..draws.len()).collect(),
+                ..Batch::default()
+            };
+            drawn.extend(backend.run(model, batch, &draws)?);
         }
         Ok(drawn)
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use bulkhead_ops::{Backend, COLUMN_UNIT, Encoding};
+use bulkhead_ops::{Backend, COLUMN_UNIT, Encoding, Rotation};
 
 use crate::checkpoint::Checkpoint;
 
@@ -25,6 +25,10 @@ impl<B: Backend> Loader<'_, B> {
 
     pub fn whole_vector(&self, name: &str) -> io::Result<B::Vector> {
         self.vector(&[(name, 0..self.checkpoint.tensor(name).values())])
+    }
+
+    pub fn rotation(&self, Rotation { frequencies, magnitude }: &Rotation) -> io::Result<Rotation<B::Vector>> {
+        Ok(Rotation { frequencies: self.backend.load_vector(frequencies.clone())?, magnitude: *magnitude })
     }
 
     /// These tensors, one after another, with none of their rows left to other ranks. Such a matrix is small and

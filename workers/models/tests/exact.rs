@@ -27,7 +27,7 @@ fn run(blueprint: &mut Blueprint, index_keys: Precision, path: Path, cases: &[Ca
     for case in cases {
         let (trial, mut cpu, mut model) = on_cpu(blueprint, &case.ids, path, 2);
         cpu.selections = Some(watcher.clone());
-        let scores = trial.scores(&mut *model, &cpu, &[300, 1]).unwrap();
+        let scores = trial.scores(&mut *model, &mut cpu, &[300, 1]).unwrap();
         assert_eq!(scores.len(), case.logprobs.len());
         errors.extend(scores.iter().zip(&case.logprobs).map(|(own, expected)| (own - expected).abs()));
     }

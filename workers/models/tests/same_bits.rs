@@ -20,8 +20,8 @@ fn with_no_choices(model: &str) -> Blueprint {
 
 fn scores(blueprint: &Blueprint, path: Path, threads: usize, chunks: &[usize]) -> Vec<Drawn> {
     let tokens: Vec<_> = (0..TOKENS).map(|position| position * 37 % blueprint.vocabulary()).collect();
-    let (trial, cpu, mut model) = on_cpu(blueprint, &tokens, path, threads);
-    let drawn = trial.draws(&mut *model, &cpu, chunks).unwrap();
+    let (trial, mut cpu, mut model) = on_cpu(blueprint, &tokens, path, threads);
+    let drawn = trial.draws(&mut *model, &mut cpu, chunks).unwrap();
     assert!(drawn.iter().all(|drawn| drawn.logprob.is_some_and(f32::is_finite)));
     drawn
 }

@@ -2,11 +2,11 @@
 //! writes off pages that have been given to someone else.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
 use bulkhead_core::protocol::{Chunk, Command, Shard, TransferNote};
-use bulkhead_core::rank::Inbox;
+use bulkhead_core::rank::{Delivery, Inbox};
 use bulkhead_core::{AttemptId, Epoch, PageId};
 use bulkhead_ops::{Alone, Halt};
 use bulkhead_platform::SharedMemory;
@@ -20,11 +20,13 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::collective::{NetworkCollective, Parts, SharedCollective};
-use crate::compute::{ComputeThread, Job, News};
+use crate::compute::{ComputeThread, Job, Loaded, News};
 use crate::courier::{Couriers, Line};
 use crate::host_tier::{Errand, HostTier};
+use crate::link_retries::LinkRetries;
 use crate::pages::{Pages, Payload};
 use crate::peers::{self, Peers};
+use crate::transfers::{Fence, Transfers};
 use crate::vitals::Vitals;
 use crate::{Config, Device};
 
@@ -57,7 +59,14 @@ pub enum Message {
     Chunk(Chunk, Payload, oneshot::Sender<Result<(), String>>),
     /// A peer wants an NCCL link.
     Dialled(Line<Announcement, Receipt>),
-    Loaded(Cache),
+    Loaded(Box<Cache>),
+    /// These pages of a hand-off have been copied out, for each of these peers.
+    Read {
+        epoch: Epoch,
+        attempt: AttemptId,
+        first: u32,
+        chunks: Vec<(String, Chunk, Payload)>,
+    },
 }
 
 #[derive(Clone)]
@@ -79,6 +88,7 @@ pub struct Cache {
     heads: Range<u32>,
     inbox: Inbox,
     host_tier: Option<HostTier>,
+    transfers: Transfers,
 }
 
 struct RankActor;
@@ -93,6 +103,9 @@ struct Rank {
     peers: Peers,
     /// A rank on a card has them during an epoch.
     couriers: Option<Couriers>,
+    link_retries: Arc<Mutex<LinkRetries>>,
+    /// After every copy whose pages the group may have given to someone else.
+    fence: Fence,
     segment: Option<Arc<SharedMemory>>,
     parts: Arc<Parts>,
 }
@@ -111,9 +124,9 @@ impl Actor for RankActor {
         peers::serve(&config.own_address, myself.clone(), Arc::clone(&parts))?;
         let link = group.clone();
         let compute = ComputeThread::start(config.clone(), Arc::clone(&vitals), move |news| match news {
-            News::Loaded { fingerprint, pages, heads, host_tier } => {
-                let _ =
-                    myself.cast(Message::Loaded(Cache { pages, inbox: Inbox::new(heads.clone()), heads, host_tier }));
+            News::Loaded(Loaded { fingerprint, pages, heads, host_tier, transfers }) => {
+                let cache = Cache { pages, inbox: Inbox::new(heads.clone()), heads, host_tier, transfers };
+                let _ = myself.cast(Message::Loaded(Box::new(cache)));
                 link.send(Epoch::default(), Kind::Loaded(fingerprint.0));
             }
             News::CannotLoad(error) => link.send(Epoch::default(), Kind::CannotLoad(format!("{error:#}"))),
@@ -129,6 +142,8 @@ impl Actor for RankActor {
             cache: None,
             peers: Peers::default(),
             couriers: None,
+            link_retries: Arc::default(),
+            fence: Fence::default(),
             segment,
             parts,
         })
@@ -141,9 +156,10 @@ impl Actor for RankActor {
         rank: &mut Rank,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::Loaded(cache) => rank.cache = Some(cache),
-            Message::Command(epoch, command) => rank.obey(epoch, command),
-            Message::Chunk(chunk, payload, reply) => _ = reply.send(rank.receive(&chunk, payload)),
+            Message::Loaded(cache) => rank.cache = Some(*cache),
+            Message::Command(epoch, command) => rank.obey(epoch, command, myself),
+            Message::Chunk(chunk, payload, reply) => rank.receive(&chunk, payload, reply),
+            Message::Read { epoch, attempt, first, chunks } => rank.send(epoch, attempt, first, chunks),
             Message::Dialled(line) => {
                 let deliver = move |chunk, parcel| {
                     let (reply, written) = oneshot::channel();
@@ -160,7 +176,7 @@ impl Actor for RankActor {
 }
 
 impl Rank {
-    fn obey(&mut self, epoch: Epoch, command: Command) {
+    fn obey(&mut self, epoch: Epoch, command: Command, myself: ActorRef<Message>) {
         match command {
             Command::Probe {} => self.group.send(epoch, Kind::Pulse(self.vitals.pulse().to_wire())),
             Command::Join { peers } => self.join(epoch, &peers),
@@ -170,15 +186,18 @@ impl Rank {
                 self.couriers = None;
                 self.cache().inbox.close_all();
             }
-            Command::Step { plan } => self.compute.give(Job::Step(epoch, plan)),
+            Command::Step { plan } => self.compute.give(Job::Step(epoch, plan, self.fence.clone())),
             Command::Rest { pages } => self.rest(&pages),
             Command::Expect { attempt, pages } => {
                 self.cache().pages.make_ready(&pages);
                 self.cache().inbox.expect(attempt, pages);
                 self.group.note(epoch, TransferNote::Expecting { attempt });
             }
-            Command::Close { attempt } => self.cache().inbox.close(attempt),
-            Command::Send { attempt, first, pages, routes } => self.send(attempt, first, &pages, routes),
+            Command::Close { attempt } => {
+                self.cache().inbox.close(attempt);
+                self.raise_fence();
+            }
+            Command::Send { attempt, first, pages, routes } => self.read(attempt, first, pages, routes, myself),
             Command::Copy { ticket, to_host, pages, slots } => {
                 let (group, give_up) = (self.group.clone(), self.config.give_up);
                 let done = Box::new(move |outcome| match outcome {
@@ -186,7 +205,13 @@ impl Rank {
                     Err(Halt::Aborted) => {}
                     Err(Halt::Device(cause)) => give_up(&cause),
                 });
-                let errand = Errand { epoch, to_host, pairs: pages.into_iter().zip(slots).collect(), done };
+                let errand = Errand {
+                    epoch,
+                    after: self.fence.clone(),
+                    to_host,
+                    pairs: pages.into_iter().zip(slots).collect(),
+                    done,
+                };
                 self.cache().host_tier.as_ref().expect("only a group with a host tier copies").give(errand);
             }
         }
@@ -195,10 +220,11 @@ impl Rank {
     fn join(&mut self, epoch: Epoch, addresses: &[String]) {
         self.epoch = epoch;
         self.vitals.set_epoch(Some(epoch));
-        let group = self.group.clone();
+        self.raise_fence();
+        let (group, retries) = (self.group.clone(), Arc::clone(&self.link_retries));
         if let Pages::Cuda(pages) = &self.cache().pages {
             let report = move |outcome: Result<_, _>| group.send(epoch, Kind::Links(Receipt { error: outcome.err() }));
-            self.couriers = Some(Couriers::new(Arc::clone(pages), report));
+            self.couriers = Some(Couriers::new(Arc::clone(pages), retries, report));
         }
         let (place, vitals) = (self.config.place, Arc::clone(&self.vitals));
         self.compute.give(Job::Join(
@@ -223,51 +249,83 @@ impl Rank {
         unsafe { self.cache().pages.discard(pages) };
     }
 
-    /// The pages are copied here and now, so the manager may release them as soon as it has sent this command.
-    fn send(&mut self, attempt: AttemptId, first: u32, pages: &[PageId], routes: Vec<Shard>) {
-        let (mut puts, may_use_nccl) =
-            (Vec::new(), matches!(self.config.device, Device::Cuda(gpu) if gpu.hands_off_by_nccl));
-        for Shard { address, heads } in routes {
+    /// The manager may release the pages as soon as it has sent this command.
+    fn read(
+        &mut self,
+        attempt: AttemptId,
+        first: u32,
+        pages: Vec<PageId>,
+        routes: Vec<Shard>,
+        myself: ActorRef<Message>,
+    ) {
+        let may_use_nccl = matches!(&self.config.device, Device::Cuda(gpu) if gpu.hands_off_by_nccl);
+        let mut is_linked = |address: &str| {
             let couriers = self.couriers.as_mut().filter(|_| may_use_nccl);
-            let is_linked = couriers.is_some_and(|couriers| couriers.reaches(&address, || self.peers.dial(&address)));
-            let cache = self.cache();
-            let local = (heads.start - cache.heads.start) as usize..(heads.end - cache.heads.start) as usize;
-            // SAFETY: only finished pages are sent, and any step that reuses them comes after this command.
-            let payload = unsafe { cache.pages.read(pages, local, is_linked) };
-            let chunk = Chunk { attempt, pages: first..first + pages.len() as u32, heads };
-            puts.push(match self.or_give_up(payload) {
-                Payload::Bytes(data) => {
-                    Either::Left(self.peers.put(&address, KvChunk { chunk: chunk.to_wire(), data }))
-                }
-                Payload::Parcel(parcel) => {
-                    Either::Right(self.couriers.as_ref().expect("it is linked").send(&address, chunk, parcel))
-                }
-            });
+            couriers.is_some_and(|couriers| couriers.reaches(address, || self.peers.dial(address)))
+        };
+        let routes: Vec<_> = routes.into_iter().map(|route| (is_linked(&route.address), route)).collect();
+        let (epoch, give_up, cache) = (self.epoch, self.config.give_up, self.cache());
+        let (pool, first_head) = (cache.pages.clone(), cache.heads.start);
+        cache.transfers.run(move || {
+            let read = |(is_linked, Shard { address, heads }): (bool, Shard)| {
+                let local = (heads.start - first_head) as usize..(heads.end - first_head) as usize;
+                // SAFETY: only finished pages are sent, and whatever reuses them comes after this copy.
+                let payload = unsafe { pool.read(&pages, local, is_linked) };
+                let chunk = Chunk { attempt, pages: first..first + pages.len() as u32, heads };
+                (address, chunk, payload.unwrap_or_else(|halt| give_up(&halt.to_string())))
+            };
+            let _ =
+                myself.cast(Message::Read { epoch, attempt, first, chunks: routes.into_iter().map(read).collect() });
+        });
+        self.raise_fence();
+    }
+
+    fn send(&mut self, epoch: Epoch, attempt: AttemptId, first: u32, chunks: Vec<(String, Chunk, Payload)>) {
+        if self.vitals.check_epoch(epoch).is_err() {
+            return;
         }
-        let (group, epoch) = (self.group.clone(), self.epoch);
+        let put = |(address, chunk, payload): (String, Chunk, Payload)| match payload {
+            Payload::Bytes(data) => Either::Left(self.peers.put(&address, KvChunk { chunk: chunk.to_wire(), data })),
+            Payload::Parcel(parcel) => {
+                Either::Right(self.couriers.as_ref().expect("it is linked").send(&address, chunk, parcel))
+            }
+        };
+        let (puts, group) = (Vec::from_iter(chunks.into_iter().map(put)), self.group.clone());
         tokio::spawn(async move {
             group.note(epoch, TransferNote::Sent { attempt, first, error: try_join_all(puts).await.err() });
         });
     }
 
-    fn receive(&mut self, chunk: &Chunk, payload: Payload) -> Result<(), String> {
+    fn receive(&mut self, chunk: &Chunk, payload: Payload, reply: oneshot::Sender<Result<(), String>>) {
+        let delivery = match self.accept(chunk, &payload) {
+            Ok(delivery) => delivery,
+            Err(why) => return drop(reply.send(Err(why))),
+        };
+        let (group, epoch, attempt, give_up) = (self.group.clone(), self.epoch, chunk.attempt, self.config.give_up);
+        let pool = self.cache().pages.clone();
+        self.cache().transfers.run(move || {
+            // SAFETY: the pages of an open hand-off are held for it alone, and whatever follows its closing comes after
+            // this copy.
+            unsafe { pool.write(&delivery.pages, delivery.heads, &payload) }
+                .unwrap_or_else(|halt| give_up(&halt.to_string()));
+            if delivery.completes {
+                group.note(epoch, TransferNote::Received { attempt });
+            }
+            let _ = reply.send(Ok(()));
+        });
+    }
+
+    fn accept(&mut self, chunk: &Chunk, payload: &Payload) -> Result<Delivery, String> {
         let cache = self.cache.as_mut().ok_or("the receiving rank is still loading")?;
         let page_bytes = chunk.heads.len() * cache.pages.shape().head_bytes;
         if page_bytes.checked_mul(chunk.pages.len()) != Some(payload.bytes()) {
             return Err("the chunk's size does not match its pages and heads".into());
         }
-        let delivery = cache.inbox.accept(chunk).map_err(|why| why.to_string())?;
-        // SAFETY: the pages of an open hand-off are held for it alone, and no step names them until it closes.
-        let written = unsafe { cache.pages.write(&delivery.pages, delivery.heads, &payload) };
-        self.or_give_up(written);
-        if delivery.completes {
-            self.group.note(self.epoch, TransferNote::Received { attempt: chunk.attempt });
-        }
-        Ok(())
+        cache.inbox.accept(chunk).map_err(|why| why.to_string())
     }
 
-    fn or_give_up<T>(&self, outcome: Result<T, Halt>) -> T {
-        outcome.unwrap_or_else(|halt| (self.config.give_up)(&halt.to_string()))
+    fn raise_fence(&mut self) {
+        self.fence = self.cache().transfers.fence();
     }
 
     fn cache(&mut self) -> &mut Cache {

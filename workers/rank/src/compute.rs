@@ -1,33 +1,41 @@
 //! The compute thread: it loads the weights, then runs jobs in the order in which they were given.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
-use anyhow::Context;
 use bulkhead_core::protocol::{Plan, StepResult, Work};
-use bulkhead_core::rank::Sequences;
 use bulkhead_core::{Epoch, Fingerprint};
 use bulkhead_cpu::{Cpu, KvPages, Pool};
-use bulkhead_cuda::{Cuda, DevicePages, Settings};
 use bulkhead_grammar::Guides;
-use bulkhead_models::{Blueprint, Model, run_step};
-use bulkhead_ops::{Backend, Collective, FullBackend, Halt};
+use bulkhead_models::Blueprint;
+use bulkhead_ops::{Collective, Executor, Halt, Model};
 use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
 use bulkhead_telemetry::trace::Span;
 
 use crate::host_tier::HostTier;
 use crate::pages::Pages;
+use crate::runner::Runner;
+use crate::transfers::{Fence, Transfers};
 use crate::vitals::Vitals;
-use crate::{Config, Device, Gpu, cpu_arithmetic, fingerprint, self_check};
+use crate::{Config, Device, card, cpu_arithmetic, fingerprint};
 
 pub enum Job {
     /// Begins an epoch with the communicator that this makes.
     Join(Epoch, Box<dyn FnOnce() -> Box<dyn Collective> + Send>),
-    Step(Epoch, Plan),
+    Step(Epoch, Plan, Fence),
     ForgetSequences,
 }
 
+pub struct Loaded {
+    pub fingerprint: Fingerprint,
+    pub pages: Pages,
+    pub heads: std::ops::Range<u32>,
+    pub host_tier: Option<HostTier>,
+    pub transfers: Transfers,
+}
+
 pub enum News {
-    Loaded { fingerprint: Fingerprint, pages: Pages, heads: std::ops::Range<u32>, host_tier: Option<HostTier> },
+    Loaded(Loaded),
     CannotLoad(anyhow::Error),
     Stepped(Epoch, StepResult),
 }
@@ -65,119 +73,140 @@ struct Worker {
     tell: Box<dyn Fn(News) + Send>,
 }
 
+/// What the thread has between two jobs.
+struct Serving<B: Executor> {
+    runner: Runner<B>,
+    host_tier: Option<HostTier>,
+    /// That of the last job that was begun.
+    epoch: Epoch,
+    /// The traces of each step that has not been collected.
+    under_way: VecDeque<Vec<Span>>,
+    /// It has been taken from the queue, and not begun.
+    next: Option<Job>,
+}
+
 impl Worker {
     fn load_and_serve(&self) -> anyhow::Result<()> {
         let Config { place, pages, core_board: (_, seat), .. } = self.config;
-        let board = Arc::clone(&self.board);
+        let (board, progress) = (Arc::clone(&self.board), &self.vitals.progress);
         board.set_busy(seat, true);
         let blueprint = Blueprint::open(&self.config.model, self.config.weights)?.with_int8(self.config.is_int8)?;
-        match self.config.device {
-            Device::Cpu(kernels) => {
+        match &self.config.device {
+            &Device::Cpu(kernels) => {
                 let pages = Arc::new(KvPages::new(blueprint.cache_shape(place), pages as usize)?);
-                let pool = Pool::new(usable_cores(), move || board.share(seat), Arc::clone(&self.vitals.progress));
-                let backend = Cpu::new(kernels, pool, Arc::clone(&pages), place.rank)?;
-                self.serve(&blueprint, backend, Pages::Cpu(pages), &cpu_arithmetic(kernels))
+                let pool = Pool::new(usable_cores(), move || board.share(seat), Arc::clone(progress));
+                let cpu = Cpu::new(kernels, pool, Arc::clone(&pages), place.rank)?;
+                let model = blueprint.load(&cpu, place, Arc::clone(progress))?;
+                self.serve(&blueprint, (cpu, model), Pages::Cpu(pages), &cpu_arithmetic(kernels))
             }
             Device::Cuda(gpu) => {
-                let (backend, pages, arithmetic) = self.vitals.excuse(|| self.open_card(&blueprint, gpu))?;
-                self.serve(&blueprint, backend, Pages::Cuda(pages), &arithmetic)
+                let card::Loaded { cuda, model, pages, arithmetic } =
+                    card::load(&self.config, gpu, &blueprint, &self.vitals)?;
+                self.serve(&blueprint, (cuda, model), Pages::Cuda(pages), &arithmetic)
             }
         }
     }
 
-    fn open_card(&self, blueprint: &Blueprint, gpu: Gpu) -> anyhow::Result<(Cuda, Arc<DevicePages>, String)> {
-        let (place, shape) = (self.config.place, blueprint.cache_shape(self.config.place));
-        let kernels = bulkhead_cuda::Kernels::load(bulkhead_cuda::Device::open(gpu.ordinal)?, shape.head_size)?;
-        self_check::run(&kernels, blueprint, gpu.graphs).with_context(|| {
-            format!("the kernels failed their check on cuda:{} ({})", gpu.ordinal, kernels.card.name)
-        })?;
-        let arithmetic = bulkhead_cuda::arithmetic(kernels.card.architecture, bulkhead_cuda::nvrtc_version()?);
-        let pages = Arc::new(DevicePages::new(&kernels, shape, self.config.pages as usize, gpu.parcel_bytes)?);
-        let settings = Settings {
-            rank: place.rank,
-            ranks: place.ranks,
-            query_heads: blueprint.query_heads(place),
-            max_rows: gpu.max_rows,
-            graphs: gpu.graphs,
-            progress: Arc::clone(&self.vitals.progress),
-        };
-        Ok((Cuda::new(kernels, Arc::clone(&pages), settings)?, pages, arithmetic))
-    }
-
-    fn serve<B: FullBackend>(
+    fn serve<B: Executor>(
         &self,
         blueprint: &Blueprint,
-        mut backend: B,
+        (device, model): (B, Box<dyn Model<B>>),
         pages: Pages,
         arithmetic: &str,
     ) -> anyhow::Result<()> {
-        let Config { place, core_board: (_, seat), .. } = self.config;
-        let mut model = blueprint.load(&backend, place, Arc::clone(&self.vitals.progress))?;
-        let (fingerprint, heads) = (fingerprint(blueprint.numerics_digest(), arithmetic), blueprint.kv_heads(place));
-        let is_keeper = self.config.keeps_host_tier;
-        let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, is_keeper, &pages, Arc::clone(&self.vitals));
+        let Config { place, core_board: (_, seat), keeps_host_tier, .. } = self.config;
+        let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.vitals));
         let host_tier = self.vitals.excuse(|| self.config.host_tier.map(start).transpose())?;
-        (self.tell)(News::Loaded { fingerprint, pages, heads, host_tier: host_tier.clone() });
-        let mut sequences = Sequences::default();
-        let mut guides = Guides::new(self.config.vocabulary.clone(), Arc::clone(&self.vitals.progress));
+        (self.tell)(News::Loaded(Loaded {
+            fingerprint: fingerprint(blueprint.numerics_digest(), arithmetic),
+            heads: blueprint.kv_heads(place),
+            host_tier: host_tier.clone(),
+            transfers: Transfers::start(&pages, Arc::clone(&self.vitals))?,
+            pages,
+        }));
+        self.vitals.job_done();
+        let runner =
+            Runner::new(device, model, Guides::new(self.config.vocabulary.clone(), Arc::clone(&self.vitals.progress)));
+        let mut serving =
+            Serving { runner, host_tier, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
         loop {
-            self.vitals.job_done();
-            let wait = |_| {
-                self.board.set_busy(seat, false);
-                self.queue.recv()
-            };
-            let Ok(job) = self.queue.try_recv().or_else(wait) else { return Ok(()) };
-            self.board.set_busy(seat, true);
-            let (epoch, outcome) = match job {
-                Job::Join(epoch, connect) => {
-                    sequences = Sequences::default();
-                    guides.retain(|_| false);
-                    host_tier.iter().for_each(HostTier::drain);
-                    (epoch, backend.join(connect()))
-                }
-                Job::Step(epoch, plan) => {
-                    (epoch, self.step(&mut *model, &backend, (&mut sequences, &mut guides), epoch, plan))
-                }
-                Job::ForgetSequences => {
-                    sequences = Sequences::default();
-                    guides.retain(|_| false);
-                    continue;
-                }
+            let outcome = if serving.under_way.is_empty() {
+                let wait = |_| {
+                    self.board.set_busy(seat, false);
+                    self.queue.recv()
+                };
+                let Ok(job) = serving.next.take().map_or_else(|| self.queue.try_recv().or_else(wait), Ok) else {
+                    return Ok(());
+                };
+                self.board.set_busy(seat, true);
+                self.begin(&mut serving, job)
+            } else {
+                self.collect_or_submit(&mut serving)
             };
             match outcome {
                 Ok(()) => {}
                 // A peer may have seen the epoch end first. No later plan of it can run after half a step.
-                Err(Halt::Aborted) => self.vitals.wait_out(epoch),
+                Err(Halt::Aborted) => {
+                    serving.runner.forget();
+                    self.vitals.wait_out(serving.epoch);
+                    serving.under_way.drain(..).for_each(|_| self.vitals.job_done());
+                }
                 Err(Halt::Device(cause)) => (self.config.give_up)(&cause),
             }
         }
     }
 
-    fn step<B: Backend>(
-        &self,
-        model: &mut dyn Model<B>,
-        backend: &B,
-        (sequences, guides): (&mut Sequences, &mut Guides),
-        epoch: Epoch,
-        plan: Plan,
-    ) -> Result<(), Halt> {
-        self.vitals.check_epoch(epoch)?;
-        let spans = self.spans(&plan, sequences);
-        let (step, mut produced) = (plan.step, run_step(model, backend, sequences, guides, plan)?);
-        drop(spans);
+    /// A step is done only when it has been collected.
+    fn begin<B: Executor>(&self, serving: &mut Serving<B>, job: Job) -> Result<(), Halt> {
+        let outcome = match job {
+            Job::Step(epoch, plan, fence) if self.vitals.check_epoch(epoch).is_ok() => {
+                serving.under_way.push_back(self.spans(&plan, &serving.runner));
+                fence.wait();
+                return serving.runner.submit(plan);
+            }
+            Job::Step(..) => Ok(()),
+            Job::Join(epoch, connect) => {
+                serving.epoch = epoch;
+                serving.host_tier.iter().for_each(HostTier::drain);
+                serving.runner.join(connect())
+            }
+            Job::ForgetSequences => {
+                serving.runner.forget();
+                Ok(())
+            }
+        };
+        self.vitals.job_done();
+        outcome
+    }
+
+    /// Ends the oldest step, unless the next one comes first and can be queued behind it.
+    fn collect_or_submit<B: Executor>(&self, serving: &mut Serving<B>) -> Result<(), Halt> {
+        let Serving { runner, next, .. } = serving;
+        let collected = runner.collect(|can_follow| {
+            if next.is_none() {
+                *next = self.queue.try_recv().ok();
+            }
+            matches!(next, Some(Job::Step(_, plan, _)) if can_follow(plan))
+        })?;
+        let Some(mut result) = collected else {
+            let job = next.take().expect("it is what interrupted the wait");
+            return self.begin(serving, job);
+        };
+        serving.under_way.pop_front();
         if self.config.place.rank != 0 {
-            produced.clear();
+            result.produced.clear();
         }
-        (self.tell)(News::Stepped(epoch, StepResult { step, produced }));
+        (self.tell)(News::Stepped(serving.epoch, result));
+        self.vitals.job_done();
         Ok(())
     }
 
     /// For each traced sequence's first step, and for each chunk of its prompt. One for every token would be a flood.
-    fn spans(&self, plan: &Plan, sequences: &Sequences) -> Vec<Span> {
+    fn spans<B: Executor>(&self, plan: &Plan, runner: &Runner<B>) -> Vec<Span> {
         let span = |work: &Work| {
             let parent = match plan.begin.iter().find(|begin| begin.sequence == work.sequence) {
                 Some(begin) => &begin.trace,
-                None if work.end - work.start > 1 => &sequences.get(work.sequence).trace,
+                None if work.end - work.start > 1 => &runner.sequence(work.sequence).trace,
                 None => return None,
             };
             let span = Some(Span::under(parent, "step")).filter(Span::is_sampled)?;

@@ -18,10 +18,11 @@ use bulkhead_proto::internal::{Announcement, Receipt};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::link_retries::LinkRetries;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
-/// Under the default watchdog: a receive that hangs holds up any abort on its card, and with that the rank's steps.
+/// Under the default watchdog: a transfer that hangs holds its card's NCCL lock, and with that the rank's steps.
 const CARRY_TIMEOUT: Duration = Duration::from_secs(8);
-const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// NCCL makes its connections at their first use.
 const GREETING_BYTES: usize = 16;
 
@@ -40,6 +41,7 @@ pub struct Couriers {
     senders: HashMap<String, mpsc::UnboundedSender<Job>>,
     /// How each peer's last attempt to connect went. One that is connecting has no entry.
     connected: Arc<Mutex<BTreeMap<String, Outcome>>>,
+    retries: Arc<Mutex<LinkRetries>>,
     report: Arc<dyn Fn(Outcome) + Send + Sync>,
 }
 
@@ -51,9 +53,13 @@ struct Job {
 
 impl Couriers {
     /// `report` hears whether every link that was tried has connected.
-    pub fn new(pages: Arc<DevicePages>, report: impl Fn(Outcome) + Send + Sync + 'static) -> Self {
+    pub fn new(
+        pages: Arc<DevicePages>,
+        retries: Arc<Mutex<LinkRetries>>,
+        report: impl Fn(Outcome) + Send + Sync + 'static,
+    ) -> Self {
         let (epoch, senders) = (watch::Sender::new(()), HashMap::new());
-        Self { pages, epoch, senders, connected: Arc::default(), report: Arc::new(report) }
+        Self { pages, epoch, senders, connected: Arc::default(), retries, report: Arc::new(report) }
     }
 
     /// Whether there is a link to this rank. If there is none, it starts one on the line that `dial` opens.
@@ -62,14 +68,25 @@ impl Couriers {
         if self.senders.get(address).is_some_and(|jobs| !jobs.is_closed()) {
             return connected.get(address) == Some(&Ok(()));
         }
+        let retries = self.retries.lock().expect("a panic ends the process");
+        if !retries.may_try(address, Instant::now()) {
+            if let Some(cause) = retries.cause(address).filter(|_| !connected.contains_key(address)) {
+                connected.insert(address.into(), Err(cause));
+                (self.report)(connected.values().try_for_each(Clone::clone));
+            }
+            return false;
+        }
         connected.remove(address);
         let (jobs, queue) = mpsc::unbounded_channel();
         self.senders.insert(address.into(), jobs);
         let (address, all, report) = (address.to_owned(), Arc::clone(&self.connected), Arc::clone(&self.report));
+        let retries = Arc::clone(&self.retries);
         self.start(dial(), move |end| {
             end.send_all(queue, |outcome| {
                 let mut all = all.lock().expect("a panic ends the process");
-                all.insert(address, outcome);
+                let mut retries = retries.lock().expect("a panic ends the process");
+                retries.note(&address, outcome, Instant::now());
+                all.insert(address.clone(), retries.cause(&address).map_or(Ok(()), Err));
                 report(all.values().try_for_each(Clone::clone));
             });
         });
@@ -150,29 +167,26 @@ impl<In, Out> End<In, Out> {
         })?;
         parcel.ok_or(Halt::Aborted)
     }
-
-    fn connect(&self, id: NcclId, sends: bool) -> Result<Link, Halt> {
-        let wait = self.wait(CONNECT_TIMEOUT);
-        let link = Link::connect(self.pages.device(), id, sends, &wait)?;
-        link.carry(&self.parcel(GREETING_BYTES)?, &wait)
-    }
 }
 
 impl End<Receipt, Announcement> {
+    fn announce(&self, announcement: Announcement) {
+        let _ = self.line.outgoing.send(announcement);
+    }
+
+    fn connect(&self) -> Result<Link, Halt> {
+        let (id, wait) = (NcclId::new()?, self.wait(CONNECT_TIMEOUT));
+        self.announce(Announcement { nccl_id: id.0.to_vec().into(), ..Announcement::default() });
+        let link = Link::connect(self.pages.device(), id, true, &wait)?;
+        link.carry(&self.parcel(GREETING_BYTES)?, || self.announce(Announcement::default()), &self.wait(CARRY_TIMEOUT))
+    }
+
     fn send_all(mut self, mut jobs: mpsc::UnboundedReceiver<Job>, report: impl FnOnce(Outcome)) {
-        let connected = NcclId::new().and_then(|id| {
-            let _ = self.line.outgoing.send(Announcement { nccl_id: id.0.to_vec().into(), ..Announcement::default() });
-            self.connect(id, true)
-        });
-        let mut link = match connected {
+        let mut link = match self.connect() {
             Ok(link) => link,
             Err(own) => {
                 let theirs = self.line.incoming.try_recv().ok().and_then(|receipt| receipt.error);
-                report(Err(theirs.unwrap_or_else(|| own.to_string())));
-                // Holding `jobs` open is what puts the next attempt off.
-                let Self { line, mut epoch, runtime, .. } = self;
-                drop(line);
-                return runtime.block_on(async { _ = tokio::time::timeout(RETRY_AFTER, epoch.changed()).await });
+                return report(Err(theirs.unwrap_or_else(|| own.to_string())));
             }
         };
         report(Ok(()));
@@ -183,10 +197,10 @@ impl End<Receipt, Announcement> {
             }
         }) {
             let (chunk, bytes) = (chunk.to_wire(), parcel.bytes as u64);
-            let _ = self.line.outgoing.send(Announcement { chunk, bytes, ..Announcement::default() });
-            let Ok(intact) = link.carry(&parcel, &self.wait(CARRY_TIMEOUT)) else { return };
+            let announce = || self.announce(Announcement { chunk, bytes, ..Announcement::default() });
+            let Ok(intact) = link.carry(&parcel, announce, &self.wait(CARRY_TIMEOUT)) else { return };
             drop(parcel);
-            let _ = self.line.outgoing.send(Announcement::default());
+            self.announce(Announcement::default());
             let Ok(receipt) = self.next(CARRY_TIMEOUT) else { return };
             let _ = done.send(receipt.error.map_or(Ok(()), Err));
             link = intact;
@@ -198,11 +212,13 @@ impl End<Announcement, Receipt> {
     fn receive_all(&mut self, deliver: impl Fn(Chunk, Parcel) -> Outcome) -> Result<(), Halt> {
         let malformed = || Halt::Device("the other rank's announcement makes no sense".into());
         let id = self.next(CONNECT_TIMEOUT)?.nccl_id[..].try_into().map_err(|_| malformed())?;
-        let mut link = self.connect(NcclId(id), false)?;
+        let link = Link::connect(self.pages.device(), NcclId(id), false, &self.wait(CONNECT_TIMEOUT))?;
+        self.next(CONNECT_TIMEOUT)?;
+        let mut link = link.carry(&self.parcel(GREETING_BYTES)?, || {}, &self.wait(CARRY_TIMEOUT))?;
         loop {
             let Announcement { chunk, bytes, .. } = self.next(Duration::MAX)?;
             let (chunk, parcel) = (Chunk::from_wire(chunk).map_err(|_| malformed())?, self.parcel(bytes as usize)?);
-            link = link.carry(&parcel, &self.wait(CARRY_TIMEOUT))?;
+            link = link.carry(&parcel, || {}, &self.wait(CARRY_TIMEOUT))?;
             // A send that is aborted can still complete its receive, with junk.
             self.next(CARRY_TIMEOUT)?;
             let _ = self.line.outgoing.send(Receipt { error: deliver(chunk, parcel).err() });

@@ -11,6 +11,7 @@ use bulkhead_ops::Halt;
 use bulkhead_platform::SharedMemory;
 
 use crate::pages::Pages;
+use crate::transfers::Fence;
 use crate::vitals::Vitals;
 
 /// Between two looks at the epoch, and two signs of progress.
@@ -18,6 +19,7 @@ const PAGES_AT_ONCE: usize = 64;
 
 pub struct Errand {
     pub epoch: Epoch,
+    pub after: Fence,
     pub to_host: bool,
     /// A page and its slot.
     pub pairs: Vec<(PageId, u32)>,
@@ -38,7 +40,8 @@ impl HostTier {
         let (mover, (errands, queue)) = (mover(memory, pages)?, mpsc::channel::<Errand>());
         let tier = Self { errands, vitals: Arc::clone(&vitals) };
         std::thread::Builder::new().name("host-tier".into()).spawn(move || {
-            for Errand { epoch, to_host, pairs, done } in queue {
+            for Errand { epoch, after, to_host, pairs, done } in queue {
+                after.wait();
                 done(pairs.chunks(PAGES_AT_ONCE).try_for_each(|pairs| {
                     vitals.check_epoch(epoch)?;
                     vitals.progress.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
@@ -59,7 +62,7 @@ impl HostTier {
     pub fn drain(&self) {
         let (done, is_over) = mpsc::channel();
         let done = Box::new(move |_| _ = done.send(()));
-        self.give(Errand { epoch: Epoch::default(), to_host: false, pairs: Vec::new(), done });
+        self.give(Errand { epoch: Epoch::default(), after: Fence::default(), to_host: false, pairs: Vec::new(), done });
         let _ = is_over.recv();
     }
 }

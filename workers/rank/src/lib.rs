@@ -4,13 +4,16 @@
 //! waits for the network, and the actor answers the watchdog however long a step takes.
 
 mod actor;
+mod card;
 mod collective;
 mod compute;
 mod courier;
 mod host_tier;
+mod link_retries;
 mod pages;
 mod peers;
-mod self_check;
+mod runner;
+mod transfers;
 mod vitals;
 
 use std::os::fd::RawFd;
@@ -20,11 +23,13 @@ pub use actor::run;
 use bulkhead_core::{Fingerprint, GroupId};
 pub use bulkhead_cpu::Path as Kernels;
 use bulkhead_models::{Place, Weights};
+pub use card::{CheckOutcome, Checks, TuningJob, TuningSupervisor, serve_tuning_request};
 pub use collective::segment_bytes;
+pub use runner::Runner;
 
 const _: () = assert!(bulkhead_core::PAGE_TOKENS as usize == bulkhead_ops::PAGE_TOKENS);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Config {
     pub group: GroupId,
     pub place: Place,
@@ -51,13 +56,13 @@ pub struct Config {
     pub give_up: fn(&str) -> !,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub enum Device {
     Cpu(Kernels),
     Cuda(Gpu),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct Gpu {
     pub ordinal: usize,
     /// In a step.
@@ -65,6 +70,10 @@ pub struct Gpu {
     /// No chunk of any hand-off is larger.
     pub parcel_bytes: usize,
     pub graphs: bool,
+    /// The folder for compiled kernels and for what tuning finds.
+    pub cache: PathBuf,
+    /// `None` takes the plain kernels.
+    pub tuning: Option<TuningSupervisor>,
     /// Otherwise its pages leave through host memory.
     pub hands_off_by_nccl: bool,
 }

@@ -9,6 +9,7 @@ use bulkhead_cuda::{DevicePages, Parcel};
 use bulkhead_ops::{CacheShape, Halt};
 use bytes::Bytes;
 
+#[derive(Clone)]
 pub enum Pages {
     Cpu(Arc<KvPages>),
     Cuda(Arc<DevicePages>),

@@ -38,7 +38,7 @@ impl Job<'_> {
         let end = self.piece.positions.end.div_ceil(PAGE_TOKENS).min(self.blocks.end * BLOCK_PAGES);
         match self.duty {
             Duty::Merge(_) => &[],
-            _ => &cache.prepared.batch.spans[self.piece.span].pages[self.blocks.start * BLOCK_PAGES..end],
+            _ => &cache.prepared.spans[self.piece.span].table.pages()[self.blocks.start * BLOCK_PAGES..end],
         }
     }
 }

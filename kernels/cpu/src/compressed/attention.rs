@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use bulkhead_ops::{Context, Precision, Rotary};
+use bulkhead_ops::{Context, Precision, Rotation};
 
 use super::product::{TILE, add_products, transpose};
 use super::rotary::Turn;
@@ -23,7 +23,7 @@ pub(super) fn attend(
     rows: Rows,
     queries: &Tensor,
     context: &Context<Cpu>,
-    rotary: &Rotary<Vec<f32>>,
+    rotary: &Rotation<Vec<f32>>,
     out: &mut Tensor,
 ) {
     out.set_rows(queries.rows());
@@ -57,7 +57,7 @@ struct Task<'a> {
     heads: Range<usize>,
     queries: &'a Tensor,
     context: &'a Context<'a, Cpu>,
-    rotary: &'a Rotary<Vec<f32>>,
+    rotary: &'a Rotation<Vec<f32>>,
     out: Split<'a>,
     scratch: &'a mut Scratch,
 }

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use bulkhead_ops::{Compressor, HeadNorm, Rotary};
+use bulkhead_ops::{Compressor, HeadNorm, Rotation};
 
 use super::rotary::{Heads, Turn};
 use super::rows::Rows;
@@ -17,7 +17,7 @@ pub(super) fn compress(
     rows: Rows,
     candidates: &Tensor,
     compressor: &Compressor<Vec<f32>>,
-    rotary: &Rotary<Vec<f32>>,
+    rotary: &Rotation<Vec<f32>>,
 ) {
     let (ratio, mut complete, mut under_way) = (compressor.entries.ratio, Vec::new(), Vec::new());
     for (index, span) in rows.batch.spans.iter().enumerate() {
@@ -40,7 +40,7 @@ struct Task<'a> {
     entry: usize,
     candidates: &'a Tensor,
     compressor: &'a Compressor<Vec<f32>>,
-    rotary: &'a Rotary<Vec<f32>>,
+    rotary: &'a Rotation<Vec<f32>>,
 }
 
 impl Kernel for Task<'_> {

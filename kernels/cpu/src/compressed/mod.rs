@@ -9,7 +9,7 @@ mod rows;
 
 use std::io;
 
-use bulkhead_ops::{Batch, CompressedAttention, Compressor, Context, Entries, HeadNorm, Rotary};
+use bulkhead_ops::{Batch, CompressedAttention, Compressor, Context, Entries, HeadNorm, Rotation};
 use indexer::Selection;
 use rows::{Located, Rows};
 
@@ -29,7 +29,7 @@ impl CompressedAttention for Cpu {
         Ok(Selection { most, entries: Vec::new() })
     }
 
-    fn locate(&self, batch: Batch) -> Located {
+    fn locate(&self, batch: &Batch) -> Located {
         Located::new(batch)
     }
 
@@ -37,7 +37,7 @@ impl CompressedAttention for Cpu {
         &self,
         x: &Tensor,
         (size, norm): (usize, HeadNorm<Vec<f32>>),
-        rotary: &Rotary<Vec<f32>>,
+        rotary: &Rotation<Vec<f32>>,
         batch: &Located,
         out: &mut Tensor,
     ) {
@@ -53,7 +53,7 @@ impl CompressedAttention for Cpu {
         &self,
         candidates: &Tensor,
         compressor: &Compressor<Vec<f32>>,
-        rotary: &Rotary<Vec<f32>>,
+        rotary: &Rotation<Vec<f32>>,
         batch: &Located,
     ) {
         compressor::compress(self.path, &self.pool, self.rows(batch), candidates, compressor, rotary);
@@ -77,7 +77,7 @@ impl CompressedAttention for Cpu {
         &self,
         queries: &Tensor,
         context: Context<Self>,
-        rotary: &Rotary<Vec<f32>>,
+        rotary: &Rotation<Vec<f32>>,
         batch: &Located,
         out: &mut Tensor,
     ) {

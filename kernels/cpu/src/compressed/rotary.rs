@@ -1,6 +1,6 @@
 //! Normalises heads, and turns the pairs at their ends.
 
-use bulkhead_ops::{HeadNorm, Rotary};
+use bulkhead_ops::{HeadNorm, Rotation};
 
 use crate::norm::inverse_rms;
 use crate::simd::{Kernel, LANES, Simd};
@@ -11,7 +11,7 @@ pub(super) struct Turn(Vec<(f32, f32)>);
 
 impl Turn {
     /// The angles are rounded as those of plain attention are.
-    pub fn new(Rotary { frequencies, magnitude }: &Rotary<Vec<f32>>, position: usize) -> Self {
+    pub fn new(Rotation { frequencies, magnitude }: &Rotation<Vec<f32>>, position: usize) -> Self {
         let angles = frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));
         Self(angles.map(|angle| (angle.cos() as f32 * magnitude, angle.sin() as f32 * magnitude)).collect())
     }

@@ -13,13 +13,13 @@ pub struct Located {
 }
 
 impl Located {
-    pub(super) fn new(Batch { spans }: Batch) -> Self {
+    pub(super) fn new(Batch { spans, .. }: &Batch) -> Self {
         let (mut first_rows, mut owners) = (Vec::new(), Vec::new());
         for (index, span) in spans.iter().enumerate() {
             first_rows.push(owners.len());
             owners.extend(span.positions.clone().map(|_| index));
         }
-        Self { spans, first_rows, owners }
+        Self { spans: spans.clone(), first_rows, owners }
     }
 
     pub(super) fn rows(&self) -> usize {
@@ -51,14 +51,15 @@ impl Rows<'_> {
     pub fn entry(self, span: usize, entries: Entries, index: usize) -> Stored {
         let Entries { offset_bytes, ratio, size, precision } = entries;
         let (per_page, bytes) = (self.pages.shape().page_tokens / ratio, size * precision.bytes());
-        let (page, start) = (self.batch.spans[span].pages[index / per_page], offset_bytes + index % per_page * bytes);
+        let (page, start) =
+            (self.batch.spans[span].table.pages()[index / per_page], offset_bytes + index % per_page * bytes);
         Stored { start: self.pages.bytes(page, 0, start..start + bytes), size, precision }
     }
 
     #[inline(always)]
     pub fn in_ring(self, span: usize, ring: Ring, row: usize) -> Stored {
         let (page, start) = ring.locate(row, self.pages.shape().head_bytes);
-        let start = self.pages.bytes(self.batch.spans[span].state[page], 0, start..start + ring.row_bytes());
+        let start = self.pages.bytes(self.batch.spans[span].table.state()[page], 0, start..start + ring.row_bytes());
         Stored { start, size: ring.size, precision: ring.precision }
     }
 }

@@ -2,7 +2,7 @@
 
 use bulkhead_ops::Halt;
 
-use super::{Device, Handle, call};
+use super::{Device, Handle, Pointer, call};
 use crate::Result;
 
 /// Freeing it waits for all work on the card, so it is not dropped while a collective may be stuck.
@@ -27,6 +27,15 @@ impl Memory {
             ))
         })?;
         Ok(Self { address, bytes, device })
+    }
+
+    /// With room for `count` of `T`.
+    pub fn array<T>(device: Device, count: usize, purpose: &str) -> Result<Self> {
+        Self::new(device, count * size_of::<T>(), purpose)
+    }
+
+    pub fn pointer<T>(&self) -> Pointer<T> {
+        Pointer::at(self.address)
     }
 }
 

@@ -3,31 +3,44 @@
 //! Device memory is outside Rust's memory model, so its addresses are plain numbers here. A wrong one is a CUDA
 //! error, which ends the rank.
 
+mod cublaslt;
 mod memory;
+mod module;
 mod nccl;
+mod nccl_lock;
 mod nvrtc;
+mod pointer;
 mod stream;
 
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
 use bulkhead_ops::Halt;
+pub use cublaslt::{Algorithm, CublasLt, Matmul, cublaslt_version};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 pub use memory::{Memory, Pinned, pin};
+pub use module::{Function, Launch, Module};
 pub use nccl::{Communicator, NcclId, nccl_version};
-pub use nvrtc::{compile, nvrtc_version};
+pub use nvrtc::{compile, nvrtc_for, nvrtc_version};
+pub use pointer::Pointer;
 use serde::{Deserialize, Serialize};
-pub use stream::{Event, Function, Graph, Launch, Module, Stream};
+pub use stream::{Event, Graph, Stream};
 
 use crate::Result;
 
 /// CUDA 12.0, which has every call that is used here.
-const OLDEST_DRIVER: i32 = 12_000;
+const OLDEST_DRIVER: (i32, i32) = (12, 0);
 /// Ampere, the first with bf16 tensor cores.
 const OLDEST_ARCHITECTURE: u32 = 80;
 
 /// Calls its argument until that is true, or gives up with an error.
 pub type Wait<'a> = &'a dyn Fn(&mut dyn FnMut() -> bool) -> Result<()>;
+
+/// For a wait that is sure to end.
+pub fn wait_for_ever(is_over: &mut dyn FnMut() -> bool) -> Result<()> {
+    while !is_over() {}
+    Ok(())
+}
 
 /// Calls a function of the driver.
 macro_rules! call {
@@ -73,22 +86,28 @@ pub fn poll(wait: Wait, mut is_ready: impl FnMut() -> Result<bool>) -> Result<()
     outcome.map(drop)
 }
 
-/// Loads the driver, or says what to install.
-pub fn card_count() -> Result<usize> {
-    // SAFETY: loading the driver runs only its own initialisers, and the pointers are valid for each call.
+/// The CUDA version that the driver is for. It loads the driver, or says what to install.
+pub fn driver_version() -> Result<(i32, i32)> {
+    let (mut version, advice) = (0, "install NVIDIA driver 525 or later");
+    // SAFETY: loading the driver runs only its own initialisers, and the pointer is valid for the call.
     unsafe {
         if !sys::is_culib_present() {
-            return Err(Halt::Device("no NVIDIA driver (libcuda.so.1) is installed".into()));
+            return Err(Halt::Device(format!("no NVIDIA driver (libcuda.so.1) is installed; {advice}")));
         }
-        let (mut version, mut count) = (0, 0);
         call!(cuDriverGetVersion(&raw mut version))?;
-        if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            let advice = "install NVIDIA driver 525 or later";
-            return Err(Halt::Device(format!(
-                "the NVIDIA driver is too old: it is for CUDA {major}.{minor}; {advice}"
-            )));
-        }
+    }
+    let (major, minor) = (version / 1000, version % 1000 / 10);
+    if (major, minor) < OLDEST_DRIVER {
+        return Err(Halt::Device(format!("the NVIDIA driver is too old: it is for CUDA {major}.{minor}; {advice}")));
+    }
+    Ok((major, minor))
+}
+
+pub fn card_count() -> Result<usize> {
+    let mut count = 0;
+    driver_version()?;
+    // SAFETY: the driver is loaded, and the pointer is valid for the call.
+    unsafe {
         match sys::cuInit(0) {
             CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
             result => check("cuInit", result)?,
@@ -108,6 +127,11 @@ pub struct Card {
     pub architecture: u32,
     pub multiprocessors: usize,
     pub free_bytes: u64,
+    /// The most that a block can have.
+    #[serde(default)]
+    pub shared_bytes: usize,
+    #[serde(default)]
+    pub l2_bytes: usize,
 }
 
 /// A card's context, which lasts as long as the process.
@@ -177,8 +201,16 @@ impl Device {
             let needed = format!("the kernels need sm_{OLDEST_ARCHITECTURE} (Ampere) or later");
             return Err(Halt::Device(format!("cuda:{ordinal} ({name}) is sm_{architecture}, and {needed}")));
         }
-        let multiprocessors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
-        Ok(Card { ordinal, name, bus_id, architecture, multiprocessors, free_bytes: self.free_bytes()? })
+        Ok(Card {
+            ordinal,
+            name,
+            bus_id,
+            architecture,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            free_bytes: self.free_bytes()?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
+        })
     }
 
     fn free_bytes(self) -> Result<u64> {

@@ -1,14 +1,14 @@
 //! A communicator that never blocks, so that a dead peer cannot hold a thread. cudarc's own safe one does block.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::ptr::null;
 
 use bulkhead_ops::Halt;
 use cudarc::nccl::sys::{self, ncclDataType_t::ncclUint8, ncclResult_t};
 
-use super::{Device, Handle, Stream, Wait, poll, text};
+use super::nccl_lock::NcclGuard;
+use super::{Device, Handle, Stream, Wait, driver_version, poll, text, wait_for_ever};
 use crate::Result;
 
 /// 2.18, by which non-blocking communicators and their configuration had settled.
@@ -20,7 +20,8 @@ const UNSET: i32 = i32::MIN;
 
 /// Loads NCCL, or says what to install.
 pub fn nccl_version() -> Result<String> {
-    let advice = "install libnccl2, or `pip install nvidia-nccl-cu13` in the active environment";
+    let cuda = driver_version()?.0.min(13);
+    let advice = format!("install libnccl2, or `pip install --upgrade nvidia-nccl-cu{cuda}` in the active environment");
     let mut version = 0;
     // SAFETY: loading it runs only its own initialisers, and the pointer is valid for the call.
     unsafe {
@@ -50,11 +51,14 @@ impl NcclId {
 }
 
 /// Dropping it aborts it, which ends its kernels whatever its peers do. Drop any graph that uses it first, since the
-/// abort waits for those. Give each its own thread: an abort also waits for every other one's kernels.
+/// abort waits for those.
+///
+/// It must be locked for each call, and for each launch of a graph that has a call, until that work is over.
 pub struct Communicator {
     handle: Handle<sys::ncclComm>,
     rank: usize,
-    one_thread_at_a_time: PhantomData<Cell<()>>,
+    device: Device,
+    guard: RefCell<Option<NcclGuard>>,
 }
 
 impl Communicator {
@@ -91,36 +95,61 @@ impl Communicator {
             maxP2pPeers: UNSET,
         };
         let id = sys::ncclUniqueId { internal: id.0.map(|byte| std::ffi::c_char::from_ne_bytes([byte])) };
+        let guard = NcclGuard::acquire(device, wait)?;
         let handle = Handle::create(|handle| {
             // SAFETY: the pointers are valid for the call, and the configuration is copied.
             let started =
                 unsafe { sys::ncclCommInitRankConfig(handle, ranks as i32, id, rank as i32, &raw mut config) };
             check("ncclCommInitRankConfig", started).map(drop)
         })?;
-        let communicator = Self { handle, rank, one_thread_at_a_time: PhantomData };
+        // Connecting takes seconds, on a thread of NCCL's own, and launches nothing.
+        drop(guard);
+        let communicator = Self { handle, rank, device, guard: RefCell::new(None) };
         poll(wait, || communicator.is_ready())?;
         Ok(communicator)
+    }
+
+    /// It does nothing if it has the lock already.
+    pub fn lock(&self, wait: Wait) -> Result<()> {
+        if self.guard.borrow().is_none() {
+            self.guard.replace(Some(NcclGuard::acquire(self.device, wait)?));
+        }
+        Ok(())
+    }
+
+    pub fn unlock(&self) {
+        self.guard.take();
+    }
+
+    /// Whether it holds a lock that another communicator is waiting for.
+    pub fn is_in_the_way(&self) -> bool {
+        self.guard.borrow().as_ref().is_some_and(NcclGuard::is_wanted)
+    }
+
+    fn locked(&self) -> sys::ncclComm_t {
+        assert!(self.guard.borrow().is_some(), "a communicator is locked before it is used");
+        self.handle.0
     }
 
     /// `buffer` has a slot of `bytes` for each rank, and this rank's is filled.
     pub fn all_gather(&self, buffer: u64, bytes: usize, stream: &Stream, wait: Wait) -> Result<()> {
         let (own, stream) = (pointer(buffer + (self.rank * bytes) as u64), stream.bound()?.cast());
         // SAFETY: the handles are alive, and the last call on this communicator is over.
-        let started = unsafe { sys::ncclAllGather(own, pointer(buffer), bytes, ncclUint8, self.handle.0, stream) };
+        let started = unsafe { sys::ncclAllGather(own, pointer(buffer), bytes, ncclUint8, self.locked(), stream) };
         self.await_launch("ncclAllGather", started, wait)
     }
 
     pub fn send(&self, from: u64, bytes: usize, peer: usize, stream: &Stream, wait: Wait) -> Result<()> {
         let stream = stream.bound()?.cast();
         // SAFETY: as for `all_gather`.
-        let started = unsafe { sys::ncclSend(pointer(from), bytes, ncclUint8, peer as i32, self.handle.0, stream) };
+        let started = unsafe { sys::ncclSend(pointer(from), bytes, ncclUint8, peer as i32, self.locked(), stream) };
         self.await_launch("ncclSend", started, wait)
     }
 
     pub fn receive(&self, to: u64, bytes: usize, peer: usize, stream: &Stream, wait: Wait) -> Result<()> {
         let stream = stream.bound()?.cast();
         // SAFETY: as for `all_gather`.
-        let started = unsafe { sys::ncclRecv(pointer(to), bytes, ncclUint8, peer as i32, self.handle.0, stream) };
+        let started = unsafe { sys::ncclRecv(pointer(to), bytes, ncclUint8, peer as i32, self.locked(), stream) };
         self.await_launch("ncclRecv", started, wait)
     }
 
@@ -134,7 +163,8 @@ impl Communicator {
         if check(function, started)? { Ok(()) } else { poll(wait, || self.is_ready()) }
     }
 
-    fn is_ready(&self) -> Result<bool> {
+    /// It is an error if the communicator has failed.
+    pub fn is_ready(&self) -> Result<bool> {
         let mut state = ncclResult_t::ncclSuccess;
         // SAFETY: the handle is alive, and the pointer is valid for the call.
         check("ncclCommGetAsyncError", unsafe { sys::ncclCommGetAsyncError(self.handle.0, &raw mut state) })?;
@@ -144,6 +174,8 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
+        // Whoever holds the lock gives it up within a timeout, or when the epoch ends.
+        let _ = self.lock(&wait_for_ever);
         // SAFETY: this is its one owner.
         let _ = unsafe { sys::ncclCommAbort(self.handle.0) };
     }

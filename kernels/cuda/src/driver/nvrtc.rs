@@ -6,8 +6,11 @@ use std::ptr::null;
 use bulkhead_ops::Halt;
 use cudarc::nvrtc::sys::{self, nvrtcResult};
 
-use super::{Handle, text};
+use super::{Handle, driver_version, text};
 use crate::Result;
+
+/// The first that is known to compile every kernel.
+const OLDEST_NVRTC: (i32, i32) = (12, 1);
 
 /// Loads NVRTC, or says what to install.
 pub fn nvrtc_version() -> Result<(i32, i32)> {
@@ -15,12 +18,44 @@ pub fn nvrtc_version() -> Result<(i32, i32)> {
     // SAFETY: loading it runs only its own initialisers, and the pointers are valid for the call.
     unsafe {
         if !sys::is_culib_present() {
-            let advice = "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` in the active environment";
-            return Err(Halt::Device(format!("NVRTC (libnvrtc.so.13 or .12) was not found; {advice}")));
+            return Err(Halt::Device(format!("NVRTC (libnvrtc.so) was not found; {}", advice())));
         }
         check(sys::nvrtcVersion(&raw mut major, &raw mut minor))?;
     }
     Ok((major, minor))
+}
+
+/// Its version, if it compiles what this driver can load, for cards of this architecture.
+pub fn nvrtc_for(architecture: u32) -> Result<(i32, i32)> {
+    let (version @ (major, minor), (driver_major, driver_minor)) = (nvrtc_version()?, driver_version()?);
+    let problem = if version < OLDEST_NVRTC {
+        "is too old".into()
+    } else if major > driver_major {
+        format!("is too new for the driver, which is for CUDA {driver_major}.{driver_minor}")
+    } else if !architectures()?.contains(&(architecture as i32)) {
+        format!("does not know sm_{architecture}")
+    } else {
+        return Ok(version);
+    };
+    Err(Halt::Device(format!("NVRTC {major}.{minor} {problem}; {}", advice())))
+}
+
+fn advice() -> String {
+    let (toolkit, wheel) = match driver_version() {
+        Ok((12, _)) => (12, "nvidia-cuda-nvrtc-cu12"),
+        _ => (13, "'nvidia-cuda-nvrtc<14'"),
+    };
+    format!("install the latest CUDA {toolkit} toolkit, or `pip install --upgrade {wheel}` in the active environment")
+}
+
+fn architectures() -> Result<Vec<i32>> {
+    let mut count = 0;
+    // SAFETY: the library is loaded, and the list has the length that it states.
+    unsafe {
+        check(sys::nvrtcGetNumSupportedArchs(&raw mut count))?;
+        let mut list = vec![0; count as usize];
+        check(sys::nvrtcGetSupportedArchs(list.as_mut_ptr())).map(|()| list)
+    }
 }
 
 /// The machine code, and what the compiler had to say.
@@ -53,9 +88,6 @@ pub fn compile(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
 fn check(result: nvrtcResult) -> Result<()> {
     match result {
         nvrtcResult::NVRTC_SUCCESS => Ok(()),
-        nvrtcResult::NVRTC_ERROR_INVALID_OPTION => {
-            Err(Halt::Device("it does not know this card; install a newer one".into()))
-        }
         // SAFETY: it returns a static string.
         error => Err(Halt::Device(unsafe { text(sys::nvrtcGetErrorString(error)) })),
     }

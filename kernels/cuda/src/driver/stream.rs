@@ -1,63 +1,9 @@
-//! Streams, and what runs on them: kernels, copies and graphs.
+//! Streams, and the copies, events and graphs that go on them.
 
-use std::ffi::{CString, c_void};
-use std::ptr::null_mut;
-
-use cudarc::driver::sys::{self, CUevent_flags, CUfunction_attribute, CUresult, CUstream_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream_flags, CUstreamCaptureMode};
 
 use super::{Device, Handle, call, check};
 use crate::Result;
-
-const MAX_ARGUMENTS: usize = 19;
-
-/// It stays loaded as long as the process lives.
-pub struct Module(Handle<sys::CUmod_st>);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Function {
-    handle: usize,
-    shared_bytes: u32,
-}
-
-impl Module {
-    pub fn load(device: Device, cubin: &[u8]) -> Result<Self> {
-        device.bind()?;
-        // SAFETY: the image is whole: it came from NVRTC, or passed the cache's checksum.
-        Handle::create(|module| unsafe { call!(cuModuleLoadData(module, cubin.as_ptr().cast())) }).map(Self)
-    }
-
-    pub fn function(&self, name: &str, shared_bytes: usize) -> Result<Function> {
-        let name = CString::new(name).expect("a kernel's name has no zero byte");
-        // SAFETY: the module is loaded, and the pointers are valid for the call.
-        let handle =
-            Handle::create(|function| unsafe { call!(cuModuleGetFunction(function, self.0.0, name.as_ptr())) })?;
-        if shared_bytes > 0 {
-            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            // SAFETY: the function was just found.
-            unsafe { call!(cuFuncSetAttribute(handle.0, limit, shared_bytes as i32)) }?;
-        }
-        Ok(Function { handle: handle.0.expose_provenance(), shared_bytes: shared_bytes as u32 })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Launch {
-    function: Function,
-    grid: [u32; 3],
-    threads: u32,
-    /// The driver reads as many low bytes of each as its parameter has.
-    arguments: [u64; MAX_ARGUMENTS],
-    count: usize,
-}
-
-impl Function {
-    pub fn launch(self, grid: [usize; 3], threads: usize, given: &[u64]) -> Launch {
-        let mut arguments = [0; MAX_ARGUMENTS];
-        arguments[..given.len()].copy_from_slice(given);
-        let grid = grid.map(|blocks| blocks as u32);
-        Launch { function: self, grid, threads: threads as u32, arguments, count: given.len() }
-    }
-}
 
 #[derive(Debug)]
 pub struct Stream {
@@ -83,22 +29,16 @@ impl Stream {
         self.device.bind().map(|()| self.handle.0)
     }
 
-    /// An empty grid is nothing to do.
-    pub fn launch(&self, launch: &Launch) -> Result<()> {
-        let Launch { function: Function { handle, shared_bytes }, grid: [x, y, z], threads, count, .. } = *launch;
-        if launch.grid.contains(&0) {
-            return Ok(());
-        }
-        let mut pointers = [null_mut::<c_void>(); MAX_ARGUMENTS + 1];
-        for (pointer, argument) in pointers.iter_mut().zip(&launch.arguments[..count]) {
-            *pointer = std::ptr::from_ref(argument).cast_mut().cast();
-        }
-        let (function, stream, list) =
-            (std::ptr::with_exposed_provenance_mut(handle), self.bound()?, &raw mut pointers);
-        // SAFETY: there is an argument for each parameter, none is wider than 8 bytes, and all are only read.
-        unsafe {
-            call!(cuLaunchKernel(function, x, y, z, threads, 1, 1, shared_bytes, stream, list.cast(), null_mut()))
-        }
+    /// Returns when they are there.
+    pub fn write<T: bytemuck::NoUninit>(&self, values: &[T], to: u64) -> Result<()> {
+        // SAFETY: the stream is finished before the values can change.
+        unsafe { self.upload(bytemuck::cast_slice(values), to) }.and_then(|()| self.finish())
+    }
+
+    pub fn read<T: bytemuck::Pod>(&self, from: u64, count: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); count];
+        // SAFETY: a copy to memory that is not pinned is over when it returns.
+        unsafe { self.download(from, bytemuck::cast_slice_mut(&mut values)) }.map(|()| values)
     }
 
     /// # Safety

@@ -100,6 +100,7 @@ fn card_workspace(plan: &Plan, gpus: &Gpus, own: &Group, blueprint: &Blueprint) 
     let peers = plan.config.groups.iter().filter(|other| gpus.hands_off_by_nccl(other) != gpus.hands_off_by_nccl(own));
     // A rank's heads overlap those of at most this many of another group's.
     let links: u32 = peers.map(|other| other.tp.div_ceil(own.tp) + 1).sum();
-    let logits = 4 * Cuda::DRAW_ROWS as u64 * u64::from(blueprint.vocabulary());
+    // The sampler has a list as large as the logits.
+    let logits = 2 * 4 * Cuda::DRAW_ROWS as u64 * u64::from(blueprint.vocabulary());
     GPU_RANK_CARD_BYTES + logits + LINK_BYTES * u64::from(links)
 }

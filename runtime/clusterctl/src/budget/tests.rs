@@ -43,10 +43,10 @@ fn plan(file: &str, on_cards: bool, available_bytes: u64) -> Result<(Plan, Strin
             &format!("{}\n", ordinal / 4),
         );
         let (name, bus_id) = ("a card".into(), format!("0000:{bus}:00.0"));
-        Card { ordinal, name, bus_id, architecture: 120, multiprocessors: 188, free_bytes: 96 * GB }
+        Card { ordinal, name, bus_id, architecture: 120, multiprocessors: 188, free_bytes: 96 * GB, ..Card::default() }
     };
     let cards = BUSES.into_iter().enumerate().map(card).map(Ok).collect();
-    let gpus = Gpus { cards, architecture: 120, nvrtc: (13, 0), nccl_problem: None };
+    let gpus = Gpus { cards, architecture: 120, nvrtc: (13, 0), ..Gpus::default() };
     let mut site = Site::imagine(gpus.clone(), Numa::read(root, &gpus.usable()), available_bytes);
     if !on_cards {
         site.hardware = Hardware::Cpu { kernels: "portable".into(), why: String::new() };

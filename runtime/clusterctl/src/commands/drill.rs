@@ -58,9 +58,28 @@ struct Probe {
     longest_gap: Duration,
 }
 
-pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
-    let cluster = Running::find(name).await?;
-    let (client, groups, target) = (cluster.client()?, &cluster.plan.groups, choose_target(&cluster, options).await?);
+/// What the probes saw.
+pub struct Outcome {
+    group: String,
+    quiet: Probe,
+    probes: Vec<Probe>,
+    pub recovery: Duration,
+}
+
+impl Outcome {
+    pub fn is_identical(&self) -> bool {
+        self.probes.iter().all(|probe| probe.tokens == self.quiet.tokens)
+    }
+}
+
+impl Options {
+    pub fn kill(group: &str, timeout: Duration) -> Self {
+        Self { group: Some(group.into()), rank: 0, fault: Fault::Kill, timeout, json: false }
+    }
+}
+
+pub async fn conduct(cluster: &Running, options: &Options) -> anyhow::Result<Outcome> {
+    let (client, groups, target) = (cluster.client()?, &cluster.plan.groups, choose_target(cluster, options).await?);
     let quiet = probe(&client).await.context("the probe failed before anything was broken")?;
 
     let is_over = Cell::new(false);
@@ -72,18 +91,22 @@ pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
         anyhow::Ok(probes)
     };
     let strike = async {
-        let recovery = strike(&cluster, target, options).await;
+        let recovery = strike(cluster, target, options).await;
         is_over.set(true);
         recovery
     };
     // One for each group, so that the least loaded is in the end the target.
     let (recovery, probes) = tokio::try_join!(strike, try_join_all(groups.iter().map(|_| keep_probing())))?;
-    let probes: Vec<_> = probes.into_iter().flatten().collect();
+    Ok(Outcome { group: target.config.name.clone(), quiet, probes: probes.into_iter().flatten().collect(), recovery })
+}
 
-    let identical = probes.iter().all(|probe| probe.tokens == quiet.tokens);
+pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
+    let outcome = conduct(&Running::find(name).await?, options).await?;
+    let identical = outcome.is_identical();
+    let Outcome { group: name, quiet, probes, recovery } = outcome;
     let longest = |of: fn(&Probe) -> Duration| probes.iter().map(of).max().unwrap_or_default().as_secs_f64();
     let (pause_s, first_token_s) = (longest(|probe| probe.longest_gap), longest(|probe| probe.first_token));
-    let (name, count, recovery_s) = (&target.config.name, probes.len(), recovery.as_secs_f64());
+    let (count, recovery_s) = (probes.len(), recovery.as_secs_f64());
     if options.json {
         say!(
             "{:#}",

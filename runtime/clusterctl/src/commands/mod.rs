@@ -15,6 +15,7 @@ pub mod requests;
 mod running;
 pub mod status;
 pub mod systemd;
+pub mod tune;
 pub mod up;
 pub mod verify;
 

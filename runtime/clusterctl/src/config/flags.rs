@@ -1,5 +1,7 @@
 //! SGLang's everyday flags. Each stands in for a key of the file, and one about a group applies to every group.
 
+use std::collections::BTreeMap;
+
 use anyhow::{anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use toml::de::DeValue;
@@ -71,6 +73,9 @@ pub struct Flags {
     /// Name the metrics as SGLang does (telemetry.metric_prefix). They are always on
     #[arg(long)]
     enable_metrics: bool,
+    /// The launcher's `NCCL_*` variables, which ssh would not pass on.
+    #[arg(skip)]
+    pub nccl_environment: BTreeMap<String, String>,
 }
 
 /// What to do in place of one of SGLang's other flags.
@@ -106,6 +111,15 @@ fn replace<T>(setting: &mut T, given: Option<T>) {
 }
 
 impl Flags {
+    pub fn with_nccl_environment(self) -> Self {
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        // A host's id is its own.
+        let nccl_environment =
+            variables.filter(|(name, _)| name.starts_with("NCCL_") && name != "NCCL_HOSTID").collect();
+        Self { nccl_environment, ..self }
+    }
+
     pub fn apply(self, mut config: Config) -> anyhow::Result<Config> {
         let Config { model, router, admission, supervision, telemetry, groups, flags, .. } = &mut config;
         *flags = self.clone();

@@ -81,6 +81,17 @@ pub struct Model {
     pub kernels: Option<String>,
     pub quantize: Option<Quantize>,
     pub speculation: Option<Speculation>,
+    #[serde(default)]
+    pub tuning: Tuning,
+}
+
+/// Of the kernels on a card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tuning {
+    #[default]
+    Auto,
+    Off,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,6 +200,9 @@ impl Model {
             speculation: section
                 .take("speculation", choice(&[("none", None), ("ngram", Some(Speculation::Ngram))]))?
                 .flatten(),
+            tuning: section
+                .take("tuning", choice(&[("auto", Tuning::Auto), ("off", Tuning::Off)]))?
+                .unwrap_or_default(),
         })
     }
 }

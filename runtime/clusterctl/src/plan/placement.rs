@@ -124,6 +124,20 @@ impl Plan {
                 .map(|it| format!("node {} has {} (release {})", it.node.name, it.site.hardware.kernels(), it.release));
             bail!("{a} and {b}, which do not give the same bits; on CPUs, set model.kernels to some that all can run");
         }
+        let stations = self.groups.iter().flat_map(|group| &group.ranks).map(|seat| self.station(seat.station));
+        let versions: Vec<_> =
+            stations.filter_map(|it| Some((&it.node.name, it.site.hardware.gpus()?.nccl.as_ref()?))).collect();
+        let uses_nccl = |group: &Deployment| {
+            let gpus = self.supervisor_of(group).site.hardware.gpus();
+            group.ranks.iter().any(|seat| seat.station != group.ranks[0].station)
+                || gpus.is_some_and(|gpus| gpus.hands_off_by_nccl(&group.config))
+        };
+        if let Some(other) =
+            versions.iter().find(|other| other.1 != versions[0].1).filter(|_| self.groups.iter().any(uses_nccl))
+        {
+            let [a, b] = [&versions[0], other].map(|(node, version)| format!("node {node} has NCCL {version}"));
+            bail!("{a} and {b}, and ranks that talk to each other need one version; install the same on every node");
+        }
         Ok(())
     }
 

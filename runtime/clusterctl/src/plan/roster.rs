@@ -85,6 +85,7 @@ impl Plan {
                 max_running: config.max_running_requests,
                 speculates: self.config.model.speculation.is_some(),
                 cost_shape: blueprint.cost_shape(),
+                vocabulary: blueprint.vocabulary(),
             },
             kv: kv::Config {
                 fingerprint: Fingerprint(supervisor.site.fingerprint),

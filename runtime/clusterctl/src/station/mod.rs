@@ -149,7 +149,7 @@ impl Post {
         } else {
             model::copy_language(&site.folder, &run_dir.0)?;
             if let Hardware::Cuda(gpus) = &mut site.hardware {
-                gpus.try_out(&config, node, &blueprint)?;
+                gpus.try_out(&config, node)?;
             }
         }
 

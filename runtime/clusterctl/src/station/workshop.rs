@@ -16,7 +16,6 @@ use crate::children::{Child, RankOrders, RouterOrders};
 use crate::config::Collectives;
 use crate::peers::Edition;
 use crate::plan::{Deployment, Plan};
-use crate::survey;
 
 pub(super) struct Workshop {
     post: Weak<Post>,
@@ -104,8 +103,8 @@ impl bulkhead_actors::Workshop for Workshop {
             host_tier: (host_bytes > 0).then(host_tier).transpose()?,
         }));
         let mut command = child.command(&format!("{}/{rank}", group.config.name), &post.run_dir, own.id)?;
-        if seat.card.is_some() {
-            survey::prepare_for_cuda(command.envs(nccl_host(plan, group, rank).map(|host| ("NCCL_HOSTID", host))))?;
+        if let Some(gpus) = own.site.hardware.gpus() {
+            gpus.environment.apply(command.envs(nccl_host(plan, group, rank).map(|host| ("NCCL_HOSTID", host))))?;
         }
         Ok((command, Box::new(kept)))
     }

@@ -48,10 +48,6 @@ impl Sequences {
         plan.work
     }
 
-    pub fn contains(&self, sequence: SequenceId) -> bool {
-        self.0.contains_key(&sequence)
-    }
-
     pub fn get(&self, sequence: SequenceId) -> &Sequence {
         self.0.get(&sequence).expect("a plan names only sequences that have begun")
     }

@@ -44,6 +44,7 @@ pub struct Config {
     /// Only for a model with no state.
     pub speculates: bool,
     pub cost_shape: CostShape,
+    pub vocabulary: u32,
 }
 
 #[derive(Debug)]

@@ -14,6 +14,7 @@ pub struct WarmUp {
     pages: Pages,
     layout: Layout,
     max_tokens: u32,
+    vocabulary: u32,
     shape: CostShape,
     known: Option<CostModel>,
     probe: Probe,
@@ -42,6 +43,7 @@ impl WarmUp {
             pages: ledger.no_pages(),
             layout,
             max_tokens: config.max_chunk_tokens.min(layout.longest(device_pages)),
+            vocabulary: config.vocabulary,
             shape: config.cost_shape,
             known,
             probe: Probe::First,
@@ -72,7 +74,9 @@ impl WarmUp {
         let length = if let Probe::Chunk { tokens, .. } = self.probe { tokens } else { 1 };
         assert!(self.pages.grow_to(self.layout.pages(length)), "no leg holds a page during a warm-up");
         let sequence = SequenceId(0);
-        let (tokens, sampling) = (vec![0; length as usize], Sampling { temperature: 0.0, ..Sampling::default() });
+        // Equal tokens would all go to the same experts, and a mixture would seem cheaper than it is.
+        let tokens = (0..length).map(|position| position.wrapping_mul(7919) % self.vocabulary).collect();
+        let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
         Plan {
             begin: vec![Begin {
                 sequence,

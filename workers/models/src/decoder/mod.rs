@@ -5,19 +5,20 @@ mod shape;
 use std::io;
 use std::ops::Range;
 
-use bulkhead_ops::{Aborted, Adjustment, Backend, Batch, Draw, Drawn, Halt, Heads, Output, Routing, Use};
+use bulkhead_ops::{Aborted, Adjustment, Backend, Heads, Model, Output, Rotation, Routing, Step, Use};
 use shape::layer_tensor;
 pub use shape::{Experts, Shape};
 
+use crate::Place;
 use crate::ends::Ends;
 use crate::network::{Dense, Mixture, Networks};
 use crate::shard::Shares;
 use crate::weights::Loader;
-use crate::{Model, Place};
 
 pub struct Decoder<B: Backend> {
     shape: Shape,
     heads: Heads,
+    rotation: Rotation<B::Vector>,
     shares: AllShares,
     ends: Ends<B>,
     layers: Vec<Layer<B>>,
@@ -98,6 +99,7 @@ impl<B: Backend> Decoder<B> {
                 attended: tensor(shape.query_heads * shape.head_size, Use::Operand)?,
                 attended_kept: tensor(shape.query_heads * shape.head_size, Use::Operand)?,
             },
+            rotation: loader.rotation(&shape.rotation)?,
             shape: shape.clone(),
             heads,
             shares,
@@ -106,27 +108,24 @@ impl<B: Backend> Decoder<B> {
 }
 
 impl<B: Backend> Model<B> for Decoder<B> {
-    fn forward(&mut self, backend: &B, tokens: &[u32], batch: Batch, wanted: &[usize]) -> Result<(), Aborted> {
+    fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let Self { shape, heads, shares, work, .. } = self;
-        let batch = backend.prepare(batch, &shape.rotation);
-        self.ends.embed(backend, tokens, &mut work.residual)?;
+        let batch = backend.prepare(step, &self.rotation);
+        self.ends.embed(backend, step, &mut work.residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
             backend.rms_norm(&work.residual, &layer.attention_norm, shape.epsilon, &mut work.normed);
             backend.linear(&work.normed, &layer.qkv, Output::Store(0), &mut work.qkv);
-            if let Some(adjustment) = &layer.adjustment {
-                backend.adjust_heads(&mut work.qkv, heads, adjustment);
-            }
-            backend.rotate_and_cache(&mut work.qkv, heads, index, &batch);
+            backend.rotate_and_cache(&mut work.qkv, heads, layer.adjustment.as_ref(), index, &batch);
 
             // Once the last layer's KV is written, only the rows that will give logits still matter.
             let is_last = index + 1 == shape.layers;
-            if is_last && wanted.is_empty() {
+            if is_last && !step.wants_logits() {
                 break;
             }
             backend.attend(&work.qkv, heads, index, &batch, &mut work.attended);
             let (residual, attended) = if is_last {
-                backend.select_rows(&work.residual, wanted, &mut work.residual_kept);
-                backend.select_rows(&work.attended, wanted, &mut work.attended_kept);
+                backend.select_wanted(&work.residual, step, &mut work.residual_kept);
+                backend.select_wanted(&work.attended, step, &mut work.attended_kept);
                 (&mut work.residual_kept, &mut work.attended_kept)
             } else {
                 (&mut work.residual, &mut work.attended)
@@ -150,13 +149,13 @@ impl<B: Backend> Model<B> for Decoder<B> {
             }
             backend.gather_columns(residual, &shares.hidden.all)?;
         }
-        if !wanted.is_empty() {
+        if step.wants_logits() {
             self.ends.keep(backend, &work.residual_kept);
         }
         Ok(())
     }
 
-    fn draw(&mut self, backend: &B, first: usize, draws: &[Draw]) -> Result<Vec<Drawn>, Halt> {
-        self.ends.draw(backend, first, draws)
+    fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
+        self.ends.logits(backend, rows)
     }
 }

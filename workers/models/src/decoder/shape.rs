@@ -157,10 +157,6 @@ impl Architecture for Shape {
         tensor == HEAD || tensor.ends_with("rotary_emb.inv_freq")
     }
 
-    fn query_heads(&self, place: Place) -> Range<usize> {
-        self.heads(place).query
-    }
-
     fn kv_heads(&self, place: Place) -> Range<usize> {
         self.heads(place).kv()
     }

@@ -4,14 +4,11 @@
 
 use std::io;
 
-use bulkhead_ops::{
-    Aborted, CompressedAttention, Compressor, Context, Entries, HeadNorm, Output, Ring, Rotary, Rotation, Use,
-};
+use bulkhead_ops::{Aborted, CompressedAttention, Compressor, Context, Entries, HeadNorm, Output, Ring, Rotation, Use};
 
 use super::cache::LayerCache;
 use super::shape::{Reach, Shape};
 use crate::Place;
-use crate::architecture::Architecture;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
@@ -78,7 +75,7 @@ impl<B: CompressedAttention> Weights<B> {
 /// What every layer's attention works in.
 pub struct Attention<B: CompressedAttention> {
     epsilon: f32,
-    rotaries: [Rotary<B::Vector>; 2],
+    rotaries: [Rotation<B::Vector>; 2],
     projected_shares: Shares,
     first_column: usize,
     low_rank: Staged<B>,
@@ -101,13 +98,12 @@ struct Staged<B: CompressedAttention> {
 }
 
 impl<B: CompressedAttention> Attention<B> {
-    pub fn new(backend: &B, shape: &Shape, place: Place) -> io::Result<Self> {
+    pub fn new(loader: &Loader<B>, shape: &Shape, place: Place) -> io::Result<Self> {
+        let backend = loader.backend;
         let (exact, operand) =
             (|size| backend.tensor(1, size, Use::Exact), |size| backend.tensor(1, size, Use::Operand));
         let staged = |size| io::Result::Ok(Staged { raw: exact(size)?, ready: operand(size)? });
-        let [near, far] = shape.rotations.clone().map(|Rotation { frequencies, magnitude }| {
-            backend.load_vector(frequencies).map(|frequencies| Rotary { frequencies, magnitude })
-        });
+        let [near, far] = shape.rotations.each_ref().map(|rotation| loader.rotation(rotation));
         let (own_heads, rank) = (shape.query_heads(place).len() * shape.head_size, shape.output_rank);
         Ok(Self {
             epsilon: shape.epsilon,

@@ -6,19 +6,20 @@ mod shape;
 mod tensors;
 
 use std::io;
+use std::ops::Range;
 
 use attention::Attention;
-use bulkhead_ops::{Aborted, Batch, Choice, Connection, Draw, Drawn, FullBackend, Halt, Output, Routing, Use};
+use bulkhead_ops::{Aborted, Choice, Connection, FullBackend, Model, Output, Routing, Step, Use};
 use cache::{LayerCache, Layout};
 pub use shape::Shape;
 use tensors::{expert_names, shared_expert_names};
 
+use crate::Place;
 use crate::architecture::CachePrecision;
 use crate::ends::Ends;
 use crate::network::{Dense, Mixture, Networks};
 use crate::shard::Shares;
 use crate::weights::Loader;
-use crate::{Model, Place};
 
 /// The later checkpoints, which have a `dspark` drafter, know one more level of reasoning effort.
 pub fn chat_template(config: &serde_json::Value) -> String {
@@ -55,7 +56,7 @@ struct Inlet<B: FullBackend> {
 
 enum ExpertChoice<B: FullBackend> {
     /// Each token's, one after another.
-    ByToken(Vec<u32>),
+    ByToken(B::Vector),
     Biased(B::Vector),
 }
 
@@ -92,7 +93,8 @@ impl<B: FullBackend> DeepSeekV4<B> {
                 to_experts: inlet("ffn")?,
                 router: loader.whole_matrix(&[&name("ffn.gate.weight")])?,
                 choice: if shape.layers[layer].routes_by_token {
-                    ExpertChoice::ByToken(loader.checkpoint.tensor(&name("ffn.gate.tid2eid")).read_indices()?)
+                    let experts = loader.checkpoint.tensor(&name("ffn.gate.tid2eid")).read_indices()?;
+                    ExpertChoice::ByToken(backend.load_vector(experts.into_iter().map(|it| it as f32).collect())?)
                 } else {
                     ExpertChoice::Biased(loader.whole_vector(&name("ffn.gate.bias"))?)
                 },
@@ -105,7 +107,7 @@ impl<B: FullBackend> DeepSeekV4<B> {
             ends: Ends::load(&shape.ends, loader, place)?,
             layers: layout.layers.iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
             last_connection: connection("hc_head")?,
-            attention: Attention::new(backend, shape, place)?,
+            attention: Attention::new(loader, shape, place)?,
             shared_expert: Dense::new(backend, shape.shared_expert, place)?,
             mixture: Mixture::new(backend, shape.experts, place)?,
             residual: Residual {
@@ -139,23 +141,19 @@ impl<B: FullBackend> Residual<B> {
 }
 
 impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
-    fn forward(&mut self, backend: &B, tokens: &[u32], batch: Batch, wanted: &[usize]) -> Result<(), Aborted> {
+    fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let Self { shape, ends, residual, .. } = self;
-        let (batch, chosen, first_column) = (backend.locate(batch), shape.experts.chosen, residual.hidden.own().start);
-        ends.embed(backend, tokens, &mut residual.single)?;
+        let batch = backend.locate(step);
+        let first_column = residual.hidden.own().start;
+        ends.embed(backend, step, &mut residual.single)?;
         backend.write_streams(&residual.single, None, &mut residual.streams);
         for (layer, kind) in self.layers.iter().zip(&shape.layers) {
             residual.through(backend, &layer.to_attention, |x, out| {
                 self.attention.run(backend, x, (&layer.attention, kind.reach), &batch, out)
             })?;
-            let given: Vec<u32>;
             let choice = match &layer.choice {
                 ExpertChoice::Biased(biases) => Choice::Biased(biases),
-                ExpertChoice::ByToken(all) => {
-                    given =
-                        tokens.iter().flat_map(|token| &all[*token as usize * chosen..][..chosen]).copied().collect();
-                    Choice::Given(&given)
-                }
+                ExpertChoice::ByToken(table) => Choice::ByToken { table, step },
             };
             residual.through(backend, &layer.to_experts, |x, out| {
                 self.shared_expert.run(backend, x, &layer.shared_expert, Output::Store(first_column), out)?;
@@ -163,8 +161,8 @@ impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
                 self.mixture.add(backend, x, (&layer.router, routing), &layer.experts, out)
             })?;
         }
-        if !wanted.is_empty() {
-            backend.select_rows(&residual.streams, wanted, &mut residual.streams_kept);
+        if step.wants_logits() {
+            backend.select_wanted(&residual.streams, step, &mut residual.streams_kept);
             backend.read_streams(
                 &residual.streams_kept,
                 &self.last_connection,
@@ -176,7 +174,7 @@ impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
         Ok(())
     }
 
-    fn draw(&mut self, backend: &B, first: usize, draws: &[Draw]) -> Result<Vec<Drawn>, Halt> {
-        self.ends.draw(backend, first, draws)
+    fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
+        self.ends.logits(backend, rows)
     }
 }

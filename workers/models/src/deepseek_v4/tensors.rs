@@ -23,6 +23,11 @@ fn network_names(stem: &str) -> Names {
 }
 
 impl Shape {
+    pub fn query_heads(&self, place: Place) -> Range<usize> {
+        let (groups, each) = (self.groups(place), self.heads / self.output_groups);
+        groups.start * each..groups.end * each
+    }
+
     /// A rank has whole groups of heads, so that it can project their results alone.
     pub fn groups(&self, place: Place) -> Range<usize> {
         place.share(self.output_groups)
@@ -118,11 +123,6 @@ impl Architecture for Shape {
     /// The layers that predict further tokens, and a copy of a tied head.
     fn ignores(&self, tensor: &str) -> bool {
         tensor.starts_with("mtp.") || tensor == "head.weight"
-    }
-
-    fn query_heads(&self, place: Place) -> Range<usize> {
-        let (groups, each) = (self.groups(place), self.heads / self.output_groups);
-        groups.start * each..groups.end * each
     }
 
     fn kv_heads(&self, _: Place) -> Range<usize> {

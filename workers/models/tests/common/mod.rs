@@ -2,7 +2,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
-use bulkhead_models::{Blueprint, Model, Place, Trial, Weights};
+use bulkhead_models::{Blueprint, Place, Trial, Weights};
+use bulkhead_ops::Model;
 
 pub fn folder(model: &str) -> PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference").join(model)

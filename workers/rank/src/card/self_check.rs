@@ -5,42 +5,42 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
-use bulkhead_cuda::{Cuda, DevicePages, Kernels, Settings};
+use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
 use bulkhead_models::{Blueprint, Place, Trial};
 use bulkhead_ops::Drawn;
 
 /// More than one split of attention.
 const TOKENS: usize = 290;
-/// Every smaller tile, and single tokens on both sides of a split's edge, often enough to make graphs of them.
-const CHUNKS: [usize; 14] = [1, 7, 30, 64, 150, 1, 1, 1, 1, 1, 1, 1, 1, 30];
+/// Short spans and long ones, with single tokens on both sides of a split's edge.
+const CHUNKS: [usize; 9] = [1, 7, 30, 216, 1, 1, 1, 3, 30];
 /// In log-probability. Rounding the activations to bf16 accounts for a fraction of each.
 const MAX_MEAN_ERROR: f32 = 0.02;
 const MAX_ERROR: f32 = 0.15;
 /// A near tie may rightly go either way.
 const MAX_OTHER_TOKENS: usize = TOKENS / 10;
 
-pub fn run(kernels: &Kernels, real: &Blueprint, graphs: bool) -> anyhow::Result<()> {
-    let (blueprint, place) = (real.miniature()?, Place::ALONE);
+/// It takes the plain variants, which tuning then holds the others to.
+pub fn run(kernels: &Kernels, real: &Blueprint) -> anyhow::Result<String> {
+    let (blueprint, place) = (Blueprint::random(&real.miniature_config())?, Place::ALONE);
     let tokens: Vec<_> = (0..TOKENS as u32).map(|position| position * 37 % blueprint.vocabulary()).collect();
     let trial = Trial { tokens: &tokens, cache: blueprint.cache_shape(place) };
-    let (shape, pages, query_heads) = (trial.cache, trial.pages(), blueprint.query_heads(place));
+    let (shape, pages) = (trial.cache, trial.pages());
 
-    let cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), 0)?;
-    let expected = trial.draws(&mut *blueprint.load(&cpu, place, Arc::default())?, &cpu, &[TOKENS])?;
+    let mut cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), 0)?;
+    let expected = trial.draws(&mut *blueprint.load(&cpu, place, Arc::default())?, &mut cpu, &[TOKENS])?;
 
-    let mut kernels = kernels.clone();
-    // So that even this model gets the largest tile.
-    kernels.card.multiprocessors = 1;
-    let settings = Settings { rank: 0, ranks: 1, query_heads, max_rows: TOKENS, graphs, progress: Arc::default() };
-    let cuda = Cuda::new(kernels.clone(), Arc::new(DevicePages::new(&kernels, shape, pages, 0)?), settings)?;
+    let settings = Settings::alone(blueprint.plain_heads(place), TOKENS, TOKENS);
+    let mut cuda =
+        Cuda::new(kernels, Arc::new(DevicePages::new(kernels, shape, pages, 0)?), settings, Choices::default())?;
     let mut model = blueprint.load(&cuda, place, Arc::default())?;
-    let in_chunks = trial.draws(&mut *model, &cuda, &CHUNKS)?;
-    compare(&in_chunks, &expected)?;
-    ensure!(in_chunks == trial.draws(&mut *model, &cuda, &[TOKENS])?, "their results depend on the batch");
-    Ok(())
+    let in_chunks = trial.draws(&mut *model, &mut cuda, &CHUNKS)?;
+    let mean = compare(&in_chunks, &expected)?;
+    ensure!(in_chunks == trial.draws(&mut *model, &mut cuda, &[TOKENS])?, "their results depend on the batch");
+    Ok(format!("log-probabilities are within {mean:.4} of the CPU's on average, and the same however they are batched"))
 }
 
-fn compare(got: &[Drawn], expected: &[Drawn]) -> anyhow::Result<()> {
+/// Returns the mean error.
+fn compare(got: &[Drawn], expected: &[Drawn]) -> anyhow::Result<f32> {
     let agreed: Vec<_> = got.iter().zip(expected).filter(|(got, expected)| got.token == expected.token).collect();
     let scores = |drawn: &Drawn| Vec::from_iter(drawn.logprob.into_iter().chain(drawn.top.iter().map(|top| top.1)));
     let pairs = agreed.iter().flat_map(|(got, expected)| scores(got).into_iter().zip(scores(expected)));
@@ -53,5 +53,5 @@ fn compare(got: &[Drawn], expected: &[Drawn]) -> anyhow::Result<()> {
         "they differ from the CPU's: {others} of {TOKENS} tokens are others, and log-probabilities are off by \
          {mean:.4} on average and {largest:.4} at most"
     );
-    Ok(())
+    Ok(mean)
 }

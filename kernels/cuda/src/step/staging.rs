@@ -1,14 +1,12 @@
-//! The small arrays that a step's kernels read: put together in pinned memory, and sent in one copy.
-//!
-//! Each takes a power of two of room, so that similar steps find theirs at the same addresses, and can share a graph.
+//! The small arrays that the host sends for a step: put together in pinned memory, and sent in one copy.
 
 use bytemuck::NoUninit;
 
 use crate::Result;
-use crate::driver::{Device, Memory, Pinned, Stream};
+use crate::driver::{Device, Memory, Pinned, Pointer, Stream};
+use crate::kernels::QUAD_BYTES;
 
 const BLOCK_BYTES: usize = 4 << 20;
-const SMALLEST_BYTES: usize = 256;
 
 pub struct Staging {
     device: Device,
@@ -27,23 +25,24 @@ impl Staging {
     }
 
     /// Where the kernels will find these.
-    pub fn put<T: NoUninit>(&mut self, values: &[T]) -> Result<u64> {
+    pub fn put<T: NoUninit, OnCard>(&mut self, values: &[T]) -> Result<Pointer<OnCard>> {
+        const { assert!(size_of::<T>() == size_of::<OnCard>()) };
         let bytes: &[u8] = bytemuck::cast_slice(values);
-        let room = bytes.len().next_power_of_two().max(SMALLEST_BYTES);
+        let room = bytes.len().next_multiple_of(QUAD_BYTES);
         let fits = |block: &Block| block.used + room <= block.host.len();
         if !self.blocks.iter().any(fits) {
-            self.blocks.push(Block::new(self.device, room.max(BLOCK_BYTES))?);
+            self.blocks.push(Block::new(self.device, room.next_power_of_two().max(BLOCK_BYTES))?);
         }
         let block = self.blocks.iter_mut().find(|block| fits(block)).expect("one was just added if none had room");
         block.host[block.used..][..bytes.len()].copy_from_slice(bytes);
         block.used += room;
-        Ok(block.card.address + (block.used - room) as u64)
+        Ok(Pointer::at(block.card.address + (block.used - room) as u64))
     }
 
     /// Sends all that was put, and starts afresh.
     ///
     /// # Safety
-    /// Nothing more may be put until the stream has done this.
+    /// Nothing more may be put until the stream has done this, and the kernels have read it.
     pub unsafe fn send(&mut self, stream: &Stream) -> Result<()> {
         for block in self.blocks.iter_mut().filter(|block| block.used > 0) {
             // SAFETY: only `put` writes these bytes.

@@ -1,0 +1,148 @@
+//! Completes a tensor of which each rank has a part. NCCL only moves bytes here: its reductions have no fixed order.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::weights::Matrix;
+use crate::Result;
+use crate::driver::{Device, Memory, Pointer, Stream};
+use crate::kernels::arguments::{CopyRows, Embed, Row, Rows, Share, SpreadShares, TakeEmbeddings};
+use crate::kernels::{File, QUAD_BYTES, Quad};
+use crate::recorder::{Item, Recorder};
+use crate::tensor::Tensor;
+
+/// A larger tensor goes through it some rows at a time.
+const BUFFER_BYTES: usize = 128 << 20;
+
+/// How the other ranks' parts get here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peers {
+    Nccl,
+    /// Each is a copy of this rank's, so that one rank of a group can be tuned alone.
+    Emulated,
+}
+
+pub struct Gatherer {
+    pub buffer: Memory,
+    rank: usize,
+    ranks: usize,
+    peers: Peers,
+    /// Each list of shares that has come up, on the card.
+    lists: RefCell<HashMap<Vec<Share>, Memory>>,
+    stream: Stream,
+}
+
+impl Gatherer {
+    pub fn new(device: Device, rank: usize, ranks: usize, peers: Peers) -> Result<Self> {
+        let buffer = Memory::new(device, if ranks > 1 { BUFFER_BYTES } else { 0 }, "collectives")?;
+        Ok(Self { buffer, rank, ranks, peers, lists: RefCell::default(), stream: Stream::new(device, false)? })
+    }
+
+    pub fn columns(&self, recorder: &Recorder, x: &Tensor, shares: &[Range<usize>]) {
+        if self.ranks == 1 {
+            return;
+        }
+        let quads = |columns| x.bytes_of(columns).div_ceil(QUAD_BYTES) as i32;
+        let listed: Vec<_> =
+            shares.iter().map(|share| Share { first: quads(share.start), count: quads(share.len()) }).collect();
+        let widest = listed.iter().map(|share| share.count).max().unwrap_or(0);
+        let (own, row_bytes, list) = (&shares[self.rank], widest as usize * QUAD_BYTES, self.list(recorder, listed));
+        for (rows, slot_bytes) in self.batches(x.rows, row_bytes) {
+            let slot = Rows::new(self.own_slot(slot_bytes), row_bytes);
+            let copy = x.rows_from(rows.start, own.start).copy_to(slot, x.bytes_of(own.len()));
+            recorder.copy(CopyRows { zero_quads: widest - copy.quads, ..copy }, rows.len());
+            self.exchange(recorder, slot_bytes);
+            let arguments = SpreadShares {
+                slots: self.buffer.pointer(),
+                slot_quads: (slot_bytes / QUAD_BYTES) as u64,
+                widest,
+                shares: list,
+                out: x.at(rows.start, 0),
+                out_stride: x.stride::<Quad>(),
+            };
+            recorder.launch(&File::Rows.unit(), [rows.len(), self.ranks, 1], arguments);
+        }
+    }
+
+    /// Each rank looks up the tokens that it has, and each row is then taken from the rank that had it.
+    pub fn embed(
+        &self,
+        recorder: &Recorder,
+        table: &Matrix,
+        shares: &[Range<usize>],
+        rows: Pointer<Row>,
+        out: &Tensor,
+    ) {
+        let listed: Vec<_> =
+            shares.iter().map(|share| Share { first: share.start as i32, count: share.len() as i32 }).collect();
+        let (unit, live_rows, pairs) = (File::Rows.unit(), out.live_rows, (table.inputs / 2) as i32);
+        let embed = Embed {
+            rows,
+            live_rows,
+            first_row: 0,
+            table: table.memory.pointer(),
+            pairs,
+            share: listed[self.rank],
+            out: out.start(),
+        };
+        if self.ranks == 1 {
+            return recorder.launch(&unit, [out.rows, 1, 1], embed);
+        }
+        let list = self.list(recorder, listed);
+        for (batch, slot_bytes) in self.batches(out.rows, out.row_bytes()) {
+            let (grid, first_row) = ([batch.len(), 1, 1], batch.start as i32);
+            recorder.launch(&unit, grid, Embed { first_row, out: Pointer::at(self.own_slot(slot_bytes)), ..embed });
+            self.exchange(recorder, slot_bytes);
+            let arguments = TakeEmbeddings {
+                rows,
+                live_rows,
+                first_row,
+                slots: self.buffer.pointer(),
+                slot_quads: (slot_bytes / QUAD_BYTES) as u64,
+                shares: list,
+                ranks: self.ranks as i32,
+                quads: out.stride::<Quad>(),
+                out: out.at(batch.start, 0),
+            };
+            recorder.launch(&unit, grid, arguments);
+        }
+    }
+
+    fn exchange(&self, recorder: &Recorder, bytes: usize) {
+        let (own, all) = (Rows::new(self.own_slot(bytes), 0), Rows::new(self.buffer.address, bytes));
+        match self.peers {
+            Peers::Nccl => recorder.push(Ok(Item::AllGather { buffer: self.buffer.address, bytes })),
+            Peers::Emulated => recorder.copy(own.copy_to(all, bytes), self.ranks),
+        }
+    }
+
+    fn own_slot(&self, slot_bytes: usize) -> u64 {
+        self.buffer.address + (self.rank * slot_bytes) as u64
+    }
+
+    /// Each with the size of a rank's slot. That has four significant bits, so there are few sizes to make graphs of.
+    fn batches(&self, rows: usize, row_bytes: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
+        let most_rows = BUFFER_BYTES / self.ranks.next_power_of_two() / row_bytes;
+        (0..rows).step_by(most_rows).map(move |first| {
+            let batch = first..rows.min(first + most_rows);
+            let bytes = batch.len() * row_bytes;
+            (batch, bytes.next_multiple_of((bytes.next_power_of_two() / 16).max(QUAD_BYTES)))
+        })
+    }
+
+    fn list(&self, recorder: &Recorder, shares: Vec<Share>) -> Pointer<Share> {
+        let mut lists = self.lists.borrow_mut();
+        if let Some(list) = lists.get(&shares) {
+            return list.pointer();
+        }
+        let list = Memory::array::<Share>(recorder.kernels.device, shares.len(), "collectives");
+        match list.and_then(|list| self.stream.write(&shares, list.address).map(|()| list)) {
+            Ok(list) => lists.entry(shares).or_insert(list).pointer(),
+            Err(halt) => {
+                recorder.push(Err(halt));
+                Pointer::NULL
+            }
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Turns each of a model's operations into launches.
+
+pub mod attention;
+pub mod compressed;
+pub mod experts;
+pub mod gather;
+pub mod linear;
+pub mod sample;
+pub mod streams;
+pub mod weights;

@@ -1,0 +1,53 @@
+//! Launches the kernels in streams.cu.
+
+use bulkhead_ops::Connection;
+
+use crate::driver::{Memory, Pointer};
+use crate::kernels::arguments::{ActivateGates, BLOCK_COLUMNS, ProjectStreams, ReadStreams, WriteStreams};
+use crate::kernels::{File, Unit};
+use crate::recorder::Recorder;
+use crate::tensor::Tensor;
+
+pub fn read(
+    recorder: &Recorder,
+    streams: &Tensor,
+    connection: &Connection<Memory>,
+    gates: &mut Tensor,
+    out: &mut Tensor,
+) {
+    let count = connection.biases.bytes / size_of::<f32>();
+    assert!(count < gates.width(), "a row of gates has room for the sum of squares");
+    gates.take_rows_of(streams);
+    out.take_rows_of(streams);
+    let (unit, &Tensor { rows, live_rows, .. }) = (unit(streams, out), streams);
+    let (stride, gates) = (gates.stride::<f32>(), gates.start());
+
+    let weights = connection.weights.pointer();
+    let project = ProjectStreams { streams: streams.start(), live_rows, weights, count: count as i32, gates, stride };
+    recorder.launch(&unit, [rows * (count + 1), 1, 1], project);
+    let activate = ActivateGates {
+        gates,
+        stride,
+        live_rows,
+        count: count as i32,
+        biases: connection.biases.pointer(),
+        scales: connection.scales.pointer(),
+        rounds: connection.sinkhorn_rounds as i32,
+        norm_epsilon: connection.norm_epsilon,
+        epsilon: connection.epsilon,
+    };
+    recorder.launch(&unit, [rows, 1, 1], activate);
+    let read = ReadStreams { streams: streams.start(), live_rows, gates, stride, out: out.start() };
+    recorder.launch(&unit, [rows, out.columns.div_ceil(BLOCK_COLUMNS), 1], read);
+}
+
+pub fn write(recorder: &Recorder, x: &Tensor, gates: Option<&Tensor>, streams: &mut Tensor) {
+    streams.take_rows_of(x);
+    let (gates, stride) = gates.map_or((Pointer::NULL, 0), |gates| (gates.start(), gates.stride::<f32>()));
+    let arguments = WriteStreams { x: x.start(), live_rows: x.live_rows, gates, stride, streams: streams.start() };
+    recorder.launch(&unit(streams, x), [x.rows, x.columns.div_ceil(BLOCK_COLUMNS), 1], arguments);
+}
+
+fn unit(streams: &Tensor, single: &Tensor) -> Unit {
+    File::Streams.with(&[("STREAMS", streams.columns / single.columns), ("WIDTH", single.columns)])
+}

@@ -1,0 +1,104 @@
+//! Moves weights from a checkpoint to the card. codes.cuh says how they lie there.
+
+use std::io;
+
+use bulkhead_ops::{COLUMN_UNIT, Encoding, ReadRows};
+
+use crate::Result;
+use crate::driver::{Device, Memory, Pinned, Stream};
+use crate::kernels::arguments::PackCodes;
+use crate::kernels::{File, Kernels};
+use crate::tensor::WIDTH_UNIT;
+use crate::variants::slab_bytes;
+
+const LOAD_BYTES: usize = 32 << 20;
+const LOAD_THREADS: usize = 8;
+
+pub struct Matrix {
+    pub(crate) memory: Memory,
+    pub(crate) outputs: usize,
+    pub(crate) inputs: usize,
+    /// Of a weight.
+    pub(crate) bits: usize,
+    /// Every scale is small enough for the tiles that fold a factor into it.
+    pub(crate) has_small_scales: bool,
+}
+
+impl Matrix {
+    pub(crate) fn new(device: Device, outputs: usize, inputs: usize, bits: usize) -> Result<Self> {
+        assert!(inputs.is_multiple_of(WIDTH_UNIT), "the launcher checked the model's sizes");
+        let bytes = outputs.div_ceil(COLUMN_UNIT) * inputs / WIDTH_UNIT * slab_bytes(bits);
+        Ok(Self { memory: Memory::new(device, bytes, "weights")?, outputs, inputs, bits, has_small_scales: true })
+    }
+}
+
+pub struct Loader {
+    host: Pinned,
+    card: Memory,
+    pub stream: Stream,
+}
+
+impl Loader {
+    pub fn new(device: Device) -> Result<Self> {
+        let (host, card) = (Pinned::new(device, LOAD_BYTES)?, Memory::new(device, LOAD_BYTES, "loading")?);
+        Ok(Self { host, card, stream: Stream::new(device, false)? })
+    }
+
+    pub fn array<T: bytemuck::NoUninit>(&self, device: Device, values: &[T]) -> Result<Memory> {
+        let memory = Memory::new(device, size_of_val(values), "weights")?;
+        self.stream.write(values, memory.address).map(|()| memory)
+    }
+
+    pub fn matrix(
+        &mut self,
+        kernels: &Kernels,
+        outputs: usize,
+        inputs: usize,
+        encoding: Encoding,
+        read: ReadRows,
+    ) -> io::Result<Matrix> {
+        assert_ne!(encoding, Encoding::Int8, "a plan never puts int8 weights on a card");
+        let (bits, words) = (encoding.slab_words(), encoding.row_words(inputs));
+        let (mut matrix, batch) = (Matrix::new(kernels.device, outputs, inputs, bits)?, LOAD_BYTES / (4 * words));
+        for first in (0..outputs).step_by(batch) {
+            let rows = batch.min(outputs - first);
+            let (given, per_thread) =
+                (bytemuck::cast_slice_mut(&mut self.host[..4 * rows * words]), rows.div_ceil(LOAD_THREADS));
+            matrix.has_small_scales &= std::thread::scope(|scope| {
+                let start_reading = |(start, part): (usize, &mut [u32])| {
+                    read(start..start + part.len() / words, part).map(|()| has_small_scales(encoding, part))
+                };
+                let parts = (first..).step_by(per_thread).zip(given.chunks_mut(per_thread * words));
+                let readers: Vec<_> = parts.map(|part| scope.spawn(move || start_reading(part))).collect();
+                let mut outcomes = readers.into_iter().map(|reader| reader.join().expect("a panic ends the process"));
+                outcomes.try_fold(true, |all, outcome| outcome.map(|own| all && own))
+            })?;
+            if encoding == Encoding::Bf16 {
+                self.stream.write(given, matrix.memory.pointer::<u32>().add(first * words).address())?;
+                continue;
+            }
+            self.stream.write(given, self.card.address)?;
+            let arguments = PackCodes {
+                rows: self.card.pointer(),
+                first_feature: first as i32,
+                slabs: (inputs / WIDTH_UNIT) as i32,
+                bits: bits as i32,
+                packed: matrix.memory.pointer(),
+            };
+            kernels.launch(&File::Pack.unit(), [rows, 1, 1], arguments)?.start(&self.stream, false)?;
+        }
+        self.stream.finish()?;
+        Ok(matrix)
+    }
+}
+
+/// Whether each stays finite in bf16 when it is multiplied by 2^120 for fp8, or by 2^126 for fp4.
+fn has_small_scales(encoding: Encoding, rows: &[u32]) -> bool {
+    let most = match encoding {
+        Encoding::Fp8 => 255.0,
+        Encoding::Fp4 => 2.0,
+        Encoding::Bf16 | Encoding::Int8 => return true,
+    };
+    let slab_words = encoding.slab_words();
+    rows.chunks_exact(slab_words + 1).all(|slab| f32::from_bits(slab[slab_words]).abs() <= most)
+}

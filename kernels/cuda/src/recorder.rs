@@ -1,0 +1,67 @@
+//! What a model's operations become on a card: a list of launches, to be run or captured later.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use bulkhead_ops::Halt;
+
+use crate::Result;
+use crate::driver::{Algorithm, Launch, Matmul};
+use crate::kernels::arguments::CopyRows;
+use crate::kernels::{Arguments, Kernels, Unit};
+use crate::variants::{Case, Choices, Variant};
+
+#[derive(Clone, Copy)]
+pub enum Item {
+    Kernel(Launch),
+    CublasLt(Matmul, Algorithm),
+    /// The buffer has a slot of `bytes` for each rank, and this rank's is filled.
+    AllGather {
+        buffer: u64,
+        bytes: usize,
+    },
+}
+
+pub struct Recorder {
+    pub kernels: Kernels,
+    pub choices: Choices,
+    items: RefCell<Vec<Item>>,
+    /// Recording an operation cannot fail, so what goes wrong meanwhile waits here.
+    failure: RefCell<Option<Halt>>,
+    /// If there is a set, every case that comes up is added to it.
+    pub cases: RefCell<Option<BTreeSet<Case>>>,
+}
+
+impl Recorder {
+    pub fn new(kernels: Kernels, choices: Choices) -> Self {
+        Self { kernels, choices, items: RefCell::default(), failure: RefCell::default(), cases: RefCell::default() }
+    }
+
+    pub fn push(&self, item: Result<Item>) {
+        match item {
+            Ok(Item::Kernel(launch)) if launch.is_empty() => {}
+            Ok(item) => self.items.borrow_mut().push(item),
+            Err(halt) => _ = self.failure.borrow_mut().get_or_insert(halt),
+        }
+    }
+
+    pub fn launch<A: Arguments>(&self, unit: &Unit, grid: [usize; 3], arguments: A) {
+        self.push(self.kernels.launch(unit, grid, arguments).map(Item::Kernel));
+    }
+
+    pub fn copy(&self, copy: CopyRows, rows: usize) {
+        self.push(copy.launch(&self.kernels, rows).map(Item::Kernel));
+    }
+
+    /// The fastest first. It is empty for a case that has not been tuned.
+    pub fn variants(&self, case: Case) -> &[Variant] {
+        self.cases.borrow_mut().as_mut().map(|cases| cases.insert(case));
+        self.choices.ranked.get(&case).map_or(&[], Vec::as_slice)
+    }
+
+    /// All that was recorded since the last call.
+    pub fn take(&self) -> Result<Vec<Item>> {
+        let items = self.items.take();
+        self.failure.take().map_or(Ok(items), Err)
+    }
+}

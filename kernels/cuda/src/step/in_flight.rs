@@ -1,0 +1,32 @@
+//! The host's side of the steps that are under way. There are at most two, and only the older has been sampled.
+
+use super::staging::Staging;
+use crate::Result;
+use crate::driver::{Device, Pinned};
+use crate::kernels::arguments::{RESULT_PLACES, Scored};
+
+pub struct InFlight {
+    /// Steps that have been queued and not collected.
+    pub steps: usize,
+    /// The newer step's, and the older one's.
+    pub batches: [Staging; 2],
+    pub draws: Staging,
+    /// The newer step's.
+    pub is_dependent: bool,
+    /// For each draw of the sampled step: see [`crate::ops::sample::reported`].
+    pub reported: Vec<Option<usize>>,
+    pub results: Pinned,
+}
+
+impl InFlight {
+    pub fn new(device: Device, max_rows: usize) -> Result<Self> {
+        Ok(Self {
+            steps: 0,
+            batches: [Staging::new(device)?, Staging::new(device)?],
+            draws: Staging::new(device)?,
+            is_dependent: false,
+            reported: Vec::new(),
+            results: Pinned::new(device, max_rows * size_of::<[Scored; RESULT_PLACES]>())?,
+        })
+    }
+}

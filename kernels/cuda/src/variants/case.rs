@@ -1,0 +1,120 @@
+//! What a variant is chosen for: one operation, at one class of sizes.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The rows of the largest step that is padded to a bucket, and so can be a graph.
+pub const MAX_BUCKET_ROWS: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Case {
+    Product(Product),
+    Attention(AttentionCase),
+    /// `model` tells one model's share from another.
+    Step {
+        model: u64,
+        size: StepSize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Product {
+    /// Of a weight.
+    pub bits: usize,
+    /// Of one part or expert.
+    pub outputs: usize,
+    pub inputs: usize,
+    pub parts: usize,
+    pub epilogue: Epilogue,
+    pub experts: Option<Experts>,
+    /// The most tokens in its class: see [`size_class`].
+    pub rows: usize,
+}
+
+/// `Output` in linear.cu.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Epilogue {
+    Store,
+    Add,
+    SwiGlu,
+    Round,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Experts {
+    pub count: usize,
+    /// For each token.
+    pub chosen: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct AttentionCase {
+    pub head_size: usize,
+    pub queries: usize,
+    pub kv_heads: usize,
+    pub load: AttentionLoad,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum AttentionLoad {
+    FewStreams,
+    ManyStreams,
+    Prompts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum StepSize {
+    Small,
+    Medium,
+    /// Beyond the buckets.
+    Large,
+}
+
+/// Powers of two, and `max_rows` itself.
+pub fn size_class(rows: usize, max_rows: usize) -> usize {
+    rows.next_power_of_two().max(8).min(max_rows)
+}
+
+impl StepSize {
+    pub const ALL: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
+    pub const MAX_SMALL_ROWS: usize = 16;
+
+    pub fn of(rows: usize) -> Self {
+        match rows {
+            _ if rows <= Self::MAX_SMALL_ROWS => Self::Small,
+            ..=MAX_BUCKET_ROWS => Self::Medium,
+            _ => Self::Large,
+        }
+    }
+}
+
+impl Experts {
+    /// Each expert's rows are listed in runs of at most this: about twice its mean share.
+    pub fn tile_rows(self, tokens: usize) -> usize {
+        (2 * tokens * self.chosen / self.count).next_power_of_two().clamp(8, 256)
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Product(Product { bits, outputs, inputs, parts, epilogue, experts, rows }) => {
+                let encoding = if bits == 16 { "bf" } else { "fp" };
+                let parts = if parts > 1 { format!("{parts}x") } else { String::new() };
+                let experts = experts.map(|it| format!(", {} of {} experts", it.chosen, it.count)).unwrap_or_default();
+                let epilogue = format!("{epilogue:?}").to_lowercase();
+                write!(out, "{encoding}{bits} {parts}{outputs}x{inputs} {epilogue}{experts}, {rows} rows")
+            }
+            Self::Attention(AttentionCase { head_size, queries, kv_heads, load }) => {
+                let load = match load {
+                    AttentionLoad::FewStreams => "one stream",
+                    AttentionLoad::ManyStreams => "many streams",
+                    AttentionLoad::Prompts => "a prompt",
+                };
+                write!(out, "attention, {queries}:{kv_heads} heads of {head_size}, {load}")
+            }
+            Self::Step { size, .. } => write!(out, "{} steps", format!("{size:?}").to_lowercase()),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! How a device runs a model, a step at a time.
+
+use std::ops::Range;
+
+use crate::{Aborted, Backend, Batch, Collective, Draw, Drawn, Halt};
+
+/// All that a model may know of a step. The rest reaches only the operations, so a device can record a forward pass
+/// once and replay it for other tokens.
+pub trait Step {
+    fn wants_logits(&self) -> bool;
+}
+
+impl Step for Batch {
+    fn wants_logits(&self) -> bool {
+        !self.wanted.is_empty()
+    }
+}
+
+/// One rank's share of a model, on a back end.
+pub trait Model<B: Backend> {
+    /// Computes a step and writes its KV. Only the wanted rows are carried to the end.
+    fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted>;
+
+    /// For some of the last forward pass's wanted rows, and at most [`Backend::DRAW_ROWS`].
+    fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted>;
+}
+
+/// Each step takes `forward`, `sample` and `collect`, in that order. The next step's `forward` may come before this
+/// one's `collect`, so a device that works in the background is never without work.
+pub trait Executor: Backend + Sized {
+    /// Begins an epoch with a new communicator, and drops any step that is under way. A rank that is not alone in its
+    /// group must do so before its first step.
+    fn join(&mut self, model: &mut dyn Model<Self>, collective: Box<dyn Collective>) -> Result<(), Halt>;
+
+    /// The largest step that `forward` queues at once while an earlier one is under way, if it queues any.
+    fn most_queued_rows(&self) -> Option<usize>;
+
+    fn forward(&mut self, model: &mut dyn Model<Self>, batch: Batch) -> Result<(), Halt>;
+
+    /// There is a draw for each wanted row.
+    fn sample(&mut self, model: &mut dyn Model<Self>, draws: &[Draw]) -> Result<(), Halt>;
+
+    /// Waits until the step's tokens are picked and its pages written. It is `None` if `is_interrupted` comes true
+    /// first, and can then be called again.
+    fn collect(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Drawn>>, Halt>;
+
+    /// One whole step, with nothing beside it.
+    fn run(&mut self, model: &mut dyn Model<Self>, batch: Batch, draws: &[Draw]) -> Result<Vec<Drawn>, Halt> {
+        self.forward(model, batch)?;
+        self.sample(model, draws)?;
+        Ok(self.collect(&mut || false)?.expect("nothing interrupts it"))
+    }
+}
+
+/// Reaches into tensors, to hold one back end's operations to another's. It is slow.
+pub trait Inspect: Backend {
+    /// Gives `out` these rows, before any operation of the step runs.
+    fn fill(&self, values: &[f32], out: &mut Self::Tensor) -> Result<(), Halt>;
+
+    /// The first rows, once their step has been collected.
+    fn values(&self, tensor: &Self::Tensor, rows: usize) -> Result<Vec<f32>, Halt>;
+}

@@ -1,0 +1,92 @@
+//! `clusterctl tune`: tunes the kernels for the cards at hand, checks them, and reports what they reach.
+
+mod report;
+mod serving_checks;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use bulkhead_models::{Blueprint, Place, Weights};
+use bulkhead_rank::{TuningJob, TuningSupervisor};
+use report::{CardReport, Report};
+use serde_json::json;
+
+use super::say;
+use crate::config::Config;
+use crate::cuda_environment::cache_folder;
+use crate::hardware::Gpus;
+use crate::model::{self, Source};
+use crate::{hub, survey};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The node of the file that this machine is [default: the first]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// Print JSON, with every variant's time
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
+    let node = options.node.as_ref().unwrap_or(&config.nodes[0].name);
+    ensure!(config.nodes.iter().any(|known| known.name == *node), "the file has no node {node:?}");
+    let scratch = tempfile::tempdir()?;
+    let (name, folder, weights) = choose_model(config, scratch.path())?;
+    let blueprint = Blueprint::open(&folder, weights)?;
+    let gpus = Gpus::find(config, node, &blueprint).context("there is no card to tune for")?;
+
+    // Cards of one kind share their results, so the first of each kind takes every rank's job.
+    let (groups, cache, mut jobs) = (config.groups_on(node), cache_folder()?, BTreeMap::<_, Vec<TuningJob>>::new());
+    for ((group, rank), ordinal) in gpus.place(&groups, node, Vec::new())? {
+        let group = groups.iter().find(|known| known.name == group).expect("it was placed");
+        blueprint.check_ranks(group.tp as usize)?;
+        let (place, own) =
+            (Place { rank, ranks: group.tp as usize }, jobs.entry(&gpus.card(ordinal)?.name).or_default());
+        let (ordinal, sizes) =
+            (own.first().map_or(ordinal, |first| first.ordinal), (group.max_step_tokens(), group.cuda_graphs));
+        own.push(TuningJob::new(ordinal, &cache, (&folder, weights), &blueprint, place, sizes));
+    }
+    ensure!(!jobs.is_empty(), "node {node} has no rank, so there is nothing to tune for");
+
+    let environment = gpus.environment.clone();
+    let command = Arc::new(move || environment.child_command("tuner"));
+    let supervisor = TuningSupervisor { command, watchdog: config.supervision.watchdog };
+    let tune_card = |jobs: &Vec<TuningJob>| {
+        let (card, started) = (gpus.card(jobs[0].ordinal)?.clone(), Instant::now());
+        eprintln!("Tuning for {name} on cuda:{} ({}).", card.ordinal, card.name);
+        let identity = survey::tuning_identity(&gpus.environment, card.ordinal)?;
+        let (tuning, tuning_s) = (supervisor.retune(jobs, identity.clone())?, started.elapsed().as_secs_f64());
+        eprintln!("Checking each operation against the CPU's.");
+        anyhow::Ok(CardReport { card, identity, tuning, tuning_s, checks: supervisor.check(&jobs[0])? })
+    };
+    let cards = jobs.values().map(tune_card).collect::<anyhow::Result<Vec<_>>>()?;
+    eprintln!("Serving a small model, with a hand-off and a killed rank.");
+    let serving = serving_checks::run(config, &gpus, cards[0].card.architecture, &blueprint, scratch.path())?;
+
+    let report = Report { model: name, nccl: gpus.nccl.clone(), cards, serving };
+    say!("{}", if options.json { format!("{:#}", report.to_json()) } else { report.to_text() })?;
+    let failed: Vec<_> = report.outcomes().filter(|outcome| !outcome.passed).map(|outcome| &*outcome.name).collect();
+    ensure!(failed.is_empty(), "these checks failed: {}", failed.join("; "));
+    Ok(())
+}
+
+/// The file's model if it is on this machine, and otherwise a well-known shape with random weights.
+fn choose_model(config: &Config, scratch: &Path) -> anyhow::Result<(String, PathBuf, Weights)> {
+    let folder = match model::source(&config.model)? {
+        Source::Folder(folder) => Some(folder),
+        Source::Hub(id) => hub::cached(id),
+    };
+    if let Some(folder) = folder {
+        return Ok((config.model.path.clone(), std::path::absolute(folder)?, config.model.weights));
+    }
+    let llama_8b = json!({
+        "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 131_072,
+    });
+    std::fs::write(scratch.join("config.json"), llama_8b.to_string())?;
+    Ok((format!("Llama-8B's shape ({} has not been downloaded)", config.model.path), scratch.into(), Weights::Random))
+}

@@ -1,0 +1,153 @@
+"""Tuning on the host twin. Its clock counts work, so the choices are the same on any machine."""
+
+import json
+import re
+
+import pytest
+
+import twin
+from gpu_checks import CARD, REQUESTS, UNTUNED, at_once
+from harness import TINY
+from probes import REFERENCES, probe
+
+SMALL = {**CARD, "max_chunk_tokens": 56}
+# Each: what marks the source of one variant (`~` ends a line), some of that source, and what takes its place.
+BUGS = {
+    "mma 32x8x256, 4 stages gave other bits": (
+        "DEPTH = 8;",
+        "float2 value = warp.pair(own, slot);",
+        "float2 value = warp.pair(own, slot); if (fabsf(value.x) < 1e-30f) value.x = 0.0f;",
+    ),
+    "mma 32x8x128, 5 stages gave other bits": (
+        "STAGES = 5;",
+        "if (row_of(slot) >= end) continue;",
+        "if (row_of(slot) >= (end + 7) / 8 * 8) continue;",
+    ),
+    "wgmma 64x64x64, 7 stages failed": ("STAGES = 7;", "int own_row =", "__builtin_trap(); int own_row ="),
+    "wgmma 128 rows, 8 warps, 3 stages hung": (
+        "GROUPS = 8;~constexpr int PARTS = 1;~constexpr int STAGES = 3;",
+        "Work work(a, index);",
+        "Work work(a, index); for (;;) __syncthreads();",
+    ),
+}
+
+
+def plant(folder, *bugs):
+    """Returns the settings for a cache of their own."""
+    for number, lines in enumerate(bugs):
+        (folder / f"plant-{number}").write_text("\n".join(lines) + "\n")
+    return {"env": {"XDG_CACHE_HOME": str(folder)}, "groups": [SMALL]}
+
+
+def dropped(cluster):
+    return re.findall("dropped a variant on cuda:0: (.*), for ", cluster.log())
+
+
+@pytest.mark.parametrize(("architecture", "tiles"), [(80, 8), (90, 12), (120, 7)])
+def test_every_variant_of_an_architecture_gives_the_plain_bits(on_twin, built, plain, architecture, tiles):
+    group = {**CARD, "max_chunk_tokens": 248}
+    cluster = on_twin(groups=[group], cards=str(architecture)).start()
+    assert at_once(cluster) == plain
+    files = [json.loads(path.read_text()) for path in built.glob("cache/bulkhead/tuning/*.json")]
+    (tuning,) = [
+        it["tuning"] for it in files if re.search(f", 6 multi.* None, cuda sm_{architecture} nvrtc 13", it["identity"])
+    ]
+    tried = {json.dumps(timing["trial"]["variant"]) for timing in tuning["timings"]}
+    assert sum("Tile" in variant for variant in tried) == tiles and not tuning["dropped"]
+    assert any('"dependent": true' in variant for variant in tried) == (architecture >= 90)
+
+
+def test_fp8_and_fp4_give_the_plain_bits_without_wgmma_too(on_twin):
+    folder, group = REFERENCES / "deepseek_v4", {**CARD, "max_chunk_tokens": 56}
+    clusters = [on_twin(folder, [group], cards="120", model=model).start() for model in (UNTUNED, {})]
+    assert clusters[0].answer(probe(40, 3)) == clusters[1].answer(probe(40, 3)) and not dropped(clusters[1])
+
+
+def test_variants_that_differ_fault_or_hang_are_dropped_for_good_and_serving_goes_on(on_twin, plain, tmp_path):
+    """The first differs only for tiny values, and the second only for rows that do not fill its tile."""
+    settings = plant(tmp_path, *BUGS.values()) | {"supervision": {"watchdog": "15s"}}
+    cluster = on_twin(**settings, faults=["dependent-launches-race"]).start()
+    found = [re.sub(r" \(.*", "", variant) for variant in dropped(cluster)]
+    assert sorted(found[:-1]) == sorted(BUGS) and re.match("dependent launches.* gave other bits", found[-1])
+    assert at_once(cluster) == plain and cluster.settle()[0]["restarts"] == 0
+    again = on_twin(**settings).start()
+    assert at_once(again) == plain and "tuned the kernels" in cluster.log() and "tuned the kernels" not in again.log()
+
+
+def test_the_twin_catches_a_kernel_that_reads_before_it_waits(on_twin, plain, tmp_path):
+    wait, load = "if (!begin_row(a.live_rows, blockIdx.x)) return;", "load(values, a.x + (u64)blockIdx.x * QUADS);"
+    cluster = on_twin(**plant(tmp_path, ("KERNEL(rms_norm", f"{wait}~    {load}", load + wait))).start()
+    assert "twin: rms_norm reads an earlier kernel's output before it waits" in cluster.log()
+    assert [variant.partition(" (")[0] for variant in dropped(cluster)] == ["dependent launches failed"]
+    (tmp_path / "saw-misuse").unlink()
+    assert cluster.answer(REQUESTS[1]) == plain[1]
+
+
+def test_with_tuning_off_no_other_variant_is_even_compiled(on_twin, plain, tmp_path):
+    bug = ("FOLDS_SCALES = 1;", "no such line, so the twin refuses to compile it", "")
+    cluster = on_twin(**plant(tmp_path, bug), model=UNTUNED).start()
+    assert cluster.answer(REQUESTS[1]) == plain[1] and not (tmp_path / "bulkhead/tuning").exists()
+
+
+def test_a_torn_cache_is_tuned_again_and_one_that_cannot_be_written_is_done_without(on_twin, plain, tmp_path):
+    group = {**CARD, "max_chunk_tokens": 16}
+    on_twin(groups=[group], env={"XDG_CACHE_HOME": str(tmp_path)}).start()
+    (file,) = tmp_path.glob("bulkhead/tuning/*.json")
+    file.write_text(file.read_text()[:500])
+    for cache in (tmp_path, file):
+        cluster = on_twin(groups=[group], env={"XDG_CACHE_HOME": str(cache)}).start()
+        assert cluster.answer(REQUESTS[1]) == plain[1] and "tuned the kernels" in cluster.log()
+
+
+def test_cublaslt_is_used_where_it_gives_the_plain_bits(on_twin, built, plain, tmp_path):
+    env = twin.environment(built, tmp_path, libraries=twin.LIBRARIES)
+    cluster = on_twin(groups=[SMALL], env=env).start()
+    assert [re.sub(r" \w{4} ", " ", variant, count=1) for variant in dropped(cluster)] == ["cuBLASLt gave other bits"]
+    (tmp_path / "trace").touch()
+    assert at_once(cluster) == plain and cluster.answer(REQUESTS[2]) == plain[2]
+    steps = (tmp_path / f"trace-{cluster.pids(0)[0]}.txt").read_text().split("lay_out_step")[1:]
+    assert len({step.count("linear") for step in steps}) > 1
+
+
+def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_twin, tmp_path):
+    cluster = on_twin(TINY, [SMALL], cards="90", env={"XDG_CACHE_HOME": str(tmp_path)})
+    report = cluster.ask_json("tune")
+    checks, (card,) = {check["name"]: check for check in report["checks"]}, report["cards"]
+    assert report["passed"] and len(checks) == 28 and not card["dropped"]
+    assert checks["a hand-off"]["detail"] == "the same bits over NCCL" and checks["a killed rank"]["passed"]
+    products = [case for case in card["cases"] if case["case"].startswith("bf16")]
+    assert len(products) == 16 and all(case["bandwidth_share"] > 0 < case["peak_share"] <= 1 for case in products)
+    assert all(len(case["variants"]) > 1 for case in card["cases"])
+    assert "tuned the kernels" not in cluster.start().log()
+
+
+def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
+    bugs = {
+        "embedding": ("KERNEL(embed", "to[quad] = quad < a.quads ?", "to[quad] = quad + 1 < a.quads ?"),
+        "tokens from the step before": ("KERNEL(lay_out", "span.previous_draw >= 0", "span.previous_draw > 0"),
+        "norm": ("KERNEL(rms_norm", "(float)(4 * QUADS) + a.epsilon", "(float)(4 * QUADS)"),
+        "fp8 product, scales near 1e-3": ("KERNEL(pack", "to_bf16(scale - from_bf16_pair(high).x)", "0"),
+        "experts, by softplus": ("KERNEL(choose_by", "affinity(expert) + a.biases[expert]", "affinity(expert)"),
+        "rotation and attention, heads of 576": (
+            "SIZE = 576;~constexpr int TILE",
+            "key > positions[",
+            "key > 1 + positions[",
+        ),
+        "sampling": ("KERNEL(scan", "draw.top_k - edge.count_before", "draw.top_k + 9 - edge.count_before"),
+        "hyper-connections": ("KERNEL(project", "turn < 2 * a.rounds", "turn < 2"),
+        "compressed attention": ("KERNEL(compress,", "if (first < row.start) even = saved[0], odd = saved[1];", ""),
+    }
+    settings = plant(tmp_path, *bugs.values()) | {"groups": [{**CARD, "max_chunk_tokens": 16}]}
+    done = on_twin(**settings, cards="80", without="nccl").run("tune")
+    failed = set(re.findall(r"^(\S.*?)  +FAILED: ", done.stdout, re.MULTILINE))
+    assert done.returncode == 1 and failed >= set(bugs), done.stdout + done.stderr
+    assert re.search(r"^bf16 product +ok: .*\n(.*\n)*fp4 product, scales near 4e3 +ok", done.stdout, re.MULTILINE)
+    assert re.search(r"^bf16 128x256 add, 8 rows +[\d.]+ us +\d+% +\d+% +mma 32x8", done.stdout, re.MULTILINE)
+    assert "these checks failed: embedding; " in done.stderr
+
+
+def test_tune_with_no_card_says_what_is_missing(on_twin):
+    done = on_twin(without="nvrtc").run("tune")
+    assert done.returncode == 1 and re.fullmatch(
+        "error: there is no card to tune for: NVRTC .*install.*\n", done.stderr
+    )

@@ -1,0 +1,80 @@
+//! Times the host's share of a decode step on cuda:0, with random weights: `host_time FOLDER_WITH_CONFIG STREAMS`.
+//!
+//! It is meant for a driver that does nothing, which `scripts/host_time.py` supplies. A step is then all that the
+//! compute thread does between one result and the next: submit, the draws, collect, and the result's encoding.
+
+use std::hint::black_box;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use bulkhead_core::protocol::{Begin, Plan, Work};
+use bulkhead_core::{PAGE_TOKENS, PageId, Sampling, SequenceId, StepId};
+use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
+use bulkhead_grammar::Guides;
+use bulkhead_models::{Blueprint, Place, Weights};
+use bulkhead_ops::Alone;
+use bulkhead_proto::{Wire, internal};
+use bulkhead_rank::Runner;
+
+/// Nothing is computed, so streams may share them.
+const PAGES: u32 = 4096;
+const STEPS: u32 = 3000;
+const MAX_ROWS: usize = 2304;
+
+fn main() -> anyhow::Result<()> {
+    let (mut arguments, usage) = (std::env::args().skip(1), "usage: host_time FOLDER_WITH_CONFIG STREAMS");
+    let blueprint = Blueprint::open(Path::new(&arguments.next().context(usage)?), Weights::Random)?;
+    let streams: u32 = arguments.next().context(usage)?.parse()?;
+
+    let (kernels, place) = (Kernels::open(0, &std::env::temp_dir().join("bulkhead-host-time"))?, Place::ALONE);
+    let pages = Arc::new(DevicePages::new(&kernels, blueprint.cache_shape(place), PAGES as usize, 0)?);
+    let settings = Settings { graphs: true, ..Settings::alone(blueprint.plain_heads(place), MAX_ROWS, 8192) };
+    let mut cuda = Cuda::new(&kernels, pages, settings, Choices::default())?;
+    let mut model = blueprint.load(&cuda, place, Arc::default())?;
+    cuda.preload(&mut *model)?;
+    let mut runner = Runner::new(cuda, model, Guides::new(Default::default(), Arc::default()));
+    runner.join(Box::new(Alone))?;
+
+    let mut times = Vec::new();
+    runner.submit(plan(0, streams))?;
+    for step in 1..=STEPS {
+        let (next, started) = (plan(step, streams), Instant::now());
+        // As on a busy card, the next step is queued before this one is collected.
+        runner.submit(next)?;
+        black_box::<internal::StepResult>(runner.collect(|_| false)?.context("nothing interrupts it")?.to_wire());
+        times.push(started.elapsed());
+    }
+    times.sort();
+    let [median, p99] = [50, 99].map(|percent| times[times.len() * percent / 100]);
+    let mean = times.iter().sum::<Duration>() / STEPS;
+    println!(
+        "{streams} streams: {mean:.0?} a step on average, {median:.0?} at the median, and {p99:.0?} at the 99th percentile"
+    );
+    Ok(())
+}
+
+/// Each stream has a context of its own length, and samples with Qwen's defaults.
+fn plan(step: u32, streams: u32) -> Plan {
+    let mut plan = Plan { step: StepId(step.into()), ..Plan::default() };
+    for stream in 0..streams {
+        let (sequence, prompt_length) = (SequenceId(stream.into()), 1000 + stream);
+        let end = prompt_length + step;
+        let known_pages = if step == 0 { 0 } else { (end - 1).div_ceil(PAGE_TOKENS) };
+        let new_pages =
+            (known_pages..end.div_ceil(PAGE_TOKENS)).map(|page| PageId((stream * 16 + page) % PAGES)).collect();
+        plan.work.push(Work { sequence, start: end - 1, end, new_pages, ..Work::default() });
+        plan.begin.extend((step == 0).then(|| Begin {
+            sequence,
+            tokens: vec![1; prompt_length as usize],
+            prompt_length,
+            sampling: Sampling { temperature: 0.7, top_k: Some(20), top_p: 0.8, ..Sampling::default() },
+            stop_tokens: vec![2],
+            score_prompt: false,
+            trace: String::new(),
+            state: Vec::new(),
+        }));
+    }
+    plan
+}

@@ -1,0 +1,136 @@
+//! The short-lived process in which variants are tried. It reads one request, and answers a line of JSON at a time.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bulkhead_cuda::{
+    Ceilings, Choices, Cuda, DevicePages, Kernels, Peers, Settings, Tuner, Tuning, TuningEvent, measure_ceilings,
+    pages_needed,
+};
+use bulkhead_models::{Blueprint, Place, Weights};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{op_checks, self_check};
+
+/// One rank's share of a model, on one card.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TuningJob {
+    pub ordinal: usize,
+    pub cache: PathBuf,
+    model: PathBuf,
+    weights: Weights,
+    place: Place,
+    max_rows: usize,
+    graphs: bool,
+    /// It is the same for the ranks of a group whose shares have the same sizes.
+    pub key: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// What is known already is not tried again.
+    Tune(TuningJob, Tuning),
+    Check(TuningJob),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Reply {
+    Event(TuningEvent),
+    Tuned,
+    Checked(Checks),
+    Failed(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Checks {
+    pub ceilings: Ceilings,
+    pub outcomes: Vec<CheckOutcome>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CheckOutcome {
+    pub name: String,
+    pub passed: bool,
+    pub detail: String,
+}
+
+impl CheckOutcome {
+    pub fn new(name: &str, outcome: anyhow::Result<String>) -> Self {
+        Self {
+            name: name.into(),
+            passed: outcome.is_ok(),
+            detail: outcome.unwrap_or_else(|error| format!("{error:#}")),
+        }
+    }
+}
+
+impl TuningJob {
+    pub fn new(
+        ordinal: usize,
+        cache: &Path,
+        (model, weights): (&Path, Weights),
+        blueprint: &Blueprint,
+        place: Place,
+        (max_rows, graphs): (usize, bool),
+    ) -> Self {
+        let queries = blueprint.plain_heads(place).map(|heads| heads.query.len());
+        let share = (place.ranks, blueprint.weight_bytes(place), blueprint.cache_shape(place), queries);
+        let key = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", blueprint.digest()).as_bytes());
+        Self { ordinal, cache: cache.into(), model: model.into(), weights, place, max_rows, graphs, key }
+    }
+
+    /// The first layers have every shape that the rest have.
+    fn open(&self) -> anyhow::Result<(Blueprint, Kernels, Cuda)> {
+        let (blueprint, Place { rank, ranks }) = (Blueprint::open(&self.model, self.weights)?.abridged(), self.place);
+        let (kernels, shape) = (Kernels::open(self.ordinal, &self.cache)?, blueprint.cache_shape(self.place));
+        let pages = DevicePages::new(&kernels, shape, pages_needed(&kernels.card, shape), 0)?;
+        let alone =
+            Settings::alone(blueprint.plain_heads(self.place), self.max_rows, pages.count() * shape.page_tokens);
+        let settings = Settings { rank, ranks, peers: Peers::Emulated, graphs: self.graphs, ..alone };
+        let cuda = Cuda::new(&kernels, Arc::new(pages), settings, Choices::default())?;
+        Ok((blueprint, kernels, cuda))
+    }
+
+    fn tune(&self, known: Tuning, report: &(dyn Fn(TuningEvent) + Sync)) -> anyhow::Result<Reply> {
+        let (blueprint, _, mut cuda) = self.open()?;
+        let mut model = blueprint.load(&cuda, self.place, Arc::default())?;
+        report(TuningEvent::Preparing);
+        Tuner { cuda: &mut cuda, key: self.key, vocabulary: blueprint.vocabulary(), known, report }
+            .tune(&mut *model)?;
+        Ok(Reply::Tuned)
+    }
+
+    fn check(&self, report: &dyn Fn(TuningEvent)) -> anyhow::Result<Reply> {
+        let (blueprint, kernels, cuda) = self.open()?;
+        let ceilings = measure_ceilings(&cuda)?;
+        drop(cuda);
+        let mut outcomes = Vec::new();
+        for check in op_checks::all() {
+            outcomes.push(CheckOutcome::new(&check.name, check.run(&kernels)));
+            report(TuningEvent::Preparing);
+        }
+        outcomes.push(CheckOutcome::new("parity of a small model", self_check::run(&kernels, &blueprint)));
+        Ok(Reply::Checked(Checks { ceilings, outcomes }))
+    }
+}
+
+/// The whole of the child's life. It ends the process, since a card that has failed could hang a tidy exit.
+pub fn serve_tuning_request() -> anyhow::Result<()> {
+    let mut line = String::new();
+    std::io::stdin().read_line(&mut line)?;
+    let parent = bulkhead_platform::become_child()?;
+    let send = |reply: Reply| {
+        let line = serde_json::to_string(&reply).expect("a reply is plain data") + "\n";
+        // With no parent the process is about to be ended.
+        let _ = (&parent).write_all(line.as_bytes());
+    };
+    let report = |event| send(Reply::Event(event));
+    let outcome = match serde_json::from_str(&line)? {
+        Request::Tune(job, known) => job.tune(known, &report),
+        Request::Check(job) => job.check(&report),
+    };
+    send(outcome.unwrap_or_else(|error| Reply::Failed(format!("{error:#}"))));
+    bulkhead_platform::exit_at_once(0)
+}

@@ -1,0 +1,211 @@
+//! Runs the tuning child, drops any variant that ends or hangs it, and keeps the results on disk.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use bulkhead_cuda::{Choices, Dropped, Fault, Trial, Tuning, TuningEvent, replace_file};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::child::{Checks, Reply, Request, TuningJob};
+
+const FORMAT_VERSION: u32 = 1;
+/// Between two replies, while no variant is on trial. Compiling and loading take far less.
+const PREPARING_TIMEOUT: Duration = Duration::from_secs(180);
+/// A trial takes under a second on a card.
+const LEAST_TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const BEAT: Duration = Duration::from_millis(50);
+
+#[derive(Clone)]
+pub struct TuningSupervisor {
+    /// Makes a command that runs [`super::serve_tuning_request`].
+    pub command: Arc<dyn Fn() -> io::Result<Command> + Send + Sync>,
+    /// A variant that shows no progress for this long has hung.
+    pub watchdog: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct CacheFile {
+    format: u32,
+    /// Everything that the results depend on.
+    identity: String,
+    tuning: Tuning,
+}
+
+struct Cache {
+    path: PathBuf,
+    identity: String,
+}
+
+/// A child that ended without its last reply.
+struct Failure {
+    trial: Option<Trial>,
+    fault: Fault,
+}
+
+/// It is killed when this is dropped.
+struct Running(Child);
+
+impl TuningSupervisor {
+    /// From the cache, or else by tuning now. Whatever goes wrong, the rank can serve with the rest.
+    pub(super) fn choices(&self, job: &TuningJob, identity: String, progress: &dyn Fn()) -> Choices {
+        let cache = Cache::of(job, identity);
+        let mut tuning = cache.read();
+        if !tuning.finished.contains(&job.key) {
+            let _lock = cache.lock(progress);
+            // Another rank may have done it meanwhile.
+            tuning = cache.read();
+            if !tuning.finished.contains(&job.key) {
+                let started = Instant::now();
+                match self.tune(job, &cache, &mut tuning, progress) {
+                    Ok(()) => eprintln!(
+                        "tuned the kernels for cuda:{} in {:.1}s",
+                        job.ordinal,
+                        started.elapsed().as_secs_f64()
+                    ),
+                    Err(error) => eprintln!(
+                        "tuning stopped on cuda:{}, and the rest takes the plain kernels: {error:#}",
+                        job.ordinal
+                    ),
+                }
+            }
+        }
+        tuning.choices(job.key)
+    }
+
+    /// Times every case of these jobs again, for cards of the kind that `identity` names, and caches the results in
+    /// place of the old ones. A variant that was dropped stays so.
+    pub fn retune(&self, jobs: &[TuningJob], identity: String) -> anyhow::Result<Tuning> {
+        let cache = Cache::of(&jobs[0], identity);
+        let _lock = cache.lock(&|| {});
+        let mut tuning = Tuning { dropped: cache.read().dropped, ..Tuning::default() };
+        for job in jobs {
+            if !tuning.finished.contains(&job.key) {
+                self.tune(job, &cache, &mut tuning, &|| {})?;
+            }
+        }
+        Ok(tuning)
+    }
+
+    pub fn check(&self, job: &TuningJob) -> anyhow::Result<Checks> {
+        match self.ask(&Request::Check(job.clone()), &mut |_| {}, &|| {})? {
+            Ok(Reply::Checked(checks)) => Ok(checks),
+            Ok(_) => bail!("the checks gave some other answer"),
+            Err(Failure { fault, .. }) => bail!("the checks on cuda:{} {fault}", job.ordinal),
+        }
+    }
+
+    /// Each restart drops a variant, so it comes to an end.
+    fn tune(&self, job: &TuningJob, cache: &Cache, tuning: &mut Tuning, progress: &dyn Fn()) -> anyhow::Result<()> {
+        loop {
+            let request = Request::Tune(job.clone(), tuning.clone());
+            let mut note = |event: TuningEvent| {
+                if let TuningEvent::Dropped(dropped) = &event {
+                    eprintln!("dropped a variant on cuda:{}: {dropped}", job.ordinal);
+                }
+                tuning.note(&event);
+            };
+            let outcome = match self.ask(&request, &mut note, progress)? {
+                Err(Failure { trial: Some(trial), fault }) => {
+                    note(TuningEvent::Dropped(Dropped { trial, fault }));
+                    None
+                }
+                Err(Failure { trial: None, fault }) => Some(Err(anyhow::anyhow!("its process {fault}"))),
+                Ok(_) => Some(Ok(_ = tuning.finished.insert(job.key))),
+            };
+            cache.write(tuning);
+            if let Some(outcome) = outcome {
+                return outcome;
+            }
+        }
+    }
+
+    fn ask(
+        &self,
+        request: &Request,
+        note: &mut dyn FnMut(TuningEvent),
+        progress: &dyn Fn(),
+    ) -> anyhow::Result<Result<Reply, Failure>> {
+        let spawned = (self.command)()?.stdout(Stdio::piped()).spawn();
+        let mut child = Running(spawned.context("cannot start a process to tune in")?);
+        let (output, (lines, received)) =
+            (BufReader::new(child.0.stdout.take().expect("it was piped")), mpsc::channel());
+        std::thread::Builder::new()
+            .name("tuning".into())
+            .spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| lines.send(line)))?;
+        child
+            .0
+            .stdin
+            .as_mut()
+            .expect("a child's is piped")
+            .write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
+
+        let (mut trial, mut heard) = (None, Instant::now());
+        let fault = loop {
+            progress();
+            let limit = if trial.is_some() { self.watchdog.max(LEAST_TRIAL_TIMEOUT) } else { PREPARING_TIMEOUT };
+            match received.recv_timeout(BEAT).map(|line| serde_json::from_str(&line)) {
+                Ok(Ok(Reply::Event(event))) => {
+                    trial = if let TuningEvent::Trying(trial) = event { Some(trial) } else { None };
+                    heard = Instant::now();
+                    note(event);
+                }
+                Ok(Ok(Reply::Failed(cause))) => break Fault::Fails(cause),
+                Ok(Ok(last)) => return Ok(Ok(last)),
+                Err(RecvTimeoutError::Timeout) if heard.elapsed() < limit => {}
+                Err(RecvTimeoutError::Timeout) => break Fault::Hangs,
+                Ok(Err(_)) | Err(RecvTimeoutError::Disconnected) => {
+                    child.0.kill()?;
+                    break Fault::Fails(child.0.wait()?.to_string());
+                }
+            }
+        };
+        Ok(Err(Failure { trial, fault }))
+    }
+}
+
+impl Drop for Running {
+    /// The wait is for the card's memory, which the rank is about to want.
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+impl Cache {
+    fn of(job: &TuningJob, identity: String) -> Self {
+        let name = format!("{:016x}.json", xxh3_64(identity.as_bytes()));
+        Self { path: Path::new(&job.cache).join("tuning").join(name), identity }
+    }
+
+    /// A file that cannot be read is as good as none.
+    fn read(&self) -> Tuning {
+        let file = fs::read(&self.path).ok().and_then(|bytes| serde_json::from_slice::<CacheFile>(&bytes).ok());
+        file.filter(|file| file.format == FORMAT_VERSION && file.identity == self.identity)
+            .map(|file| file.tuning)
+            .unwrap_or_default()
+    }
+
+    fn write(&self, tuning: &Tuning) {
+        let file = CacheFile { format: FORMAT_VERSION, identity: self.identity.clone(), tuning: tuning.clone() };
+        if let Err(error) = replace_file(&self.path, &serde_json::to_vec(&file).expect("it is plain data")) {
+            eprintln!("cannot keep the tuning in {}: {error}", self.path.display());
+        }
+    }
+
+    /// One rank tunes at a time, and the others then find its results. Where there are no locks, each tunes for itself.
+    fn lock(&self, progress: &dyn Fn()) -> Option<File> {
+        fs::create_dir_all(self.path.with_file_name("")).ok()?;
+        let file = File::create(self.path.with_extension("lock")).ok()?;
+        while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            progress();
+            std::thread::sleep(BEAT);
+        }
+        Some(file)
+    }
+}

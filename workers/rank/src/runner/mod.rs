@@ -1,0 +1,207 @@
+//! Carries out a group's plans on one rank.
+//!
+//! `submit` queues a step's forward pass, and `collect` returns its result. The next step may be submitted in between:
+//! a stream's token that is not known yet then goes from one step to the next on the device. A step's draws, with their
+//! masks and penalties, need the tokens before them, so they are made later, while its forward pass runs.
+
+mod sampling;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use bulkhead_core::protocol::{Plan, Produced, StepResult, Work};
+use bulkhead_core::rank::{Sequence, Sequences};
+use bulkhead_core::{SequenceId, StepId};
+use bulkhead_grammar::{Allowed, Guides};
+use bulkhead_ops::{Batch, Collective, Drawn, Executor, Halt, Model, PageTable, Span, TokenSet};
+
+pub struct Runner<B: Executor> {
+    /// Before the model, so that a collective is aborted before any memory is freed.
+    device: B,
+    model: Box<dyn Model<B>>,
+    sequences: Sequences,
+    residents: HashMap<SequenceId, Resident>,
+    guides: Guides,
+    /// Submitted and not collected, the oldest first. There are at most two.
+    steps: VecDeque<Step>,
+}
+
+/// What the device has of a sequence.
+struct Resident {
+    table: Arc<PageTable>,
+    /// The draw that will give its next token, in a step that has not been collected.
+    pending: Option<(StepId, usize)>,
+}
+
+struct Step {
+    id: StepId,
+    tasks: Vec<Task>,
+    /// Once it has been sampled, one for each task.
+    produced: Option<Vec<Produced>>,
+}
+
+/// One piece of work. Its draws are first those that score known tokens, and then those for new ones.
+struct Task {
+    work: Work,
+    /// Its page table's, which tells the sequence from a later one with the same id.
+    table_id: u64,
+    /// The positions of the tokens that it scores.
+    scored: std::ops::Range<usize>,
+    sampled: usize,
+}
+
+impl<B: Executor> Runner<B> {
+    pub fn new(device: B, model: Box<dyn Model<B>>, guides: Guides) -> Self {
+        Self {
+            device,
+            model,
+            sequences: Sequences::default(),
+            residents: HashMap::new(),
+            guides,
+            steps: VecDeque::new(),
+        }
+    }
+
+    /// Begins an epoch.
+    pub fn join(&mut self, collective: Box<dyn Collective>) -> Result<(), Halt> {
+        self.forget();
+        self.device.join(&mut *self.model, collective)
+    }
+
+    /// Of every sequence and step. Unless no step was under way, the next call must be `join`.
+    pub fn forget(&mut self) {
+        self.sequences = Sequences::default();
+        self.residents.clear();
+        self.guides.retain(|_| false);
+        self.steps.clear();
+    }
+
+    pub fn sequence(&self, id: SequenceId) -> &Sequence {
+        self.sequences.get(id)
+    }
+
+    /// A test of whether a plan can be submitted before the step that is under way is collected.
+    fn can_follow(&self) -> impl Fn(&Plan) -> bool + use<B> {
+        // How many guesses were right decides where a sequence goes on.
+        let is_known = self.steps.len() == 1 && self.steps[0].tasks.iter().all(|task| task.work.guesses.is_empty());
+        let most_rows = self.device.most_queued_rows().filter(|_| is_known);
+        let rows = |work: &Work| (work.end - work.start) as usize + work.guesses.len();
+        move |plan| most_rows.is_some_and(|most| plan.work.iter().map(rows).sum::<usize>() <= most)
+    }
+
+    /// If a step is under way, the plan must have passed the test that `collect` offers.
+    pub fn submit(&mut self, plan: Plan) -> Result<(), Halt> {
+        self.sample()?;
+        let id = plan.step;
+        plan.forget.iter().for_each(|sequence| _ = self.residents.remove(sequence));
+        if !plan.forget.is_empty() {
+            self.guides.retain(|sequence| self.residents.contains_key(&sequence));
+        }
+        for begin in &plan.begin {
+            let table = PageTable::new(begin.state.iter().map(|page| page.0), []);
+            self.residents.insert(begin.sequence, Resident { table, pending: None });
+        }
+        let work = self.sequences.apply(plan);
+        let mut batch = Batch::default();
+        let tasks = work.into_iter().map(|work| self.add_work(&mut batch, id, work)).collect();
+        self.steps.push_back(Step { id, tasks, produced: None });
+        self.device.forward(&mut *self.model, batch)
+    }
+
+    /// Waits for the oldest step. It is `None` if `has_next` finds, with the test that it is given, a plan to submit first.
+    pub fn collect(
+        &mut self,
+        mut has_next: impl FnMut(&dyn Fn(&Plan) -> bool) -> bool,
+    ) -> Result<Option<StepResult>, Halt> {
+        self.sample()?;
+        let can_follow = self.can_follow();
+        let Some(drawn) = self.device.collect(&mut || has_next(&can_follow))? else { return Ok(None) };
+        let Step { id, tasks, produced } = self.steps.pop_front().expect("a step is under way");
+        let (mut produced, mut drawn) = (produced.expect("it has been sampled"), drawn.into_iter());
+        tasks.iter().zip(&mut produced).for_each(|(task, produced)| self.finish_task(id, task, &mut drawn, produced));
+        Ok(Some(StepResult { step: id, produced }))
+    }
+
+    fn add_work(&mut self, batch: &mut Batch, step: StepId, work: Work) -> Task {
+        let sequence = self.sequences.get(work.sequence);
+        let resident = self.residents.get_mut(&work.sequence).expect("it has begun");
+        if !work.new_pages.is_empty() {
+            resident.table.extend(work.new_pages.iter().map(|page| page.0));
+        }
+        let (start, end, first_row) = (work.start as usize, work.end as usize, batch.tokens.len());
+        let known = sequence.tokens.len() + usize::from(resident.pending.is_some());
+        let previous_draw = resident.pending.filter(|_| end == known).map(|(_, draw)| draw);
+        match previous_draw {
+            Some(_) => batch.tokens.push(0),
+            None => batch.tokens.extend(&sequence.tokens[start..end]),
+        }
+        assert_eq!(batch.tokens.len() - first_row, end - start, "a token that is not known yet comes alone");
+        batch.tokens.extend(&work.guesses);
+
+        let scored = start + 1..if sequence.score_prompt { sequence.prompt_length.min(end + 1) } else { 0 };
+        let sampled = if end == known { 1 + work.guesses.len() } else { 0 };
+        batch.wanted.extend(first_row..first_row + scored.len());
+        batch.wanted.extend(batch.tokens.len() - sampled..batch.tokens.len());
+        if sampled > 0 {
+            resident.pending = Some((step, batch.wanted.len() - sampled));
+        }
+        let state = resident.table.state();
+        batch.restores.extend(work.restore.iter().zip(state).map(|(point, own)| (point.0, *own)));
+        batch.saves.extend(state.iter().zip(&work.save).map(|(own, point)| (*own, point.0)));
+        batch.spans.push(Span { previous_draw, ..Span::new(start..end + work.guesses.len(), &resident.table) });
+        Task { table_id: resident.table.id(), work, scored, sampled }
+    }
+
+    /// Queues the oldest step's draws, unless that has been done.
+    fn sample(&mut self) -> Result<(), Halt> {
+        let Some(step) = self.steps.front_mut().filter(|step| step.produced.is_none()) else { return Ok(()) };
+        let (mut draws, mut produced) =
+            (Vec::with_capacity(step.tasks.len()), vec![Produced::default(); step.tasks.len()]);
+        for (Task { work, scored, sampled, .. }, produced) in step.tasks.iter().zip(&mut produced) {
+            let sequence = self.sequences.get_mut(work.sequence);
+            draws.extend(scored.clone().map(|position| sampling::known_token(sequence, position)));
+            if *sampled == 0 {
+                continue;
+            }
+            let failed = |error| Halt::Device(format!("it could not compile a grammar: {error:#}"));
+            let allowed = self.guides.allowed(work.sequence, sequence).map_err(failed)?;
+            produced.is_stuck = matches!(allowed, Allowed::Nothing);
+            draws.push(sampling::next_token(
+                sequence,
+                if let Allowed::Only(bits) = allowed { Some(TokenSet(bits)) } else { None },
+            ));
+            // Each guess is drawn after as if it were known already.
+            for &guess in &work.guesses {
+                sequence.tokens.push(guess);
+                draws.push(sampling::next_token(sequence, None));
+            }
+            sequence.tokens.truncate(sequence.tokens.len() - work.guesses.len());
+        }
+        step.produced = Some(produced);
+        self.device.sample(&mut *self.model, &draws)
+    }
+
+    fn finish_task(
+        &mut self,
+        step: StepId,
+        task: &Task,
+        drawn: &mut impl Iterator<Item = Drawn>,
+        produced: &mut Produced,
+    ) {
+        produced.prompt_scores.extend(drawn.by_ref().take(task.scored.len()).map(sampling::to_token));
+        for token in drawn.take(task.sampled).map(sampling::to_token) {
+            if task.work.goes_on_after(&produced.tokens) {
+                produced.tokens.push(token);
+            }
+        }
+        // The next plan may have ended the sequence already.
+        if let Some(resident) = self.residents.get_mut(&task.work.sequence)
+            && resident.table.id() == task.table_id
+        {
+            self.sequences.get_mut(task.work.sequence).tokens.extend(produced.tokens.iter().map(|token| token.id));
+            resident.pending.take_if(|(of, _)| *of == step);
+        }
+    }
+}
