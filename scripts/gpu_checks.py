@@ -65,7 +65,7 @@ def kernels_agree_with_the_cpu(configure: Configure, _: list[Answer]) -> None:
             config = {"model_type": "llama", "num_hidden_layers": 2, "intermediate_size": 160, **shape}
             Path(folder, "config.json").write_text(json.dumps(config))
             runs = []
-            for group in (CARD, {"device": "cpu"}):
+            for group in ({**CARD, "max_chunk_tokens": 24}, {"device": "cpu"}):
                 with configure(folder, [group], model={"weights": "random"}) as cluster:
                     runs.append(scores(cluster, probe(70, 0)["prompt"])[1:])
                     decoded = cluster.answer(probe(5, 3))

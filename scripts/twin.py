@@ -19,8 +19,8 @@ LIBRARIES = {
     "cublaslt": ("libcublasLt.so.13", ["cublaslt"]),
 }
 USUAL = ("driver", "nvrtc", "nccl", "nvml")
-# Fortified code refuses a jump to another fiber's stack.
-FLAGS = ["-std=c++20", "-Wall", "-Werror", "-ffp-contract=off", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
+# A shadow stack would refuse a return on another fiber's.
+FLAGS = ["-std=c++20", "-Wall", "-Werror", "-ffp-contract=off", "-fcf-protection=none"]
 
 
 def compile_sources(built: Path, names: list[str], out: Path, *flags: str) -> None:

@@ -16,7 +16,7 @@ from probes import probe
 
 LAYERS = 4
 SMALL = {"model_type": "qwen3", "num_hidden_layers": LAYERS, "hidden_size": 64, "intermediate_size": 64}
-SMALL |= {"num_attention_heads": 2, "head_dim": 32, "vocab_size": 300}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "vocab_size": 300}
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
@@ -25,6 +25,8 @@ class Launch(NamedTuple):
     blocks: int
     is_dependent: int
     bytes_read: int
+    # Of the latest product's output.
+    product_bytes_read: int
 
 
 @pytest.fixture
@@ -87,7 +89,8 @@ def test_one_stream_fills_a_large_card_and_reads_its_logits_at_most_three_times(
         passes = [launch for launch in launches if launch.kernel.endswith("_logits")]
         assert [launch.blocks for launch in passes] == [126] * reads
         assert all(launch.blocks >= 132 for launch in launches if launch.kernel == "attend")
-        # Beside the logits, each thread reads the draw, and perhaps the set of penalised tokens.
-        head = next(launch for launch in reversed(launches) if launch.kernel == "linear")
-        assert 1 <= head.bytes_read / (2 * 32 * vocabulary) < 1.2
-        assert launches[-1].kernel == "finish_draws" and launches[-1].bytes_read < vocabulary
+        head = max(index for index, launch in enumerate(launches) if launch.kernel == "linear")
+        assert 1 <= launches[head].bytes_read / (2 * 32 * vocabulary) < 1.2
+        assert (
+            reads <= sum(launch.product_bytes_read for launch in launches[head + 1 :]) / (4 * vocabulary) < reads + 0.05
+        )

@@ -1,7 +1,5 @@
 #include "block.h"
 
-#include <ucontext.h>
-
 #include <cstring>
 #include <mutex>
 
@@ -19,20 +17,47 @@ unsigned long long card_time_ns;
 
 namespace {
 
-constexpr size_t STACK_BYTES = 64 << 10, MOST_SHARED_BYTES = 256 << 10;
+constexpr size_t MOST_SHARED_BYTES = 256 << 10;
 // A card keeps the first kilobyte of shared memory for itself.
 constexpr unsigned FIRST_SHARED_ADDRESS = 1024;
 
-void* scheduler[5];
+Fiber scheduler;
 char* shared;
 int votes;
 bool has_released_early;
 
-[[gnu::noinline]] void jump(void** place) { __builtin_longjmp(place, 1); }
+// The first from this one on, within its warp, that is neither at a barrier nor done.
+Lane* next_lane(Lane* lane, Lane* warp) {
+    while (lane < warp + 32 && lane->state > Lane::IN_WARP_OPERATION) lane++;
+    return lane < warp + 32 ? lane : nullptr;
+}
 
-[[gnu::noinline]] void pause(decltype(Lane::state) state) {
-    running->state = state;
-    if (!__builtin_setjmp(running->place)) jump(scheduler);
+// After each lane of a warp has had its turn. Returns the lane that goes on, if any.
+Lane* finish_round(Lane* warp) {
+    if (!next_lane(warp, warp)) return nullptr;
+    for (Lane* lane = warp; lane < warp + 32; lane++) {
+        if (lane->state != Lane::IN_WARP_OPERATION) misuse("a warp operation lacks some lanes");
+        if (lane->operation != warp->operation) misuse("a warp has diverged");
+    }
+    warp->operation(warp);
+    return warp;
+}
+
+void switch_to(Fiber& from, Lane* next) {
+    running = next;
+    threadIdx.x = next - lanes;
+    card_time_ns += SWITCH_NS;
+    accesses.may_overlap = launch->is_dependent && !next->has_waited;
+    if (&from != &next->fiber) from.switch_to(next->fiber);
+}
+
+// It goes straight to the next lane. That one stopped at the same place, so the host predicts its returns.
+void pause(decltype(Lane::state) state) {
+    Lane *own = running, *warp = own - threadIdx.x % 32;
+    own->state = state;
+    Lane* next = next_lane(own + 1, warp);
+    if (next || (next = finish_round(warp))) return switch_to(own->fiber, next);
+    own->fiber.switch_to(scheduler);
 }
 
 void live() {
@@ -42,42 +67,14 @@ void live() {
     }
 }
 
-// A context only starts a fiber. Switching with one would cost a system call.
-[[gnu::noinline]] void start_fiber() {
-    static ucontext_t context;
-    running->stack.reset(new char[STACK_BYTES]);
-    getcontext(&context);
-    // The offsets keep the stacks from all falling into the same sets of the host's cache.
-    context.uc_stack = {running->stack.get(), 0, STACK_BYTES - threadIdx.x % 32 * 128};
-    makecontext(&context, live, 0);
-    setcontext(&context);
-}
-
-[[gnu::noinline]] void resume(unsigned thread) {
-    threadIdx.x = thread;
-    running = &lanes[thread];
-    card_time_ns += SWITCH_NS;
-    accesses.may_overlap = launch->is_dependent && !running->has_waited;
-    if (!__builtin_setjmp(scheduler)) running->stack ? jump(running->place) : start_fiber();
-}
-
-void run_warp(unsigned first) {
-    for (Lane* warp = &lanes[first];; warp->operation(warp)) {
-        unsigned joined = 0;
-        for (unsigned index = 0; index < 32; index++) {
-            Lane& lane = warp[index];
-            if (lane.state == Lane::READY || lane.state == Lane::IN_WARP_OPERATION) resume(first + index);
-            if (lane.state != Lane::IN_WARP_OPERATION) continue;
-            if (joined++ != index || lane.operation != warp->operation) misuse("a warp has diverged");
-        }
-        if (!joined) return;
-        if (joined != 32) misuse("a warp operation lacks some lanes");
-    }
+void run_warp(Lane* warp) {
+    if (Lane* first = next_lane(warp, warp)) switch_to(scheduler, first);
 }
 
 void run_block(bool backwards) {
     unsigned threads = blockDim.x, warps = threads / 32;
     for (Lane* lane = lanes; lane < lanes + threads; lane++) {
+        lane->fiber.start_once(lane - lanes, live);
         lane->state = Lane::READY;
         lane->has_waited = lane->has_hidden_copies = false;
         lane->copies.clear();
@@ -87,7 +84,7 @@ void run_block(bool backwards) {
     memset(shared, 0xff, launch->shared_bytes);
     bool has_waited = false;
     for (bool is_at_barrier = true; is_at_barrier;) {
-        for (unsigned turn = 0; turn < warps; turn++) run_warp(32 * (backwards ? warps - 1 - turn : turn));
+        for (unsigned turn = 0; turn < warps; turn++) run_warp(lanes + 32 * (backwards ? warps - 1 - turn : turn));
         is_at_barrier = false;
         votes = 0;
         for (Lane* lane = lanes; lane < lanes + threads; lane++) {
@@ -102,11 +99,12 @@ void run_block(bool backwards) {
     check_wgmma_is_over();
 }
 
+// The last figure is what it read of the latest product.
 void trace(const Launch& launch) {
-    if (!fault("trace")) return;
     FILE* file = fopen(in_folder("trace-" + std::to_string(getpid()) + ".txt").c_str(), "a");
     unsigned blocks = launch.grid.x * launch.grid.y * launch.grid.z;
-    fprintf(file, "%s %u %d %zu\n", launch.kernel->name, blocks, launch.is_dependent, accesses.bytes_read);
+    fprintf(file, "%s %u %d %zu %zu\n", launch.kernel->name, blocks, launch.is_dependent, accesses.bytes_read,
+            accesses.watched_bytes);
     fclose(file);
 }
 
@@ -114,6 +112,7 @@ void trace(const Launch& launch) {
 
 void run_kernel(const Launch& given, Chain& chain) {
     static std::mutex one_at_a_time;
+    static unsigned last_product;
     static char* shared_end = map_guarded(MOST_SHARED_BYTES) + MOST_SHARED_BYTES;
     std::lock_guard lock(one_at_a_time);
     launch = &given;
@@ -124,6 +123,9 @@ void run_kernel(const Launch& given, Chain& chain) {
     unsigned number = accesses.kernel + 1;
     if (!given.is_dependent) chain.first_unfinished = number;
     accesses = {.name = given.kernel->name, .kernel = number, .first_unfinished = chain.first_unfinished};
+    bool is_traced = fault("trace");
+    if (is_traced) accesses.watched = last_product;
+    if (!strcmp(given.kernel->name, "linear")) last_product = number;
     card_time_ns += given.is_dependent ? 0 : LAUNCH_NS;
     for (unsigned index = 0; index < gridDim.x * gridDim.y * gridDim.z; index++) {
         blockIdx = {index % gridDim.x, index / gridDim.x % gridDim.y, index / gridDim.x / gridDim.y};
@@ -131,7 +133,7 @@ void run_kernel(const Launch& given, Chain& chain) {
     }
     // Then the next kernel cannot start until all before this one have ended.
     if (!has_released_early) chain.first_unfinished = number;
-    trace(given);
+    if (is_traced) trace(given);
 }
 
 void join_warp(void (*operation)(Lane*), void* operands) {

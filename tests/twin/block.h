@@ -5,9 +5,9 @@
 #pragma once
 
 #include <deque>
-#include <memory>
 #include <vector>
 
+#include "fiber.h"
 #include "machine.h"
 
 namespace twin {
@@ -19,8 +19,7 @@ struct Copy {
 
 struct Lane {
     enum { READY, IN_WARP_OPERATION, AT_BARRIER, DONE } state;
-    void* place[5];
-    std::unique_ptr<char[]> stack;
+    Fiber fiber;
     // It is called once for the warp, when all 32 lanes have come to it.
     void (*operation)(Lane* warp);
     void* operands;

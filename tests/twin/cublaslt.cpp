@@ -1,5 +1,5 @@
-// cuBLASLt's twin, for the one product that Bulkhead asks of it. It offers an algorithm that adds as the tensor cores do,
-// a faster one that does not, and, unless it is told not to, one that splits its sums.
+// cuBLASLt's twin, for the one product that Bulkhead asks of it. It offers an algorithm that adds as the tensor cores
+// do, a faster one that does not, and, unless it is told not to, one that splits its sums.
 
 #include <bit>
 #include <cstdint>
@@ -54,7 +54,7 @@ Status cublasLtCreate(void** handle) { return *handle = nullptr, SUCCESS; }
 Status cublasLtDestroy(void*) { return SUCCESS; }
 
 Status cublasLtMatmulDescCreate(Operation** operation, int compute, int scale) {
-    return *operation = new Operation, compute == COMPUTE_F32 && scale == F32 ? SUCCESS : NOT_SUPPORTED;
+    return *operation = new Operation, compute == COMPUTE_F32&& scale == F32 ? SUCCESS : NOT_SUPPORTED;
 }
 
 Status cublasLtMatmulDescSetAttribute(Operation* operation, int which, const int* value, size_t bytes) {
@@ -76,23 +76,25 @@ Status cublasLtMatmulDescDestroy(Operation* operation) { return delete operation
 Status cublasLtMatrixLayoutDestroy(Layout* layout) { return delete layout, SUCCESS; }
 Status cublasLtMatmulPreferenceDestroy(Preference* preference) { return delete preference, SUCCESS; }
 
-Status cublasLtMatmulAlgoGetHeuristic(void*, Operation*, Layout*, Layout*, Layout*, Layout*, Preference* preference, int most,
-                                      Heuristic* found, int* count) {
+Status cublasLtMatmulAlgoGetHeuristic(void*, Operation*, Layout*, Layout*, Layout*, Layout*, Preference* preference,
+                                      int most, Heuristic* found, int* count) {
     for (uint64_t algorithm : {BACKWARDS, IN_ORDER, SPLIT}) {
         if (*count < most && (algorithm != SPLIT || preference->reduction_schemes)) found[(*count)++] = {{algorithm}};
     }
     return SUCCESS;
 }
 
-Status cublasLtMatmul(void*, Operation* operation, const float* alpha, const uint16_t* a, Layout* a_layout, const uint16_t* b,
-                      Layout* b_layout, const float* beta, void* c, Layout*, void* d, Layout* d_layout, const uint64_t* algorithm,
-                      void*, size_t, CUstream_st* stream) {
-    bool fits = operation->transposes_a == 1 && a_layout->type == BF16 && b_layout->type == BF16 && *alpha == 1.0f && c == d &&
-                a_layout->height == b_layout->height && a_layout->width == d_layout->height && b_layout->width == d_layout->width;
+Status cublasLtMatmul(void*, Operation* operation, const float* alpha, const uint16_t* a, Layout* a_layout,
+                      const uint16_t* b, Layout* b_layout, const float* beta, void* c, Layout*, void* d,
+                      Layout* d_layout, const uint64_t* algorithm, void*, size_t, CUstream_st* stream) {
+    bool fits = operation->transposes_a == 1 && a_layout->type == BF16 && b_layout->type == BF16 && *alpha == 1.0f &&
+                c == d && a_layout->height == b_layout->height && a_layout->width == d_layout->height &&
+                b_layout->width == d_layout->width;
     if (!fits) return NOT_SUPPORTED;
     if (*algorithm == SPLIT) misuse("cuBLASLt was asked to split a sum");
     witness("cublaslt");
-    stream->add({[=, left = *a_layout, right = *b_layout, out = *d_layout, adds = *beta == 1.0f, algorithm = *algorithm](CUstream_st&) {
+    stream->add({[=, left = *a_layout, right = *b_layout, out = *d_layout, adds = *beta == 1.0f,
+                  algorithm = *algorithm](CUstream_st&) {
         for (uint64_t index = 0; index < out.height * out.width; index++) {
             uint64_t row = index % out.height, column = index / out.height, at = column * out.stride + row;
             float sum = dot(a + row * left.stride, b + column * right.stride, left.height, algorithm);

@@ -7,9 +7,9 @@
 #define __forceinline__ inline
 #define __shared__ static
 
-#define KERNEL(name, threads, Arguments)                                                              \
-    static void name(const Arguments& a);                                                             \
-    extern "C" [[gnu::visibility("default")]] const twin::Kernel twin_##name = {                      \
+#define KERNEL(name, threads, Arguments)                                                               \
+    static void name(const Arguments& a);                                                              \
+    extern "C" [[gnu::visibility("default")]] const twin::Kernel twin_##name = {                       \
         #name, [](const void* given) { name(*(const Arguments*)given); }, threads, sizeof(Arguments)}; \
     static void name(const Arguments& a)
 
@@ -28,11 +28,11 @@ struct alignas(8) float2 {
 
 extern "C" {
 float sqrtf(float), expf(float), exp2f(float), logf(float), log1pf(float), fabsf(float), ldexpf(float, int);
-float fmaf(float, float, float);
 void sincosf(float, float*, float*);
 double ceil(double);
 }
 
+#define fmaf __builtin_fmaf
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
@@ -54,7 +54,9 @@ template <class T> T __shfl_sync(unsigned, T value, unsigned from) {
     else return __builtin_bit_cast(T, (unsigned)twin::shuffle(__builtin_bit_cast(unsigned, value), from));
 }
 
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance); }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
 
 template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
     unsigned lane = threadIdx.x % 32;
@@ -88,7 +90,9 @@ inline float fast_exp2(float value) { return value < -126.0f ? 0.0f : exp2f(valu
 using twin::await_earlier_kernels, twin::release_next_kernel;
 using twin::begin_wgmma, twin::commit_copies, twin::commit_wgmma, twin::show_copies_to_wgmma;
 
-inline void copy_async(uint4* shared, const uint4* global, bool exists = true) { twin::copy_async(shared, global, exists); }
+inline void copy_async(uint4* shared, const uint4* global, bool exists = true) {
+    twin::copy_async(shared, global, exists);
+}
 template <int PENDING> void await_copies() { twin::await_copies(PENDING); }
 
 inline uint4 load_matrices(const uint4* row, bool is_transposed = false) {

@@ -140,7 +140,9 @@ CUresult cuInit(unsigned) { return cards().empty() ? CUDA_ERROR_NO_DEVICE : CUDA
 CUresult cuDeviceGetCount(int* count) { return *count = cards().size(), CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "host twin, not a GPU"), CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) { return *context = (CUcontext)(card + 1l), CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {
+    return *context = (CUcontext)(card + 1l), CUDA_SUCCESS;
+}
 CUresult cuDeviceGetPCIBusId(char* id, int, CUdevice) { return strcpy(id, "none"), CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current_card = (long)context - 1, CUDA_SUCCESS; }
 
@@ -149,7 +151,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = cards().at(card) / 10, CUDA_SUCCESS;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = cards().at(card) % 10, CUDA_SUCCESS;
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = setting("TWIN_MULTIPROCESSORS", 6), CUDA_SUCCESS;
-        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return *value = most_shared_bytes(cards().at(card)), CUDA_SUCCESS;
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+            return *value = most_shared_bytes(cards().at(card)), CUDA_SUCCESS;
         case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return *value = 16 << 10, CUDA_SUCCESS;
         default: return CUDA_ERROR_INVALID_VALUE;
     }
@@ -219,7 +222,9 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int bytes) {
-    bool is_valid = attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && bytes <= most_shared_bytes(architecture());
+    if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
+    bool is_valid =
+        attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && bytes <= most_shared_bytes(architecture());
     return function->max_shared_bytes = bytes, is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -236,16 +241,21 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     const twin::Kernel* kernel = function->kernel;
     CUstream stream = config->hStream;
     dim3 grid = {config->gridDimX, config->gridDimY, config->gridDimZ};
-    bool is_dependent = config->numAttrs == 1 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+    bool is_dependent = config->numAttrs == 1 &&
+                        config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                         config->attrs->value.programmaticStreamSerializationAllowed;
-    bool fits = grid.x && grid.y && grid.z && grid.y <= 65535 && grid.z <= 65535 && config->sharedMemBytes <= function->max_shared_bytes;
+    bool fits = grid.x && grid.y && grid.z && grid.y <= 65535 && grid.z <= 65535 &&
+                config->sharedMemBytes <= function->max_shared_bytes;
     if (!fits || (is_dependent && architecture() < 90)) return CUDA_ERROR_INVALID_VALUE;
     if (stream->card != current_card) return CUDA_ERROR_INVALID_CONTEXT;
-    if (config->blockDimX != kernel->threads || kernel->threads % 32) misuse("a block's size is not its source's, in whole warps");
+    if (config->blockDimX != kernel->threads || kernel->threads % 32)
+        misuse("a block's size is not its source's, in whole warps");
     if (is_idle) return CUDA_SUCCESS;
     if (is_dependent && !stream->ends_in_kernel) misuse("a dependent launch follows something that is not a kernel");
     const char* arguments = (const char*)parameters[0];
-    twin::Launch launch = {kernel, {arguments, arguments + kernel->argument_bytes}, grid, config->sharedMemBytes, architecture(), is_dependent};
+    twin::Launch launch = {kernel,         {arguments, arguments + kernel->argument_bytes},
+                           grid,           config->sharedMemBytes,
+                           architecture(), is_dependent};
     auto run = [launch](CUstream_st& on) {
         static std::atomic<unsigned> dependents;
         while (fault("kernel-hangs")) usleep(100'000);

@@ -47,6 +47,7 @@ inline void read(const void* address, size_t bytes) {
     size_t offset = (const char*)address - arena;
     if (offset >= ARENA_BYTES) return;
     accesses.bytes_read += bytes;
+    if (accesses.watched && writers[offset / 4] == accesses.watched) accesses.watched_bytes += bytes;
     if (accesses.may_overlap) check_early_read(offset, bytes);
 }
 
@@ -59,7 +60,9 @@ inline void write(const void* address, size_t bytes) {
 
 }  // namespace
 
-char* map_guarded(size_t bytes) { return open_up(reserve(round_up(bytes, GUARD_BYTES) + GUARD_BYTES, PROT_NONE), bytes); }
+char* map_guarded(size_t bytes) {
+    return open_up(reserve(round_up(bytes, GUARD_BYTES) + GUARD_BYTES, PROT_NONE), bytes);
+}
 
 char* map_on_card(size_t bytes) {
     static std::atomic<size_t> used;
@@ -72,7 +75,8 @@ char* map_on_card(size_t bytes) {
 void unmap(char* start, size_t bytes) {
     auto close = [&](char* from) {
         size_t skipped = (size_t)from % getpagesize();
-        mmap(from - skipped, skipped + bytes, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        mmap(from - skipped, skipped + bytes, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1,
+             0);
     };
     close(start);
     if (size_t offset = start - arena; offset < ARENA_BYTES) close((char*)writers + offset);
@@ -82,15 +86,16 @@ void note_read(const void* address, size_t bytes) { read(address, bytes); }
 
 }  // namespace twin
 
-#define HOOKS(bytes)                                                                          \
-    void __tsan_read##bytes(void* address) { twin::read(address, bytes); }                    \
-    void __tsan_write##bytes(void* address) { twin::write(address, bytes); }                  \
-    void __tsan_unaligned_read##bytes(void* address) { twin::read(address, bytes); }          \
+#define HOOKS(bytes)                                                                 \
+    void __tsan_read##bytes(void* address) { twin::read(address, bytes); }           \
+    void __tsan_write##bytes(void* address) { twin::write(address, bytes); }         \
+    void __tsan_unaligned_read##bytes(void* address) { twin::read(address, bytes); } \
     void __tsan_unaligned_write##bytes(void* address) { twin::write(address, bytes); }
 
 extern "C" {
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-void __tsan_read_range(void* address, size_t bytes) { twin::read(address, bytes); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16) void __tsan_read_range(void* address, size_t bytes) {
+    twin::read(address, bytes);
+}
 void __tsan_write_range(void* address, size_t bytes) { twin::write(address, bytes); }
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}

@@ -1,7 +1,8 @@
 // The cards' memory, and which kernel last wrote each word of it.
 //
 // Kernels are compiled with the host compiler's hooks on every load and store. A thread of a dependent launch that has
-// not waited yet could really be running beside the kernels before it, so it may neither write, nor read what those wrote.
+// not waited yet could really be running beside the kernels before it, so it may neither write, nor read what those
+// wrote.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +15,9 @@ struct Accesses {
     unsigned kernel, first_unfinished;
     bool may_overlap = false;
     size_t bytes_read = 0;
+    // Unless it is 0, the bytes that were read of this kernel's output are counted too.
+    unsigned watched = 0;
+    size_t watched_bytes = 0;
 };
 
 extern Accesses accesses;

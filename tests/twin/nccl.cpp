@@ -62,7 +62,8 @@ struct Communicator {
             poll(waits.data(), waits.size(), 5);
             for (Transfer& it : transfers) {
                 int socket = sockets[it.peer], flags = MSG_DONTWAIT | MSG_NOSIGNAL;
-                ssize_t moved = it.sends ? send(socket, it.bytes, it.left, flags) : recv(socket, it.bytes, it.left, flags);
+                ssize_t moved =
+                    it.sends ? send(socket, it.bytes, it.left, flags) : recv(socket, it.bytes, it.left, flags);
                 if (moved > 0) it.bytes += moved, it.left -= moved;
                 if (moved == 0 || (moved < 0 && errno != EAGAIN)) hang();
             }
@@ -98,7 +99,8 @@ struct Communicator {
 
     Result check_cards() {
         std::vector<Id> seats(ranks);
-        snprintf(seats[rank].name, sizeof(Id), "%d %d %.100s", version(), card, getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "");
+        snprintf(seats[rank].name, sizeof(Id), "%d %d %.100s", version(), card,
+                 getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "");
         all_gather((char*)seats.data(), sizeof(Id));
         for (int peer = 0; peer < ranks && !aborted; peer++) {
             if (peer != rank && !strcmp(seats[peer].name, seats[rank].name)) {
@@ -167,7 +169,8 @@ Result ncclCommAbort(Communicator* self) {
     self->aborted = true;
     self->helper.join();
     failed_connections += !self->has_connected;
-    if (twin_has_other_operation(self->card, self)) misuse("a communicator is aborted while another has an operation under way");
+    if (twin_has_other_operation(self->card, self))
+        misuse("a communicator is aborted while another has an operation under way");
     twin_await_card();
     if (self->uses.use_count() > 1) misuse("an abort would wait for ever for a graph to be destroyed");
     for (int socket : self->sockets) close(socket);

@@ -22,8 +22,12 @@ Result nvmlDeviceGetCount_v2(unsigned* count) { return *count = 2, SUCCESS; }
 Result nvmlDeviceGetHandleByIndex_v2(unsigned index, Card* card) {
     return *card = index + 1, index == 1 && fault("card-is-lost") ? GPU_IS_LOST : SUCCESS;
 }
-Result nvmlDeviceGetUUID(Card card, char* text, unsigned size) { return snprintf(text, size, "GPU-%d", int(card)), SUCCESS; }
-Result nvmlDeviceGetName(Card, char* text, unsigned size) { return snprintf(text, size, "host twin, not a GPU"), SUCCESS; }
+Result nvmlDeviceGetUUID(Card card, char* text, unsigned size) {
+    return snprintf(text, size, "GPU-%d", int(card)), SUCCESS;
+}
+Result nvmlDeviceGetName(Card, char* text, unsigned size) {
+    return snprintf(text, size, "host twin, not a GPU"), SUCCESS;
+}
 Result nvmlDeviceGetMemoryInfo_v2(Card card, Memory* memory) {
     return memory->total = 16ull << 30, memory->used = card << 30, SUCCESS;
 }

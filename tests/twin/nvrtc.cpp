@@ -50,10 +50,13 @@ static bool compile(const std::string& stem) {
         cc -shared "$0.o" -o "$0.so" -Wl,-Bsymbolic "$3" -lm 2>>"$0.log")";
     const char* arguments[] = {"sh", "-c", script, stem.c_str(), TWIN_SOURCE, TWIN_FLAGS, TWIN_DRIVER, nullptr};
     int child, status;
-    return !posix_spawnp(&child, "sh", nullptr, nullptr, (char**)arguments, environ) && waitpid(child, &status, 0) == child && !status;
+    return !posix_spawnp(&child, "sh", nullptr, nullptr, (char**)arguments, environ) &&
+           waitpid(child, &status, 0) == child && !status;
 }
 
-nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = TWIN_NVRTC / 10, *minor = TWIN_NVRTC % 10, NVRTC_SUCCESS; }
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+    return *major = TWIN_NVRTC / 10, *minor = TWIN_NVRTC % 10, NVRTC_SUCCESS;
+}
 
 // CUDA 12.8 brought sm_120.
 nvrtcResult nvrtcGetNumSupportedArchs(int* count) { return *count = TWIN_NVRTC < 128 ? 3 : 4, NVRTC_SUCCESS; }
@@ -91,9 +94,13 @@ nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* bytes) {
     return *bytes = program->log.size() + 1, NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) { return strcpy(log, program->log.c_str()), NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char* log) {
+    return strcpy(log, program->log.c_str()), NVRTC_SUCCESS;
+}
 
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* bytes) { return *bytes = program->image.size(), NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* bytes) {
+    return *bytes = program->image.size(), NVRTC_SUCCESS;
+}
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* image) {
     return program->image.copy(image, program->image.size()), NVRTC_SUCCESS;

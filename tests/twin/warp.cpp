@@ -17,7 +17,9 @@ typedef float Right[16][8];
 
 template <class Operands> Operands& of(Lane* warp, int lane) { return *(Operands*)warp[lane].operands; }
 
-float element(const unsigned* words, int index) { return std::bit_cast<float>(words[index / 2] >> index % 2 * 16 << 16); }
+float element(const unsigned* words, int index) {
+    return std::bit_cast<float>(words[index / 2] >> index % 2 * 16 << 16);
+}
 
 void unpack_left(Left& left, int lane, const unsigned* a) {
     for (int i = 0; i < 8; i++) left[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = element(a, i);
@@ -60,7 +62,8 @@ struct Wgmma {
     void finish() const {
         for (int octet = 0; octet < octets; octet++) {
             Right values;
-            for (int index = 0; index < 128; index++) values[index / 8][index % 8] = right(index / 8, octet * 8 + index % 8);
+            for (int index = 0; index < 128; index++)
+                values[index / 8][index % 8] = right(index / 8, octet * 8 + index % 8);
             multiply(left, values, [&](int lane) { return sums[lane] + 4 * octet; });
         }
     }
@@ -89,7 +92,8 @@ unsigned long long shuffle(unsigned long long value, unsigned from) {
         unsigned from;
     } own = {value, 0, from};
     auto exchange = [](Lane* warp) {
-        for (int lane = 0; lane < 32; lane++) of<Operands>(warp, lane).taken = of<Operands>(warp, of<Operands>(warp, lane).from).given;
+        for (int lane = 0; lane < 32; lane++)
+            of<Operands>(warp, lane).taken = of<Operands>(warp, of<Operands>(warp, lane).from).given;
     };
     join_warp(exchange, &own);
     return own.taken;
@@ -117,7 +121,9 @@ void load_matrices(unsigned* out, const void* row, bool is_transposed) {
         bool is_transposed = of<Operands>(warp, 0).is_transposed;
         for (int lane = 0; lane < 32; lane++) {
             for (int matrix = 0; matrix < 4; matrix++) {
-                auto value = [&](int i) -> unsigned { return is_transposed ? rows[8 * matrix + i][lane / 4] : rows[8 * matrix + lane / 4][i]; };
+                auto value = [&](int i) -> unsigned {
+                    return is_transposed ? rows[8 * matrix + i][lane / 4] : rows[8 * matrix + lane / 4][i];
+                };
                 of<Operands>(warp, lane).out[matrix] = value(lane % 4 * 2) | value(lane % 4 * 2 + 1) << 16;
             }
         }
@@ -136,7 +142,8 @@ void mma(float* sums, const unsigned* a, unsigned b0, unsigned b1) {
         Right right;
         for (int lane = 0; lane < 32; lane++) {
             unpack_left(left, lane, of<Operands>(warp, lane).a);
-            for (int i = 0; i < 4; i++) right[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = element(of<Operands>(warp, lane).b, i);
+            for (int i = 0; i < 4; i++)
+                right[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = element(of<Operands>(warp, lane).b, i);
         }
         multiply(left, right, [&](int lane) { return of<Operands>(warp, lane).sums; });
     };
@@ -192,7 +199,8 @@ void await_wgmma(unsigned pending) {
 
 void check_wgmma_is_over() {
     for (unsigned warp = 0; warp < blockDim.x / 32; warp++) {
-        if (!warps[warp].uncommitted.empty() || !warps[warp].committed.empty()) misuse("a block ends with a wgmma under way");
+        if (!warps[warp].uncommitted.empty() || !warps[warp].committed.empty())
+            misuse("a block ends with a wgmma under way");
     }
 }
 

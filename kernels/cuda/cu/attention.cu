@@ -8,14 +8,19 @@
 // sums its share of the values' dimensions.
 
 constexpr int THREADS = 32 * GROUPS * PARTS, ROWS = 16 * GROUPS, OWN_OCTETS = HEAD_SIZE / 8 / PARTS;
-constexpr int TILE_PAGES = TILE_TOKENS / PAGE_TOKENS, TILE_KEY_QUADS = TILE_PAGES * KEY_QUADS, QUERY_QUADS = ROWS * HEAD_SIZE / 8;
+constexpr int TILE_PAGES = TILE_TOKENS / PAGE_TOKENS, TILE_KEY_QUADS = TILE_PAGES * KEY_QUADS,
+              QUERY_QUADS = ROWS * HEAD_SIZE / 8;
 // These rows are multiplied together or not at all.
 constexpr int ROW_UNIT = BY_WARPGROUP ? 64 : 16;
 
-static_assert(OWN_OCTETS % 2 == 0 && SPLIT_TOKENS % TILE_TOKENS == 0 && ROWS % ROW_UNIT == 0, "the block does not fit the heads");
+static_assert(OWN_OCTETS % 2 == 0 && SPLIT_TOKENS % TILE_TOKENS == 0 && ROWS % ROW_UNIT == 0,
+              "the block does not fit the heads");
 
-// Shared memory has the queries, and then the stages: each a tile's keys and then its values, all laid out as pages are.
-DEVICE uint4* stage_of(int position) { return dynamic_shared() + QUERY_QUADS + (unsigned)position / TILE_TOKENS % STAGES * 2 * TILE_KEY_QUADS; }
+// Shared memory has the queries, and then the stages: each a tile's keys and then its values, all laid out as pages
+// are.
+DEVICE uint4* stage_of(int position) {
+    return dynamic_shared() + QUERY_QUADS + (unsigned)position / TILE_TOKENS % STAGES * 2 * TILE_KEY_QUADS;
+}
 
 // Takes a part with this largest score into a whole, and says how to weigh the two.
 struct Rescale {
@@ -41,7 +46,8 @@ struct Softmax {
     DEVICE void weigh(int row, Scores& scores) {
         float scale = LOG2_E / sqrtf((float)HEAD_SIZE), of_tile = minus_infinity();
 #pragma unroll
-        for (int index = 0; index < 4 * TILE_PAGES; index++) of_tile = fmaxf(of_tile, scores[index / 2][2 * row + index % 2]);
+        for (int index = 0; index < 4 * TILE_PAGES; index++)
+            of_tile = fmaxf(of_tile, scores[index / 2][2 * row + index % 2]);
         of_tile = fmaxf(of_tile, __shfl_xor_sync(WHOLE_WARP, of_tile, 1));
         of_tile = fmaxf(of_tile, __shfl_xor_sync(WHOLE_WARP, of_tile, 2));
         float kept = Rescale(largest[row], of_tile * scale).old;
@@ -63,7 +69,8 @@ struct Softmax {
 #pragma unroll
         for (int page = 0; page < TILE_PAGES; page++) {
             const float *low = scores[2 * page], *high = scores[2 * page + 1];
-            weights[page] = {bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]), bf16_pair(high[0], high[1]), bf16_pair(high[2], high[3])};
+            weights[page] = {bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]), bf16_pair(high[0], high[1]),
+                             bf16_pair(high[2], high[3])};
         }
         if constexpr (BY_WARPGROUP) {
             pin_registers(sums);
@@ -79,7 +86,8 @@ struct Softmax {
 #pragma unroll
             for (int index = 0; index < TILE_PAGES * OWN_OCTETS / 2; index++) {
                 int page = index / (OWN_OCTETS / 2), octet = index % (OWN_OCTETS / 2) * 2;
-                uint4 own = load_matrices_transposed(values + page * KEY_QUADS + octet * 8 + quad_place(lane % 16, lane / 16));
+                uint4 own =
+                    load_matrices_transposed(values + page * KEY_QUADS + octet * 8 + quad_place(lane % 16, lane / 16));
                 mma(sums[octet], weights[page], own.x, own.y);
                 mma(sums[octet + 1], weights[page], own.z, own.w);
             }
@@ -152,7 +160,8 @@ struct Work {
     // Among the span's.
     int first_row, rows;
 
-    DEVICE Work(const Attend& a, int index) : a(a), item(a.items[index / a.cache.kv_heads]), head(index % a.cache.kv_heads) {
+    DEVICE Work(const Attend& a, int index)
+        : a(a), item(a.items[index / a.cache.kv_heads]), head(index % a.cache.kv_heads) {
         first_query = max(head * a.cache.queries_per_kv - a.cache.skipped, 0);
         queries = min((head + 1) * a.cache.queries_per_kv - a.cache.skipped, a.cache.queries) - first_query;
         first_row = item.chunk * ROWS;
@@ -163,20 +172,24 @@ struct Work {
 
     // Where a row starts in a tensor, in values.
     DEVICE u64 place(int row, int stride) const {
-        return (u64)(item.first_row + (first_row + row) / queries) * stride + (first_query + (first_row + row) % queries) * HEAD_SIZE;
+        return (u64)(item.first_row + (first_row + row) / queries) * stride +
+               (first_query + (first_row + row) % queries) * HEAD_SIZE;
     }
 
     DEVICE Partial& partial(int split, int row) const {
         int of_split = item.tokens * a.cache.queries;
-        return ((Partial*)a.partials)[item.first_partial + split * of_split + item.tokens * first_query + first_row + row];
+        return (
+            (Partial*)a.partials)[item.first_partial + split * of_split + item.tokens * first_query + first_row + row];
     }
 
     DEVICE void load_queries() const {
         for (int quad = threadIdx.x; quad < ceil_div(rows, ROW_UNIT) * ROW_UNIT * HEAD_SIZE / 8; quad += THREADS) {
             int row = quad / HEAD_SIZE * 8 + quad % 8;
-            const float4* from = (const float4*)(a.qkv + place(min(row, rows - 1), a.qkv_stride)) + quad % HEAD_SIZE / 8 * 2;
+            const float4* from =
+                (const float4*)(a.qkv + place(min(row, rows - 1), a.qkv_stride)) + quad % HEAD_SIZE / 8 * 2;
             float4 low = from[0], high = from[1];
-            dynamic_shared()[quad] = {bf16_pair(low.x, low.y), bf16_pair(low.z, low.w), bf16_pair(high.x, high.y), bf16_pair(high.z, high.w)};
+            dynamic_shared()[quad] = {bf16_pair(low.x, low.y), bf16_pair(low.z, low.w), bf16_pair(high.x, high.y),
+                                      bf16_pair(high.z, high.w)};
         }
     }
 
@@ -187,7 +200,8 @@ struct Work {
         if (start <= last) {
             int pages[TILE_PAGES];
 #pragma unroll
-            for (int page = 0; page < TILE_PAGES; page++) pages[page] = item.pages[min(start / PAGE_TOKENS + page, last / PAGE_TOKENS)];
+            for (int page = 0; page < TILE_PAGES; page++)
+                pages[page] = item.pages[min(start / PAGE_TOKENS + page, last / PAGE_TOKENS)];
 #pragma unroll
             for (int page = 0; page < TILE_PAGES; page++) {
                 const uint4* from = page_of(a.cache, pages[page], head);
@@ -206,7 +220,8 @@ struct Work {
     }
 
     DEVICE Softmax attend(int group, int part) const {
-        int lane = threadIdx.x % 32, first = item.split * SPLIT_TOKENS, last = position(ROWS), seen_by_all = position(0);
+        int lane = threadIdx.x % 32, first = item.split * SPLIT_TOKENS, last = position(ROWS),
+            seen_by_all = position(0);
         if (item.splits > 1) last = min(last, first + SPLIT_TOKENS - 1);
         int positions[2] = {position(group * 16 + lane / 4), position(group * 16 + lane / 4 + 8)};
         bool has_rows = group * 16 / ROW_UNIT * ROW_UNIT < rows;
@@ -278,10 +293,12 @@ struct Work {
                 float4 added = __ldcg(&partial(split, row).sums[quad]);
                 Rescale rescale(largest, of_split.x);
                 total = rescale(total, of_split.y);
-                sums = {rescale(sums.x, added.x), rescale(sums.y, added.y), rescale(sums.z, added.z), rescale(sums.w, added.w)};
+                sums = {rescale(sums.x, added.x), rescale(sums.y, added.y), rescale(sums.z, added.z),
+                        rescale(sums.w, added.w)};
             }
             float share = 1.0f / total;
-            ((uint2*)(a.out + place(row, a.out_stride) / 2))[quad] = {bf16_pair(sums.x * share, sums.y * share), bf16_pair(sums.z * share, sums.w * share)};
+            ((uint2*)(a.out + place(row, a.out_stride) / 2))[quad] = {bf16_pair(sums.x * share, sums.y * share),
+                                                                      bf16_pair(sums.z * share, sums.w * share)};
         }
     }
 };

@@ -11,7 +11,9 @@ constexpr int slab_quads(int bits) { return bits == 16 ? 64 : 4 * bits + 1; }
 
 DEVICE unsigned twice(unsigned half) { return half * 0x10001u; }
 
-DEVICE unsigned multiply_bf16_pairs(unsigned first, unsigned second) { return fma_bf16_pairs(first, second, twice(0x8000)); }
+DEVICE unsigned multiply_bf16_pairs(unsigned first, unsigned second) {
+    return fma_bf16_pairs(first, second, twice(0x8000));
+}
 
 // Puts a code where `extract_pair` will look for it, in one half of a word.
 DEVICE unsigned place_code(unsigned code, int pair, int bits) {
@@ -53,7 +55,8 @@ template <int WIDTH, bool IS_FOLDED> DEVICE void widen_slab(uint4 (&weights)[2],
             unsigned codes = extract_pair<4>(word, pair);
             if (IS_FOLDED) return multiply_bf16_pairs(codes, twice((exponent + 126) << 7));
             // The lowest exponent stands for 2^-127, which is subnormal.
-            return multiply_bf16_pairs(multiply_bf16_pairs(codes, twice(253 << 7)), twice(exponent ? exponent << 7 : 64));
+            return multiply_bf16_pairs(multiply_bf16_pairs(codes, twice(253 << 7)),
+                                       twice(exponent ? exponent << 7 : 64));
         };
         unsigned even = exponents & 255, odd = exponents >> 8;
         weights[0] = {widen(words.x, 0, even), widen(words.y, 0, odd), widen(words.x, 1, even), widen(words.y, 1, odd)};

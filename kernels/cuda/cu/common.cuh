@@ -14,7 +14,9 @@ DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 DEVICE bf16 to_bf16(float value) { return (bf16)bf16_pair(value, 0.0f); }
 
-DEVICE float2 from_bf16_pair(unsigned pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)}; }
+DEVICE float2 from_bf16_pair(unsigned pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
 
 // The first line of a kernel that has nothing to do before its inputs are there.
 DEVICE void follow_earlier_kernels() {
@@ -32,7 +34,8 @@ DEVICE bool begin_row(const int* live_rows, int row) {
 // Where wgmma's second operand is in shared memory. The strides are in bytes: to the next 8 inputs, and to the next 8
 // columns. Swizzled rows are 128 bytes long.
 DEVICE u64 describe_operand(const uint4* shared, unsigned leading, unsigned stride, bool is_swizzled) {
-    return (shared_address(shared) >> 4 & 0x3fff) | leading >> 4 << 16 | (u64)(stride >> 4) << 32 | (u64)is_swizzled << 62;
+    return (shared_address(shared) >> 4 & 0x3fff) | leading >> 4 << 16 | (u64)(stride >> 4) << 32 |
+           (u64)is_swizzled << 62;
 }
 
 // Orders things by a value, with ties going to the lower index. No rank is 0.

@@ -38,7 +38,8 @@ KERNEL(compress, THREADS, Compress) {
     Row row = a.pool.rows[blockIdx.x];
     int ratio = a.entries.ratio, parts = a.tails.rows;
     if (a.saves ? row.position + 1 != row.end : (row.position + 1) % ratio != 0) return;
-    int entry = a.saves ? row.end / ratio + blockIdx.y : row.position / ratio, first = max(entry + 1 - parts, 0) * ratio;
+    int entry = a.saves ? row.end / ratio + blockIdx.y : row.position / ratio,
+        first = max(entry + 1 - parts, 0) * ratio;
     float2 mean = {0.0f, 0.0f};
     if (threadIdx.x < PAIRS) {
         Tail* saved = (Tail*)in_ring(a.pool, row, a.tails, entry, SIZE * sizeof(Tail)) + 2 * threadIdx.x;
@@ -47,7 +48,8 @@ KERNEL(compress, THREADS, Compress) {
         for (int position = max(first, row.start); position <= row.position; position++) {
             int at = (position / ratio + parts - 1 - entry) * PAIRS + threadIdx.x;
             const float2* own = a.candidates + (u64)(blockIdx.x - (row.position - position)) * 2 * parts * PAIRS;
-            float2 value = own[at], gate = own[parts * PAIRS + at], bias = a.biases[position % ratio * parts * PAIRS + at];
+            float2 value = own[at], gate = own[parts * PAIRS + at],
+                   bias = a.biases[position % ratio * parts * PAIRS + at];
             even.add(gate.x + bias.x, value.x);
             odd.add(gate.y + bias.y, value.y);
         }

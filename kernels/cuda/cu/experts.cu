@@ -53,7 +53,9 @@ KERNEL(choose_by_softplus, 32, ChooseBySoftplus) {
     if (!begin_row(a.routes.live_rows, blockIdx.x)) return;
     const float* scores = a.scores + (u64)blockIdx.x * a.stride;
     Choice* choices = a.routes.choices + (u64)blockIdx.x * a.routes.chosen;
-    auto affinity = [&](int expert) { return sqrtf(fmaxf(scores[expert], 0.0f) + log1pf(expf(-fabsf(scores[expert])))); };
+    auto affinity = [&](int expert) {
+        return sqrtf(fmaxf(scores[expert], 0.0f) + log1pf(expf(-fabsf(scores[expert]))));
+    };
     Ranking ranking([&](int expert) { return a.biases ? affinity(expert) + a.biases[expert] : 0.0f; });
     const float* given = a.by_token ? a.by_token + (u64)a.rows[blockIdx.x].token * a.routes.chosen : nullptr;
     float sum = 0.0f;
@@ -116,7 +118,8 @@ KERNEL(mix_experts, MIX_QUADS, MixExperts) {
     for (int turn = 0; turn < a.routes.chosen; turn++) {
         float weight = choices[turn].weight;
         float4 own = a.results[(u64)choices[turn].grouped_row * a.stride + quad];
-        sum = {fmaf(weight, own.x, sum.x), fmaf(weight, own.y, sum.y), fmaf(weight, own.z, sum.z), fmaf(weight, own.w, sum.w)};
+        sum = {fmaf(weight, own.x, sum.x), fmaf(weight, own.y, sum.y), fmaf(weight, own.z, sum.z),
+               fmaf(weight, own.w, sum.w)};
     }
     out = sum;
 }

@@ -7,7 +7,8 @@
 // only copy. Each of the pipeline's STAGES holds DEPTH slabs.
 
 constexpr int BLOCK_PANELS = ACROSS * PANELS, FEATURES = 16 * BLOCK_PANELS, ROWS = DOWN * OCTETS * 8;
-constexpr int SLAB_QUADS = slab_quads(BITS), WEIGHT_QUADS = BLOCK_PANELS * DEPTH * SLAB_QUADS, X_QUADS = DEPTH * ROWS * 4;
+constexpr int SLAB_QUADS = slab_quads(BITS), WEIGHT_QUADS = BLOCK_PANELS * DEPTH * SLAB_QUADS,
+              X_QUADS = DEPTH * ROWS * 4;
 // Then wgmma still reads the last step's stage when the next step begins. With more slabs, ptxas would serialise it.
 constexpr bool OVERLAPS = BY_WARPGROUP && DEPTH == 2;
 constexpr int AHEAD = STAGES - 1 - OVERLAPS;
@@ -15,7 +16,8 @@ constexpr int AHEAD = STAGES - 1 - OVERLAPS;
 constexpr int ROW_QUADS = 4 * DEPTH, ROWS_AT_ONCE = THREADS / ROW_QUADS, X_TURNS = ceil_div(ROWS, ROWS_AT_ONCE);
 constexpr unsigned NO_ROW = ~0u;
 
-static_assert(BLOCK_PANELS % 2 == 0 && (PANELS == 1 || PANELS % 2 == 0), "a gate and its up features meet in one block");
+static_assert(BLOCK_PANELS % 2 == 0 && (PANELS == 1 || PANELS % 2 == 0),
+              "a gate and its up features meet in one block");
 static_assert(DEPTH % 2 == 0 && THREADS % ROW_QUADS == 0 && AHEAD > 0, "slabs are copied in pairs");
 static_assert(!BY_WARPGROUP || (ACROSS % 4 == 0 && THREADS == 32 * ACROSS * DOWN), "wgmma takes four warps");
 
@@ -31,7 +33,9 @@ DEVICE uint4* weight_stage(int step) { return dynamic_shared() + STAGES * X_QUAD
 // Two slabs of all the rows lie together, 128 bytes a row. Swizzling the quads spreads them over the banks.
 DEVICE int x_place(int row, int quad) { return (quad / 8 * ROWS + row) * 8 + (quad ^ row) % 8; }
 
-DEVICE int weight_place(int feature, int quad) { return (quad / 8 * FEATURES + feature) * 8 + (quad ^ feature / 2) % 8; }
+DEVICE int weight_place(int feature, int quad) {
+    return (quad / 8 * FEATURES + feature) * 8 + (quad ^ feature / 2) % 8;
+}
 
 // Fills stages. What lies beyond the last row, panel or slab becomes zeros.
 struct Fetcher {
@@ -46,7 +50,8 @@ struct Fetcher {
 #pragma unroll
         for (int turn = 0; turn < X_TURNS; turn++) {
             int row = first_row + turn * ROWS_AT_ONCE + threadIdx.x / ROW_QUADS;
-            row_starts[turn] = row < end ? ((sources ? sources[row] : row) * gridDim.z + blockIdx.z) * slabs * 4 : NO_ROW;
+            row_starts[turn] =
+                row < end ? ((sources ? sources[row] : row) * gridDim.z + blockIdx.z) * slabs * 4 : NO_ROW;
         }
     }
 
@@ -72,7 +77,8 @@ struct Fetcher {
                 int feature = first / ROW_QUADS + threadIdx.x / ROW_QUADS, quad = threadIdx.x % ROW_QUADS;
                 int within = step * ROW_QUADS + quad;
                 bool exists = feature < 16 * panels && within < 4 * slabs;
-                copy_async(weight_stage(step) + weight_place(feature, quad), weights + (feature * 4 * slabs + within), exists);
+                copy_async(weight_stage(step) + weight_place(feature, quad), weights + (feature * 4 * slabs + within),
+                           exists);
             } else {
                 int panel = at / (DEPTH * SLAB_QUADS), within = step * DEPTH * SLAB_QUADS + at % (DEPTH * SLAB_QUADS);
                 bool exists = panel < panels && within < slabs * SLAB_QUADS;
@@ -121,7 +127,8 @@ struct Warp {
             int lane = threadIdx.x % 32;
 #pragma unroll
             for (int octet = 0; octet < OCTETS; octet++) {
-                uint4 x = load_matrices(x_stage(step) + (first_row + octet * 8) * 8 + x_place(lane % 8, slab * 4 + lane / 8));
+                uint4 x =
+                    load_matrices(x_stage(step) + (first_row + octet * 8) * 8 + x_place(lane % 8, slab * 4 + lane / 8));
 #pragma unroll
                 for (int panel = 0; panel < PANELS; panel++) mma(sums[panel][octet], weights[panel][0], x.x, x.y);
 #pragma unroll
@@ -169,7 +176,9 @@ struct Warp {
     }
 
     // A lane has two features of 2 OCTETS rows, and `slot` counts those rows.
-    DEVICE float2 pair(int panel, int slot) const { return {sums[panel][slot / 2][slot % 2], sums[panel][slot / 2][2 + slot % 2]}; }
+    DEVICE float2 pair(int panel, int slot) const {
+        return {sums[panel][slot / 2][slot % 2], sums[panel][slot / 2][2 + slot % 2]};
+    }
 };
 
 DEVICE float swiglu(float gate, float up, float limit) {
@@ -178,7 +187,9 @@ DEVICE float swiglu(float gate, float up, float limit) {
 }
 
 // With one panel to a warp, a gate's up features are in the next warp, which passes them on here.
-DEVICE float2& passed_up(int slot) { return ((float2*)dynamic_shared())[slot * THREADS / 2 + threadIdx.x / 64 * 32 + threadIdx.x % 32]; }
+DEVICE float2& passed_up(int slot) {
+    return ((float2*)dynamic_shared())[slot * THREADS / 2 + threadIdx.x / 64 * 32 + threadIdx.x % 32];
+}
 
 template <int OUTPUT> DEVICE void write(const Linear& a, const Warp& warp, int first_row, int end) {
     // Old values are loaded some at a time, since a load could not pass the store before it.
@@ -268,9 +279,11 @@ KERNEL(linear, THREADS, Linear) {
     if (a.tiles && !a.are_tiles_ready) await_earlier_kernels();
     release_next_kernel();
     int own_row = blockIdx.x * ROWS;
-    ExpertTile tile = a.tiles ? a.tiles[blockIdx.x] : ExpertTile{0, own_row, min(min(own_row + ROWS, a.rows), *a.live_rows)};
+    ExpertTile tile =
+        a.tiles ? a.tiles[blockIdx.x] : ExpertTile{0, own_row, min(min(own_row + ROWS, a.rows), *a.live_rows)};
     u64 first_panel = (u64)(tile.expert + blockIdx.z) * a.panels + blockIdx.y * BLOCK_PANELS;
-    Fetcher fetcher = {a.weights + first_panel * a.slabs * SLAB_QUADS, a.x, a.panels - (int)blockIdx.y * BLOCK_PANELS, a.slabs, {}};
+    Fetcher fetcher = {
+        a.weights + first_panel * a.slabs * SLAB_QUADS, a.x, a.panels - (int)blockIdx.y * BLOCK_PANELS, a.slabs, {}};
 #pragma unroll 1
     for (int first_row = tile.first_row; first_row < tile.end; first_row += ROWS) {
         if (first_row > tile.first_row) __syncthreads();

@@ -5,8 +5,8 @@ enum Noise { BF16, F32, FP8, FP4 };
 // Between -1 and 1, times a power of two.
 DEVICE float noise_value(u64 bits, int exponent) { return ldexpf((float)(short)bits / 32768.0f, exponent); }
 
-// Extreme noise gives each stretch of values a size of its own, from subnormal up to `a.largest_exponent`. Some stretches
-// are zeros, so that the smallest values are not always lost in a sum with larger ones.
+// Extreme noise gives each stretch of values a size of its own, from subnormal up to `a.largest_exponent`. Some
+// stretches are zeros, so that the smallest values are not always lost in a sum with larger ones.
 KERNEL(fill_noise, 128, FillNoise) {
     follow_earlier_kernels();
     for (u64 quad = (u64)blockIdx.x * blockDim.x + threadIdx.x; quad < a.quads; quad += (u64)gridDim.x * blockDim.x) {
@@ -19,7 +19,8 @@ KERNEL(fill_noise, 128, FillNoise) {
         if (a.kind == BF16) out = {pair(low), pair(low >> 32), pair(high), pair(high >> 32)};
         if (a.kind == F32) out = {single(low), single(low >> 32), single(high), single(high >> 32)};
         // Scales reach the largest that can be folded.
-        if (a.kind == FP8 && quad % slab_quads(8) == 32) out = fp8_scales(fabsf(noise_value(low, min(exponent, 7))) * 1.99f);
+        if (a.kind == FP8 && quad % slab_quads(8) == 32)
+            out = fp8_scales(fabsf(noise_value(low, min(exponent, 7))) * 1.99f);
         if (a.kind == FP4 && quad % slab_quads(4) == 16) {
             unsigned least = max(min(127 + exponent, 127), 0) * 0x01010101u;
             auto scales = [&](unsigned bits) { return least + (bits & 0x01010101u); };
@@ -34,7 +35,8 @@ KERNEL(checksum, 128, Checksum) {
     follow_earlier_kernels();
     u64 sum = 0;
     for (u64 row = blockIdx.x; row < a.rows; row += gridDim.x) {
-        for (u64 at = row * a.stride + threadIdx.x; at < row * a.stride + a.words; at += blockDim.x) sum += mix(at << 32 | a.values[at]);
+        for (u64 at = row * a.stride + threadIdx.x; at < row * a.stride + a.words; at += blockDim.x)
+            sum += mix(at << 32 | a.values[at]);
     }
     sum = sum_warp(sum);
     if (threadIdx.x % 32 == 0) atomicAdd(a.sum, sum);
@@ -44,6 +46,7 @@ KERNEL(checksum, 128, Checksum) {
 KERNEL(read_clock, 32, ReadClock) {
     follow_earlier_kernels();
     if (threadIdx.x > 0) return;
-    for (u64 start = nanoseconds(); nanoseconds() - start < a.delay_ns;) {}
+    for (u64 start = nanoseconds(); nanoseconds() - start < a.delay_ns;) {
+    }
     *a.nanoseconds = nanoseconds();
 }

@@ -5,7 +5,7 @@ constexpr int THREADS = threads_for(QUADS, 512), EACH = ceil_div(QUADS, THREADS)
 // A block for each row. The result is rounded for the product that follows.
 KERNEL(rms_norm, THREADS, RmsNorm) {
     float4 weights[EACH], values[EACH];
-    auto load = [](float4 (&own)[EACH], const float4* from) {
+    auto load = [](float4(&own)[EACH], const float4* from) {
 #pragma unroll
         for (int turn = 0; turn < EACH; turn++) {
             int quad = turn * THREADS + threadIdx.x;

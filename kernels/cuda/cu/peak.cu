@@ -4,7 +4,8 @@
 KERNEL(multiply_in_registers, 32 * WARPS, MultiplyInRegisters) {
     follow_earlier_kernels();
     auto noise = [](int index) { return ((unsigned)mix(index) & 0x807f807fu) | 0x3f003f00u; };
-    for (int word = threadIdx.x; word < 64 * OCTETS; word += blockDim.x) ((unsigned*)dynamic_shared())[word] = noise(word);
+    for (int word = threadIdx.x; word < 64 * OCTETS; word += blockDim.x)
+        ((unsigned*)dynamic_shared())[word] = noise(word);
     if constexpr (BY_WARPGROUP) show_copies_to_wgmma();
     __syncthreads();
     uint4 own = {noise(threadIdx.x), noise(threadIdx.x + 1), noise(threadIdx.x + 2), noise(threadIdx.x + 3)};

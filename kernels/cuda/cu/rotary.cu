@@ -15,7 +15,8 @@ KERNEL(rotate_and_cache, 32 * BLOCK_HEADS, RotateAndCache) {
 #pragma unroll
     for (int turn = 0; turn < EACH; turn++) {
         int pair = turn * 32 + lane;
-        if (is_rotated && pair < HALF) sincosf((float)row.position * a.rotary.frequencies[pair], &sines[turn], &cosines[turn]);
+        if (is_rotated && pair < HALF)
+            sincosf((float)row.position * a.rotary.frequencies[pair], &sines[turn], &cosines[turn]);
     }
     await_earlier_kernels();
 
@@ -27,14 +28,16 @@ KERNEL(rotate_and_cache, 32 * BLOCK_HEADS, RotateAndCache) {
         int pair = turn * 32 + lane;
         if (pair >= HALF) break;
         float2 value = {own[pair], own[pair + HALF]};
-        if (a.bias) value = {value.x + a.bias[head * HEAD_SIZE + pair], value.y + a.bias[head * HEAD_SIZE + pair + HALF]};
+        if (a.bias)
+            value = {value.x + a.bias[head * HEAD_SIZE + pair], value.y + a.bias[head * HEAD_SIZE + pair + HALF]};
         squares = fmaf(value.x, value.x, fmaf(value.y, value.y, squares));
         values[turn] = value;
     }
     const float* norm = a.norms && is_rotated ? a.norms + (head < first_key ? 0 : HEAD_SIZE) : nullptr;
     float scale = norm ? 1.0f / sqrtf(sum_warp(squares) / (float)HEAD_SIZE + a.epsilon) : 1.0f;
 
-    uint4* cached = is_rotated ? page_of(a.cache, page, head - first_key) : page_of(a.cache, page, head - first_value) + KEY_QUADS;
+    uint4* cached =
+        is_rotated ? page_of(a.cache, page, head - first_key) : page_of(a.cache, page, head - first_value) + KEY_QUADS;
     auto store = [&](int dimension, float value) {
         if (head < first_key) own[dimension] = value;
         else ((bf16*)(cached + quad_place(slot, dimension / 8)))[dimension % 8] = to_bf16(value);

@@ -8,7 +8,8 @@ KERNEL(copy_rows, 128, CopyRows) {
     const uint4* from = row_of(a.from);
     uint4* to = row_of(a.to);
 #pragma unroll 4
-    for (int quad = blockIdx.y * blockDim.x + threadIdx.x; quad < a.quads + a.zero_quads; quad += gridDim.y * blockDim.x) {
+    for (int quad = blockIdx.y * blockDim.x + threadIdx.x; quad < a.quads + a.zero_quads;
+         quad += gridDim.y * blockDim.x) {
         to[quad] = quad < a.quads ? from[quad] : uint4{};
     }
 }
@@ -40,5 +41,6 @@ KERNEL(take_embeddings, 128, TakeEmbeddings) {
     int token = a.rows[a.first_row + blockIdx.x].token, rank = 0;
     while (rank + 1 < a.ranks && token >= a.shares[rank].first + a.shares[rank].count) rank++;
     const uint4* from = a.slots + rank * a.slot_quads + (u64)blockIdx.x * a.quads;
-    for (int quad = threadIdx.x; quad < a.quads; quad += blockDim.x) a.out[(u64)blockIdx.x * a.quads + quad] = from[quad];
+    for (int quad = threadIdx.x; quad < a.quads; quad += blockDim.x)
+        a.out[(u64)blockIdx.x * a.quads + quad] = from[quad];
 }

@@ -49,7 +49,8 @@ struct Logits {
     DEVICE float shape(int token, float logit) const {
         const Scored* bias = find_bias(token);
         if (bias < biases_end && bias->token == token) logit += bias->value;
-        if (draw.repeated >= 0 && is_in(draw.repeated, token)) logit = logit > 0.0f ? logit / draw.penalty : logit * draw.penalty;
+        if (draw.repeated >= 0 && is_in(draw.repeated, token))
+            logit = logit > 0.0f ? logit / draw.penalty : logit * draw.penalty;
         return draw.allowed >= 0 && !is_in(draw.allowed, token) ? minus_infinity() : logit;
     }
 
@@ -61,7 +62,8 @@ struct Logits {
 
     DEVICE u64 best_shaped() const {
         u64 best = 0;
-        for (int slice = threadIdx.x; slice < a.slices; slice += THREADS) best = larger(best, summary(slice).best_shaped);
+        for (int slice = threadIdx.x; slice < a.slices; slice += THREADS)
+            best = larger(best, summary(slice).best_shaped);
         return max_block(best);
     }
 };
@@ -92,13 +94,16 @@ struct Candidate {
     // In powers of two.
     float distance, weight;
 
-    DEVICE Candidate(const StagedDraw& draw, float largest, float logit) : distance((largest - logit) * draw.scale), weight(exp2f(-distance)) {}
+    DEVICE Candidate(const StagedDraw& draw, float largest, float logit)
+        : distance((largest - logit) * draw.scale), weight(exp2f(-distance)) {}
 
     // Nobody takes part if the logits are not numbers, as after an aborted collective.
     DEVICE bool takes_part() const { return weight > 0.0f; }
 
     // The bins widen with the distance, and reach beyond the least weight that is not 0.
-    DEVICE int bin() const { return min((int)((__float_as_uint(distance + 1.0f) - __float_as_uint(1.0f)) / ((8u << 23) / BINS)), BINS - 1); }
+    DEVICE int bin() const {
+        return min((int)((__float_as_uint(distance + 1.0f) - __float_as_uint(1.0f)) / ((8u << 23) / BINS)), BINS - 1);
+    }
 
     DEVICE u64 mass() const { return (u64)(weight * (float)(1ull << MASS_BITS)); }
 
@@ -110,7 +115,9 @@ struct Candidate {
 };
 
 // The least mass that top-p keeps.
-DEVICE u64 nucleus(const StagedDraw& draw, u64 total) { return larger((u64)ceil((double)draw.top_p * (double)total), 1); }
+DEVICE u64 nucleus(const StagedDraw& draw, u64 total) {
+    return larger((u64)ceil((double)draw.top_p * (double)total), 1);
+}
 
 // Each thread has a bin. This is the first through which they add up to `wanted`, or else the last.
 DEVICE int bin_reaching(u64 through, u64 wanted) { return min(__syncthreads_count(through < wanted), BINS - 1); }
@@ -147,13 +154,17 @@ KERNEL(scan_logits, THREADS, ScanLogits) {
     slice.load();
     SliceSummary summary = {};
     if (slice.draw.pick != GIVEN) {
-        slice.each([&](int token, float logit) { summary.best_shaped = larger(summary.best_shaped, rank_of(slice.shape(token, logit), token)); });
+        slice.each([&](int token, float logit) {
+            summary.best_shaped = larger(summary.best_shaped, rank_of(slice.shape(token, logit), token));
+        });
         summary.best_shaped = max_block(summary.best_shaped);
     }
     u64 ceiling = ~0ull;
     for (int place = 0; slice.draw.logprobs >= 0 && place < max(slice.draw.logprobs, 1); place++) {
         u64 next = 0;
-        slice.each([&](int token, float logit) { next = rank_of(logit, token) < ceiling ? larger(next, rank_of(logit, token)) : next; });
+        slice.each([&](int token, float logit) {
+            next = rank_of(logit, token) < ceiling ? larger(next, rank_of(logit, token)) : next;
+        });
         ceiling = max_block(next);
         if (threadIdx.x == 0) slice.top(blockIdx.x)[place] = ceiling;
         if (place > 0) continue;
@@ -271,7 +282,9 @@ struct Listed {
             floor = larger(floor, floor_reaching(nucleus(draw, total) - edge.mass_before, true));
         }
         u64 earliest = 0;
-        each([&](u64 rank, Candidate own) { earliest = rank >= floor ? larger(earliest, own.race(draw, index_of(rank))) : earliest; });
+        each([&](u64 rank, Candidate own) {
+            earliest = rank >= floor ? larger(earliest, own.race(draw, index_of(rank))) : earliest;
+        });
         return max_block(earliest);
     }
 };

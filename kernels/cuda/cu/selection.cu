@@ -15,7 +15,8 @@ DEVICE void score_warp(const ScoreKeys& a, int row, int first, int visible) {
     for (int head = group; head < (heads + 15) / 16 * 16; head += 16) {
         float sums[4][4] = {};
         for (int quad = part; quad < quads; quad += 4) {
-            uint4 upper = queries[min(head, heads - 1) * quads + quad], lower = queries[min(head + 8, heads - 1) * quads + quad];
+            uint4 upper = queries[min(head, heads - 1) * quads + quad],
+                  lower = queries[min(head + 8, heads - 1) * quads + quad];
 #pragma unroll
             for (int octet = 0; octet < 4; octet++) score_slab(sums[octet], upper, lower, keys[octet][quad]);
         }
@@ -28,7 +29,8 @@ DEVICE void score_warp(const ScoreKeys& a, int row, int first, int visible) {
     }
 #pragma unroll
     for (int at = 0; at < 8; at++) {
-        for (int distance = 4; distance < 32; distance *= 2) totals[at] += __shfl_xor_sync(WHOLE_WARP, totals[at], distance);
+        for (int distance = 4; distance < 32; distance *= 2)
+            totals[at] += __shfl_xor_sync(WHOLE_WARP, totals[at], distance);
         int key = first + at / 2 * 8 + 2 * part + at % 2;
         if (group == 0 && key < visible) a.scores.values[(u64)blockIdx.y * a.scores.stride + key] = totals[at];
     }
@@ -40,7 +42,8 @@ KERNEL(score_keys, BLOCK_KEYS, ScoreKeys) {
     if (!begin_row(a.pool.live_rows, row)) return;
     int visible = (a.pool.rows[row].position + 1) / a.keys.ratio;
     if (visible <= a.scores.most) return;
-    for (int first = blockIdx.x * BLOCK_KEYS + threadIdx.x / 32 * 32; first < visible; first += gridDim.x * BLOCK_KEYS) {
+    for (int first = blockIdx.x * BLOCK_KEYS + threadIdx.x / 32 * 32; first < visible;
+         first += gridDim.x * BLOCK_KEYS) {
         score_warp(a, row, first, visible);
     }
 }

@@ -6,7 +6,8 @@ KERNEL(lay_out_step, 128, LayOutStep) {
     follow_earlier_kernels();
     if (blockIdx.x + 1 == gridDim.x) {
         if (threadIdx.x == 0) *a.step_counts = a.counts;
-        for (int index = threadIdx.x; index < a.counts.wanted; index += blockDim.x) a.step_wanted[index] = a.wanted[index];
+        for (int index = threadIdx.x; index < a.counts.wanted; index += blockDim.x)
+            a.step_wanted[index] = a.wanted[index];
         return;
     }
     StagedSpan span = a.spans[blockIdx.x];

@@ -51,7 +51,8 @@ KERNEL(activate_gates, threads_for((2 + STREAMS) * STREAMS, 1024), ActivateGates
 KERNEL(read_streams, WIDTH_THREADS, ReadStreams) {
     int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (!begin_row(a.live_rows, blockIdx.x) || column >= WIDTH) return;
-    const float *streams = a.streams + (u64)blockIdx.x * STREAMS * WIDTH + column, *gates = a.gates + (u64)blockIdx.x * a.stride;
+    const float *streams = a.streams + (u64)blockIdx.x * STREAMS * WIDTH + column,
+                *gates = a.gates + (u64)blockIdx.x * a.stride;
     float sum = 0.0f;
 #pragma unroll
     for (int stream = 0; stream < STREAMS; stream++) sum = fmaf(gates[stream], streams[stream * WIDTH], sum);

@@ -48,6 +48,8 @@ impl Module {
             let handle = Handle::create(|function| call!(cuModuleGetFunction(function, self.0.0, name.as_ptr())))?;
             let limit = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             call!(cuFuncSetAttribute(handle.0, limit, shared_bytes as i32))?;
+            // Two kernels can share a multiprocessor only if they divide its cache in the same way.
+            call!(cuFuncSetAttribute(handle.0, Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
             call!(cuFuncGetAttribute(&raw mut threads, Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle.0))?;
             call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(&raw mut resident, handle.0, threads, shared_bytes))?;
             handle

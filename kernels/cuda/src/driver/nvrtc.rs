@@ -10,7 +10,7 @@ use super::{Handle, driver_version, text};
 use crate::Result;
 
 /// The first that is known to compile every kernel.
-const OLDEST_NVRTC: (i32, i32) = (12, 1);
+const OLDEST_NVRTC: (i32, i32) = (12, 0);
 
 /// Loads NVRTC, or says what to install.
 pub fn nvrtc_version() -> Result<(i32, i32)> {

@@ -22,6 +22,7 @@ use crate::run_dir::RunDir;
 /// For a start, which may tune, and for each check.
 const TIMEOUT: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(20);
+/// The last has whole pages of any model to hand off, and more than one split of attention.
 const PROMPT_TOKENS: [u32; 4] = [1, 17, 40, 270];
 const OUTPUT_TOKENS: u32 = 6;
 const NAMES: [&str; 3] = ["the same bits in a crowd", "a hand-off", "a killed rank"];
@@ -116,7 +117,7 @@ async fn crowd(cluster: &Running) -> anyhow::Result<String> {
 
 /// What the decode group makes of the pages that it was handed must be what the prefill group makes of its own.
 async fn hand_off(cluster: &Running, gpus: &Gpus) -> anyhow::Result<String> {
-    let (prompt, started) = (prompt(PROMPT_TOKENS[2]), Instant::now());
+    let (prompt, started) = (prompt(PROMPT_TOKENS[3]), Instant::now());
     let route = loop {
         match (&gpus.nccl_problem, &views(cluster).await?[0].links) {
             (Some(cause), _) => break format!("through host memory, since {cause}"),
