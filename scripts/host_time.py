@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=256)
     streams = parser.parse_args().streams
     subprocess.run(
-        ["cargo", "build", "--release", "--quiet", "--workspace", "--example=host_time"], cwd=ROOT, check=True
+        ["cargo", "build", "--release", "--quiet", "--workspace", "--bins", "--example=host_time"], cwd=ROOT, check=True
     )
     with tempfile.TemporaryDirectory() as name:
         twin.build(folder := Path(name))

@@ -5,6 +5,7 @@ UPDATE_GOLDEN=1 pytest tests/e2e/test_golden.py
 
 import json
 import os
+import platform
 
 import pytest
 
@@ -16,8 +17,9 @@ FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_fp8", "qwen3_moe", "deepseek_v4"]
 MODELS = {family: (REFERENCES / family, {}) for family in FAMILIES} | {
     "llama-int8": (REFERENCES / "llama", {"quantize": "int8"}),
     "llama-ngram": (REFERENCES / "llama", {"speculation": "ngram"}),
-    "smollm2-135m": (SMOLLM2, {}),
+    "smollm2-135m": (SMOLLM2, {"kernels": "avx2" if platform.machine() == "x86_64" else "portable"}),
 }
+MODELS |= {f"{family}-bf16": (REFERENCES / family, {"kernels": "portable-bf16"}) for family in FAMILIES}
 REQUESTS = [
     probe(1, 8, 0),
     probe(17, 8, 1),
