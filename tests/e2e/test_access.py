@@ -25,6 +25,18 @@ def keys(tmp_path):
     return {f"{name}_key_file": str(tmp_path / name) for name in ("api", "admin")}
 
 
+@pytest.mark.parametrize(("has_keys", "cached"), [(True, [0, 0, 32, 32, 0]), (False, [0, 32, 32, 32, 0])])
+def test_each_key_that_is_checked_has_a_cache_of_its_own(start, tmp_path, has_keys, cached):
+    (tmp_path / "keys").write_text("a\nb\n")
+    cluster = start(router={"api_key_file": str(tmp_path / "keys")} if has_keys else {})
+
+    def cached_tokens(key, salt=""):
+        reply = cluster.post({**probe(40, 1), "cache_salt": salt}, {"authorization": f"Bearer {key}"})
+        return reply.json["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [*map(cached_tokens, "abab"), cached_tokens("a", "other")] == cached
+
+
 def test_admin_calls_take_the_admin_key_alone_and_it_generates_nothing(start, keys):
     cluster = start(router=keys)
     assert [admin_statuses(cluster, key) for key in ("", "api-key", "admin-key")] == [{401}, {401}, {200}]

@@ -197,8 +197,17 @@ def test_reasoning_is_split_from_the_answer_and_a_format_binds_only_the_answer(s
     assert any(reasoning for _, reasoning, *_ in choices)
     inline = [text.partition("</think>") for text, *_ in chat(cluster, **request, separate_reasoning=False)]
     assert [[after.strip(), before.strip()] for before, _, after in inline] == [[a, b.strip()] for a, b, *_ in choices]
-    for unthinking in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}):
+    switches = [{"thinking": {"type": "disabled"}}, {"enable_thinking": False}, {"reasoning_effort": "none"}]
+    for unthinking in [{"chat_template_kwargs": {"enable_thinking": False}}, *switches]:
         assert {(len(text), reasoning) for text, reasoning, *_ in chat(cluster, **request, **unthinking)} == {(4, "")}
+
+
+def test_a_switch_that_a_reasoning_template_lacks_is_refused(start, variant):
+    cluster = start(variant(chat_template=HERMES + "<think>"))
+    for name, value in [("reasoning_effort", "high"), ("thinking", {"type": "disabled"})]:
+        error = cluster.post({"messages": HI, "max_tokens": 1, name: value}).json["error"]
+        assert error["param"] == name and "template" in error["message"]
+    assert cluster.post({"messages": HI, "max_tokens": 1, "thinking": {"type": "enabled"}}).status == 200
 
 
 def test_formats_calls_reasoning_and_choices_survive_killed_ranks_unchanged(start, thinker):
@@ -251,7 +260,6 @@ def test_a_format_gives_the_same_output_through_a_hand_off(start, tiny):
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools[0]", "letters"),
         ({"tool_choice": "required"}, "tool_choice", "needs tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice", "not in"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "template"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "cannot set"),
     ],
     ids=lambda value: str(value)[:50],

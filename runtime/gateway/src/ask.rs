@@ -11,7 +11,7 @@ use crate::error::{Error, require};
 use crate::grammar::{self, NamedFormat};
 use crate::reader::Reading;
 use crate::text::{Start, StopStrings};
-use crate::{Config, auth, limits};
+use crate::{Config, limits};
 
 pub enum Input {
     Text(String),
@@ -27,11 +27,15 @@ pub struct Ask {
     /// The default is the model's, or else the rest of the context.
     pub max_tokens: Option<u32>,
     pub sampling: Sampling,
+    /// The client gave no seed, so copies of a prompt must not get the same samples.
+    pub is_seed_drawn: bool,
     pub format: Option<NamedFormat>,
     pub stop: Vec<String>,
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     pub keeps_special_tokens: bool,
+    /// Those that the tokenizer would put round a text, such as its beginning.
+    pub omits_added_tokens: bool,
     /// The reply starts with the prompt, and with its log-probabilities if those are asked for.
     pub echo: bool,
     /// Output that the client already has.
@@ -74,7 +78,8 @@ impl Ask {
                 );
                 require!(total_tokens <= most, "prompt", "the choices' prompts have over {most} tokens together");
                 let mut generation = generation.clone();
-                generation.sampling.seed = self.sampling.seed.wrapping_add(choice);
+                let offset = if self.is_seed_drawn { jobs.len() as u64 } else { choice };
+                generation.sampling.seed = self.sampling.seed.wrapping_add(offset);
                 let Self { priority, tenant, deadline, echo, .. } = self;
                 let submission = Submission { generation, priority, tenant, deadline, ..Submission::default() };
                 jobs.push(Job { submission, reading: reading.clone(), echo });
@@ -128,7 +133,7 @@ impl Ask {
         };
         let (param, tokens) = match input {
             Input::Tokens(tokens) => ("prompt", tokens),
-            Input::Text(text) => ("prompt", encode("prompt", &text, true, config)?),
+            Input::Text(text) => ("prompt", encode("prompt", &text, !self.omits_added_tokens, config)?),
             Input::Chat(mut chat) => {
                 let Rendered { prompt, thinking, dialect } = chat.render(language)?;
                 (reading.start, reading.dialect) = (Start::Fresh, dialect);
@@ -175,7 +180,7 @@ impl Ask {
             stop_tokens: self.stop_token_ids.clone(),
             sampling: self.sampling.clone(),
             score_prompt: self.echo && self.sampling.logprobs.is_some(),
-            salt: auth::salt(&self.cache_salt),
+            salt: config.access.salt(self.tenant, &self.cache_salt),
         })
     }
 }
@@ -207,7 +212,9 @@ pub fn detokenize(param: &str, tokens: &[u32], keeps_special_tokens: bool, confi
 
 fn too_long(param: &str, what: &str, config: &Config) -> Error {
     let (context, setting) = config.max_context();
-    let message = format!("{what}, and the most that fits is {context} tokens ({setting})");
+    // Clients tell this error by Anthropic's phrase or by OpenAI's, and then shorten the history or change models.
+    let message =
+        format!("prompt is too long: {what}, and this model's maximum context length is {context} tokens ({setting})");
     Error { code: "context_length_exceeded", ..Error::invalid(param, message) }
 }
 

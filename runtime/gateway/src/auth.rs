@@ -52,6 +52,12 @@ impl Access {
         authenticate(self.api_keys.as_ref(), "API", headers).map(|digest| Tenant(shorten(&digest)))
     }
 
+    /// Each key that is checked has a cache of its own, since a hit would show it what another has sent.
+    pub(crate) fn salt(&self, tenant: Tenant, cache_salt: &str) -> Salt {
+        let owner = self.api_keys.as_ref().map_or(0, |_| tenant.0);
+        Salt(shorten(&Sha256::new().chain_update(owner.to_le_bytes()).chain_update(cache_salt).finalize().into()))
+    }
+
     pub(crate) fn require_admin(&self, headers: &HeaderMap) -> Result<(), Error> {
         match &self.admin_keys {
             Some(keys) => authenticate(Some(keys), "admin", headers).map(drop),
@@ -63,10 +69,6 @@ impl Access {
             }
         }
     }
-}
-
-pub fn salt(cache_salt: &str) -> Salt {
-    Salt(shorten(&Sha256::digest(cache_salt).into()))
 }
 
 fn shorten(digest: &KeyDigest) -> u64 {

@@ -7,6 +7,8 @@ use bulkhead_core::router::Failure;
 
 /// Errors quote what the client sent, which may be huge.
 const MAX_MESSAGE_BYTES: usize = 600;
+/// A prediction further ahead is worth little, and clients sleep for as long as they are told.
+const MAX_RETRY_AFTER_S: u64 = 60;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -61,7 +63,7 @@ impl Error {
     pub fn retry_after_s(&self) -> Option<u64> {
         match self.kind {
             Kind::Overloaded { retry_after } | Kind::Unavailable { retry_after } => {
-                Some((retry_after.as_secs_f64().ceil() as u64).max(1))
+                Some((retry_after.as_secs_f64().ceil() as u64).clamp(1, MAX_RETRY_AFTER_S))
             }
             _ => None,
         }
@@ -116,5 +118,19 @@ impl From<Failure> for Error {
             Failure::ShutDown => (try_again, "shut_down"),
         };
         Self::new(kind, code, failure)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_is_told_to_wait_from_a_second_to_a_minute() {
+        let told = |seconds| {
+            let retry_after = Duration::from_secs_f64(seconds);
+            Error::from(Refusal { reason: RefusalReason::KvFull, retry_after, message: String::new() }).retry_after_s()
+        };
+        assert_eq!([0.0, 7.2, 2000.0].map(told), [1, 8, 60].map(Some));
     }
 }

@@ -14,6 +14,8 @@ const COMMON: &str = "TEXT: /(?s:.*)/\nSPACE: /[ \\n]{1,2}/\n";
 pub enum Format {
     JsonSchema(Value),
     Regex(String),
+    /// One of these texts. There is at least one.
+    Choice(Vec<String>),
 }
 
 /// With the name of the parameter that asked for it.
@@ -50,6 +52,9 @@ pub fn compose(
     let formatted = match format {
         Some((param, Format::JsonSchema(schema))) => Some(schemas.rule(param, schema)?),
         Some((_, Format::Regex(regex))) => Some(regex_rule(regex)),
+        Some((_, Format::Choice(texts))) => {
+            Some(format!("({})", Vec::from_iter(texts.iter().map(|it| json!(it).to_string())).join(" | ")))
+        }
         None => None,
     };
     let alone = format.zip(formatted.as_ref()).map(|((param, _), rule)| checked(param, assemble(thinking, rule, "")));

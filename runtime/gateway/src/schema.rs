@@ -27,7 +27,13 @@ impl Schemas {
         require!(schema.is_object(), param, "the schema of {param} must be an object");
         let mut schema = schema.clone();
         self.visit(param, &mut schema)?;
-        schema["x-guidance"] = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
+        schema["x-guidance"] = json!({
+            "whitespace_flexible": false,
+            "item_separator": ", ",
+            "key_separator": ": ",
+            // Otherwise an escape that has begun can end only as a control character.
+            "json_allow_general_unicode_escapes": true,
+        });
         Ok(format!("%json {schema}"))
     }
 

@@ -26,6 +26,8 @@ pub struct Chat {
     pub messages: Vec<Message>,
     pub tools: Tools,
     pub template_kwargs: Map<String, Value>,
+    /// Whether it is to reason, if the client said.
+    pub thinks: Option<bool>,
     pub reasoning_effort: Option<String>,
     pub continues_final_message: bool,
     /// Leave the reasoning in the text.
@@ -62,6 +64,19 @@ impl Chat {
         if let Some(name) = OURS.iter().find(|name| variables.contains_key(**name)) {
             return Err(Error::invalid("chat_template_kwargs", format!("chat_template_kwargs cannot set {name}")));
         }
+        // A model that never reasons can be asked for any of it, with the same result.
+        let can_reason = THINK.iter().any(|tag| template.mentions(tag));
+        if let Some(thinks) = self.thinks {
+            let has_switch = template.mentions("thinking");
+            require!(
+                has_switch || thinks || !can_reason,
+                "thinking",
+                "this model's chat template cannot switch its reasoning off"
+            );
+            for name in ["enable_thinking", "thinking"] {
+                variables.entry(name).or_insert(thinks.into());
+            }
+        }
         if let Some(effort) = self.reasoning_effort.take() {
             require!(
                 EFFORTS.contains(&&*effort),
@@ -70,8 +85,11 @@ impl Chat {
                 EFFORTS.join(", ")
             );
             let is_heeded = template.mentions("reasoning_effort") || template.mentions("enable_thinking");
-            let is_moot = effort == "none" && !template.mentions(THINK[0]);
-            require!(is_heeded || is_moot, "reasoning_effort", "this model's chat template has no reasoning_effort");
+            require!(
+                is_heeded || !can_reason,
+                "reasoning_effort",
+                "this model's chat template has no reasoning_effort"
+            );
             variables.entry("enable_thinking").or_insert((effort != "none").into());
             variables.entry("reasoning_effort").or_insert(effort.into());
         }
@@ -99,12 +117,25 @@ impl Chat {
             prompt.truncate(prompt.find(&mark).ok_or_else(missing)?);
         }
         let thinking = match THINK.map(|tag| prompt.trim_end().ends_with(tag)) {
-            _ if !template.mentions(THINK[0]) && !template.mentions(THINK[1]) => Thinking::No,
+            _ if !can_reason => Thinking::No,
             [true, _] => Thinking::Begun,
             [_, is_over] if is_over || self.continues_final_message => Thinking::No,
             _ => Thinking::Maybe,
         };
         Ok(Rendered { prompt, thinking, dialect: (!offered.is_empty()).then(|| native.unwrap_or(Dialect::Hermes)) })
+    }
+}
+
+/// Some clients replay an answer's reasoning as parts of its content. Templates look for it in a field of its own.
+fn move_thinking_parts(message: &mut Message) {
+    let Some(Value::Array(parts)) = message.get_mut("content") else { return };
+    let is_thinking =
+        |part: &mut Value| matches!(part["type"].as_str(), Some("thinking" | "reasoning" | "redacted_thinking"));
+    let text =
+        |part: Value| ["thinking", "reasoning", "text"].iter().find_map(|name| part[name].as_str().map(String::from));
+    let thoughts: Vec<_> = parts.extract_if(.., is_thinking).filter_map(text).collect();
+    if !thoughts.is_empty() {
+        message.entry("reasoning_content").or_insert(thoughts.join("\n").into());
     }
 }
 
@@ -118,6 +149,10 @@ fn normalise(index: usize, message: &mut Message) -> Result<(), Error> {
     if let Some(name) = ["audio", "function_call"].iter().find(|name| message.contains_key(**name)) {
         return Err(Error::unsupported(&format!("{param}.{name}")));
     }
+    if role == "assistant" {
+        move_thinking_parts(message);
+    }
+    let role = message["role"].as_str().unwrap_or_default();
     let content = match message.get("content") {
         Some(Value::String(text)) => Some(text.clone()),
         Some(Value::Array(parts)) => {

@@ -73,6 +73,17 @@ impl Tool {
         let is_for_object = parameters.is_object() && [Value::Null, "object".into()].contains(&parameters["type"]);
         require!(is_for_object, param, "{param}.function.parameters must be the JSON Schema of an object");
         parameters["type"] = "object".into();
+        // To the standard this allows any argument, but it is how a function with none is usually written.
+        let is_remark = |keyword: &String| {
+            ["type", "properties", "required", "title", "description", "$schema"].contains(&keyword.as_str())
+        };
+        let requires_none = parameters["required"].as_array().is_none_or(Vec::is_empty);
+        if parameters["properties"] == json!({})
+            && requires_none
+            && parameters.as_object().is_some_and(|all| all.keys().all(is_remark))
+        {
+            parameters["additionalProperties"] = false.into();
+        }
         Ok(Self { name: name.into(), parameters, is_strict: function["strict"] == true, spec })
     }
 }
@@ -131,11 +142,14 @@ pub(super) fn spell_out(messages: &mut Vec<Message>, offered: &[Tool]) {
             message["role"] = "user".into();
         }
         // Some templates insist that the roles alternate.
-        if let Some(last) = messages.pop_if(|_| is_result && follows_result) {
-            content.insert_str(0, &(text(&last) + "\n"));
+        if let Some(Value::String(results)) =
+            messages.last_mut().filter(|_| is_result && follows_result).map(|last| &mut last["content"])
+        {
+            results.extend(["\n", &content]);
+        } else {
+            message["content"] = content.into();
+            messages.push(message);
         }
-        message["content"] = content.into();
-        messages.push(message);
         follows_result = is_result;
     }
     if offered.is_empty() {

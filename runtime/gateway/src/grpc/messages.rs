@@ -44,6 +44,7 @@ pub fn to_ask(request: GenerateRequest, default: &Sampling) -> Result<Ask, Error
         inputs: Vec::from_iter(input.transpose()?),
         n: request.n.map(|n| n as usize),
         max_tokens: request.max_tokens,
+        is_seed_drawn: given.seed.is_none(),
         sampling,
         format,
         stop: request.stop,
@@ -93,6 +94,7 @@ pub fn to_chat(chat: v1::Chat) -> Result<Input, Error> {
         tools,
         template_kwargs,
         continues_final_message: chat.continue_final_message,
+        thinks: None,
         reasoning_effort: Some(chat.reasoning_effort).filter(|effort| !effort.is_empty()),
         keeps_reasoning_inline: chat.keep_reasoning_inline,
     })))

@@ -56,6 +56,14 @@ impl<'a> Fields<'a> {
         self.take(name)
     }
 
+    /// A limit on the output. It is `Some(None)` for -1, by which some servers mean that there is none.
+    pub fn take_limit(&mut self, name: &str) -> Result<Option<Option<u32>>, Error> {
+        if matches!(self.peek(name), Some("-1" | "-1.0")) {
+            return Ok(self.0.remove(name).map(|_| None));
+        }
+        Ok(self.take(name)?.map(Some))
+    }
+
     /// A string, or a list of them.
     pub fn take_strings(&mut self, name: &str) -> Result<Vec<String>, Error> {
         Ok(match self.peek(name) {
@@ -98,6 +106,25 @@ const PLAIN_WORDS: [(&str, &str); 8] = [
     ("expected a sequence", "expected a list"),
     ("expected a map", "expected an object"),
 ];
+
+/// JavaScript leaves half of a pair where it cuts a string. As in its own encoder, that becomes U+FFFD.
+pub fn replace_lone_surrogates(json: &mut [u8]) {
+    const ESCAPE_BYTES: usize = 6;
+    let unit = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + ESCAPE_BYTES)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(skipped) = json.get(at..).and_then(|rest| rest.iter().position(|byte| *byte == b'\\')) {
+        at += skipped;
+        match (unit(json, at), unit(json, at + ESCAPE_BYTES)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at += ESCAPE_BYTES,
+            (Some(0xd800..0xe000), _) => json[at..at + ESCAPE_BYTES].copy_from_slice(b"\\ufffd"),
+            _ => {}
+        }
+        at += 2;
+    }
+}
 
 fn is_too_deep(json: &[u8]) -> bool {
     let (mut bytes, mut depth, mut in_string) = (json.iter(), 0_usize, false);

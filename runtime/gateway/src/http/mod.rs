@@ -84,8 +84,13 @@ async fn with_body<T: Send + 'static>(
     work: impl FnOnce(Fields, HeaderMap, Tenant) -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let (head, incoming) = request.into_parts();
-    let (tenant, json, _room) = body::read_if(front.config.access.identify(&head.headers), incoming, front).await?;
-    front.lanes.run(json.len(), move || work(Fields::parse(&json)?, head.headers, tenant)).await
+    let (tenant, mut json, _room) = body::read_if(front.config.access.identify(&head.headers), incoming, front).await?;
+    let bytes = json.len();
+    let parse_and_work = move || {
+        fields::replace_lone_surrogates(&mut json);
+        work(Fields::parse(&json)?, head.headers, tenant)
+    };
+    front.lanes.run(bytes, parse_and_work).await
 }
 
 async fn generate(front: Arc<Front>, operation: &'static str, read: Read, request: Request) -> Response {

@@ -17,7 +17,7 @@ use crate::reader::{Ending, Piece, Placed};
 
 /// OpenAI's default for `/v1/completions`.
 const DEFAULT_MAX_TOKENS: u32 = 16;
-const IMMATERIAL: [&str; 9] = [
+const IMMATERIAL: [&str; 12] = [
     "user",
     "metadata",
     "store",
@@ -27,8 +27,11 @@ const IMMATERIAL: [&str; 9] = [
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "cache_prompt",
+    "keep_alive",
+    "request_id",
 ];
-const NEUTRAL: [(&str, &[&str]); 16] = [
+const NEUTRAL: [(&str, &[&str]); 17] = [
     ("best_of", &["1"]),
     ("suffix", &["\"\""]),
     ("functions", &["[]"]),
@@ -42,6 +45,7 @@ const NEUTRAL: [(&str, &[&str]); 16] = [
     ("stream_reasoning", &["true"]),
     ("use_beam_search", &["false"]),
     ("length_penalty", &["1", "1.0"]),
+    ("repeat_penalty", &["1", "1.0"]),
     ("return_hidden_states", &["false"]),
     ("spaces_between_special_tokens", &["true"]),
     ("lora_path", &["\"\""]),
@@ -71,8 +75,9 @@ pub fn read(
     params::check_model(rest.take::<String>("model")?.as_deref(), &front.config)?;
     let mut ask = params::generation(rest, &front.config)?;
     params::scheduling(&mut ask, rest, headers)?;
-    ask.max_tokens = rest.take("max_completion_tokens")?.or(rest.take("max_tokens")?);
+    let limit = rest.take_limit("max_completion_tokens")?.or(rest.take_limit("max_tokens")?);
     if is_chat {
+        ask.max_tokens = limit.flatten();
         ask.inputs = vec![params::chat(rest)?];
         require!(
             rest.take("add_special_tokens")? != Some(true),
@@ -84,7 +89,8 @@ pub fn read(
         ask.sampling.logprobs = wanted.then_some(top);
     } else {
         ask.inputs = params::prompts(rest, "prompt")?.0;
-        ask.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(ask.sampling.min_tokens));
+        ask.max_tokens = limit.unwrap_or(Some(DEFAULT_MAX_TOKENS.max(ask.sampling.min_tokens)));
+        ask.omits_added_tokens = rest.take("add_special_tokens")? == Some(false);
         ask.sampling.logprobs = rest.take("logprobs")?;
         ask.echo = rest.take("echo")?.unwrap_or(false);
     }

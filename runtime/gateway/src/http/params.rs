@@ -10,7 +10,7 @@ use serde_json::{Number, Value};
 use super::fields::Fields;
 use crate::Config;
 use crate::ask::{Ask, Input};
-use crate::chat::{Chat, Tool, Tools};
+use crate::chat::{Chat, Message, Tool, Tools};
 use crate::error::{Error, Kind, require};
 use crate::grammar::{Format, NamedFormat};
 
@@ -25,6 +25,7 @@ pub fn check_model(name: Option<&str>, config: &Config) -> Result<(), Error> {
 pub fn generation(fields: &mut Fields, config: &Config) -> Result<Ask, Error> {
     Ok(Ask {
         n: fields.take("n")?,
+        is_seed_drawn: fields.peek("seed").or(fields.peek("sampling_seed")).is_none(),
         sampling: sampling(fields, &config.language.default_sampling)?,
         format: format(fields)?,
         stop: fields.take_strings("stop")?,
@@ -76,20 +77,48 @@ fn format(fields: &mut Fields) -> Result<Option<NamedFormat>, Error> {
             _ => return Err(Error::invalid(NAME, "response_format.type must be text, json_object or json_schema")),
         });
     }
-    for name in ["json_schema", "guided_json"] {
+    let mut structured = fields.take_object("structured_outputs")?;
+    formats.extend(named_formats(
+        fields,
+        &["json_schema", "guided_json"],
+        &["regex", "guided_regex"],
+        "guided_choice",
+    )?);
+    let mut own = named_formats(&mut structured, &["json"], &["regex"], "choice")?;
+    own.extend((structured.take("json_object")? == Some(true)).then(|| ("json_object", Format::any_object())));
+    require!(own.len() < 2, "structured_outputs", "structured_outputs must have one format");
+    formats.extend(own.pop().map(|(_, format)| ("structured_outputs", format)));
+    structured
+        .finish(&["disable_fallback", "disable_any_whitespace"], &[("disable_additional_properties", &["false"])])?;
+    if let [(first, _), (second, _), ..] = formats[..] {
+        return Err(Error::invalid(second, format!("{first} and {second} cannot both be given")));
+    }
+    Ok(formats.pop())
+}
+
+/// Those that are given under these names.
+fn named_formats(
+    fields: &mut Fields,
+    schemas: &[&'static str],
+    regexes: &[&'static str],
+    choice: &'static str,
+) -> Result<Vec<NamedFormat>, Error> {
+    let mut formats = Vec::new();
+    for &name in schemas {
         let schema = fields.take_small(name)?.map(|given| match given {
             Value::String(json) => Format::parse_schema(name, &json),
             schema => Ok(schema),
         });
         formats.extend(schema.transpose()?.map(|schema| (name, Format::JsonSchema(schema))));
     }
-    for name in ["regex", "guided_regex"] {
+    for &name in regexes {
         formats.extend(fields.take(name)?.map(|regex| (name, Format::Regex(regex))));
     }
-    if let [(first, _), (second, _), ..] = formats[..] {
-        return Err(Error::invalid(second, format!("{first} and {second} cannot both be given")));
+    if let Some(texts) = fields.take_small::<Vec<String>>(choice)? {
+        require!(!texts.is_empty(), choice, "{choice} must have at least one text");
+        formats.push((choice, Format::Choice(texts)));
     }
-    Ok(formats.pop())
+    Ok(formats)
 }
 
 /// Where it goes in the queue, and whose cache it may use.
@@ -118,14 +147,35 @@ pub fn prompts(fields: &mut Fields, name: &str) -> Result<(Vec<Input>, bool), Er
 }
 
 pub fn chat(fields: &mut Fields) -> Result<Input, Error> {
+    let messages: Vec<Message> =
+        fields.take("messages")?.ok_or_else(|| Error::invalid("messages", "messages is missing"))?;
+    // Mistral's and DeepSeek's way to ask for the same.
+    let prefix = messages.iter().position(|message| message.get("prefix") == Some(&true.into()));
+    let is_in_place = prefix.is_none_or(|index| index + 1 == messages.len());
+    require!(is_in_place, "messages", "only the last message can be a prefix");
+    let continues_final_message = fields.take("continue_final_message")?.unwrap_or(false) || prefix.is_some();
+    if fields.take("add_generation_prompt")? == Some(false) && !continues_final_message {
+        return Err(Error::unsupported("add_generation_prompt"));
+    }
     Ok(Input::Chat(Box::new(Chat {
-        messages: fields.take("messages")?.ok_or_else(|| Error::invalid("messages", "messages is missing"))?,
+        messages,
         tools: tools(fields)?,
         template_kwargs: fields.take_small("chat_template_kwargs")?.unwrap_or_default(),
+        thinks: thinks(fields)?,
         reasoning_effort: fields.take("reasoning_effort")?,
-        continues_final_message: fields.take("continue_final_message")?.unwrap_or(false),
+        continues_final_message,
         keeps_reasoning_inline: fields.take("separate_reasoning")? == Some(false),
     })))
+}
+
+/// DeepSeek's switch, or Qwen's.
+fn thinks(fields: &mut Fields) -> Result<Option<bool>, Error> {
+    let mut thinking = fields.take_object("thinking")?;
+    let kind = thinking.take::<String>("type")?;
+    thinking.finish(&[], &[])?;
+    let is_known = matches!(kind.as_deref(), None | Some("enabled" | "disabled"));
+    require!(is_known, "thinking", "thinking.type must be enabled or disabled");
+    Ok(kind.map(|kind| kind == "enabled").or(fields.take("enable_thinking")?))
 }
 
 fn tools(fields: &mut Fields) -> Result<Tools, Error> {

@@ -44,7 +44,8 @@ pub fn read(Incoming { front, call, headers }: &Incoming, mut fields: Fields) ->
     let is_unlimited = fields.is_null("sampling_params", "max_new_tokens");
     let mut sampling = fields.take_object("sampling_params")?;
     let mut ask = params::generation(&mut sampling, &front.config)?;
-    ask.max_tokens = sampling.take("max_new_tokens")?.or((!is_unlimited).then_some(DEFAULT_MAX_NEW_TOKENS));
+    ask.max_tokens =
+        sampling.take_limit("max_new_tokens")?.unwrap_or((!is_unlimited).then_some(DEFAULT_MAX_NEW_TOKENS));
     sampling.finish(&["stream_interval"], &NEUTRAL_SAMPLING)?;
 
     let rest = &mut fields;

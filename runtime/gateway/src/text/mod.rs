@@ -1,6 +1,7 @@
 //! Between text and tokens, with the model's own tokenizer and chat template.
 
 mod detokenize;
+mod python_json;
 mod stop;
 mod template;
 
@@ -12,9 +13,10 @@ use bulkhead_core::Sampling;
 use bulkhead_grammar::{Compiler, Vocabulary};
 use detokenize::Alphabet;
 pub use detokenize::{Detokenizer, Spelling, Start};
+pub use python_json::python_json;
 use serde_json::{Value, json};
 pub use stop::{StopStrings, StopWatch};
-pub use template::{ChatTemplate, python_json};
+pub use template::ChatTemplate;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, Tokenizer};
 

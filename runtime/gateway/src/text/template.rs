@@ -4,11 +4,11 @@ use std::fmt::Write;
 
 use anyhow::{Context, anyhow};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Map, Value};
+
+use super::python_json::Dumps;
 
 const NAME: &str = "chat";
 
@@ -32,6 +32,16 @@ impl ChatTemplate {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
+        // These tests go by what Python's types can do.
+        let is_container = |value: &minijinja::Value| {
+            matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
+        };
+        environment.add_test("iterable", move |value: &minijinja::Value| {
+            is_container(value) || value.kind() == ValueKind::Iterable
+        });
+        environment.add_test("sequence", is_container);
+        environment
+            .add_test("number", |value: &minijinja::Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         environment.add_function("strftime_now", strftime_now);
         for (name, entry) in
@@ -73,41 +83,17 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     Ok(text)
 }
 
-/// Python's `json.dumps` with `ensure_ascii` off: a space after each separator, and no escaping of HTML.
+/// transformers' own filter, which is `json.dumps` and so does not escape HTML.
 fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let mut json = Vec::new();
-    // Templates pass `ensure_ascii=False`, which is the default here.
-    options.get::<Option<bool>>("ensure_ascii")?;
-    match options.get::<Option<usize>>("indent")?.map(|width| " ".repeat(width)) {
-        Some(indent) => {
-            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(indent.as_bytes())))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
-    }
-    .map_err(failure)?;
-    String::from_utf8(json).map_err(failure)
-}
-
-pub fn python_json(value: &Value) -> String {
-    let mut json = Vec::new();
-    value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)).expect("a value can be written to memory");
-    String::from_utf8_lossy(&json).into_owned()
-}
-
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + std::io::Write>(&mut self, writer: &mut W, first: bool) -> std::io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + std::io::Write>(&mut self, writer: &mut W, first: bool) -> std::io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + std::io::Write>(&mut self, writer: &mut W) -> std::io::Result<()> {
-        writer.write_all(b": ")
-    }
+    let indent = options.get::<Option<minijinja::Value>>("indent")?;
+    let separators = options.get::<Option<Vec<String>>>("separators")?.map(<[_; 2]>::try_from).transpose();
+    let dumps = Dumps {
+        ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
+        indent: indent.map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |width| " ".repeat(width))),
+        separators: separators.map_err(|_| failure("tojson takes two separators"))?.map(Into::into),
+        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+    };
+    Ok(dumps.write(&serde_json::to_value(value).map_err(failure)?))
 }
 
 #[cfg(test)]
@@ -128,6 +114,31 @@ mod tests {
         let source = "{{ bos_token }}\r\n  {% for m in messages %}\r\n{% generation %}{{ m.content.strip() }}{% endgeneration %}\
                       {{ m | tojson }}{% endfor %}{% if tools is not none %}tools{% endif %}";
         assert_eq!(render(source).unwrap(), "<s>\n{{ 1 }} <é>{\"role\": \"user\", \"content\": \" {{ 1 }} <é> \"}");
+    }
+
+    /// The answers are those of Jinja2 3.1, with transformers' filter.
+    #[test]
+    fn tests_of_types_and_tojson_answer_as_python_does() {
+        for (source, expected) in [
+            (
+                "{% for it in [none, 1, true, 'a', [], {}, missing] %}{{ (it is iterable) | int }}{% endfor %}",
+                "0001111",
+            ),
+            (
+                "{% for it in [none, 1, true, 'a', [], {}, missing] %}{{ (it is sequence) | int }}{% endfor %}",
+                "0001111",
+            ),
+            ("{% for it in [none, 1, true, 'a', 1.5] %}{{ (it is number) | int }}{% endfor %}", "01101"),
+            ("{{ [1e-05, 0.0001, 1e16, 1.5e300, 2.0, 3] | tojson }}", "[1e-05, 0.0001, 1e+16, 1.5e+300, 2.0, 3]"),
+            (
+                "{{ {'b': [1, 2], 'a': {'d': 1, 'c': 2}} | tojson(separators=(',', ':'), sort_keys=true) }}",
+                r#"{"a":{"c":2,"d":1},"b":[1,2]}"#,
+            ),
+            ("{{ {'b': [[], 1], 'a': {}} | tojson(indent=1) }}", "{\n \"b\": [\n  [],\n  1\n ],\n \"a\": {}\n}"),
+            ("{{ 'é😀' | tojson(ensure_ascii=true) }}", r#""\u00e9\ud83d\ude00""#),
+        ] {
+            assert_eq!(render(source).unwrap(), expected, "{source}");
+        }
     }
 
     #[test]
