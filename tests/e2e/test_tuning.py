@@ -74,6 +74,14 @@ def test_variants_that_differ_fault_or_hang_are_dropped_for_good_and_serving_goe
     assert at_once(again) == plain and "tuned the kernels" in cluster.log() and "tuned the kernels" not in again.log()
 
 
+def test_a_case_that_cannot_be_set_up_takes_the_plain_variant_and_the_rest_is_tuned(on_twin, plain, tmp_path):
+    bug = ("KERNEL(checksum", "u64 sum = 0;", "u64 sum = 0; if (a.words == 320) __builtin_trap();")
+    settings = plant(tmp_path, bug) | {"groups": [{**CARD, "max_chunk_tokens": 16}]}
+    cluster = on_twin(**settings).start()
+    assert len(re.findall(r"bf16 320x128 store, \d+ rows takes the plain variant", cluster.log())) == 3
+    assert "tuned the kernels" in cluster.log() and cluster.answer(REQUESTS[1]) == plain[1]
+
+
 def test_the_twin_catches_a_kernel_that_reads_before_it_waits(on_twin, plain, tmp_path):
     wait, load = "if (!begin_row(a.live_rows, blockIdx.x)) return;", "load(values, a.x + (u64)blockIdx.x * QUADS);"
     cluster = on_twin(**plant(tmp_path, ("KERNEL(rms_norm", f"{wait}~    {load}", load + wait))).start()

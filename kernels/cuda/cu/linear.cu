@@ -279,8 +279,10 @@ KERNEL(linear, THREADS, Linear) {
     if (a.tiles && !a.are_tiles_ready) await_earlier_kernels();
     release_next_kernel();
     int own_row = blockIdx.x * ROWS;
-    ExpertTile tile =
-        a.tiles ? a.tiles[blockIdx.x] : ExpertTile{0, own_row, min(min(own_row + ROWS, a.rows), *a.live_rows)};
+    ExpertTile tile = {0, own_row, min(min(own_row + ROWS, a.rows), *a.live_rows)};
+    // Before its wait, this multiprocessor's cache might still have the last layer's list.
+    const ExpertTile* listed = a.tiles + blockIdx.x;
+    if (a.tiles) tile = {__ldcg(&listed->expert), __ldcg(&listed->first_row), __ldcg(&listed->end)};
     u64 first_panel = (u64)(tile.expert + blockIdx.z) * a.panels + blockIdx.y * BLOCK_PANELS;
     Fetcher fetcher = {
         a.weights + first_panel * a.slabs * SLAB_QUADS, a.x, a.panels - (int)blockIdx.y * BLOCK_PANELS, a.slabs, {}};

@@ -1,5 +1,6 @@
 //! Runs a model's steps on the card. No call but `collect` waits for a step, so the next is queued while one runs.
 
+use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use bulkhead_ops::{Backend, Batch, Collective, Draw, Drawn, Executor, Halt, Inspect, Model, Use};
@@ -17,11 +18,12 @@ use crate::tensor::Tensor;
 use crate::variants::{LaunchMode, MAX_BUCKET_ROWS, StepSize, size_class};
 
 impl Cuda {
-    /// Records a step of every class of sizes, and runs none. That compiles and loads every kernel that serving needs.
+    /// Records a step of every class of sizes, without running it. That compiles and loads every kernel that serving needs.
     pub fn preload(&mut self, model: &mut dyn Model<Self>) -> Result<()> {
         let Self { recorder, settings, .. } = &*self;
         recorder.kernels.function::<LayOutStep>(&File::Step.unit())?;
         Sampler::preload(&recorder.kernels)?;
+        let mut algorithms = HashSet::new();
         // The fewest rows of a class may take another variant than the most do.
         let class = |rows| size_class(rows, settings.max_rows);
         let is_edge = |rows: &usize| *rows == 1 || class(rows - 1) == rows - 1 || class(*rows) == *rows;
@@ -30,12 +32,17 @@ impl Cuda {
                 model.forward(self, &self.step_of(Bucket { rows, is_narrow }))?;
             }
             model.logits(self, 0..rows.min(Self::DRAW_ROWS))?;
-            if recorder.take()?.iter().any(|item| matches!(item, Item::CublasLt(..))) {
-                self.queue.cublaslt()?;
+            // cuBLASLt loads a kernel at its first use. The activations are garbage, and so are the results.
+            for item in recorder.take()? {
+                if let Item::CublasLt(_, algorithm) = item
+                    && algorithms.insert(algorithm)
+                {
+                    self.queue.run(&[item], false)?;
+                }
             }
             self.show_progress();
         }
-        Ok(())
+        self.queue.finish()
     }
 
     /// Records the forward pass of each bucket, as a graph where that was chosen.

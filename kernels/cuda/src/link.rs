@@ -21,15 +21,18 @@ impl Link {
         Ok(Self { communicator: Some(communicator), stream: Stream::new(device, true)?, sends })
     }
 
-    /// Sends the parcel or fills it, and returns when that is over. An error uses the link up.
+    /// Waits until this card's other communicators are at rest, and keeps them so until the next `carry` is over.
     ///
-    /// `announce` is called once this card's other communicators are at rest. A receiver takes its own card's lock only
-    /// after it has heard that, so whoever holds a lock while waiting for a peer is waiting for a receiver.
-    pub fn carry(self, parcel: &Parcel, announce: impl FnOnce(), wait: Wait) -> Result<Self> {
+    /// A sender locks before it announces a chunk, and a receiver only after it has heard that. So a receiver never holds
+    /// a lock for a peer that is still waiting for one.
+    pub fn lock(&self, wait: Wait) -> Result<()> {
+        self.communicator.iter().try_for_each(|communicator| communicator.lock(wait))
+    }
+
+    /// Sends the parcel or fills it, and returns when that is over. An error uses the link up.
+    pub fn carry(self, parcel: &Parcel, wait: Wait) -> Result<Self> {
         let (address, bytes) = (parcel.memory().address, parcel.bytes);
         let communicator = self.communicator.as_ref().expect("it is taken only by `drop`");
-        communicator.lock(wait)?;
-        announce();
         if self.sends {
             communicator.send(address, bytes, RECEIVER, &self.stream, wait)?;
         } else {

@@ -108,6 +108,7 @@ fn run_rank(run_dir: &RunDir, charter: &Charter, orders: RankOrders) -> anyhow::
             parcel_bytes: charter.send_bytes,
             graphs: group.cuda_graphs,
             cache: cache_folder()?,
+            watchdog: config.supervision.watchdog,
             tuning: (config.model.tuning == Tuning::Auto)
                 .then(|| TuningSupervisor { command: Arc::new(tuner), watchdog: config.supervision.watchdog }),
             hands_off_by_nccl: gpus.hands_off_by_nccl(group),

@@ -222,9 +222,9 @@ impl Rank {
         self.vitals.set_epoch(Some(epoch));
         self.raise_fence();
         let (group, retries) = (self.group.clone(), Arc::clone(&self.link_retries));
-        if let Pages::Cuda(pages) = &self.cache().pages {
+        if let (Pages::Cuda(pages), Device::Cuda(gpu)) = (self.cache().pages.clone(), &self.config.device) {
             let report = move |outcome: Result<_, _>| group.send(epoch, Kind::Links(Receipt { error: outcome.err() }));
-            self.couriers = Some(Couriers::new(Arc::clone(pages), retries, report));
+            self.couriers = Some(Couriers::new(pages, gpu.watchdog, retries, report));
         }
         let (place, vitals) = (self.config.place, Arc::clone(&self.vitals));
         self.compute.give(Job::Join(

@@ -21,7 +21,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use crate::link_retries::LinkRetries;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
-/// Under the default watchdog: a transfer that hangs holds its card's NCCL lock, and with that the rank's steps.
+/// Or `watchdog`, if that is less: a transfer that hangs holds its card's NCCL lock, and with that the rank's steps.
 const CARRY_TIMEOUT: Duration = Duration::from_secs(8);
 /// NCCL makes its connections at their first use.
 const GREETING_BYTES: usize = 16;
@@ -37,6 +37,7 @@ pub struct Line<In, Out> {
 /// A rank's links, for one epoch. Dropping it ends them all.
 pub struct Couriers {
     pages: Arc<DevicePages>,
+    carry_timeout: Duration,
     epoch: watch::Sender<()>,
     senders: HashMap<String, mpsc::UnboundedSender<Job>>,
     /// How each peer's last attempt to connect went. One that is connecting has no entry.
@@ -55,11 +56,20 @@ impl Couriers {
     /// `report` hears whether every link that was tried has connected.
     pub fn new(
         pages: Arc<DevicePages>,
+        watchdog: Duration,
         retries: Arc<Mutex<LinkRetries>>,
         report: impl Fn(Outcome) + Send + Sync + 'static,
     ) -> Self {
         let (epoch, senders) = (watch::Sender::new(()), HashMap::new());
-        Self { pages, epoch, senders, connected: Arc::default(), retries, report: Arc::new(report) }
+        Self {
+            pages,
+            carry_timeout: CARRY_TIMEOUT.min(watchdog),
+            epoch,
+            senders,
+            connected: Arc::default(),
+            retries,
+            report: Arc::new(report),
+        }
     }
 
     /// Whether there is a link to this rank. If there is none, it starts one on the line that `dial` opens.
@@ -116,8 +126,13 @@ impl Couriers {
         line: Line<In, Out>,
         run: impl FnOnce(End<In, Out>) + Send + 'static,
     ) {
-        let end =
-            End { line, pages: Arc::clone(&self.pages), epoch: self.epoch.subscribe(), runtime: Handle::current() };
+        let end = End {
+            line,
+            pages: Arc::clone(&self.pages),
+            carry_timeout: self.carry_timeout,
+            epoch: self.epoch.subscribe(),
+            runtime: Handle::current(),
+        };
         // With no thread the line closes, and the chunks go through host memory.
         let _ = std::thread::Builder::new().name("courier".into()).spawn(|| run(end));
     }
@@ -127,6 +142,7 @@ impl Couriers {
 struct End<In, Out> {
     line: Line<In, Out>,
     pages: Arc<DevicePages>,
+    carry_timeout: Duration,
     epoch: watch::Receiver<()>,
     runtime: Handle,
 }
@@ -156,6 +172,13 @@ impl<In, Out> End<In, Out> {
         }
     }
 
+    /// Whoever holds the lock gives it up in good time, so the wait for it does not count against this link.
+    fn carry(&self, link: Link, parcel: &Parcel, announce: impl FnOnce()) -> Result<Link, Halt> {
+        link.lock(&self.wait(CONNECT_TIMEOUT))?;
+        announce();
+        link.carry(parcel, &self.wait(self.carry_timeout))
+    }
+
     fn parcel(&self, bytes: usize) -> Result<Parcel, Halt> {
         let mut parcel = None;
         self.wait(CARRY_TIMEOUT)(&mut || {
@@ -178,7 +201,7 @@ impl End<Receipt, Announcement> {
         let (id, wait) = (NcclId::new()?, self.wait(CONNECT_TIMEOUT));
         self.announce(Announcement { nccl_id: id.0.to_vec().into(), ..Announcement::default() });
         let link = Link::connect(self.pages.device(), id, true, &wait)?;
-        link.carry(&self.parcel(GREETING_BYTES)?, || self.announce(Announcement::default()), &self.wait(CARRY_TIMEOUT))
+        self.carry(link, &self.parcel(GREETING_BYTES)?, || self.announce(Announcement::default()))
     }
 
     fn send_all(mut self, mut jobs: mpsc::UnboundedReceiver<Job>, report: impl FnOnce(Outcome)) {
@@ -198,7 +221,7 @@ impl End<Receipt, Announcement> {
         }) {
             let (chunk, bytes) = (chunk.to_wire(), parcel.bytes as u64);
             let announce = || self.announce(Announcement { chunk, bytes, ..Announcement::default() });
-            let Ok(intact) = link.carry(&parcel, announce, &self.wait(CARRY_TIMEOUT)) else { return };
+            let Ok(intact) = self.carry(link, &parcel, announce) else { return };
             drop(parcel);
             self.announce(Announcement::default());
             let Ok(receipt) = self.next(CARRY_TIMEOUT) else { return };
@@ -214,11 +237,11 @@ impl End<Announcement, Receipt> {
         let id = self.next(CONNECT_TIMEOUT)?.nccl_id[..].try_into().map_err(|_| malformed())?;
         let link = Link::connect(self.pages.device(), NcclId(id), false, &self.wait(CONNECT_TIMEOUT))?;
         self.next(CONNECT_TIMEOUT)?;
-        let mut link = link.carry(&self.parcel(GREETING_BYTES)?, || {}, &self.wait(CARRY_TIMEOUT))?;
+        let mut link = self.carry(link, &self.parcel(GREETING_BYTES)?, || {})?;
         loop {
             let Announcement { chunk, bytes, .. } = self.next(Duration::MAX)?;
             let (chunk, parcel) = (Chunk::from_wire(chunk).map_err(|_| malformed())?, self.parcel(bytes as usize)?);
-            link = link.carry(&parcel, || {}, &self.wait(CARRY_TIMEOUT))?;
+            link = self.carry(link, &parcel, || {})?;
             // A send that is aborted can still complete its receive, with junk.
             self.next(CARRY_TIMEOUT)?;
             let _ = self.line.outgoing.send(Receipt { error: deliver(chunk, parcel).err() });

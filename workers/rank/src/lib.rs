@@ -18,6 +18,7 @@ mod vitals;
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use actor::run;
 use bulkhead_core::{Fingerprint, GroupId};
@@ -72,6 +73,7 @@ pub struct Gpu {
     pub graphs: bool,
     /// The folder for compiled kernels and for what tuning finds.
     pub cache: PathBuf,
+    pub watchdog: Duration,
     /// `None` takes the plain kernels.
     pub tuning: Option<TuningSupervisor>,
     /// Otherwise its pages leave through host memory.

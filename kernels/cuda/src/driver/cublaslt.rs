@@ -25,7 +25,7 @@ pub fn cublaslt_version() -> Option<usize> {
 }
 
 /// It means something only to the version of the library that gave it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Algorithm([u64; 8]);
 
 /// `out = x * weights^T`, each of them row by row.

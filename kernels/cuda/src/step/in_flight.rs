@@ -5,6 +5,10 @@ use crate::Result;
 use crate::driver::{Device, Pinned};
 use crate::kernels::arguments::{RESULT_PLACES, Scored};
 
+const BATCH_BYTES: usize = 4 << 20;
+/// For 256 draws, each with a mask and a set of repeated tokens, in a vocabulary of 262,144.
+const DRAWS_BYTES: usize = 20 << 20;
+
 pub struct InFlight {
     /// Steps that have been queued and not collected.
     pub steps: usize,
@@ -22,8 +26,8 @@ impl InFlight {
     pub fn new(device: Device, max_rows: usize) -> Result<Self> {
         Ok(Self {
             steps: 0,
-            batches: [Staging::new(device)?, Staging::new(device)?],
-            draws: Staging::new(device)?,
+            batches: [Staging::new(device, BATCH_BYTES)?, Staging::new(device, BATCH_BYTES)?],
+            draws: Staging::new(device, DRAWS_BYTES)?,
             is_dependent: false,
             reported: Vec::new(),
             results: Pinned::new(device, max_rows * size_of::<[Scored; RESULT_PLACES]>())?,

@@ -6,8 +6,6 @@ use crate::Result;
 use crate::driver::{Device, Memory, Pinned, Pointer, Stream};
 use crate::kernels::QUAD_BYTES;
 
-const BLOCK_BYTES: usize = 4 << 20;
-
 pub struct Staging {
     device: Device,
     blocks: Vec<Block>,
@@ -20,8 +18,9 @@ struct Block {
 }
 
 impl Staging {
-    pub fn new(device: Device) -> Result<Self> {
-        Ok(Self { device, blocks: vec![Block::new(device, BLOCK_BYTES)?] })
+    /// It grows beyond `bytes` if it must, but allocating may wait for the card, and so for a dead peer.
+    pub fn new(device: Device, bytes: usize) -> Result<Self> {
+        Ok(Self { device, blocks: vec![Block::new(device, bytes)?] })
     }
 
     /// Where the kernels will find these.
@@ -31,7 +30,7 @@ impl Staging {
         let room = bytes.len().next_multiple_of(QUAD_BYTES);
         let fits = |block: &Block| block.used + room <= block.host.len();
         if !self.blocks.iter().any(fits) {
-            self.blocks.push(Block::new(self.device, room.next_power_of_two().max(BLOCK_BYTES))?);
+            self.blocks.push(Block::new(self.device, room.next_power_of_two().max(self.blocks[0].host.len()))?);
         }
         let block = self.blocks.iter_mut().find(|block| fits(block)).expect("one was just added if none had room");
         block.host[block.used..][..bytes.len()].copy_from_slice(bytes);

@@ -46,9 +46,9 @@ impl StepTables {
     pub fn new(pages: &DevicePages, heads: Option<Heads>, max_rows: usize) -> Result<Self> {
         const PURPOSE: &str = "a step's tables";
         let device = pages.device();
-        // An item has 16 rows or a span's last, or else a partial for each query.
+        // At the most, each token has its own items, with 16 rows each, for each of its splits.
         let most_items =
-            |heads: &Heads| max_rows * heads.queries_per_kv.div_ceil(16) + max_partials(heads) / heads.query.len();
+            |heads: &Heads| (max_rows + max_partials(heads) / heads.query.len()) * heads.queries_per_kv.div_ceil(16);
         let (items, kv_heads) = heads.as_ref().map_or((0, 0), |heads| (most_items(heads), heads.kv().len()));
         let tables = Self {
             heads,
@@ -116,6 +116,10 @@ impl StepTables {
             items += chunks * splits;
         }
         assert!(rows * size_of::<Row>() <= self.rows.bytes, "a step of {rows} rows is more than was planned for");
+        assert!(
+            items * size_of::<AttentionItem>() <= self.items.bytes,
+            "`new` made room for the most that there can be"
+        );
         let wanted: Vec<_> = batch.wanted.iter().map(|row| *row as i32).collect();
         let arguments = LayOutStep {
             spans: staging.put(&spans)?,

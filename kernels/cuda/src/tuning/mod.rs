@@ -23,12 +23,18 @@ pub use steps::pages_needed;
 
 use crate::Result;
 use crate::backend::Cuda;
+use crate::driver::{Algorithm, Matmul, cublaslt_version};
 use crate::kernels::Unit;
 use crate::variants::{Case, StepSize, Variant};
 
 /// One case, with its inputs and the plain variant's results.
 trait Bench {
     fn variants(&self, cuda: &Cuda) -> Vec<Variant>;
+
+    /// The case as cuBLASLt would take it, if it can.
+    fn matmul(&self) -> Option<Matmul> {
+        None
+    }
 
     /// `None` if its bits differ.
     fn measure(&mut self, cuda: &mut Cuda, instruments: &Instruments, variant: Variant) -> Result<Option<Measured>>;
@@ -76,6 +82,7 @@ impl Tuner<'_> {
         let report = self.report;
         self.cuda.recorder.kernels.compile_ahead(&units, &|| report(TuningEvent::Preparing));
         for case in cases {
+            report(TuningEvent::Opening(case));
             let mut bench: Box<dyn Bench> = match case {
                 Case::Product(product) => Box::new(ProductBench::new(self.cuda, &instruments, product)?),
                 Case::Attention(attention) => Box::new(AttentionBench::new(self.cuda, &instruments, attention)?),
@@ -83,7 +90,7 @@ impl Tuner<'_> {
                     Box::new(StepBench::new(self.cuda, model, self.vocabulary, size, self.known.choices(self.key))?)
                 }
             };
-            for variant in bench.variants(self.cuda) {
+            for variant in [bench.variants(self.cuda), self.library_variants(case, &*bench)?].concat() {
                 let trial = Trial { case, variant };
                 if self.known.has_tried(trial) {
                     continue;
@@ -100,6 +107,18 @@ impl Tuner<'_> {
             self.tell(TuningEvent::Tuned(case));
         }
         Ok(())
+    }
+
+    /// Asking the library is a trial too, since that alone could fault or hang.
+    fn library_variants(&self, case: Case, bench: &dyn Bench) -> Result<Vec<Variant>> {
+        let variant = Variant::CublasLt(Algorithm::default());
+        let Some(matmul) = bench.matmul().filter(|_| self.known.allows(variant) && cublaslt_version().is_some()) else {
+            return Ok(Vec::new());
+        };
+        (self.report)(TuningEvent::Trying(Trial { case, variant }));
+        let algorithms = self.cuda.queue.cublaslt()?.algorithms(&matmul)?;
+        (self.report)(TuningEvent::Preparing);
+        Ok(algorithms.into_iter().map(Variant::CublasLt).collect())
     }
 
     fn tell(&mut self, event: TuningEvent) {

@@ -6,7 +6,7 @@ use super::instruments::{Instruments, Noise};
 use super::{Bench, Measured};
 use crate::Result;
 use crate::backend::Cuda;
-use crate::driver::{Card, cublaslt_version};
+use crate::driver::{Card, Matmul};
 use crate::ops::experts::Routes;
 use crate::ops::linear::Multiplication;
 use crate::ops::weights::Matrix;
@@ -95,16 +95,13 @@ impl ProductBench {
 
 impl Bench for ProductBench {
     fn variants(&self, cuda: &Cuda) -> Vec<Variant> {
-        let mut variants: Vec<_> = tiles(&cuda.recorder.kernels.card, self.product).map(Variant::Tile).collect();
+        tiles(&cuda.recorder.kernels.card, self.product).map(Variant::Tile).collect()
+    }
+
+    fn matmul(&self) -> Option<Matmul> {
         let Product { bits, parts, experts, epilogue, .. } = self.product;
-        if bits == 16 && parts == 1 && experts.is_none() && epilogue != Epilogue::SwiGlu && cublaslt_version().is_some()
-        {
-            let matmul = self.multiplication(&self.inputs[1], 0).matmul();
-            // A library that cannot start is as good as none.
-            let algorithms = cuda.queue.cublaslt().and_then(|library| library.algorithms(&matmul));
-            variants.extend(algorithms.unwrap_or_default().into_iter().map(Variant::CublasLt));
-        }
-        variants
+        let is_plain = bits == 16 && parts == 1 && experts.is_none() && epilogue != Epilogue::SwiGlu;
+        is_plain.then(|| self.multiplication(&self.inputs[1], 0).matmul())
     }
 
     fn measure(&mut self, cuda: &mut Cuda, instruments: &Instruments, variant: Variant) -> Result<Option<Measured>> {

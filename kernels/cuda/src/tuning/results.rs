@@ -55,6 +55,8 @@ pub enum Fault {
 pub enum TuningEvent {
     /// It is getting on, with nothing that could be dropped.
     Preparing,
+    /// It is making this case's inputs, and running the plain variant on them.
+    Opening(Case),
     Trying(Trial),
     Timed(Timing),
     Dropped(Dropped),
@@ -64,7 +66,7 @@ pub enum TuningEvent {
 impl Tuning {
     pub fn note(&mut self, event: &TuningEvent) {
         match event {
-            TuningEvent::Preparing | TuningEvent::Trying(_) => {}
+            TuningEvent::Preparing | TuningEvent::Opening(_) | TuningEvent::Trying(_) => {}
             TuningEvent::Timed(timing) => self.timings.push(*timing),
             TuningEvent::Dropped(dropped) => self.dropped.push(dropped.clone()),
             TuningEvent::Tuned(case) => _ = self.tuned.insert(*case),

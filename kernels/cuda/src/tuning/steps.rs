@@ -1,6 +1,7 @@
 //! Runs whole steps with the chosen kernels in each mode of launch, against the plain kernels launched one by one.
 //!
-//! A dependent launch can go wrong by a race, so the steps are repeated many times.
+//! A dependent launch can go wrong by a race, so the steps are repeated many times. Two scripts with other tokens take
+//! turns, so that a kernel that reads too early does not find the right values there already.
 
 use std::time::{Duration, Instant};
 
@@ -25,8 +26,8 @@ pub struct StepBench<'a> {
     model: &'a mut dyn Model<Cuda>,
     size: StepSize,
     choices: Choices,
-    script: Vec<Batch>,
-    expected: Vec<Drawn>,
+    /// Each with the plain kernels' results.
+    scripts: Vec<(Vec<Batch>, Vec<Drawn>)>,
 }
 
 /// The streams in a step of this size, the first one's prompt, and the tokens that each then decodes.
@@ -76,41 +77,17 @@ impl<'a> StepBench<'a> {
         use_choices(cuda, Choices::default())?;
         for start in (0..context).step_by(max_rows) {
             let span = Span::new(start..context.min(start + max_rows), &spans[0].table);
-            cuda.run(model, Batch { wanted: Vec::new(), ..batch(vec![span], vocabulary) }, &[])?;
+            cuda.run(model, Batch { wanted: Vec::new(), ..batch(vec![span], vocabulary, 0) }, &[])?;
         }
-        let mut script = Vec::new();
+        let mut scripts = [Vec::new(), Vec::new()];
         for _ in 0..=decoded {
-            script.push(batch(spans.clone(), vocabulary));
+            (0..).zip(&mut scripts).for_each(|(seed, script)| script.push(batch(spans.clone(), vocabulary, seed)));
             for (stream, span) in spans.iter_mut().enumerate() {
                 (span.positions, span.previous_draw) = (span.positions.end..span.positions.end + 1, Some(stream));
             }
         }
-        let mut bench = Self { model, size, choices, script, expected: Vec::new() };
-        bench.expected = bench.run(cuda)?;
-        Ok(bench)
-    }
-
-    /// Each step is queued before the one ahead of it is collected, as in serving.
-    fn run(&mut self, cuda: &mut Cuda) -> Result<Vec<Drawn>> {
-        let mut drawn = Vec::new();
-        cuda.forward(self.model, self.script[0].clone())?;
-        for (index, step) in self.script.iter().enumerate() {
-            let pick = |seed| Pick::Sample {
-                temperature: 1.0,
-                top_k: Some(20),
-                top_p: 0.9,
-                min_p: 0.0,
-                seed,
-                position: index as u32,
-            };
-            let draws: Vec<_> = (0..step.wanted.len() as u64).map(|seed| Draw::plain(pick(seed), Some(1))).collect();
-            cuda.sample(self.model, &draws)?;
-            if let Some(next) = self.script.get(index + 1) {
-                cuda.forward(self.model, next.clone())?;
-            }
-            drawn.extend(cuda.collect(&mut || false)?.expect("nothing interrupts it"));
-        }
-        Ok(drawn)
+        let scripts = scripts.into_iter().map(|script| run(cuda, model, &script).map(|expected| (script, expected)));
+        Ok(Self { scripts: scripts.collect::<Result<_>>()?, model, size, choices })
     }
 
     fn least_repeats(&self, mode: LaunchMode) -> usize {
@@ -135,20 +112,44 @@ impl Bench for StepBench<'_> {
         let Variant::Launch(mode) = variant else { unreachable!("a step has only its own variants") };
         use_choices(cuda, Choices { modes: [mode; 3], ..self.choices.clone() })?;
         let max_rows = cuda.settings.max_rows;
-        cuda.add_programs(self.model, self.script.iter().filter_map(|batch| Bucket::of(batch, max_rows)))?;
+        cuda.add_programs(self.model, self.scripts[0].0.iter().filter_map(|batch| Bucket::of(batch, max_rows)))?;
         let (started, mut repeats, mut seconds) = (Instant::now(), 0, f64::INFINITY);
         while repeats < self.least_repeats(mode)
             || started.elapsed() < if mode.dependent { REPEAT_FOR } else { REPEAT_FOR / 8 }
         {
+            let (script, expected) = &self.scripts[repeats % self.scripts.len()];
             instruments.start_clock(cuda)?;
-            if bits(&self.run(cuda)?) != bits(&self.expected) {
+            if bits(&run(cuda, self.model, script)?) != bits(expected) {
                 return Ok(None);
             }
-            seconds = seconds.min(instruments.stop_clock(cuda)? / self.script.len() as f64);
+            seconds = seconds.min(instruments.stop_clock(cuda)? / script.len() as f64);
             repeats += 1;
         }
         Ok(Some(Measured { seconds, bytes: 0.0, flops: 0.0 }))
     }
+}
+
+/// Each step is queued before the one ahead of it is collected, as in serving.
+fn run(cuda: &mut Cuda, model: &mut dyn Model<Cuda>, script: &[Batch]) -> Result<Vec<Drawn>> {
+    let mut drawn = Vec::new();
+    cuda.forward(model, script[0].clone())?;
+    for (index, step) in script.iter().enumerate() {
+        let pick = |seed| Pick::Sample {
+            temperature: 1.0,
+            top_k: Some(20),
+            top_p: 0.9,
+            min_p: 0.0,
+            seed,
+            position: index as u32,
+        };
+        let draws: Vec<_> = (0..step.wanted.len() as u64).map(|seed| Draw::plain(pick(seed), Some(1))).collect();
+        cuda.sample(model, &draws)?;
+        if let Some(next) = script.get(index + 1) {
+            cuda.forward(model, next.clone())?;
+        }
+        drawn.extend(cuda.collect(&mut || false)?.expect("nothing interrupts it"));
+    }
+    Ok(drawn)
 }
 
 fn use_choices(cuda: &mut Cuda, choices: Choices) -> Result<()> {
@@ -157,11 +158,12 @@ fn use_choices(cuda: &mut Cuda, choices: Choices) -> Result<()> {
 }
 
 /// It wants each span's last row.
-fn batch(spans: Vec<Span>, vocabulary: u32) -> Batch {
+fn batch(spans: Vec<Span>, vocabulary: u32, seed: usize) -> Batch {
     let mut batch = Batch::default();
     for (stream, span) in spans.iter().enumerate() {
-        let token =
-            |position: usize| (bulkhead_ops::mix((stream << 32 | position) as u64) % u64::from(vocabulary)) as u32;
+        let token = |position: usize| {
+            (bulkhead_ops::mix((seed << 56 | stream << 32 | position) as u64) % u64::from(vocabulary)) as u32
+        };
         batch.tokens.extend(span.positions.clone().map(token));
         batch.wanted.push(batch.tokens.len() - 1);
     }

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use bulkhead_cuda::{Choices, Dropped, Fault, Trial, Tuning, TuningEvent, replace_file};
+use bulkhead_cuda::{Choices, Dropped, Fault, Tuning, TuningEvent, replace_file};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -45,7 +45,8 @@ struct Cache {
 
 /// A child that ended without its last reply.
 struct Failure {
-    trial: Option<Trial>,
+    /// What it last said.
+    during: TuningEvent,
     fault: Fault,
 }
 
@@ -101,7 +102,7 @@ impl TuningSupervisor {
         }
     }
 
-    /// Each restart drops a variant, so it comes to an end.
+    /// Each restart drops a variant or a case, so it comes to an end.
     fn tune(&self, job: &TuningJob, cache: &Cache, tuning: &mut Tuning, progress: &dyn Fn()) -> anyhow::Result<()> {
         loop {
             let request = Request::Tune(job.clone(), tuning.clone());
@@ -112,11 +113,16 @@ impl TuningSupervisor {
                 tuning.note(&event);
             };
             let outcome = match self.ask(&request, &mut note, progress)? {
-                Err(Failure { trial: Some(trial), fault }) => {
+                Err(Failure { during: TuningEvent::Trying(trial), fault }) => {
                     note(TuningEvent::Dropped(Dropped { trial, fault }));
                     None
                 }
-                Err(Failure { trial: None, fault }) => Some(Err(anyhow::anyhow!("its process {fault}"))),
+                Err(Failure { during: TuningEvent::Opening(case), fault: fault @ Fault::Fails(_) }) => {
+                    eprintln!("{case} takes the plain variant on cuda:{}, since tuning it {fault}", job.ordinal);
+                    note(TuningEvent::Tuned(case));
+                    None
+                }
+                Err(Failure { fault, .. }) => Some(Err(anyhow::anyhow!("its process {fault}"))),
                 Ok(_) => Some(Ok(_ = tuning.finished.insert(job.key))),
             };
             cache.write(tuning);
@@ -146,13 +152,17 @@ impl TuningSupervisor {
             .expect("a child's is piped")
             .write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
 
-        let (mut trial, mut heard) = (None, Instant::now());
+        let (mut during, mut heard) = (TuningEvent::Preparing, Instant::now());
         let fault = loop {
             progress();
-            let limit = if trial.is_some() { self.watchdog.max(LEAST_TRIAL_TIMEOUT) } else { PREPARING_TIMEOUT };
+            let limit = if matches!(during, TuningEvent::Trying(_)) {
+                self.watchdog.max(LEAST_TRIAL_TIMEOUT)
+            } else {
+                PREPARING_TIMEOUT
+            };
             match received.recv_timeout(BEAT).map(|line| serde_json::from_str(&line)) {
                 Ok(Ok(Reply::Event(event))) => {
-                    trial = if let TuningEvent::Trying(trial) = event { Some(trial) } else { None };
+                    during = event.clone();
                     heard = Instant::now();
                     note(event);
                 }
@@ -166,7 +176,7 @@ impl TuningSupervisor {
                 }
             }
         };
-        Ok(Err(Failure { trial, fault }))
+        Ok(Err(Failure { during, fault }))
     }
 }
 
