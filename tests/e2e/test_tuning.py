@@ -1,13 +1,16 @@
 """Tuning on the host twin. Its clock counts work, so the choices are the same on any machine."""
 
+import contextlib
 import json
 import re
+import shutil
 
+import psutil
 import pytest
 
 import twin
-from gpu_checks import CARD, REQUESTS, UNTUNED, at_once
-from harness import TINY
+from gpu_checks import CARD, PAIR, REQUESTS, UNTUNED, at_once
+from harness import TINY, wait_for
 from probes import REFERENCES, probe
 
 SMALL = {**CARD, "max_chunk_tokens": 56}
@@ -39,6 +42,11 @@ def plant(folder, *bugs):
     return {"env": {"XDG_CACHE_HOME": str(folder)}, "groups": [SMALL]}
 
 
+def tuner_of(supervisor):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return next((it for it in supervisor.children(recursive=True) if it.cmdline()[1:] == ["tuner"]), None)
+
+
 def dropped(cluster):
     return re.findall("dropped a variant on cuda:0: (.*), for ", cluster.log())
 
@@ -50,7 +58,9 @@ def test_every_variant_of_an_architecture_gives_the_plain_bits(on_twin, built, p
     assert at_once(cluster) == plain
     files = [json.loads(path.read_text()) for path in built.glob("cache/bulkhead/tuning/*.json")]
     (tuning,) = [
-        it["tuning"] for it in files if re.search(f", 6 multi.* None, cuda sm_{architecture} nvrtc 13", it["identity"])
+        it["tuning"]
+        for it in files
+        if re.search(f", 6 multi.* no cuBLASLt, cuda sm_{architecture} nvrtc 13", it["identity"])
     ]
     tried = {json.dumps(timing["trial"]["variant"]) for timing in tuning["timings"]}
     assert sum("Tile" in variant for variant in tried) == tiles and not tuning["dropped"]
@@ -70,6 +80,7 @@ def test_variants_that_differ_fault_or_hang_are_dropped_for_good_and_serving_goe
     found = [re.sub(r" \(.*", "", variant) for variant in dropped(cluster)]
     assert sorted(found[:-1]) == sorted(BUGS) and re.match("dependent launches.* gave other bits", found[-1])
     assert at_once(cluster) == plain and cluster.settle()[0]["restarts"] == 0
+    wait_for(lambda: cluster.ask("logs").count("dropped a variant") == len(found))
     again = on_twin(**settings).start()
     assert at_once(again) == plain and "tuned the kernels" in cluster.log() and "tuned the kernels" not in again.log()
 
@@ -97,14 +108,23 @@ def test_with_tuning_off_no_other_variant_is_even_compiled(on_twin, plain, tmp_p
     assert cluster.answer(REQUESTS[1]) == plain[1] and not (tmp_path / "bulkhead/tuning").exists()
 
 
-def test_a_torn_cache_is_tuned_again_and_one_that_cannot_be_written_is_done_without(on_twin, plain, tmp_path):
-    group = {**CARD, "max_chunk_tokens": 16}
-    on_twin(groups=[group], env={"XDG_CACHE_HOME": str(tmp_path)}).start()
+def test_a_killed_child_a_torn_cache_and_one_that_cannot_be_written_cost_only_time(on_twin, plain, tmp_path):
+    settings = {"groups": [{**CARD, "max_chunk_tokens": 16}], "env": {"XDG_CACHE_HOME": str(tmp_path)}}
+    cluster = on_twin(**settings)
+    supervisor = psutil.Process(cluster.launch().pid)
+    wait_for(lambda: tuner_of(supervisor)).kill()
+    wait_for(lambda: "tuned the kernels" in cluster.log() and "Ready" in cluster.log())
+    assert not dropped(cluster)
+
     (file,) = tmp_path.glob("bulkhead/tuning/*.json")
     file.write_text(file.read_text()[:500])
-    for cache in (tmp_path, file):
-        cluster = on_twin(groups=[group], env={"XDG_CACHE_HOME": str(cache)}).start()
-        assert cluster.answer(REQUESTS[1]) == plain[1] and "tuned the kernels" in cluster.log()
+    assert "tuned the kernels" in on_twin(**settings).start().log()
+
+    shutil.rmtree(file.parent)
+    file.parent.touch()
+    cluster = on_twin(**settings).start()
+    cluster.restart(0, 0)
+    assert cluster.answer(REQUESTS[1]) == plain[1] and cluster.log().count("tuning the kernels") == 1
 
 
 def test_cublaslt_is_used_where_it_gives_the_plain_bits(on_twin, built, plain, tmp_path):
@@ -118,7 +138,10 @@ def test_cublaslt_is_used_where_it_gives_the_plain_bits(on_twin, built, plain, t
 
 
 def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_twin, tmp_path):
-    cluster = on_twin(TINY, [SMALL], cards="90", env={"XDG_CACHE_HOME": str(tmp_path)})
+    settings = {"cards": "90", "env": {"XDG_CACHE_HOME": str(tmp_path)}}
+    other = [{**CARD, "max_chunk_tokens": 16}]
+    on_twin(TINY, other, **settings).start().stop()
+    cluster = on_twin(TINY, [SMALL], **settings)
     report = cluster.ask_json("tune")
     checks, (card,) = {check["name"]: check for check in report["checks"]}, report["cards"]
     assert report["passed"] and len(checks) == 28 and not card["dropped"]
@@ -126,7 +149,7 @@ def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_
     products = [case for case in card["cases"] if case["case"].startswith("bf16")]
     assert len(products) == 16 and all(case["bandwidth_share"] > 0 < case["peak_share"] <= 1 for case in products)
     assert all(len(case["variants"]) > 1 for case in card["cases"])
-    assert "tuned the kernels" not in cluster.start().log()
+    assert "tuning the kernels" not in cluster.start().log() + on_twin(TINY, other, **settings).start().log()
 
 
 def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
@@ -150,12 +173,19 @@ def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
     failed = set(re.findall(r"^(\S.*?)  +FAILED: ", done.stdout, re.MULTILINE))
     assert done.returncode == 1 and failed >= set(bugs), done.stdout + done.stderr
     assert re.search(r"^bf16 product +ok: .*\n(.*\n)*fp4 product, scales near 4e3 +ok", done.stdout, re.MULTILINE)
-    assert re.search(r"^bf16 128x256 add, 8 rows +[\d.]+ us +\d+% +\d+% +mma 32x8", done.stdout, re.MULTILINE)
+    assert re.search(r"^bf16 128x256 add, 8 rows +[\d.]+ms +\d+% +\d+% +mma 32x8", done.stdout, re.MULTILINE)
     assert "these checks failed: embedding; " in done.stderr
 
 
-def test_tune_with_no_card_says_what_is_missing(on_twin):
-    done = on_twin(without="nvrtc").run("tune")
-    assert done.returncode == 1 and re.fullmatch(
-        "error: there is no card to tune for: NVRTC .*install.*\n", done.stderr
-    )
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"without": "nvrtc"}, "group both-0 cannot use CUDA: NVRTC .*install"),
+        ({"groups": [{"device": "cpu"}]}, "there is nothing to tune: this cluster would run on the CPU, since group"),
+        ({"groups": [PAIR], "without": "nccl"}, "group both-0 has tp = 2, which needs NCCL"),
+    ],
+    ids=["nvrtc", "cpu", "nccl"],
+)
+def test_tune_refuses_a_file_that_could_not_use_it(on_twin, settings, cause):
+    done = on_twin(**settings).run("tune")
+    assert done.returncode == 1 and re.fullmatch(f"error: {cause}.*\n", done.stderr), done.stderr

@@ -32,7 +32,7 @@ pub use pages::{DevicePages, Parcel};
 pub use preflight::{Preflight, preflight};
 pub use tensor::WIDTH_UNIT;
 pub use tuning::{Ceilings, Dropped, Fault, Timing, Trial, Tuner, Tuning, TuningEvent, measure_ceilings, pages_needed};
-pub use variants::{Case, Choices, Variant};
+pub use variants::{Case, Choices, Share, Variant};
 
 use crate::driver::cublaslt_version;
 use crate::kernels::File;
@@ -51,16 +51,15 @@ pub fn arithmetic(architecture: u32, (major, minor): (i32, i32)) -> String {
 pub fn tuning_identity(card: &Card) -> Result<String> {
     // It names the driver's own build, which the version of CUDA does not.
     let build = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
-    Ok(format!(
-        "{}, {} multiprocessors, driver {:?} {}, cuBLASLt {:?}, {}, release {}",
-        card.name,
-        card.multiprocessors,
-        driver_version()?,
-        build.lines().next().unwrap_or_default(),
-        cublaslt_version(),
+    let (Card { name, multiprocessors, .. }, (major, minor)) = (card, driver_version()?);
+    let parts = [
+        format!("{name}, {multiprocessors} multiprocessors, driver for CUDA {major}.{minor}"),
+        build.lines().next().unwrap_or_default().into(),
+        cublaslt_version().map_or("no cuBLASLt".into(), |version| format!("cuBLASLt {version}")),
         arithmetic(card.architecture, nvrtc_version()?),
-        env!("CARGO_PKG_VERSION")
-    ))
+        format!("release {}", env!("CARGO_PKG_VERSION")),
+    ];
+    Ok(Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(", "))
 }
 
 /// Every variant of every kernel for such a card, at the sizes of large models and with these sizes of heads.

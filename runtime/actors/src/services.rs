@@ -141,6 +141,7 @@ fn relay(group: &GroupHandle, sender: Hello, FromRank { epoch, kind }: FromRank)
         (Kind::Links(links), Some(_)) => tell_supervisor(group, sender, RankNews::Links(links)),
         (Kind::Stepped(_) | Kind::Transfer(_) | Kind::Links(_), None) | (Kind::Hello(_), _) => {}
         (Kind::Loaded(fingerprint), _) => tell_supervisor(group, sender, RankNews::Loaded(Fingerprint(fingerprint))),
+        (Kind::Remark(remark), _) => tell_supervisor(group, sender, RankNews::Remark(remark)),
         (Kind::CannotLoad(cause), _) => tell_supervisor(group, sender, RankNews::CannotLoad(cause)),
         (Kind::Pulse(pulse), _) => tell_supervisor(group, sender, RankNews::Pulse(Wire::from_wire(pulse)?)),
     }

@@ -45,8 +45,8 @@ impl CudaEnvironment {
 /// For compiled kernels and what tuning finds. Without a home, it lasts at least as long as the machine is up.
 pub fn cache_folder() -> anyhow::Result<PathBuf> {
     let own = run_dir::user_folder("XDG_CACHE_HOME", ".cache").map(|folder| folder.join("bulkhead"));
-    let is_writable =
-        |folder: &PathBuf| std::fs::create_dir_all(folder).is_ok() && tempfile::tempfile_in(folder).is_ok();
+    let can_write = |folder: PathBuf| std::fs::create_dir_all(&folder).is_ok() && tempfile::tempfile_in(folder).is_ok();
+    let is_writable = |folder: &PathBuf| ["kernels", "tuning"].into_iter().all(|name| can_write(folder.join(name)));
     own.filter(is_writable).map_or_else(|| Ok(run_dir::root()?.join(".cache")), Ok)
 }
 

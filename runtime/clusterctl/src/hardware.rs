@@ -130,7 +130,7 @@ fn check_fits_kernels(blueprint: &Blueprint) -> anyhow::Result<()> {
 }
 
 impl Gpus {
-    pub fn find(config: &Config, node: &str, blueprint: &Blueprint) -> anyhow::Result<Self> {
+    fn find(config: &Config, node: &str, blueprint: &Blueprint) -> anyhow::Result<Self> {
         let environment = CudaEnvironment::new(config, node, survey::driver()?.0);
         let Survey { cards, nvrtc, nccl } = survey::cards(&environment, listed_cards(&config.groups_on(node), node))?;
         let first = cards.iter().flatten().next().map(Ok).or(cards.first().map(Result::as_ref));

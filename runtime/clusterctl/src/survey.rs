@@ -93,8 +93,10 @@ pub fn answer(question: &str) -> anyhow::Result<()> {
             serde_json::to_writer(parent, &plain(identity))
         }
         Question::Cards(wanted) => {
-            let card = |ordinal| match &wanted {
-                Some(wanted) if !wanted.contains(&ordinal) => Err("no group lists a card that the driver shows".into()),
+            let card = |ordinal, count| match &wanted {
+                Some(wanted) if !wanted.contains(&ordinal) => {
+                    Err(format!("no group lists a card that the driver shows; it shows {count}, from cuda:0 on"))
+                }
                 _ => plain(
                     Device::open(ordinal)
                         .and_then(Device::card)
@@ -102,7 +104,7 @@ pub fn answer(question: &str) -> anyhow::Result<()> {
                 ),
             };
             let survey = bulkhead_cuda::card_count().map(|count| Survey {
-                cards: (0..count).map(card).collect(),
+                cards: (0..count).map(|ordinal| card(ordinal, count)).collect(),
                 nvrtc: plain(bulkhead_cuda::nvrtc_version()),
                 nccl: plain(bulkhead_cuda::nccl_version()),
             });

@@ -130,6 +130,7 @@ impl Actor for RankActor {
                 link.send(Epoch::default(), Kind::Loaded(fingerprint.0));
             }
             News::CannotLoad(error) => link.send(Epoch::default(), Kind::CannotLoad(format!("{error:#}"))),
+            News::Remark(remark) => link.send(Epoch::default(), Kind::Remark(remark)),
             News::Stepped(epoch, result) => link.send(epoch, Kind::Stepped(result.to_wire())),
         })?;
         let segment = config.segment.map(SharedMemory::inherit).transpose()?.map(Arc::new);

@@ -10,6 +10,7 @@ use bulkhead_grammar::Guides;
 use bulkhead_models::Blueprint;
 use bulkhead_ops::{Collective, Executor, Halt, Model};
 use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
+use bulkhead_proto::internal::Remark;
 use bulkhead_telemetry::trace::Span;
 
 use crate::host_tier::HostTier;
@@ -37,6 +38,7 @@ pub struct Loaded {
 pub enum News {
     Loaded(Loaded),
     CannotLoad(anyhow::Error),
+    Remark(Remark),
     Stepped(Epoch, StepResult),
 }
 
@@ -101,7 +103,9 @@ impl Worker {
             }
             Device::Cuda(gpu) => {
                 let card::Loaded { cuda, model, pages, arithmetic } =
-                    card::load(&self.config, gpu, &blueprint, &self.vitals)?;
+                    card::load(&self.config, gpu, &blueprint, &self.vitals, &|remark| {
+                        (self.tell)(News::Remark(remark))
+                    })?;
                 self.serve(&blueprint, (cuda, model), Pages::Cuda(pages), &arithmetic)
             }
         }

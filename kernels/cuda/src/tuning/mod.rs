@@ -25,7 +25,7 @@ use crate::Result;
 use crate::backend::Cuda;
 use crate::driver::{Algorithm, Matmul, cublaslt_version};
 use crate::kernels::Unit;
-use crate::variants::{Case, StepSize, Variant};
+use crate::variants::{Case, Share, StepSize, Variant};
 
 /// One case, with its inputs and the plain variant's results.
 trait Bench {
@@ -49,8 +49,7 @@ struct Measured {
 
 pub struct Tuner<'a> {
     pub cuda: &'a mut Cuda,
-    /// Tells this share of this model from others.
-    pub key: u64,
+    pub key: Share,
     pub vocabulary: u32,
     /// What is in it is not tried again.
     pub known: Tuning,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::variants::{Case, Choices, LaunchMode, StepSize, Variant};
+use crate::variants::{Case, Choices, LaunchMode, Share, StepSize, Variant};
 
 /// cuBLASLt cannot overlap its neighbours, as a dependent launch does.
 const LIBRARY_HANDICAP_S: f64 = 2e-6;
@@ -18,7 +18,7 @@ pub struct Tuning {
     /// Each of their variants has been tried.
     pub tuned: BTreeSet<Case>,
     /// The models' shares for which every case has been tuned.
-    pub finished: BTreeSet<u64>,
+    pub finished: BTreeSet<Share>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +73,14 @@ impl Tuning {
         }
     }
 
+    /// With what was known before of other cases and models. It has all that was dropped before, too.
+    pub fn over(mut self, earlier: Self) -> Self {
+        self.timings.extend(earlier.timings.into_iter().filter(|timing| !self.tuned.contains(&timing.trial.case)));
+        self.tuned.extend(earlier.tuned);
+        self.finished.extend(earlier.finished);
+        self
+    }
+
     /// A variant that goes wrong for one case is trusted for none.
     pub fn allows(&self, variant: Variant) -> bool {
         !self.dropped.iter().any(|dropped| match (dropped.trial.variant, variant) {
@@ -108,7 +116,7 @@ impl Tuning {
         timings
     }
 
-    pub fn choices(&self, model: u64) -> Choices {
+    pub fn choices(&self, model: Share) -> Choices {
         let mut choices = Choices::default();
         for Timing { trial, .. } in self.ranked() {
             choices.ranked.entry(trial.case).or_default().push(trial.variant);
@@ -145,7 +153,8 @@ impl std::fmt::Display for Fault {
 mod tests {
     use super::*;
 
-    const SMALL: Case = Case::Step { model: 1, size: StepSize::Small };
+    const MODEL: Share = Share { digest: 1, ranks: 1 };
+    const SMALL: Case = Case::Step { model: MODEL, size: StepSize::Small };
 
     fn mode(graphs: bool, dependent: bool) -> LaunchMode {
         LaunchMode { graphs, dependent }
@@ -159,7 +168,7 @@ mod tests {
             tuning.note(&TuningEvent::Timed(Timing { trial: trial(mode), seconds, bytes: 0.0, flops: 0.0 }));
         }
         tuning.dropped.extend(dropped.map(|mode| Dropped { trial: trial(mode), fault: Fault::Differs }));
-        tuning.choices(1).modes[StepSize::Small as usize]
+        tuning.choices(MODEL).modes[StepSize::Small as usize]
     }
 
     #[test]

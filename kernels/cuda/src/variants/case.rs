@@ -11,11 +11,14 @@ pub const MAX_BUCKET_ROWS: usize = 512;
 pub enum Case {
     Product(Product),
     Attention(AttentionCase),
-    /// `model` tells one model's share from another.
-    Step {
-        model: u64,
-        size: StepSize,
-    },
+    Step { model: Share, size: StepSize },
+}
+
+/// Tells one rank's share of one model, with its settings, from any whose sizes differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Share {
+    pub ranks: usize,
+    pub digest: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -114,7 +117,14 @@ impl fmt::Display for Case {
                 };
                 write!(out, "attention, {queries}:{kv_heads} heads of {head_size}, {load}")
             }
-            Self::Step { size, .. } => write!(out, "{} steps", format!("{size:?}").to_lowercase()),
+            Self::Step { model, size } => {
+                let (side, rows) = match size {
+                    StepSize::Small => ("up to", StepSize::MAX_SMALL_ROWS),
+                    StepSize::Medium => ("up to", MAX_BUCKET_ROWS),
+                    StepSize::Large => ("over", MAX_BUCKET_ROWS),
+                };
+                write!(out, "steps of {side} {rows} rows, tp {}", model.ranks)
+            }
         }
     }
 }

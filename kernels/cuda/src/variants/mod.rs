@@ -8,7 +8,9 @@ use std::collections::HashMap;
 use std::fmt;
 
 pub use attention_block::{AttentionBlock, tile_tokens};
-pub use case::{AttentionCase, AttentionLoad, Case, Epilogue, Experts, MAX_BUCKET_ROWS, Product, StepSize, size_class};
+pub use case::{
+    AttentionCase, AttentionLoad, Case, Epilogue, Experts, MAX_BUCKET_ROWS, Product, Share, StepSize, size_class,
+};
 use serde::{Deserialize, Serialize};
 pub use tile::{Tile, slab_bytes};
 use xxhash_rust::xxh3::{Xxh3DefaultBuilder, xxh3_64};

@@ -9,7 +9,7 @@ use bulkhead_core::scheduler::Scheduler;
 use bulkhead_core::supervision::{Effect, Event, Fault, GroupState, Snapshot, Supervisor};
 use bulkhead_core::{Epoch, Fingerprint, GroupId};
 use bulkhead_proto::internal::from_rank::Hello;
-use bulkhead_proto::internal::{HostOrder, Receipt, fault};
+use bulkhead_proto::internal::{HostOrder, Receipt, Remark, fault};
 use bulkhead_proto::{PROTOCOL_VERSION, Wire};
 use bulkhead_telemetry::log;
 use bulkhead_telemetry::record::Kind;
@@ -51,6 +51,7 @@ pub enum RankNews {
     Pulse(Pulse),
     /// Whether its NCCL links to other groups have all connected.
     Links(Receipt),
+    Remark(Remark),
 }
 
 /// A group's place in its node.
@@ -186,6 +187,15 @@ impl Group {
                 let all = self.ranks.iter().flatten().flat_map(|rank| rank.nccl_links.clone());
                 let links = all.max_by_key(|it| it.error.is_some());
                 self.setting.board.announce_of(self.setting.id, |view| view.links = links);
+                return None;
+            }
+            RankNews::Remark(Remark { text, is_warning }) => {
+                let group = &*self.spec.name;
+                if is_warning {
+                    tracing::warn!(group, "group {group}, rank {rank}: {text}");
+                } else {
+                    tracing::info!(group, "group {group}, rank {rank}: {text}");
+                }
                 return None;
             }
             RankNews::Pulse(pulse) => return Some(Event::Pulse { rank, pulse }),

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bulkhead_cuda::{
-    Ceilings, Choices, Cuda, DevicePages, Kernels, Peers, Settings, Tuner, Tuning, TuningEvent, measure_ceilings,
-    pages_needed,
+    Ceilings, Choices, Cuda, DevicePages, Kernels, Peers, Settings, Share, Tuner, Tuning, TuningEvent,
+    measure_ceilings, pages_needed,
 };
 use bulkhead_models::{Blueprint, Place, Weights};
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub struct TuningJob {
     max_rows: usize,
     graphs: bool,
     /// It is the same for the ranks of a group whose shares have the same sizes.
-    pub key: u64,
+    pub key: Share,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,7 +77,8 @@ impl TuningJob {
     ) -> Self {
         let queries = blueprint.plain_heads(place).map(|heads| heads.query.len());
         let share = (place.ranks, blueprint.weight_bytes(place), blueprint.cache_shape(place), queries);
-        let key = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", blueprint.digest()).as_bytes());
+        let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", blueprint.digest()).as_bytes());
+        let key = Share { ranks: place.ranks, digest };
         Self { ordinal, cache: cache.into(), model: model.into(), weights, place, max_rows, graphs, key }
     }
 

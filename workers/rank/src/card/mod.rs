@@ -12,7 +12,9 @@ use anyhow::Context;
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Peers, Settings};
 use bulkhead_models::Blueprint;
 use bulkhead_ops::Model;
+use bulkhead_proto::internal::Remark;
 pub use child::{CheckOutcome, Checks, TuningJob, serve_tuning_request};
+use tuning::Observer;
 pub use tuning::TuningSupervisor;
 
 use crate::vitals::Vitals;
@@ -25,7 +27,13 @@ pub struct Loaded {
     pub arithmetic: String,
 }
 
-pub fn load(config: &Config, gpu: &Gpu, blueprint: &Blueprint, vitals: &Vitals) -> anyhow::Result<Loaded> {
+pub fn load(
+    config: &Config,
+    gpu: &Gpu,
+    blueprint: &Blueprint,
+    vitals: &Vitals,
+    log: &dyn Fn(Remark),
+) -> anyhow::Result<Loaded> {
     let (place, shape) = (config.place, blueprint.cache_shape(config.place));
     let kernels = vitals.excuse(|| Kernels::open(gpu.ordinal, &gpu.cache))?;
     let failed = || format!("the kernels failed their check on cuda:{} ({})", gpu.ordinal, kernels.card.name);
@@ -37,7 +45,8 @@ pub fn load(config: &Config, gpu: &Gpu, blueprint: &Blueprint, vitals: &Vitals) 
             let model = (&*config.model, config.weights);
             let job = TuningJob::new(gpu.ordinal, &gpu.cache, model, blueprint, place, (gpu.max_rows, gpu.graphs));
             let identity = vitals.excuse(|| bulkhead_cuda::tuning_identity(&kernels.card))?;
-            supervisor.choices(&job, identity, &|| _ = vitals.progress.fetch_add(1, Ordering::Relaxed))
+            let progress = &|| _ = vitals.progress.fetch_add(1, Ordering::Relaxed);
+            supervisor.choices(&job, identity, Observer { progress, log })
         }
     };
     let settings = Settings {

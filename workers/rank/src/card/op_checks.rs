@@ -114,12 +114,9 @@ impl Check {
         let errors =
             got.iter().zip(&expected).map(|(got, expected)| (got - expected).abs() / expected.abs().max(typical));
         let largest = errors.max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(0.0);
-        ensure!(
-            largest <= self.tolerance,
-            "it is off by {largest:.1e} of the CPU's, and the limit is {:.0e}",
-            self.tolerance
-        );
-        Ok(format!("within {largest:.0e} of the CPU's"))
+        let (percent, limit) = (100.0 * largest, 100.0 * self.tolerance);
+        ensure!(largest <= self.tolerance, "a value is {percent:.4}% off the CPU's, and the limit is {limit:.4}%");
+        Ok(if largest == 0.0 { "equal to the CPU's".into() } else { format!("within {percent:.4}% of the CPU's") })
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::{Path, PathBuf};
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use bulkhead_cuda::{Choices, Dropped, Fault, Tuning, TuningEvent, replace_file};
+use bulkhead_proto::internal::Remark;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,6 +22,9 @@ const FORMAT_VERSION: u32 = 1;
 const PREPARING_TIMEOUT: Duration = Duration::from_secs(180);
 /// A trial takes under a second on a card.
 const LEAST_TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A child that is killed from outside, as for lack of memory, is started again this often.
+const MOST_KILLS: usize = 3;
+const SIGKILL: i32 = 9;
 const BEAT: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
@@ -28,6 +33,13 @@ pub struct TuningSupervisor {
     pub command: Arc<dyn Fn() -> io::Result<Command> + Send + Sync>,
     /// A variant that shows no progress for this long has hung.
     pub watchdog: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Observer<'a> {
+    /// It is called many times a second.
+    pub progress: &'a dyn Fn(),
+    pub log: &'a dyn Fn(Remark),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,6 +60,7 @@ struct Failure {
     /// What it last said.
     during: TuningEvent,
     fault: Fault,
+    was_killed: bool,
 }
 
 /// It is killed when this is dropped.
@@ -55,43 +68,50 @@ struct Running(Child);
 
 impl TuningSupervisor {
     /// From the cache, or else by tuning now. Whatever goes wrong, the rank can serve with the rest.
-    pub(super) fn choices(&self, job: &TuningJob, identity: String, progress: &dyn Fn()) -> Choices {
+    pub(super) fn choices(&self, job: &TuningJob, identity: String, observer: Observer) -> Choices {
         let cache = Cache::of(job, identity);
         let mut tuning = cache.read();
         if !tuning.finished.contains(&job.key) {
-            let _lock = cache.lock(progress);
+            observer.inform(format!(
+                "tuning the kernels for cuda:{}, which is done once for this kind of card and model",
+                job.ordinal
+            ));
+            let _lock = cache.lock(observer.progress);
             // Another rank may have done it meanwhile.
             tuning = cache.read();
             if !tuning.finished.contains(&job.key) {
                 let started = Instant::now();
-                match self.tune(job, &cache, &mut tuning, progress) {
-                    Ok(()) => eprintln!(
+                match self.tune(job, &mut tuning, observer) {
+                    Ok(()) => observer.inform(format!(
                         "tuned the kernels for cuda:{} in {:.1}s",
                         job.ordinal,
                         started.elapsed().as_secs_f64()
-                    ),
-                    Err(error) => eprintln!(
+                    )),
+                    Err(error) => observer.warn(format!(
                         "tuning stopped on cuda:{}, and the rest takes the plain kernels: {error:#}",
                         job.ordinal
-                    ),
+                    )),
                 }
+                cache.write(&tuning).unwrap_or_else(|error| observer.warn(format!("{error:#}")));
             }
         }
         tuning.choices(job.key)
     }
 
-    /// Times every case of these jobs again, for cards of the kind that `identity` names, and caches the results in
-    /// place of the old ones. A variant that was dropped stays so.
+    /// Times every case of these jobs again, for cards of the kind that `identity` names. The results take the place of
+    /// the cache's for those cases. A variant that was dropped stays so.
     pub fn retune(&self, jobs: &[TuningJob], identity: String) -> anyhow::Result<Tuning> {
-        let cache = Cache::of(&jobs[0], identity);
-        let _lock = cache.lock(&|| {});
-        let mut tuning = Tuning { dropped: cache.read().dropped, ..Tuning::default() };
+        let (cache, observer) =
+            (Cache::of(&jobs[0], identity), Observer { progress: &|| {}, log: &|remark| eprintln!("{}", remark.text) });
+        let _lock = cache.lock(observer.progress);
+        let earlier = cache.read();
+        let mut tuning = Tuning { dropped: earlier.dropped.clone(), ..Tuning::default() };
         for job in jobs {
             if !tuning.finished.contains(&job.key) {
-                self.tune(job, &cache, &mut tuning, &|| {})?;
+                self.tune(job, &mut tuning, observer)?;
             }
         }
-        Ok(tuning)
+        cache.write(&tuning.clone().over(earlier)).map(|()| tuning)
     }
 
     pub fn check(&self, job: &TuningJob) -> anyhow::Result<Checks> {
@@ -102,34 +122,41 @@ impl TuningSupervisor {
         }
     }
 
-    /// Each restart drops a variant or a case, so it comes to an end.
-    fn tune(&self, job: &TuningJob, cache: &Cache, tuning: &mut Tuning, progress: &dyn Fn()) -> anyhow::Result<()> {
+    /// Each restart drops a variant or a case, or counts a kill, so it comes to an end.
+    fn tune(&self, job: &TuningJob, tuning: &mut Tuning, observer: Observer) -> anyhow::Result<()> {
+        let mut kills = 0;
         loop {
             let request = Request::Tune(job.clone(), tuning.clone());
             let mut note = |event: TuningEvent| {
                 if let TuningEvent::Dropped(dropped) = &event {
-                    eprintln!("dropped a variant on cuda:{}: {dropped}", job.ordinal);
+                    observer.warn(format!("dropped a variant on cuda:{}: {dropped}", job.ordinal));
                 }
                 tuning.note(&event);
             };
-            let outcome = match self.ask(&request, &mut note, progress)? {
-                Err(Failure { during: TuningEvent::Trying(trial), fault }) => {
-                    note(TuningEvent::Dropped(Dropped { trial, fault }));
-                    None
+            match self.ask(&request, &mut note, observer.progress)? {
+                Ok(_) => break,
+                Err(Failure { was_killed: true, .. }) => {
+                    kills += 1;
+                    ensure!(
+                        kills < MOST_KILLS,
+                        "its process was killed {kills} times, by a person or for lack of memory"
+                    );
                 }
-                Err(Failure { during: TuningEvent::Opening(case), fault: fault @ Fault::Fails(_) }) => {
-                    eprintln!("{case} takes the plain variant on cuda:{}, since tuning it {fault}", job.ordinal);
+                Err(Failure { during: TuningEvent::Trying(trial), fault, .. }) => {
+                    note(TuningEvent::Dropped(Dropped { trial, fault }))
+                }
+                Err(Failure { during: TuningEvent::Opening(case), fault: fault @ Fault::Fails(_), .. }) => {
+                    observer.warn(format!(
+                        "{case} takes the plain variant on cuda:{}, since tuning it {fault}",
+                        job.ordinal
+                    ));
                     note(TuningEvent::Tuned(case));
-                    None
                 }
-                Err(Failure { fault, .. }) => Some(Err(anyhow::anyhow!("its process {fault}"))),
-                Ok(_) => Some(Ok(_ = tuning.finished.insert(job.key))),
-            };
-            cache.write(tuning);
-            if let Some(outcome) = outcome {
-                return outcome;
+                Err(Failure { fault, .. }) => bail!("its process {fault}"),
             }
         }
+        tuning.finished.insert(job.key);
+        Ok(())
     }
 
     fn ask(
@@ -172,11 +199,23 @@ impl TuningSupervisor {
                 Err(RecvTimeoutError::Timeout) => break Fault::Hangs,
                 Ok(Err(_)) | Err(RecvTimeoutError::Disconnected) => {
                     child.0.kill()?;
-                    break Fault::Fails(child.0.wait()?.to_string());
+                    let status = child.0.wait()?;
+                    let (fault, was_killed) = (Fault::Fails(status.to_string()), status.signal() == Some(SIGKILL));
+                    return Ok(Err(Failure { during, fault, was_killed }));
                 }
             }
         };
-        Ok(Err(Failure { during, fault }))
+        Ok(Err(Failure { during, fault, was_killed: false }))
+    }
+}
+
+impl Observer<'_> {
+    fn inform(self, text: String) {
+        (self.log)(Remark { text, is_warning: false });
+    }
+
+    fn warn(self, text: String) {
+        (self.log)(Remark { text, is_warning: true });
     }
 }
 
@@ -190,7 +229,7 @@ impl Drop for Running {
 impl Cache {
     fn of(job: &TuningJob, identity: String) -> Self {
         let name = format!("{:016x}.json", xxh3_64(identity.as_bytes()));
-        Self { path: Path::new(&job.cache).join("tuning").join(name), identity }
+        Self { path: job.cache.join("tuning").join(name), identity }
     }
 
     /// A file that cannot be read is as good as none.
@@ -201,11 +240,10 @@ impl Cache {
             .unwrap_or_default()
     }
 
-    fn write(&self, tuning: &Tuning) {
+    fn write(&self, tuning: &Tuning) -> anyhow::Result<()> {
         let file = CacheFile { format: FORMAT_VERSION, identity: self.identity.clone(), tuning: tuning.clone() };
-        if let Err(error) = replace_file(&self.path, &serde_json::to_vec(&file).expect("it is plain data")) {
-            eprintln!("cannot keep the tuning in {}: {error}", self.path.display());
-        }
+        replace_file(&self.path, &serde_json::to_vec(&file)?)
+            .with_context(|| format!("cannot keep the tuning in {}", self.path.display()))
     }
 
     /// One rank tunes at a time, and the others then find its results. Where there are no locks, each tunes for itself.

@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, ensure};
+use anyhow::{bail, ensure};
 use bulkhead_models::{Blueprint, Place, Weights};
 use bulkhead_rank::{TuningJob, TuningSupervisor};
 use report::{CardReport, Report};
 use serde_json::json;
 
 use super::say;
-use crate::config::Config;
+use crate::config::{Config, Tuning};
 use crate::cuda_environment::cache_folder;
-use crate::hardware::Gpus;
+use crate::hardware::Hardware;
 use crate::model::{self, Source};
 use crate::{hub, survey};
 
@@ -33,14 +33,22 @@ pub struct Options {
 
 pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     let node = options.node.as_ref().unwrap_or(&config.nodes[0].name);
-    ensure!(config.nodes.iter().any(|known| known.name == *node), "the file has no node {node:?}");
-    let scratch = tempfile::tempdir()?;
-    let (name, folder, weights) = choose_model(config, scratch.path())?;
+    let names = Vec::from_iter(config.nodes.iter().map(|known| &*known.name));
+    ensure!(names.contains(&&**node), "the file has no node {node:?}; there is {}", names.join(", "));
+    let cache = cache_folder()?;
+    let (name, folder, weights) = choose_model(config, &cache)?;
     let blueprint = Blueprint::open(&folder, weights)?;
-    let gpus = Gpus::find(config, node, &blueprint).context("there is no card to tune for")?;
+    let gpus = match Hardware::choose(config, node, &blueprint)? {
+        Hardware::Cuda(gpus) => gpus,
+        Hardware::Cpu { why, .. } => bail!("there is nothing to tune: this cluster would run on the CPU, since {why}"),
+    };
+    config.groups_on(node).into_iter().try_for_each(|group| gpus.check_collectives(group))?;
+    if config.model.tuning == Tuning::Off {
+        eprintln!("model.tuning is \"off\", so `up` will not use these results.");
+    }
 
     // Cards of one kind share their results, so the first of each kind takes every rank's job.
-    let (groups, cache, mut jobs) = (config.groups_on(node), cache_folder()?, BTreeMap::<_, Vec<TuningJob>>::new());
+    let (groups, mut jobs) = (config.groups_on(node), BTreeMap::<_, Vec<TuningJob>>::new());
     for ((group, rank), ordinal) in gpus.place(&groups, node, Vec::new())? {
         let group = groups.iter().find(|known| known.name == group).expect("it was placed");
         blueprint.check_ranks(group.tp as usize)?;
@@ -65,17 +73,18 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     };
     let cards = jobs.values().map(tune_card).collect::<anyhow::Result<Vec<_>>>()?;
     eprintln!("Serving a small model, with a hand-off and a killed rank.");
-    let serving = serving_checks::run(config, &gpus, cards[0].card.architecture, &blueprint, scratch.path())?;
+    let serving = serving_checks::run(config, &gpus, cards[0].card.architecture, &blueprint)?;
 
     let report = Report { model: name, nccl: gpus.nccl.clone(), cards, serving };
     say!("{}", if options.json { format!("{:#}", report.to_json()) } else { report.to_text() })?;
     let failed: Vec<_> = report.outcomes().filter(|outcome| !outcome.passed).map(|outcome| &*outcome.name).collect();
     ensure!(failed.is_empty(), "these checks failed: {}", failed.join("; "));
+    eprintln!("Every check passed. The tuning is kept in {}.", cache.join("tuning").display());
     Ok(())
 }
 
 /// The file's model if it is on this machine, and otherwise a well-known shape with random weights.
-fn choose_model(config: &Config, scratch: &Path) -> anyhow::Result<(String, PathBuf, Weights)> {
+fn choose_model(config: &Config, cache: &Path) -> anyhow::Result<(String, PathBuf, Weights)> {
     let folder = match model::source(&config.model)? {
         Source::Folder(folder) => Some(folder),
         Source::Hub(id) => hub::cached(id),
@@ -87,6 +96,7 @@ fn choose_model(config: &Config, scratch: &Path) -> anyhow::Result<(String, Path
         "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
         "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 131_072,
     });
-    std::fs::write(scratch.join("config.json"), llama_8b.to_string())?;
-    Ok((format!("Llama-8B's shape ({} has not been downloaded)", config.model.path), scratch.into(), Weights::Random))
+    let folder = cache.join("llama-8b-shape");
+    bulkhead_cuda::replace_file(&folder.join("config.json"), llama_8b.to_string().as_bytes())?;
+    Ok((format!("Llama-8B's shape ({} has not been downloaded)", config.model.path), folder, Weights::Random))
 }

@@ -1,6 +1,7 @@
 //! What `clusterctl tune` prints.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bulkhead_cuda::{Card, Case, Timing, Tuning};
 use bulkhead_rank::{CheckOutcome, Checks};
@@ -41,7 +42,7 @@ impl Report {
                     .map(|share| share.map(|it| format!("{:.0}%", 100.0 * it)).unwrap_or_default());
                 rows.push([
                     case.to_string(),
-                    format!("{:.1} us", 1e6 * timings[0].seconds),
+                    format!("{:.1?}", Duration::from_secs_f64(timings[0].seconds)).replace('µ', "u"),
                     bandwidth,
                     peak,
                     timings[0].trial.variant.to_string(),

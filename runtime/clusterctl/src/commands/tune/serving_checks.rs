@@ -2,7 +2,6 @@
 //! the promise of the same bits: in a crowd, through a hand-off and through a killed rank.
 
 use std::fs::{self, File};
-use std::path::Path;
 use std::process::Child;
 use std::time::{Duration, Instant};
 
@@ -18,6 +17,7 @@ use crate::commands::{Running, drill};
 use crate::config::Config;
 use crate::hardware::{Gpus, cuda_list};
 use crate::run_dir::RunDir;
+use crate::signals::Signals;
 
 /// For a start, which may tune, and for each check.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -30,38 +30,45 @@ const NAMES: [&str; 3] = ["the same bits in a crowd", "a hand-off", "a killed ra
 /// Its ranks end with it, and nothing of it is worth draining.
 struct Supervisor(Child, RunDir);
 
-pub fn run(
+pub fn run(config: &Config, gpus: &Gpus, architecture: u32, real: &Blueprint) -> anyhow::Result<Vec<CheckOutcome>> {
+    crate::block_on(async {
+        let mut signals = Signals::from_a_person()?;
+        tokio::select! {
+            outcomes = start_and_check(config, gpus, architecture, real) => outcomes,
+            () = signals.next() => bail!("the checks were interrupted"),
+        }
+    })
+}
+
+async fn start_and_check(
     config: &Config,
     gpus: &Gpus,
     architecture: u32,
     real: &Blueprint,
-    scratch: &Path,
 ) -> anyhow::Result<Vec<CheckOutcome>> {
-    let (name, folder) = (format!("tune-{}", std::process::id()), scratch.join("cluster"));
-    fs::create_dir(&folder)?;
+    let (name, scratch) = (format!("tune-{}", std::process::id()), tempfile::tempdir()?);
+    let folder = scratch.path();
     fs::write(folder.join("config.json"), real.miniature_config().to_string())?;
     fs::write(folder.join("cluster.toml"), cluster_file(config, gpus, architecture, &name))?;
     let log = File::create(folder.join("log"))?;
     let mut command = bulkhead_platform::child_command(Vec::new())?;
-    command.arg("up").current_dir(&folder).env("XDG_STATE_HOME", &folder).stdout(log.try_clone()?).stderr(log);
+    command.arg("up").current_dir(folder).env("XDG_STATE_HOME", folder).stdout(log.try_clone()?).stderr(log);
     let mut supervisor = Supervisor(command.spawn().context("cannot start a cluster")?, RunDir::of(&name)?);
-    crate::block_on(async {
-        let Ok(Some(cluster)) = tokio::time::timeout(TIMEOUT, supervisor.started(&name)).await else {
-            let log = fs::read_to_string(folder.join("log"))?;
-            let cause = log.lines().last().unwrap_or("it said nothing");
-            return Ok(NAMES
-                .map(|name| CheckOutcome::new(name, Err(anyhow::anyhow!("the cluster did not start: {cause}"))))
-                .into());
-        };
-        let in_time =
-            |outcome: Result<_, _>| outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("it took more than {TIMEOUT:?}")));
-        let outcomes = [
-            in_time(tokio::time::timeout(TIMEOUT, crowd(&cluster)).await),
-            in_time(tokio::time::timeout(TIMEOUT, hand_off(&cluster, gpus)).await),
-            in_time(tokio::time::timeout(TIMEOUT, killed_rank(&cluster)).await),
-        ];
-        Ok(NAMES.into_iter().zip(outcomes).map(|(name, outcome)| CheckOutcome::new(name, outcome)).collect())
-    })
+    let Ok(Some(cluster)) = tokio::time::timeout(TIMEOUT, supervisor.started(&name)).await else {
+        let log = fs::read_to_string(folder.join("log"))?;
+        let cause = log.lines().last().unwrap_or("it said nothing");
+        return Ok(NAMES
+            .map(|name| CheckOutcome::new(name, Err(anyhow::anyhow!("the cluster did not start: {cause}"))))
+            .into());
+    };
+    let in_time =
+        |outcome: Result<_, _>| outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("it took more than {TIMEOUT:?}")));
+    let outcomes = [
+        in_time(tokio::time::timeout(TIMEOUT, crowd(&cluster)).await),
+        in_time(tokio::time::timeout(TIMEOUT, hand_off(&cluster, gpus)).await),
+        in_time(tokio::time::timeout(TIMEOUT, killed_rank(&cluster)).await),
+    ];
+    Ok(NAMES.into_iter().zip(outcomes).map(|(name, outcome)| CheckOutcome::new(name, outcome)).collect())
 }
 
 /// The decode group has two ranks if there is NCCL. With fewer than three cards, ranks share them.
