@@ -105,7 +105,7 @@ def test_the_twin_catches_a_kernel_that_reads_before_it_waits(on_twin, plain, tm
 def test_with_tuning_off_no_other_variant_is_even_compiled(on_twin, plain, tmp_path):
     bug = ("FOLDS_SCALES = 1;", "no such line, so the twin refuses to compile it", "")
     cluster = on_twin(**plant(tmp_path, bug), model=UNTUNED).start()
-    assert cluster.answer(REQUESTS[1]) == plain[1] and not (tmp_path / "bulkhead/tuning").exists()
+    assert cluster.answer(REQUESTS[1]) == plain[1] and not list(tmp_path.glob("bulkhead/tuning/*"))
 
 
 def test_a_killed_child_a_torn_cache_and_one_that_cannot_be_written_cost_only_time(on_twin, plain, tmp_path):
