@@ -14,12 +14,14 @@ RUN pip install --no-cache-dir --target /wheels/13 nvidia-cuda-nvrtc==13.0.88 "n
 
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates tini \
+    && apt-get install --yes --no-install-recommends ca-certificates ibverbs-providers libibverbs1 librdmacm1 tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home --home-dir /var/lib/bulkhead bulkhead
 COPY --from=cuda /local /usr/local
 COPY --from=build /source/target/release/clusterctl /usr/local/bin/clusterctl
 ENV HOME=/var/lib/bulkhead NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Where GKE mounts the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001
 WORKDIR /var/lib/bulkhead
 EXPOSE 8000 8001 8002

@@ -10,6 +10,8 @@ from harness import ROOT, Cluster, Json
 REFERENCES = ROOT / "tests/reference"
 # On each side of the edges of a page and of an attention block.
 LENGTHS = (1, 2, 15, 16, 17, 63, 129, 257, 600)
+# A logit bias against the tiny models' white space, of which they would write all that a tool call may have.
+TERSE = dict.fromkeys([199, 200, 203, 222], -20)
 
 
 def probe(length: int, max_tokens: int, seed: int = 1) -> Json:

@@ -100,16 +100,17 @@ structs! {
     Bias { token, bias }
     Token { id, logprob, top }
     Candidate { id, logprob }
-    Dispatch { serial, attempt, generation, duty, claim, priority, tenant, solo, tag }
+    Dispatch { serial, attempt, generation, duty, claim, priority, tenant, is_shared, solo, tag }
     Tag { id, trace }
     Output { position, tokens, prompt_scores, finish, cached_tokens }
     Presence { attempt, paused }
     Refusal { reason, retry_after, message }
     Plan { step, forget, begin, work }
     Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state }
-    Work { sequence, start, end, new_pages, restore, save, guesses }
+    Work { sequence, start, end, new_pages, restore, save, guesses, is_masked }
+    Mask { allowed, sequences }
     StepResult { step, produced }
-    Produced { prompt_scores, tokens, is_stuck }
+    Produced { prompt_scores, tokens }
     Pulse { progress, activity }
     Shard { address, heads }
     Chunk { attempt, pages, heads }
@@ -133,6 +134,7 @@ oneofs! {
         Leave {}
         Probe {}
         Step { plan }
+        Masks { masks }
         Rest { pages }
         Expect { attempt, pages }
         Close { attempt }
@@ -156,7 +158,7 @@ oneofs! {
 }
 
 enums! {
-    Finish { Stop, Length, Stuck }
+    Finish { Stop, Length, Stuck, TooCostly, Unguided }
     Blame { Outside, Fault }
     RefusalReason { Backlog, KvFull, Deadline, LongLane, FairShare, QueueCap, Unavailable, Draining }
     Activity { Idle, Computing, WaitingForPeers }

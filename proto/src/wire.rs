@@ -1,6 +1,7 @@
 //! Conversion between the state machines' types and their protobuf forms.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_core::{AttemptId, Epoch, Fingerprint, GroupId, PageId, Salt, SequenceId, StepId, Tenant};
@@ -43,6 +44,7 @@ macro_rules! plain {
 plain!(bool, i32, u32, u64, f32, String);
 plain! {
     Duration as u64: |duration: Duration| duration.as_micros().try_into().unwrap_or(u64::MAX), Duration::from_micros;
+    Arc<str> as String: |text: Arc<str>| text.to_string(), Arc::from;
     AttemptId as u64: |id: AttemptId| id.0, AttemptId;
     Epoch as u64: |id: Epoch| id.0, Epoch;
     Fingerprint as u64: |id: Fingerprint| id.0, Fingerprint;

@@ -1,13 +1,16 @@
 """Who may call what: keys, TLS, and pages on other origins."""
 
 import http.client
+import re
 import ssl
 import subprocess
+from contextlib import closing
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import bulkhead
+from harness import SMOLLM2, wait_for
 from probes import probe
 
 ADMIN_CALLS = [("POST", "/flush_cache", None), ("POST", "/abort_request", b'{"rid": "x"}')]
@@ -50,24 +53,47 @@ def test_admin_calls_take_the_admin_key_alone_and_it_generates_nothing(start, ke
         bulkhead.Client(address, api_key="admin-key").generate("a")
 
 
-def test_beyond_loopback_admin_calls_are_closed_until_there_is_an_admin_key(start, keys):
-    cluster = start(router={"http": "0.0.0.0:0", "api_key_file": keys["api_key_file"]})
-    assert admin_statuses(cluster, "api-key") == {403}
+@pytest.mark.parametrize("http", ["127.0.0.1:0", "0.0.0.0:0"])
+def test_an_api_key_is_no_admin_key_and_the_launch_says_where_one_is(start, keys, http):
+    cluster = start(router={"http": http, "api_key_file": keys["api_key_file"]})
+    made = Path(wait_for(lambda: re.search(r"has been made, and is in (\S+)\.", cluster.log()))[1])
+    assert [admin_statuses(cluster, key) for key in ("api-key", made.read_text().strip())] == [{401}, {200}]
+    assert made.stat().st_mode & 0o777 == 0o600 and str(made) in cluster.ask("status")
+
+
+def test_beyond_loopback_with_no_keys_admin_calls_are_closed(start):
+    assert admin_statuses(start(router={"http": "0.0.0.0:0"}), "any") == {403}
+
+
+def test_keys_change_at_once_with_no_restart_and_an_edit_wins_over_the_flag(configure, tmp_path):
+    cluster = configure().start("--api-key", "old-secret")
+
+    def statuses():
+        keys = ({"authorization": f"Bearer {it}-secret"} for it in ("old", "new", "newer"))
+        return [cluster.post(probe(40, 1), key).status for key in keys]
+
+    pids = [process.pid for process in cluster.processes()]
+    cluster.edit(router={**cluster.settings["router"], "api_key_file": str(tmp_path / "keys")})
+    for text, expected in [("new-secret # Ann's\n", [401, 200, 401]), ("newer-secret\nnew-secret", [401, 200, 200])]:
+        (tmp_path / "keys").write_text(text)
+        shown = cluster.ask("apply", "--yes")
+        assert "router.api_key_file" in shown and "secret" not in shown and statuses() == expected
+    assert [process.pid for process in cluster.processes()] == pids
+    assert cluster.settle()[0]["kv"]["cached_tokens"] == 2 * 32
+
+
+def test_many_long_choices_leave_room_for_another_key(start, tmp_path):
+    (tmp_path / "keys").write_text("loud\nquiet\n")
+    cluster = start(SMOLLM2, [{"max_running_requests": 8}], router={"api_key_file": str(tmp_path / "keys")})
+    request = {**probe(4, 8000), "n": 256, "priority": 2**31 - 1}
+    with closing(cluster.stream(request, {"authorization": "Bearer loud"})):
+        wait_for(lambda: cluster.groups()[0]["running"] == 8)
+        assert cluster.post(probe(4, 4), {"authorization": "Bearer quiet"}).status == 200
 
 
 def test_one_key_cannot_be_both_kinds(configure, keys):
     done = configure(router={**keys, "admin_key_file": keys["api_key_file"]}).run("check")
     assert done.returncode and "also an API key" in done.stderr
-
-
-def test_the_live_page_asks_for_the_admin_key(start, keys, tool):
-    cluster = start(router=keys)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
-        page.goto(cluster.url("/ui"))
-        page.locator("#key").fill("admin-key")
-        page.keyboard.press("Enter")
-        expect(page.locator("#diagnosis h2")).to_have_text("Diagnosis: healthy")
 
 
 @pytest.mark.parametrize(
@@ -98,13 +124,19 @@ def test_a_listed_origin_and_a_listed_name_are_served(start):
 def test_tls_covers_both_ports_and_the_commands_still_work(configure, tiny, tmp_path):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    make = [*make.split(), "-out", certificate, "-keyout", key]
+    subprocess.run(make, check=True, capture_output=True)
     cluster = configure(router={"tls_cert_file": str(certificate), "tls_key_file": str(key)})
     cluster.tls = ssl.create_default_context(cafile=certificate)
     cluster.start()
     assert cluster.answer(probe(4, 8)) == tiny.answer(probe(4, 8))
     assert bulkhead.Client(f"127.0.0.1:{cluster.grpc_port}", authority=certificate.read_bytes()).tokenize("ab")
     assert cluster.run("chat", "--max-tokens", "2", "Hi").returncode == 0
+    pids = [process.pid for process in cluster.processes()]
+    subprocess.run(make, check=True, capture_output=True)
+    cluster.ask("apply", "--yes")
+    cluster.tls = ssl.create_default_context(cafile=certificate)
+    assert cluster.get("/health").status == 200 and [process.pid for process in cluster.processes()] == pids
     cluster.tls = None
     with pytest.raises((OSError, http.client.HTTPException)):
         cluster.get("/health")

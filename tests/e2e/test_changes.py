@@ -127,16 +127,6 @@ def test_across_fingerprints_a_stream_drains_and_the_old_router_finishes_it(conf
     assert metrics(fetch(cluster.url("/metrics"))).get("bulkhead_fingerprint_crossings_total") == 0
 
 
-def test_a_new_key_takes_the_place_of_the_old_and_is_never_shown(configure, tmp_path):
-    (tmp_path / "keys").write_text("old-secret\n")
-    cluster = configure(router={"api_key_file": str(tmp_path / "keys")}).start()
-    (tmp_path / "keys").write_text("new-secret\n")
-    shown = cluster.ask("apply", "--yes")
-    assert "router.api_key_file has changed" in shown and "secret" not in shown
-    statuses = [cluster.post(probe(4, 1), {"authorization": f"Bearer {it}-secret"}).status for it in ("old", "new")]
-    assert statuses == [401, 200]
-
-
 def start_change(cluster, *arguments, until, stdin=None):
     command = [cluster.program, *arguments]
     change = psutil.Popen(command, cwd=cluster.folder, env=cluster.env, stdin=stdin, stdout=-1, stderr=-1, text=True)
@@ -161,10 +151,12 @@ def test_after_a_change_is_cut_off_the_old_file_brings_back_the_old_cluster(conf
     (tmp_path / "keys").write_text("old\n")
     cluster = configure(TINY, PAIR, router={"api_key_file": str(tmp_path / "keys")}).start()
     (tmp_path / "keys").write_text("new\n")
+    cluster.edit(supervision={"max_restarts": 9})
     change = start_change(cluster, "apply", "--yes", until=moment)
     change.send_signal(number)
     change.communicate()
     (tmp_path / "keys").write_text("old\n")
+    cluster.edit(supervision={})
     cluster.ask("apply", "--yes")
     assert {cluster.post(probe(4, 1), {"authorization": "Bearer old"}).status for _ in range(20)} == {200}
     assert "as the file says" in cluster.ask("apply") and len(cluster.settle()) == 2

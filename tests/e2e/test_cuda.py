@@ -112,10 +112,16 @@ def test_auto_takes_the_cards_and_sizes_the_pool_from_their_memory(on_twin):
     ],
     ids=str,
 )
-def test_what_is_missing_is_an_error_for_cuda_and_a_reason_for_auto_to_take_the_cpu(on_twin, settings, advice):
+def test_what_is_missing_is_an_error_and_auto_takes_the_cpu_only_where_there_is_no_driver(on_twin, settings, advice):
     done = on_twin(**settings).run("up")
     assert done.returncode == 1 and advice in done.stderr and len(done.stderr.splitlines()) == 1
-    assert re.search(f"kernels on the CPU, since .*{advice}", on_twin(groups=[{}], **settings).start().log())
+    auto = on_twin(groups=[{}], **settings)
+    if settings.get("without") == "driver":
+        assert re.search(f"kernels on the CPU, since .*{advice}", auto.start().log())
+    else:
+        del auto.env["CUDA_VISIBLE_DEVICES"]
+        assert re.match(f"error: .*{advice}.*--device cpu", auto.run("up").stderr)
+        assert "kernels on the CPU" in auto.start("--device", "cpu").log()
 
 
 @pytest.mark.parametrize(
@@ -150,8 +156,8 @@ def test_kernels_are_compiled_once_and_again_if_the_cached_file_is_torn(on_twin,
     assert on_twin(**settings).start().answer(REQUESTS[0]) == plain[0] and (tmp_path / "saw-compile").exists()
 
 
-def test_each_card_has_metrics_for_what_it_can_measure_and_a_lost_one_only_says_so(on_twin, tmp_path):
-    cluster = on_twin(groups=[{"device": "cpu"}]).start()
+def test_each_card_in_use_has_metrics_for_what_it_can_measure_and_a_lost_one_only_says_so(on_twin, tmp_path):
+    cluster = on_twin(groups=TWO_CARDS, model=UNTUNED).start()
 
     def card(index):
         found = metrics(fetch(cluster.url("/metrics"))).items()
@@ -161,6 +167,6 @@ def test_each_card_has_metrics_for_what_it_can_measure_and_a_lost_one_only_says_
     readings |= {"temperature_celsius": 61, "pcie_replays_total": 4}
     errors = {"ecc_corrected_errors_total": 7, "ecc_uncorrected_errors_total": 0}
     assert wait_for(lambda: card(0)) == {**readings, **errors, "memory_used_bytes": 1 << 30}
-    assert card(1) == {**readings, "memory_used_bytes": 2 << 30}
+    assert card(1) == {**readings, "memory_used_bytes": 2 << 30} and card(2) == {}
     (tmp_path / "card-is-lost").touch()
     wait_for(lambda: card(1) == {"up": 0})

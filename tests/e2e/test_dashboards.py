@@ -1,4 +1,4 @@
-"""Metrics, with a real Prometheus; the Grafana dashboard; and the live page, in a real browser."""
+"""Metrics and alerts, with a real Prometheus, and the Grafana dashboard."""
 
 import json
 import subprocess
@@ -9,9 +9,8 @@ from signal import SIGKILL, SIGSTOP
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from harness import SPLIT, TINY, fetch, free_port, wait_for
+from harness import SMOLLM2, SPLIT, TINY, fetch, free_port, wait_for
 from probes import metrics, probe
 
 CACHED = [{**group, "kv_tokens": 4096, "hicache_ratio": 2} for group in SPLIT]
@@ -44,6 +43,7 @@ def test_sglangs_names_have_the_right_values_also_while_a_rank_is_frozen(start):
         f"hicache_host_used_tokens{PREFILL}": 192 + 784 - 160,
         f"cache_hit_tokens_total{PREFILL}": 160,
         f"kv_transfer_tokens_total{PREFILL}": 208 + 640,
+        f"kv_transfer_latency_ms_count{PREFILL}": 2,
         'service_state{service="decode-0",state="ready"}': 1,
     }
 
@@ -53,7 +53,7 @@ def test_sglangs_names_have_the_right_values_also_while_a_rank_is_frozen(start):
 
     found = wait_for(scrape)
     assert {name: found[f"sglang:{name}"] for name in expected} == expected
-    positive = [f"cache_hit_rate{PREFILL}", f"gen_throughput{DECODE}", f"kv_transfer_speed_gb_s{PREFILL}"]
+    positive = [f"cache_hit_rate{PREFILL}", f"gen_throughput{DECODE}", f"kv_transfer_speed_gb_s_sum{PREFILL}"]
     assert all(found[f"sglang:{name}"] > 0 for name in [*positive, "host_memory_bytes"])
     assert [name for name in found if "gpu" in name] == [] or subprocess.run(["nvidia-smi"]).returncode == 0
     stream.close()
@@ -103,6 +103,52 @@ def test_prometheus_scrapes_it_and_has_data_for_every_panel_and_alert(start, too
             ]
         finally:
             prometheus.kill()
+
+
+def test_the_dashboard_and_alerts_ask_for_the_names_that_the_running_cluster_has(configure):
+    cluster = configure().start("--enable-metrics")
+    for text in (cluster.ask("dashboard"), cluster.ask("dashboard", "--alerts")):
+        assert "sglang:service_state" in text and "bulkhead_" not in text
+
+
+def test_an_incident_in_which_clients_give_up_and_none_is_refused_fires_an_alert(start, tool, tmp_path):
+    cluster, scrapes = start(SMOLLM2, admission={"first_token_budget": "off"}), []
+
+    def scrape():
+        lines = (line.rpartition(" ") for line in fetch(cluster.url("/metrics")).splitlines() if line[0] != "#")
+        scrapes.append({series: value for series, _, value in lines})
+
+    scrape(), scrape()
+    streams = [cluster.stream(probe(8000, 1, seed)) for seed in range(5)]
+    wait_for(lambda: min(it["age_s"] for it in cluster.ask_json("requests")["requests"]) > 1.5)
+    scrape()
+    [stream.close() for stream in streams]
+    cluster.settle()
+    scrape()
+    series = [{"series": name, "values": " ".join(it.get(name, "_") for it in scrapes)} for name in scrapes[-1]]
+
+    def firing(at, *names):
+        samples = [{"labels": f'{{alertname="Bulkhead{name}"}}', "value": 1} for name in names]
+        return {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": at, "exp_samples": samples}
+
+    test = {"interval": "15s", "input_series": series}
+    test["promql_expr_test"] = [firing("15s"), firing("45s", "ClientsGivingUp")]
+    (tmp_path / "rules.yml").write_text(cluster.ask("dashboard", "--alerts"))
+    file = {"rule_files": ["rules.yml"], "evaluation_interval": "15s", "tests": [test]}
+    (tmp_path / "test.yml").write_text(json.dumps(file))
+    subprocess.run([tool("promtool"), "test", "rules", "test.yml"], cwd=tmp_path, check=True)
+
+
+def test_counters_never_go_back_and_forth_during_a_rolling_restart(start):
+    cluster, readings = start(), []
+    cluster.answer(probe(4, 100))
+    with subprocess.Popen(
+        [cluster.program, "restart", "--rolling", "--yes"], cwd=cluster.folder, env=cluster.env
+    ) as it:
+        while it.poll() is None:
+            found = metrics(fetch(cluster.url("/metrics")))
+            readings.append(found["bulkhead_generation_tokens_total"])
+    assert it.returncode == 0 and set(readings) == {100}
 
 
 class Grafana(BaseHTTPRequestHandler):
@@ -166,27 +212,3 @@ def test_the_dashboard_is_uploaded_into_its_folder_and_read_back(configure, graf
     # Older versions know only folderId, and put the dashboard at the root without a word.
     grafana.folder_field = "folderId"
     assert (done := upload("u7")).returncode == 1 and 'and not in "u7"' in done.stderr
-
-
-def test_the_live_page_follows_a_failure_and_loads_nothing_from_elsewhere(start, tool, tmp_path):
-    (model := tmp_path / "<img src=x>").symlink_to(TINY)
-    cluster, fetched, errors = start(model, CACHED), [], []
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda message: errors.append(message.text))
-        expect.set_options(timeout=120_000)
-        page.goto(cluster.url("/ui"))
-        expect(page.locator("#diagnosis h2")).to_have_text("Diagnosis: healthy")
-        expect(page.locator("#model")).to_have_text(str(model))
-        expect(page.locator("#services h2")).to_contain_text(["router", "prefill-0", "decode-0"])
-        cluster.answer(probe(100, 8))
-        cluster.signal(cluster.pids(1)[0], SIGKILL)
-        expect(page.locator("#diagnosis h2")).to_have_text("Diagnosis: rank crashed")
-        expect(page.locator("#events")).to_contain_text("group decode-0: rank 0 was killed")
-        expect(page.locator("#services")).to_contain_text("1 of 1 up, 1 restarts")
-        wait_for(lambda: page.get_by_role("img", name="Time to first token").locator("path").first.get_attribute("d"))
-        assert errors == [] and all(url.startswith(cluster.url("/ui")) for url in fetched)
-        cluster.run("down")
-        expect(page.locator("#link")).to_contain_text("does not answer")

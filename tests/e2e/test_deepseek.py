@@ -11,7 +11,7 @@ from signal import SIGKILL
 import pytest
 
 from harness import BOTH, ROOT, Cluster
-from probes import REFERENCES, probe, reference, scores
+from probes import REFERENCES, TERSE, probe, reference, scores
 
 V4 = REFERENCES / "deepseek_v4"
 # Round the ratio of 4, the window, the first selection, and the pages, which end where the ratio of 128 does.
@@ -33,6 +33,7 @@ PARAMETERS = {
         "until": {"$ref": "#/properties/days"},
     },
     "required": ["city", "days", "code", "until"],
+    "additionalProperties": False,
     "$defs": {"unit": {"enum": [1, "c", None]}},
 }
 
@@ -172,7 +173,12 @@ def test_a_checkpoint_with_no_template_gets_deepseeks_format(chatty):
     assert (
         prompt_of(chatty, talk, reasoning_effort="low", chat_template_kwargs={"thinking": False}) == f"{past}</think>"
     )
-    assert prompt_of(chatty, [talk[1], {"role": "developer", "content": "D"}]).endswith("D<｜Assistant｜></think>")
+    for role in ("system", "developer"):
+        later = {"role": role, "content": "D"}
+        assert prompt_of(chatty, [talk[1], later]).endswith("Hi\n\nD<｜Assistant｜></think>")
+        assert prompt_of(chatty, [*talk[:3], later, talk[3]]).endswith(
+            f"{end}<｜User｜>D\n\nBye<｜Assistant｜></think>"
+        )
     cut_off = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a'}}]}
     assert 'string="true">{"a</' in prompt_of(chatty, [talk[1], cut_off, talk[3]])
 
@@ -195,6 +201,7 @@ def test_a_checkpoint_with_no_template_gets_deepseeks_format(chatty):
 def test_calls_in_deepseeks_markup_meet_their_schema_and_come_back_as_json(chatty):
     tool = {"type": "function", "function": {"name": "forecast", "parameters": PARAMETERS, "strict": True}}
     request = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "tool_choice": "required"}
+    request["logit_bias"] = TERSE
     reply = chatty.post(
         {**request, "parallel_tool_calls": False, "n": 16, "temperature": 2, "seed": 1, "max_tokens": 600}
     ).json
@@ -203,7 +210,7 @@ def test_calls_in_deepseeks_markup_meet_their_schema_and_come_back_as_json(chatt
     for call in calls:
         assert call["city"] in ("Paris", 'Os"lo') and 1 <= call["days"] <= 9 and re.fullmatch("[a-c]{2}", call["code"])
         assert call.get("unit") in (1, "c", None) and 1 <= call["until"] <= 9
-    assert {"unit" in call for call in calls} == {True, False}
+    assert {"unit" in call for call in calls} == {True, False} and len({next(iter(call)) for call in calls}) > 1
     free = {"properties": {"a": {"type": "string"}, "b": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "c": {}}}
     for parameters in (free, {"anyOf": [free]}, {"properties": {"a": {"uniqueItems": True}}}, None):
         tools = [{"function": {"name": "f", "parameters": parameters}}]

@@ -28,6 +28,9 @@ def test_systemd_accepts_the_units(configure, tool, program):
     verdict = subprocess.run([tool("systemd-analyze"), "verify", *units], capture_output=True, text=True)
     assert (verdict.returncode, [line for line in verdict.stderr.splitlines() if "bulkhead" in line]) == (0, [])
     assert "NUMAPolicy=bind\nNUMAMask=1\n" in units[0].read_text() and "NUMAPolicy=local" in units[1].read_text()
+    on_cards = units[0].read_text()
+    assert "NoNewPrivileges" not in on_cards and "EnvironmentFile=-" in on_cards
+    assert re.search("After=.*nvidia-persistenced.service nvidia-fabricmanager.service", on_cards)
     assert (cluster.folder / "systemd/default.bundle.json").stat().st_mode & 0o777 == 0o600
     assert "--user is" in cluster.run("systemd", "--user", "a\nExecStartPre=/bin/false").stderr
 
@@ -91,6 +94,40 @@ def test_the_manifests_fit_kubernetes_schema_and_request_each_nodes_cards(config
     bundle = json.loads(objects[0]["stringData"]["bundle.json"])
     pods = [f"{name}-0.{spec['serviceName']}:8002" for name, spec in sets.items()]
     assert [node["address"] for node in bundle["config"]["nodes"]] == pods
+
+
+def manifests(cluster, *flags):
+    objects = yaml.safe_load_all(cluster.ask("kubernetes", "--image", "registry.example/bulkhead:1", *flags))
+    return {it["metadata"]["name"].removeprefix("bulkhead-default") + it["kind"]: it for it in objects}
+
+
+def test_a_pod_requests_only_the_cards_that_it_uses_and_also_cores_and_memory(configure):
+    found = manifests(configure(TINY, [{"device": "cuda:4,5,6,7"}]), "--env-secret", "hub")
+    (container,) = next(it for it in found.values() if it["kind"] == "StatefulSet")["spec"]["template"]["spec"][
+        "containers"
+    ]
+    requests = {"cpu": "5", "memory": str(10 << 30)}
+    assert container["resources"] == {"limits": {"nvidia.com/gpu": "4"}, "requests": requests}
+    assert container["envFrom"] == [{"secretRef": {"name": "hub", "optional": False}}]
+    assert "[0,1,2,3]" in re.sub(r"\s", "", found["Secret"]["stringData"]["bundle.json"])
+
+
+def test_a_pod_needs_a_key_and_keeps_its_identity_when_another_machine_writes_the_manifests(configure):
+    first, second = (manifests(configure(TINY, [{"device": "cpu"}])) for _ in range(2))
+    identity, pod = first["-identitySecret"], configure()
+    assert identity["immutable"] and identity != second["-identitySecret"]
+    for name, text in (second["Secret"]["stringData"] | identity["stringData"]).items():
+        (pod.folder / name).write_text(text)
+    # Only its addresses are changed.
+    bundle = json.loads((pod.folder / "bundle.json").read_text())
+    bundle["config"]["router"] |= {"http": "127.0.0.1:0", "grpc": "127.0.0.1:0"}
+    bundle["config"]["telemetry"] |= {"node_metrics": "127.0.0.1:0", "recorder_dir": str(pod.folder)}
+    (pod.folder / "bundle.json").write_text(json.dumps(bundle))
+    pod.start("--bundle", "bundle.json", "--node", bundle["config"]["nodes"][0]["name"])
+    keys = ["", *(it["-identitySecret"]["stringData"]["api-key"] for it in (second, first))]
+    assert [pod.get("/v1/models", {"authorization": f"Bearer {key}"}).status for key in keys] == [401, 401, 200]
+    open_to_all = json.loads(manifests(configure(), "--no-api-key")["Secret"]["stringData"]["bundle.json"])
+    assert open_to_all["config"]["router"]["api_keys"] is None
 
 
 def test_the_archive_serves_a_model_outside_the_checkout(configure, program, cases, tmp_path):

@@ -147,6 +147,19 @@ def test_a_dead_router_fits_no_hypothesis_and_the_nodes_metrics_outlive_it(start
     assert "the router was killed" in diagnosis(cluster, "unknown")["first_event"]["message"]
 
 
+def test_a_dead_routers_requests_are_on_record_and_an_earlier_drill_is_not_blamed(start):
+    cluster = start(supervision={"watchdog": "1h"})
+    cluster.ask("drill")
+    cluster.settle()
+    cluster.signal(rank := cluster.pids(0)[0], SIGSTOP)
+    stream = cluster.stream({**probe(10, 4), "rid": "orphan"})
+    cluster.signal(cluster.status()["router"]["pid"], SIGKILL)
+    wait_for(lambda: "lost its router" in cluster.run("logs", "--request", "orphan").stdout)
+    cluster.signal(rank, SIGCONT), stream.close()
+    found = diagnosis(cluster, "unknown")
+    assert "the router was killed" in found["first_event"]["message"] and "drill" not in str(found["what_to_change"])
+
+
 def test_requests_says_what_each_waits_for(start):
     cluster = start(SMOLLM2, SPLIT, supervision={"watchdog": "1h"}, admission={"first_token_budget": "off"})
     cluster.signal(cluster.pids(0)[0], SIGSTOP)

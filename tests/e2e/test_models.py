@@ -56,6 +56,27 @@ def test_a_sliding_window_is_the_longest_context_and_check_says_so(start, varian
     assert "cut from 4096 tokens to its sliding window of 64" in cluster.run("check").stdout
 
 
+def test_a_head_that_differs_from_the_embedding_wins_over_the_flag_that_ties_them(start, tiny, variant):
+    config = reference("llama/config.json")
+    cluster = start(variant(config=json.dumps({**config, "tie_word_embeddings": True})))
+    assert not config["tie_word_embeddings"] and cluster.answer(probe(40, 16)) == tiny.answer(probe(40, 16))
+
+
+def test_a_token_that_is_only_in_added_tokens_decoder_is_one_token(start, variant):
+    config = {**reference("llama/tokenizer_config.json"), "added_tokens_decoder": {"258": {"content": "<own>"}}}
+    cluster = start(variant(tokenizer_config=json.dumps(config)))
+    assert cluster.call("/tokenize", {"prompt": "<own>", "add_special_tokens": False}).json["tokens"] == [258]
+
+
+def test_check_refuses_a_modelopt_checkpoint_by_the_file_beside_its_config(configure, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(reference("llama/config.json")))
+    for algorithm, status in [("NVFP4", 1), (None, 0)]:
+        quantization = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
+        done = configure(tmp_path).run("check", "--card-memory", "80GB", "--host-memory", "100GB")
+        assert (done.returncode, "NVFP4" in done.stderr) == (status, bool(status))
+
+
 def rewrite(path, dtype, code):
     data = path.read_bytes()
     (length,) = struct.unpack_from("<Q", data)

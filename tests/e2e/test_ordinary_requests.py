@@ -1,11 +1,14 @@
 """What clients of other servers really send, and what they must get for it."""
 
 import json
+import random
 import re
 
 import pytest
 
+import bulkhead
 from harness import TINY
+from probes import TERSE
 
 HI = [{"role": "user", "content": "Hi"}]
 COUNTING = [{"role": "user", "content": "Count to five"}, {"role": "assistant", "content": "1, 2,"}]
@@ -22,18 +25,29 @@ def prompt_of(cluster, messages):
     return cluster.call("/detokenize", {"tokens": tokens, "skip_special_tokens": False}).json["text"]
 
 
-def test_copies_of_a_prompt_get_independent_samples_unless_there_is_a_seed(tiny):
-    def completions(prompts, **sampling):
-        request = {"prompt": prompts, "max_tokens": 16, "ignore_eos": True, "return_token_ids": True, **sampling}
-        return [tuple(choice["token_ids"]) for choice in tiny.post(request).json["choices"]]
+def samples(cluster, route, copies, n, **sampling):
+    """The output's tokens, for each of `n` choices of each copy of a prompt."""
+    common = {"ignore_eos": True, "temperature": 5, **sampling}
+    if route == "grpc":
+        with bulkhead.Client(f"127.0.0.1:{cluster.grpc_port}") as client:
+            replies = [client.generate([5, 6], max_tokens=16, **common) for _ in range(copies * n)]
+        return [tuple(token.id for token in reply.tokens) for reply in replies]
+    if route.startswith("generate"):
+        own = {"max_new_tokens": 16, "n": n, **common}
+        request = {"input_ids": [[5, 6]] * copies, "sampling_params": [own] * copies if "list" in route else own}
+        return [tuple(choice["output_ids"]) for choice in cluster.call("/generate", request).json]
+    request = {"max_tokens": 16, "return_token_ids": True, "n": n, **common}
+    bodies = [{"messages": HI}] * copies if route == "chat" else [{"prompt": [[5, 6]] * copies}]
+    return [tuple(it["token_ids"]) for body in bodies for it in cluster.post({**body, **request}).json["choices"]]
 
-    def generated(prompts, **sampling):
-        request = {"input_ids": prompts, "sampling_params": {"max_new_tokens": 16, "ignore_eos": True, **sampling}}
-        return [tuple(choice["output_ids"]) for choice in tiny.call("/generate", request).json]
 
-    for samples in (completions, generated):
-        assert len(set(samples([[5, 6]] * 4, n=3, temperature=5))) == 12
-        assert samples([[5, 6]] * 3, n=2, seed=7) == samples([[5, 6]], n=2, seed=7) * 3
+@pytest.mark.parametrize("route", ["completions", "chat", "generate", "generate with a list", "grpc"])
+def test_samples_are_independent_on_every_route_unless_there_is_a_seed(tiny, route):
+    rng, drawn = random.Random(route), []
+    for copies, n in ((rng.randint(2, 4), rng.randint(1, 4)) for _ in range(4)):
+        drawn += samples(tiny, route, copies, n)
+        assert len(set(drawn)) == len(drawn) >= copies * n
+    assert samples(tiny, route, 3, 2, seed=7) == samples(tiny, route, 1, 2, seed=7) * 3
 
 
 def test_a_format_leaves_an_escape_as_the_model_would_write_it(smol):
@@ -54,6 +68,7 @@ def test_every_way_to_ask_for_the_last_message_to_go_on_does_so(smol):
 def test_a_tool_with_empty_properties_gets_no_arguments(tiny):
     tool = {"type": "function", "function": {"name": "clock", "parameters": {"type": "object", "properties": {}}}}
     request = {"messages": HI, "tools": [tool], "tool_choice": tool, "n": 8, "max_tokens": 100, "seed": 1}
+    request["logit_bias"] = TERSE
     calls = [choice["message"]["tool_calls"] for choice in tiny.post(request).json["choices"]]
     assert {call["function"]["arguments"] for (call,) in calls} == {"{}"}
 

@@ -139,10 +139,12 @@ def test_past_the_limit_on_connections_requests_are_refused_and_probes_still_ans
     wait_for(lambda: cluster.post(probe(4, 1)).status == 200)
 
 
-def test_a_chat_with_no_limit_is_decoded_by_a_decode_group_that_is_smaller_than_prefill(start):
+def test_a_chat_with_no_limit_starts_in_a_small_decode_group_and_is_not_cut_short_by_it(start, tiny):
     cluster = start(TINY, [{"role": "prefill", "kv_tokens": 1024}, {"role": "decode", "kv_tokens": 256}])
-    reply = cluster.post({"messages": [{"role": "user", "content": "Tell me all that you know."}], "ignore_eos": True})
-    assert reply.json["usage"]["total_tokens"] == 256
+    request = {"messages": [{"role": "user", "content": "Tell me all that you know."}], "ignore_eos": True, "seed": 1}
+    reply = cluster.post(request).json
+    whole = tiny.post({**request, "max_tokens": reply["usage"]["completion_tokens"]}).json
+    assert (reply["usage"]["total_tokens"], reply["choices"]) == (1024, whole["choices"])
     assert cluster.settle()[1]["kv"]["cached_tokens"] > 0
 
 

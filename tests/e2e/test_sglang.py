@@ -1,6 +1,7 @@
 """What someone who moves from SGLang brings along: its routes, its flags, and a server to compare with."""
 
 import json
+import re
 from pathlib import Path
 from signal import SIGCONT, SIGSTOP
 
@@ -29,6 +30,12 @@ def test_generate_gives_what_the_openai_route_does_in_sglangs_form(smol):
     assert [it["text"] for it in batch] == [" 3", " c"]
     assert batch[0]["meta_info"]["finish_reason"] == {"type": "stop", "matched": ","}
     assert smol.call("/generate", {**request, "lora_path": "x"}).json["error"]["param"] == "lora_path"
+
+
+def test_each_prompt_of_a_batch_may_have_its_own_sampling_params(tiny):
+    request = {"text": ["a", "b"], "sampling_params": [{**GREEDY, "max_new_tokens": count} for count in (1, 2)]}
+    assert [len(it["output_ids"]) for it in tiny.call("/generate", request).json] == [1, 2]
+    assert tiny.call("/generate", {**request, "text": ["a"] * 3}).json["error"]["param"] == "sampling_params"
 
 
 def test_tokenize_and_detokenize_are_each_others_inverse(smol):
@@ -88,7 +95,9 @@ def test_each_flag_takes_effect(configure):
         --enable-hierarchical-cache --hicache-ratio 3 --max-total-tokens 1024 --served-model-name tiny"""
     cluster.start(*flags.split())
     key = {"authorization": "Bearer k"}
-    info = cluster.get("/get_server_info", key).json
+    (admin_key,) = cluster.folder.glob("bulkhead-*/default/admin.key")
+    info = cluster.get("/get_server_info", {"authorization": f"Bearer {admin_key.read_text().strip()}"}).json
+    assert (info["tokenizer_path"], info["internal_states"][0]["effective_max_running_requests_per_dp"]) == (TINY, 5)
     expected = {"context_length": 512, "max_queued_requests": 7, "max_running_requests": 5, "watchdog_timeout": 33}
     assert info.items() >= {**expected, "chunked_prefill_size": 64, "max_total_num_tokens": 1024}.items()
     assert (cluster.port, len(cluster.pids(0)), cluster.groups()[0]["host_cache"]["total_tokens"]) == (port, 2, 3072)
@@ -103,6 +112,14 @@ def test_each_flag_takes_effect(configure):
 def test_a_bad_flag_is_named(configure, flags):
     done = configure().run("check", *flags.split())
     assert done.returncode and flags.split()[0] in done.stderr
+
+
+def test_a_host_cache_that_is_too_large_for_two_groups_is_told_the_size_that_fits(configure):
+    def check(size):
+        return configure(TINY, SPLIT).run("check", "--card-memory=8GB", "--host-memory=100GB", "--hicache-size", size)
+
+    fitting = float(re.search(r'can each have is hicache_size = "([\d.]+)GiB"', check("300").stderr)[1])
+    assert [check(f"{size}GiB").returncode for size in (fitting, fitting + 0.2)] == [0, 1]
 
 
 def test_a_flag_that_has_no_place_here_gets_advice(configure):

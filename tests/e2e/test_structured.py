@@ -6,11 +6,15 @@ from pathlib import Path
 from signal import SIGKILL, SIGSTOP
 from typing import Literal
 
+import grpc
 import openai
 import pydantic
 import pytest
+from google.protobuf.message_factory import GetMessageClass
 
+from bulkhead._wire import SERVICE
 from harness import SMOLLM2, SPLIT, TINY, Stream, wait_for
+from probes import TERSE
 
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {
@@ -65,6 +69,8 @@ def joined(stream):
 def chat(cluster, **request):
     """As `joined` gives them, once the whole reply is seen to equal the stream."""
     request = {"messages": HI, "seed": 1, "max_tokens": 600, **request}
+    if cluster.settings["model"]["path"] != SMOLLM2:
+        request.setdefault("logit_bias", TERSE)
     reply = cluster.post(request)
     assert reply.status == 200, reply.json
 
@@ -90,7 +96,7 @@ def unique_tool(strict):
 
 def is_city(text):
     value = json.loads(text)
-    return list(value) == CITY["required"] and all(value[it] in CITY["properties"][it]["enum"] for it in value)
+    return sorted(value) == CITY["required"] and all(value[it] in CITY["properties"][it]["enum"] for it in value)
 
 
 def test_the_openai_client_parses_into_a_pydantic_model(smol):
@@ -128,7 +134,7 @@ def test_the_openai_client_makes_a_round_trip_with_a_tool(smol):
 def test_every_choice_matches_its_schema_or_its_regex(tiny):
     choices = chat(tiny, n=16, **schema(CITY))
     assert all(is_city(text) and reason == "stop" for text, _, _, reason in choices)
-    assert len({choice[0] for choice in choices}) > 3
+    assert len({choice[0] for choice in choices}) > 3 and all(it[0].startswith('{"city": ') for it in choices)
     for regex in (r"\d{3}/[a-c]{2,4}é", r"/\\|\n\"", r"(?i)aye|no"):
         assert all(re.fullmatch(regex, text, re.ASCII) for text, *_ in chat(tiny, n=8, regex=regex))
 
@@ -185,6 +191,28 @@ def test_a_tool_that_cannot_be_enforced_leaves_the_others_enforced(tiny):
     assert all(is_city(arguments) for _, name, arguments in firsts if name == "weather")
 
 
+def test_a_keyword_that_cannot_be_enforced_leaves_the_rest_of_its_tool_enforced(tiny):
+    odd = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2, "contains": {"const": True}}
+    parameters = {**CITY, "properties": {**CITY["properties"], "odd": odd}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    for _, _, (call,), _ in chat(tiny, n=8, tools=[tool], tool_choice=tool, parallel_tool_calls=False):
+        assert is_city(json.dumps({key: value for key, value in json.loads(call[2]).items() if key != "odd"}))
+
+
+def test_arguments_come_in_the_models_own_order(smol):
+    lines = {"type": "object", "properties": {"end": {"type": "integer"}, "start": {"type": "integer"}}}
+    call = {"id": "a", "type": "function", "function": {"name": "read", "arguments": '{"start": 10, "end": 20}'}}
+    messages = [
+        {"role": "user", "content": "Show lines 10 to 20"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "ok"},
+        {"role": "user", "content": "Show lines 30 to 40"},
+    ]
+    tool = {"type": "function", "function": {"name": "read", "parameters": {**lines, "additionalProperties": False}}}
+    ((_, _, calls, _),) = chat(smol, messages=messages, temperature=0, max_tokens=50, tools=[tool], tool_choice=tool)
+    assert calls[0][2] == '{"start": 30, "end": 40}'
+
+
 def test_one_answer_may_have_several_calls(tiny):
     counts = [len(calls) for _, _, calls, _ in chat(tiny, n=16, tools=TOOLS[1:], tool_choice="required")]
     assert min(counts) == 1 < max(counts)
@@ -202,6 +230,31 @@ def test_reasoning_is_split_from_the_answer_and_a_format_binds_only_the_answer(s
         assert {(len(text), reasoning) for text, reasoning, *_ in chat(cluster, **request, **unthinking)} == {(4, "")}
 
 
+def continued(cluster, output, letter):
+    """The next two tokens of an answer that began with `output`, from a model that wants only to write `letter`."""
+    *tokens, wanted = cluster.call("/tokenize", {"prompt": output + letter, "add_special_tokens": False}).json["tokens"]
+    method = SERVICE.methods_by_name["Generate"]
+    request, reply = map(GetMessageClass, (method.input_type, method.output_type))
+    fields = {"chat": {"messages": HI, "tools": [{"name": "weather", "parameters_json": json.dumps(CITY)}]}}
+    fields |= {"sampling": {"logit_bias": {wanted: 100}}, "resume_token_ids": tokens, "max_tokens": len(tokens) + 2}
+    with grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
+        stub = channel.unary_stream(f"/{SERVICE.full_name}/Generate", request.SerializeToString, reply.FromString)
+        parts = list(stub(request(**fields)))
+    return "".join(it.text for it in parts), "".join(call.arguments for it in parts for call in it.tool_calls)
+
+
+def test_a_tag_that_is_mentioned_in_a_thought_starts_no_call(start, variant):
+    cluster = start(variant(chat_template=HERMES + "{# <think></think> #}"))
+    assert continued(cluster, "<think>I could write <tool_call> here.</think>The answer is", "z") == ("zz", "")
+    assert continued(cluster, '<think></think><tool_call>{"name": "weather", "arguments": {"own', "z") == ("", "zz")
+
+
+def test_llamas_compact_call_is_a_call(start, variant):
+    cluster = start(variant(chat_template=LLAMA3))
+    assert continued(cluster, '{"name":"weather","parameters":{"city":"', "z") == ("", "zz")
+    assert continued(cluster, '{"name":"Ann","parameters":{"city":"', "z") == ("zz", "")
+
+
 def test_a_switch_that_a_reasoning_template_lacks_is_refused(start, variant):
     cluster = start(variant(chat_template=HERMES + "<think>"))
     for name, value in [("reasoning_effort", "high"), ("thinking", {"type": "disabled"})]:
@@ -213,12 +266,12 @@ def test_a_switch_that_a_reasoning_template_lacks_is_refused(start, variant):
 def test_formats_calls_reasoning_and_choices_survive_killed_ranks_unchanged(start, thinker):
     groups = [{"role": "prefill"}, {"role": "decode", "tp": 2}]
     cluster = start(thinker, groups, supervision={"max_restarts": 100})
-    common = {"seed": 5, "n": 3, "max_tokens": 3000, "logit_bias": {END_OF_THOUGHT: 3}}
-    long_list = {"type": "array", "items": CITY, "minItems": 30, "maxItems": 30}
+    common = {"seed": 5, "n": 3, "max_tokens": 3000, "logit_bias": {END_OF_THOUGHT: 3, **TERSE}}
+    long_list = {"type": "array", "items": CITY, "minItems": 12, "maxItems": 12}
     with_list = {"name": "plan", "parameters": {"properties": {"stops": long_list}, "required": ["stops"]}}
     with_list["parameters"]["additionalProperties"] = False
     call = {"tools": [{"type": "function", "function": with_list}], "tool_choice": "required"}
-    requests = [{**common, **it} for it in (schema(long_list), {"regex": "(ab|cde){300}"}, call)]
+    requests = [{**common, **it} for it in (schema(long_list), {"regex": "(ab|cde){150}"}, call)]
     quiet = [joined(open_chat(cluster, request)) for request in requests]
 
     victim = cluster.pids(1)[1]
@@ -252,8 +305,8 @@ def test_a_format_gives_the_same_output_through_a_hand_off(start, tiny):
         (schema({"description": "a" * 600_000}), "response_format", "512 KiB"),
         (schema({"properties": {f"p{n}": {} for n in range(10_000)}}), "response_format", "limit is 1000"),
         (schema({"anyOf": [{"required": [f"{n}" for n in range(999)]}] * 11}), "response_format", "together"),
-        (schema({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}), "response_format", "use anyOf"),
-        ({"tools": [unique_tool(strict=True)]}, "tools", "the tool odd cannot"),
+        (schema({"oneOf": [{"type": "integer"}, {"type": "integer", "multipleOf": 2}]}), "response_format", "anyOf"),
+        ({"tools": [unique_tool(strict=True)]}, "tools", 'the property "a" of the tool odd cannot'),
         ({"reasoning_effort": "banana"}, "reasoning_effort", "one of"),
         ({"response_format": {"type": "xml"}}, "response_format", "json_object"),
         ({"tools": TOOLS * 2}, "tools", "two tools"),

@@ -1,8 +1,9 @@
 """Real processes are killed and frozen under streams, which must come out as they do in a quiet run."""
 
+import os
 import shutil
 import subprocess
-from signal import SIGABRT, SIGKILL, SIGSTOP
+from signal import SIGABRT, SIGCONT, SIGKILL, SIGSTOP
 
 import pytest
 
@@ -118,7 +119,7 @@ def test_a_busy_group_is_healthy_and_outlasts_the_watchdog(start):
     cluster = start(SMOLLM2, supervision={"watchdog": "2s"}, admission={"first_token_budget": "off"})
     streams = [cluster.stream(probe(8000, 1)) for _ in range(4)]
     # The first keep-alive comes after more than twice the watchdog's limit.
-    assert streams[-1].response.readline() == b": keep-alive\n"
+    assert streams[-1].response.readline() == b"\n"
     assert [cluster.get(path).status for path in ("/health", "/ready")] == [200, 200]
     [stream.close() for stream in streams]
     assert cluster.settle()[0]["restarts"] == 0
@@ -166,3 +167,44 @@ def test_files_that_change_under_a_running_cluster_never_change_its_output(start
     assert cluster.post(request).json["choices"] == tiny.post(request).json["choices"]
     (cluster.folder / "cluster.toml").write_text("[[group]]\nroel = 3")
     assert "was killed" in cluster.status()["router"]["last_failure"]
+
+
+def test_one_event_that_kills_six_ranks_is_one_failure(start, tiny):
+    cluster = start(TINY, [{"tp": 6}], supervision={"max_restarts": 2})
+    ranks = cluster.pids(0)
+    cluster.signal(cluster.process.pid, SIGSTOP)
+    [cluster.signal(rank, SIGKILL) for rank in ranks]
+    cluster.signal(cluster.process.pid, SIGCONT)
+    wait_for(lambda: (group := cluster.groups()[0])["restarts"] and group["state"] in ("ready", "out_of_service"))
+    assert cluster.answer(GREEDY) == tiny.answer(GREEDY) and "out of service" not in cluster.log()
+
+
+def test_health_and_readiness_fail_while_the_node_supervisor_is_frozen(start):
+    cluster = start(supervision={"watchdog": "2s"})
+    cluster.signal(cluster.process.pid, SIGSTOP)
+    wait_for(lambda: "node supervisor" in cluster.get("/health").json.get("reason", ""))
+    assert [cluster.get(path).status for path in ("/ready", "/health_generate")] == [503, 503]
+    cluster.signal(cluster.process.pid, SIGCONT)
+    wait_for(lambda: cluster.get("/ready").status == 200 and cluster.post(GREEDY).status == 200)
+
+
+def test_a_deleted_run_folder_is_put_back(start, tiny):
+    cluster, request = start(TINY, SPLIT), {**probe(40, 8), "regex": "[a-z]+", "ignore_eos": False}
+    (root,) = cluster.folder.glob("bulkhead-*")
+    wait_for(lambda: shutil.rmtree(root, ignore_errors=True) or not root.exists())
+    assert cluster.answer(request) == tiny.answer(request)
+    cluster.restart(1, 0)
+    assert cluster.answer(request) == tiny.answer(request) and cluster.settle()[0]["restarts"] == 0
+    wait_for(lambda: shutil.rmtree(root, ignore_errors=True) or not root.exists())
+    assert "has stopped" in cluster.ask("down") and cluster.process.wait() == 0
+
+
+def test_a_rank_whose_checkpoint_was_touched_names_the_cure_and_it_works(start, tiny, variant):
+    cluster = start(model := variant(), supervision={"max_restarts": 1})
+    os.utime(f"{model}/model-00002-of-00003.safetensors", (0, 0))
+    cluster.signal(cluster.pids(0)[0], SIGKILL)
+    wait_for(lambda: cluster.groups()[0]["state"] == "out_of_service")
+    assert all("clusterctl restart --rolling" in cluster.ask(command) for command in ("status", "diagnose"))
+    assert "clusterctl status" in wait_for(lambda: cluster.get("/health").json.get("reason"))
+    cluster.ask("restart", "--rolling", "--yes")
+    assert cluster.answer(GREEDY) == tiny.answer(GREEDY)

@@ -56,6 +56,27 @@ def test_the_caller_decides_on_sampling_if_it_says_and_the_ratio_does_if_not(sta
     assert json.loads(roots["2" * 32]["tags"]["gen_ai.input.messages"])[0]["parts"][0]["content"] == "Hello"
 
 
+@pytest.mark.parametrize(
+    ("env", "services"),
+    [
+        ({"OTEL_SERVICE_NAME": "chat"}, {"chat"}),
+        ({"OTEL_SDK_DISABLED": "TRUE"}, set()),
+        ({"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0"}, set()),
+    ],
+    ids=str,
+)
+def test_opentelemetrys_variables_are_heeded_and_a_span_agrees_with_its_reply(start, env, services):
+    spans = []
+    with collector(spans.extend) as otlp:
+        cluster = start(env=env, telemetry={"otlp": otlp})
+        reply = cluster.post({"messages": [{"role": "user", "content": "Hi"}], "n": 3, "max_tokens": 2}).json
+        cluster.run("down")
+    assert {span["localEndpoint"]["serviceName"] for span in spans} == services
+    roots = [span["tags"] for span in spans if span["name"].startswith("chat ")]
+    found = [(tags["gen_ai.response.id"], int(tags["gen_ai.usage.input_tokens"])) for tags in roots]
+    assert found == [(reply["id"], reply["usage"]["prompt_tokens"])] * len(services)
+
+
 @pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never answers"])
 def test_a_dead_collector_holds_up_neither_serving_nor_a_shutdown(start, tiny, listens):
     with socket.socket() as dead:

@@ -143,7 +143,7 @@ CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "host 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {
     return *context = (CUcontext)(card + 1l), CUDA_SUCCESS;
 }
-CUresult cuDeviceGetPCIBusId(char* id, int, CUdevice) { return strcpy(id, "none"), CUDA_SUCCESS; }
+CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice card) { return snprintf(id, size, "FFFF:%02X:00.0", card), CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current_card = (long)context - 1, CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice card) {

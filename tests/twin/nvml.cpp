@@ -1,4 +1,4 @@
-// NVML's twin: two cards with fixed readings. The second has no ECC, and can be made to fall off the bus.
+// NVML's twin: cards with fixed readings. Only the first has ECC, and the second can be made to fall off the bus.
 
 #include <cstdint>
 #include <cstdio>
@@ -18,8 +18,9 @@ extern "C" {
 
 Result nvmlInit_v2() { return SUCCESS; }
 Result nvmlShutdown() { return SUCCESS; }
-Result nvmlDeviceGetCount_v2(unsigned* count) { return *count = 2, SUCCESS; }
-Result nvmlDeviceGetHandleByIndex_v2(unsigned index, Card* card) {
+Result nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, Card* card) {
+    unsigned index;
+    if (sscanf(bus_id, "FFFF:%x:00.0", &index) != 1) return NOT_SUPPORTED;
     return *card = index + 1, index == 1 && fault("card-is-lost") ? GPU_IS_LOST : SUCCESS;
 }
 Result nvmlDeviceGetUUID(Card card, char* text, unsigned size) {

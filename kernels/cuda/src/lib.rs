@@ -22,7 +22,9 @@ mod tuning;
 mod variants;
 
 pub use backend::{Cuda, Settings, max_head_size};
-pub use driver::{Card, Device, NcclId, Wait, card_count, driver_version, nccl_version, nvrtc_for, nvrtc_version};
+pub use driver::{
+    Card, Device, NO_DRIVER, NcclId, Wait, card_count, driver_version, nccl_version, nvrtc_for, nvrtc_version,
+};
 pub use host_copier::HostCopier;
 pub use kernels::{Kernels, Unit, replace_file};
 pub use libraries::{prepare_environment, set_default};

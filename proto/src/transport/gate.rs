@@ -61,12 +61,12 @@ async fn direct(socket: TcpStream) -> Option<()> {
 }
 
 /// The connections that the gate hands to this door.
-pub(super) fn arrivals(door: UnixDatagram) -> impl Stream<Item = io::Result<TcpStream>> {
-    futures::stream::unfold(door, |door| async {
+pub(super) fn arrivals(door: super::Bound<UnixDatagram>) -> impl Stream<Item = io::Result<TcpStream>> {
+    futures::stream::unfold(door, |mut door| async {
         loop {
-            door.readable().await.ok()?;
+            door.wait(UnixDatagram::poll_recv_ready).await.ok()?;
             let mut descriptors = [-1];
-            if let Ok((_, 1)) = door.recv_with_fd(&mut [0], &mut descriptors) {
+            if let Ok((_, 1)) = door.socket().recv_with_fd(&mut [0], &mut descriptors) {
                 // SAFETY: the descriptor has just been received, so nothing else owns it.
                 let received = unsafe { std::net::TcpStream::from_raw_fd(descriptors[0]) };
                 // The copy is closed on exec, so that no child keeps a dead connection open.

@@ -3,6 +3,7 @@
 //! Each listener has a name. On its own node it is a Unix socket, in a folder that only the cluster's user can enter.
 //! From elsewhere it is `NAME@HOST:PORT`, through that node's gate and under mutual TLS.
 
+mod bound;
 mod gate;
 
 use std::error::Error;
@@ -11,10 +12,11 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use bound::Bound;
+pub use bound::{REPAIR_INTERVAL, leave};
 pub use gate::keep_gate;
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixDatagram, UnixListener};
-use tokio_stream::wrappers::UnixListenerStream;
 use tonic::service::Routes;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 
@@ -101,12 +103,15 @@ pub fn serve(address: &str, routes: Routes) -> io::Result<()> {
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES);
-    let local = UnixListenerStream::new(UnixListener::bind(vacate(name, "sock")?)?);
+    let local =
+        futures::stream::unfold(Bound::new(path(name, "sock"), |path| UnixListener::bind(path))?, |mut bound| async {
+            Some((bound.wait(UnixListener::poll_accept).await.map(|(socket, _)| socket), bound))
+        });
     tokio::spawn(server.clone().add_routes(routes.clone()).serve_with_incoming(local));
     if let Some((authority, identity)) = home().credentials.as_ref().map(Credentials::parts) {
         let tls = ServerTlsConfig::new().client_ca_root(authority).identity(identity).timeout(HANDSHAKE_TIMEOUT);
         let server = server.http2_keepalive_interval(Some(PING_INTERVAL)).http2_keepalive_timeout(Some(PING_INTERVAL));
-        let arrivals = gate::arrivals(UnixDatagram::bind(vacate(name, "door")?)?);
+        let arrivals = gate::arrivals(Bound::new(path(name, "door"), |path| UnixDatagram::bind(path))?);
         tokio::spawn(
             server.tls_config(tls).map_err(io::Error::other)?.add_routes(routes).serve_with_incoming(arrivals),
         );
@@ -136,11 +141,4 @@ fn root(status: &tonic::Status) -> Option<&(dyn Error + 'static)> {
 
 fn path(name: &str, extension: &str) -> PathBuf {
     home().folder.join(format!("{name}.{extension}"))
-}
-
-fn vacate(name: &str, extension: &str) -> io::Result<PathBuf> {
-    match std::fs::remove_file(path(name, extension)) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => Ok(path(name, extension)),
-    }
 }

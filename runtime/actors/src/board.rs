@@ -61,7 +61,13 @@ impl Board {
             work: self.work(GroupId(view.id)),
         };
         let groups = view.groups.iter().map(group).collect();
-        Sample { router_ready: view.router_ready, router_restarts: view.router_restarts, groups, ..Sample::default() }
+        Sample {
+            router_ready: view.router_ready,
+            router_restarts: view.router_restarts,
+            is_draining: view.draining,
+            groups,
+            ..Sample::default()
+        }
     }
 
     /// These views leave out the figures that change with every step.

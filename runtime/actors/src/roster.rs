@@ -1,6 +1,7 @@
 //! What a node supervisor is told to be. It starts and stops groups until it matches.
 
 use bulkhead_core::GroupId;
+use bulkhead_grammar::Workers;
 use bulkhead_proto::internal::{GroupView, Terms};
 
 use crate::{GroupSpec, Launch};
@@ -35,6 +36,9 @@ pub struct Neighbour {
 /// Makes this node's processes.
 pub trait Workshop: Send + Sync {
     fn router(&self) -> Launch;
+
+    /// All the node's groups share them.
+    fn grammar_workers(&self) -> Workers;
 
     fn rank(&self, group: GroupId, rank: usize, life: u64) -> Launch;
 }

@@ -124,6 +124,9 @@ impl State {
         }
         self.patience = Some(self.spec.watchdog);
         if !self.is_ready {
+            if self.has_served {
+                log::notable(Kind::Recovered, None, Duration::ZERO, "the router serves again");
+            }
             (self.is_ready, self.has_served) = (true, true);
             self.budget.recovered();
             self.announce();

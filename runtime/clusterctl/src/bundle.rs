@@ -9,7 +9,7 @@ use bulkhead_proto::transport::{self, Credentials, DOMAIN, Home};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Node};
+use crate::config::{Config, Keys, Node, make_key};
 use crate::run_dir::{RunDir, create_private, state_folder, write_private};
 
 const FORMAT_VERSION: u64 = 1;
@@ -20,16 +20,59 @@ pub struct Bundle {
     pub config: Config,
     /// A cluster with no `[[node]]` needs none.
     pub credentials: Option<Credentials>,
+    /// Its only API key was made for it.
+    #[serde(default)]
+    pub has_made_api_key: bool,
+}
+
+/// What must stay the same whichever machine writes a bundle, or its nodes and clients would be shut out. Where a file of
+/// this name is beside a bundle, it takes the place of the bundle's own.
+pub const IDENTITY_FILE: &str = "identity.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    credentials: Credentials,
+    pub api_key: String,
+    pub admin_key: String,
+}
+
+impl Identity {
+    /// The same each time on one machine.
+    pub fn of(bundle: &Bundle) -> anyhow::Result<Self> {
+        let path = state_folder().join(format!("{}.{IDENTITY_FILE}", bundle.config.name));
+        if !path.exists() {
+            let credentials = bundle.credentials.clone().map_or_else(make_credentials, Ok)?;
+            create_private(&state_folder())?;
+            write_private(
+                &path,
+                serde_json::to_string(&Self { credentials, api_key: make_key()?, admin_key: make_key()? })?,
+            )?;
+        }
+        Self::read(&path)
+    }
+
+    fn read(path: &Path) -> anyhow::Result<Self> {
+        serde_json::from_str(&crate::text_file::read(path)?).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    pub fn give_to(&self, bundle: &mut Bundle) {
+        bundle.credentials.iter_mut().for_each(|credentials| credentials.clone_from(&self.credentials));
+        bundle.config.router.made_admin_key = Some(self.admin_key.clone());
+        if bundle.has_made_api_key {
+            bundle.config.router.api_keys = Some(Keys::Given(vec![self.api_key.clone()]));
+        }
+    }
 }
 
 impl Bundle {
     pub fn new(config: Config, credentials: Option<Credentials>) -> Self {
-        Self { bulkhead_bundle: FORMAT_VERSION, config, credentials }
+        Self { bulkhead_bundle: FORMAT_VERSION, config, credentials, has_made_api_key: false }
     }
 
     /// A cluster keeps its credentials from one launch to the next, so that a node can be started again by itself.
     pub fn issue(mut config: Config) -> anyhow::Result<Self> {
         config.router.read_secrets()?;
+        config.router.made_admin_key = Some(make_key()?);
         if !config.has_nodes() {
             return Ok(Self::new(config, None));
         }
@@ -63,8 +106,11 @@ impl Bundle {
             "{} has format {version}, and this release reads up to {FORMAT_VERSION}",
             path.display()
         );
-        let bundle: Self = serde_json::from_value(json).with_context(not_one)?;
+        let mut bundle: Self = serde_json::from_value(json).with_context(not_one)?;
         ensure!(!bundle.config.nodes.is_empty(), not_one());
+        if path.with_file_name(IDENTITY_FILE).exists() {
+            Identity::read(&path.with_file_name(IDENTITY_FILE))?.give_to(&mut bundle);
+        }
         Ok(bundle)
     }
 

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use bulkhead_core::GroupId;
+use bulkhead_grammar::Workers;
 use bulkhead_models::Place;
 use bulkhead_rank::{Device, Gpu, TuningSupervisor};
 use bulkhead_telemetry::log;
@@ -80,22 +81,18 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let _ = LAST_WORDS.set(bulkhead_platform::become_child()?);
     let run_dir = RunDir(options.run_dir);
     let (station, child) = serde_json::from_str(&std::env::var(VARIABLE)?)?;
+    run_dir.wait_for_repair();
     let charter = run_dir.move_in().and_then(|()| run_dir.read(&Charter::file(station)));
     let outcome = charter.and_then(|charter| match child {
         Child::Router(orders) => router::run(&run_dir, &charter, orders),
-        Child::Rank(orders) => run_rank(&run_dir, &charter, *orders),
+        Child::Rank(orders) => run_rank(&charter, *orders),
     });
     outcome.or_else(|error| give_up(&format!("{error:#}")))
 }
 
-fn run_rank(run_dir: &RunDir, charter: &Charter, orders: RankOrders) -> anyhow::Result<()> {
-    // A rank with a dead thread is of no use, and is better restarted. A panic that a grammar sets off is caught, and
-    // fails that request alone.
-    std::panic::set_hook(Box::new(|panic| {
-        if !bulkhead_grammar::is_at_work() {
-            give_up(&panic.to_string().replace('\n', " "));
-        }
-    }));
+fn run_rank(charter: &Charter, orders: RankOrders) -> anyhow::Result<()> {
+    // A rank with a dead thread is of no use, and is better restarted.
+    std::panic::set_hook(Box::new(|panic| give_up(&panic.to_string().replace('\n', " "))));
     let (Charter { config, station, .. }, RankOrders { group, seat, rank, .. }) = (charter, &orders);
     model::check_unchanged(&station.site)?;
     bind(group, seat)?;
@@ -123,7 +120,6 @@ fn run_rank(run_dir: &RunDir, charter: &Charter, orders: RankOrders) -> anyhow::
         device,
         pages: orders.pages,
         model: station.site.folder.clone(),
-        vocabulary: run_dir.vocabulary(station.id),
         keeps_host_tier: seat.host_keeper == *rank,
         node_address: orders.supervisor,
         own_address: orders.own_address,
@@ -132,6 +128,20 @@ fn run_rank(run_dir: &RunDir, charter: &Charter, orders: RankOrders) -> anyhow::
         host_tier: orders.host_tier,
         give_up,
     }))
+}
+
+pub fn grammar_workers(run_dir: &RunDir, station: u32) -> Workers {
+    let folder = run_dir.0.clone();
+    Workers::new(move || {
+        let mut command = bulkhead_platform::child_command(Vec::new())?;
+        command.arg("grammar-workers").arg(&folder).arg(station.to_string());
+        Ok(command)
+    })
+}
+
+pub fn fork_grammar_workers(run_dir: &RunDir, station: u32) -> anyhow::Result<()> {
+    run_dir.wait_for_repair();
+    bulkhead_grammar::serve(&run_dir.vocabulary(station))
 }
 
 /// A rank's environment has been set up for the cards already.

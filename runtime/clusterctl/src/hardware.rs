@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_core::Role;
-use bulkhead_cuda::{Card, Preflight, WIDTH_UNIT, max_head_size};
+use bulkhead_cuda::{Card, NO_DRIVER, Preflight, WIDTH_UNIT, max_head_size};
 use bulkhead_models::{Blueprint, Place};
 use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
@@ -17,6 +17,7 @@ use crate::survey::{self, Survey};
 
 /// The preflight may take this many times `supervision.watchdog`.
 const PREFLIGHT_WATCHDOGS: u32 = 6;
+const NO_CARD: &str = "the NVIDIA driver shows no card";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Hardware {
@@ -58,7 +59,12 @@ impl Hardware {
             (group, None) => match (Gpus::find(config, node, blueprint), group) {
                 (Ok(gpus), _) => return gpus.settle(&groups, node).map(Self::Cuda),
                 (Err(error), Some(group)) => return Err(error.context(format!("group {} cannot use CUDA", group.name))),
-                (Err(error), None) => format!("{error:#}"),
+                (Err(error), None) if has_no_cards(&error) => format!("{error:#}"),
+                (Err(error), None) => {
+                    bail!(
+                        "there is an NVIDIA driver, but {error:#}; or serve on the CPU, with device = \"cpu\" or --device cpu"
+                    )
+                }
             },
         };
         let kernels = config.model.kernels.clone().unwrap_or_else(|| Kernels::best().to_string());
@@ -100,6 +106,12 @@ impl Hardware {
     }
 }
 
+/// Whether it is meant to have none. A driver whose module has not loaded shows no card either, and is a fault.
+fn has_no_cards(error: &anyhow::Error) -> bool {
+    let are_hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|listed| ["", "-1"].contains(&listed.trim()));
+    error.to_string().contains(NO_DRIVER) || are_hidden && error.to_string() == NO_CARD
+}
+
 pub fn cpu_kernels(name: &str) -> Kernels {
     Kernels::ALL.into_iter().find(|kernels| kernels.to_string() == name).expect("the name was checked")
 }
@@ -134,8 +146,7 @@ impl Gpus {
         let environment = CudaEnvironment::new(config, node, survey::driver()?.0);
         let Survey { cards, nvrtc, nccl } = survey::cards(&environment, listed_cards(&config.groups_on(node), node))?;
         let first = cards.iter().flatten().next().map(Ok).or(cards.first().map(Result::as_ref));
-        let architecture =
-            first.context("the NVIDIA driver shows no card")?.map_err(|it| anyhow::anyhow!("{it}"))?.architecture;
+        let architecture = first.context(NO_CARD)?.map_err(|it| anyhow::anyhow!("{it}"))?.architecture;
         let nvrtc = nvrtc.map_err(anyhow::Error::msg)?;
         check_fits_kernels(blueprint)?;
         Ok(Self { cards, architecture, nvrtc, nccl: nccl.clone().ok(), nccl_problem: nccl.err(), environment })

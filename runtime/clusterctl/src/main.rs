@@ -93,7 +93,12 @@ enum Command {
     /// Show every process's log in the order of time. It works when the cluster is down too
     Logs(logs::Options),
     /// Print a Grafana dashboard or Prometheus alert rules, or upload the dashboard
-    Dashboard(dashboard::Options),
+    Dashboard {
+        #[command(flatten)]
+        options: dashboard::Options,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Compare the running cluster with another server of the same model, on log-probabilities and long-range recall
     Verify(verify::Options),
     /// Write a systemd unit for each node
@@ -115,6 +120,8 @@ enum Command {
     Survey { question: String },
     #[command(hide = true)]
     Tuner,
+    #[command(hide = true)]
+    GrammarWorkers { folder: PathBuf, station: u32 },
 }
 
 fn main() -> ExitCode {
@@ -142,7 +149,7 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
     let config = |flags: Flags| flags.apply(Config::load(file.as_deref())?);
     let name = || Config::name(file.as_deref());
     match command {
-        Command::Up { options, flags } => up::run(|| config(flags.with_nccl_environment()), options),
+        Command::Up { options, flags } => up::run(|| config(flags.with_environment()), options),
         Command::Apply(options) => block_on(apply::apply(Config::load_existing(file.as_deref())?, &options)),
         Command::Restart(options) => block_on(apply::restart(&name()?, &options)),
         Command::Systemd { options, flags } => systemd::run(config(flags)?, &options),
@@ -158,6 +165,9 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
         Command::Check { options, flags } => check::run(&config(flags)?, &options),
         Command::Tune { options, flags } => tune::run(&config(flags)?, &options),
         Command::Tuner => bulkhead_rank::serve_tuning_request(),
+        Command::GrammarWorkers { folder, station } => {
+            children::fork_grammar_workers(&run_dir::RunDir(folder), station)
+        }
         Command::Down => block_on(down::run(&name()?)),
         Command::Status(options) => block_on(status::run(&name()?, &options)),
         Command::Chat(options) => block_on(chat::run(&name()?, options)),
@@ -166,7 +176,7 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
         Command::Diagnose(options) => block_on(diagnose::run(file.as_deref(), &options)),
         Command::Requests(options) => block_on(requests::run(&name()?, &options)),
         Command::Logs(options) => block_on(logs::run(file.as_deref(), &options)),
-        Command::Dashboard(options) => dashboard::run(&config(Flags::default())?, &options),
+        Command::Dashboard { options, flags } => dashboard::run(config(flags.clone())?, flags, &options),
         Command::Verify(options) => block_on(verify::run(&name()?, &options)),
         Command::Child(child) => children::run(child),
         Command::Survey { question } => survey::answer(&question),

@@ -11,13 +11,18 @@ use bulkhead_models::{Blueprint, Weights, built_in_chat_template, read_json};
 use crate::site::Site;
 use crate::{config, hub, text_file};
 
+const RELOAD: &str = "`clusterctl restart --rolling` loads it as it is now";
+
 pub enum Source<'a> {
     Folder(PathBuf),
-    Hub(&'a str),
+    Hub(hub::Model<'a>),
 }
 
 pub fn source(model: &config::Model) -> anyhow::Result<Source<'_>> {
     match config::resolve(&model.base, &model.path) {
+        folder if folder.is_dir() && model.revision.is_some() => {
+            bail!("model.revision is for a model on the hub, and {} is a folder", folder.display())
+        }
         folder if folder.is_dir() => Ok(Source::Folder(folder)),
         file if file.exists() => {
             bail!("the model {} is a file; give the folder that has its config.json", file.display())
@@ -25,7 +30,9 @@ pub fn source(model: &config::Model) -> anyhow::Result<Source<'_>> {
         folder if model.weights == Weights::Random => {
             bail!("there is no folder {}, and random weights need one with a config.json", folder.display())
         }
-        _ if hub::is_id(&model.path) => Ok(Source::Hub(&model.path)),
+        _ if hub::is_id(&model.path) => {
+            Ok(Source::Hub(hub::Model { id: &model.path, revision: model.revision.as_deref().unwrap_or("main") }))
+        }
         folder => {
             bail!("there is no folder {}, and {:?} is not a hub id such as owner/name", folder.display(), model.path)
         }
@@ -50,7 +57,9 @@ pub fn stamps(folder: &Path) -> anyhow::Result<Stamps> {
 pub fn check_unchanged(site: &Site) -> anyhow::Result<()> {
     let present = stamps(&site.folder)?;
     match site.stamps.iter().find(|(path, stamp)| present.get(*path) != Some(stamp)) {
-        Some((path, _)) => bail!("{} has changed since the cluster was launched", path.display()),
+        Some((path, _)) => {
+            bail!("{} has changed since the cluster was launched, and may give other bits; {RELOAD}", path.display())
+        }
         None => Ok(()),
     }
 }

@@ -87,7 +87,15 @@ impl Peers {
 
     /// A node's plan, if it has one that is later than `known`. The outer error is that it does not answer.
     pub async fn recall(&self, node: &Node, known: PlanVersion) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
-        let Text { text } = answer(self.keeper(node.reach(FRONT_DESK))?.recall(known)).await?;
+        self.recall_from(node.reach(FRONT_DESK), known).await
+    }
+
+    async fn recall_from(
+        &self,
+        address: String,
+        known: PlanVersion,
+    ) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
+        let Text { text } = answer(self.keeper(address)?.recall(known)).await?;
         Ok(Some(text).filter(|text| !text.is_empty()).map(Edition::parse).transpose())
     }
 
@@ -101,7 +109,15 @@ impl Peers {
         nodes: impl Iterator<Item = &Node>,
         known: PlanVersion,
     ) -> anyhow::Result<Option<Edition>> {
-        let answers = join_all(nodes.map(|node| self.recall(node, known))).await.into_iter().flatten();
+        self.latest_at(nodes.map(|node| node.reach(FRONT_DESK)), known).await
+    }
+
+    pub async fn latest_at(
+        &self,
+        addresses: impl Iterator<Item = String>,
+        known: PlanVersion,
+    ) -> anyhow::Result<Option<Edition>> {
+        let answers = join_all(addresses.map(|address| self.recall_from(address, known))).await.into_iter().flatten();
         let editions = answers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten();
         Ok(editions.reduce(|best, other| if other.plan.is_later_than(best.plan.edition()) { other } else { best }))
     }

@@ -3,9 +3,9 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use bulkhead_actors::router::RouterHandle;
+use bulkhead_actors::router::{RouterHandle, Wiring};
 use bulkhead_core::{AttemptId, router};
-use bulkhead_gateway::{FAILURES, REFUSALS};
+use bulkhead_gateway::{Access, FAILURES, REFUSALS};
 use bulkhead_models::Blueprint;
 use bulkhead_proto::internal::Terms;
 use bulkhead_telemetry::{Meters, Reporter, log};
@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::children::RouterOrders;
-use crate::config::{Config, HostCache};
+use crate::children::{RouterOrders, grammar_workers};
+use crate::config::{Config, HostCache, Secrets, Supervision};
 use crate::plan::Plan;
 use crate::run_dir::RunDir;
 use crate::station::Charter;
@@ -27,18 +27,24 @@ pub fn run(run_dir: &RunDir, charter: &Charter, orders: RouterOrders) -> anyhow:
     let (Charter { config, station, .. }, RouterOrders { http, grpc, .. }) = (charter, &orders);
     let threads = (bulkhead_platform::usable_cores() / 4).clamp(1, MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    let meters = Meters::new(&config.naming(), &REFUSALS, &FAILURES)?;
+    let meters = Meters::open(&run_dir.0.join("meters"), config.naming(), &REFUSALS, &FAILURES)?;
     let (reporter, reporting) = runtime.block_on(async { Reporter::start(&station.address_of("watch"), meters) })?;
     let sink = reporter.clone();
     let _log = log::start("router", config.traces().as_ref(), move |record| sink.record(record))?;
     let (post_terms, mut terms) = watch::channel(Terms::default());
-    let gateway = gateway(charter, run_dir, &orders, terms.clone())?;
+    let (folder, file) = (run_dir.clone(), RunDir::secrets_file(station.id));
+    let read_secrets = move || folder.read::<Secrets>(&file)?.open();
+    let (post_secrets, secrets) = watch::channel(read_secrets()?);
+    let gateway = gateway(charter, run_dir, &orders, (terms.clone(), secrets))?;
+    // It must not go on with a key that has been revoked.
+    let take_secrets =
+        Box::new(move || _ = post_secrets.send_replace(read_secrets().expect("the node has written them")));
     let outcome = runtime.block_on(async {
         let adopt = |fd| TcpListener::from_std(bulkhead_platform::inherited(fd)?.into());
         let (addresses, meters) = ((&*station.address(), &*station.address_of("router")), Arc::clone(&reporter.meters));
-        let (router, ended) =
-            RouterHandle::start(policy(config), addresses, config.supervision.drain_timeout, meters, post_terms)
-                .await?;
+        let Supervision { drain_timeout, watchdog, .. } = config.supervision;
+        let wiring = Wiring { drain_timeout, watchdog, meters, take_secrets, terms: post_terms };
+        let (router, ended) = RouterHandle::start(policy(config), addresses, wiring).await?;
         let mut ended = std::pin::pin!(ended);
         // No request can be judged before the node has said what is admitted.
         tokio::select! { outcome = &mut ended => return outcome, Ok(()) = terms.changed() => {} }
@@ -53,7 +59,7 @@ fn gateway(
     charter: &Charter,
     run_dir: &RunDir,
     orders: &RouterOrders,
-    terms: watch::Receiver<Terms>,
+    (terms, secrets): (watch::Receiver<Terms>, watch::Receiver<bulkhead_gateway::Secrets>),
 ) -> anyhow::Result<bulkhead_gateway::Config> {
     let Charter { config, station, .. } = charter;
     let wanted = u64::from(config.router.max_connections);
@@ -67,8 +73,13 @@ fn gateway(
         language: charter.language(run_dir)?,
         terms,
         has_predecessor: orders.has_predecessor,
-        access: config.router.access()?,
-        tls: config.router.tls()?,
+        access: Access {
+            secrets,
+            is_local: config.router.is_local(),
+            allowed_origins: config.router.allowed_origins.clone(),
+            allowed_hosts: config.router.allowed_hosts.clone(),
+        },
+        grammar_workers: grammar_workers(run_dir, station.id),
         private_address: station.address_of("api"),
         model_info: model_info(config, &station.site.model),
         server_info: orders.server_info.clone(),
@@ -87,6 +98,7 @@ fn policy(Config { router, admission, supervision, .. }: &Config) -> router::Con
         first_token_budget: admission.first_token_budget,
         max_queued_requests: admission.max_queued_requests,
         max_queued_tokens: admission.max_queued_tokens.into(),
+        is_shared: false,
         recovery_timeout: supervision.recovery_timeout,
         slow_client_timeout: router.slow_client_timeout,
         first_attempt: AttemptId(RandomState::new().hash_one(()) >> 1),
@@ -113,6 +125,7 @@ pub fn server_info(plan: &Plan, config: &Config, blueprint: &Blueprint) -> Value
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "model_path": config.model.path,
+        "tokenizer_path": config.model.path,
         "served_model_name": config.model.served_name(),
         "device": first.map(|first| first.device()),
         "context_length": config.model.max_context.unwrap_or(blueprint.max_context()),

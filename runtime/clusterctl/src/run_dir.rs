@@ -3,13 +3,17 @@
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_proto::transport::{self, Credentials, Home};
+use bulkhead_proto::transport::{self, Credentials, Home, REPAIR_INTERVAL};
 
+use crate::config::Router;
 use crate::plan::Plan;
 
+/// The extension of a file that is still being written.
+pub const DRAFT: &str = "part";
 const VARIABLE: &str = "BULKHEAD_RUN_DIR";
 /// The shortest limit on a socket's path among Unixes, less the longest socket name.
 const MAX_PATH_BYTES: usize = 103 - "/station-4294967295.sock".len();
@@ -21,6 +25,8 @@ pub struct RunDir(pub PathBuf);
 pub struct Claim {
     folder: PathBuf,
     _lock: File,
+    /// Unlike the folder, it cannot be deleted.
+    _beacon: Option<UnixDatagram>,
 }
 
 impl RunDir {
@@ -34,14 +40,28 @@ impl RunDir {
         Ok(Self(folder))
     }
 
-    pub fn claim(&self) -> anyhow::Result<Claim> {
+    /// The folder itself is what is locked.
+    pub fn open(&self) -> anyhow::Result<File> {
         create_private(&self.0)?;
-        let lock = File::open(&self.0)?;
+        Ok(File::open(&self.0)?)
+    }
+
+    /// If the folder of a running cluster has just been deleted, it is about to be put back.
+    pub fn wait_for_repair(&self) {
+        let has = |name| self.0.join(name).exists();
+        if (!self.is_claimed() || has("plan.json") && !has("node.sock")) && bulkhead_platform::has_beacon(&self.0) {
+            std::thread::sleep(REPAIR_INTERVAL.mul_f64(2.5));
+        }
+    }
+
+    pub fn claim(&self) -> anyhow::Result<Claim> {
+        self.wait_for_repair();
+        let lock = self.open()?;
         match lock.try_lock() {
             Ok(()) => {
                 // A launcher that was killed has left its files.
                 empty(&self.0);
-                Ok(Claim { folder: self.0.clone(), _lock: lock })
+                Ok(Claim { folder: self.0.clone(), _lock: lock, _beacon: bulkhead_platform::beacon(&self.0) })
             }
             Err(TryLockError::WouldBlock) => bail!(
                 "a cluster named {:?} is running already; stop it with `clusterctl down`, or give this one another name",
@@ -75,6 +95,20 @@ impl RunDir {
         self.0.join(format!("spellings-{station}.json"))
     }
 
+    pub fn secrets_file(station: u32) -> String {
+        format!("secrets-{station}.json")
+    }
+
+    pub fn admin_key(&self) -> PathBuf {
+        self.0.join("admin.key")
+    }
+
+    pub fn save_secrets(&self, station: u32, router: &Router) -> anyhow::Result<()> {
+        create_private(&root().map(|_| self.0.clone())?)?;
+        write_private(&self.0.join(Self::secrets_file(station)), router.secrets()?.to_text())?;
+        router.admin_key_in_use().map_or(Ok(()), |key| write_private(&self.admin_key(), format!("{key}\n")))
+    }
+
     pub fn save_plan(&self, text: &str) -> anyhow::Result<()> {
         write_private(&self.0.join("plan.json"), text)
     }
@@ -91,6 +125,8 @@ impl RunDir {
     pub fn sweep(&self, is_gone: impl Fn(&str, &str) -> bool) {
         for path in fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path()) {
             if path.file_stem().and_then(|stem| stem.to_str()?.split_once('-')).is_some_and(|(a, b)| is_gone(a, b)) {
+                // Emptied first, so that it is not put back.
+                let _ = File::options().write(true).truncate(true).open(&path);
                 let _ = fs::remove_file(path);
             }
         }
@@ -137,10 +173,10 @@ pub fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
 }
 
 /// Only its owner can read it, and nobody ever reads half of it.
-pub fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
-    let draft = path.with_extension(format!("{}.part", fastrand::u32(..)));
+pub fn write_private(path: &Path, text: impl AsRef<[u8]>) -> anyhow::Result<()> {
+    let draft = path.with_extension(format!("{}.{DRAFT}", fastrand::u32(..)));
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft);
-    let written = file.and_then(|mut file| file.write_all(text.as_bytes())).and_then(|()| fs::rename(&draft, path));
+    let written = file.and_then(|mut file| file.write_all(text.as_ref())).and_then(|()| fs::rename(&draft, path));
     written.inspect_err(|_| _ = fs::remove_file(&draft)).with_context(|| format!("cannot write {}", path.display()))
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bulkhead_models::{Blueprint, read_json};
+use bulkhead_models::Blueprint;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -33,7 +33,7 @@ impl Site {
         let hardware = Hardware::choose(config, node, &blueprint)?;
         let site = Self {
             stamps: stamps(&folder)?,
-            model: read_json(&folder.join("config.json"))?,
+            model: blueprint.config().clone(),
             checkpoint: blueprint.digest(),
             fingerprint: bulkhead_rank::fingerprint(blueprint.numerics_digest(), &hardware.arithmetic()).0,
             numa: Numa::read(SYSFS.as_ref(), &hardware.gpus().map(Gpus::usable).unwrap_or_default()),

@@ -1,5 +1,7 @@
 //! What a client asks for and gets, in tokens.
 
+use std::sync::Arc;
+
 use crate::Salt;
 
 /// Everything that decides a request's output, and nothing about where or when it runs.
@@ -67,8 +69,8 @@ pub struct Sampling {
     pub logit_bias: Vec<Bias>,
     /// No stop token is picked until the output has this many.
     pub min_tokens: u32,
-    /// What the output must match, in llguidance's Lark syntax.
-    pub grammar: Option<String>,
+    /// What the output must match, in llguidance's Lark syntax. A scheduler keeps it, and its ranks get only masks.
+    pub grammar: Option<Arc<str>>,
     /// Asks for each token's log-probability, with this many of the likeliest beside it.
     pub logprobs: Option<u32>,
 }
@@ -115,8 +117,12 @@ pub struct Candidate {
 pub enum Finish {
     Stop,
     Length,
-    /// Its grammar cannot go on from here. That is an error.
+    /// Its grammar cannot go on from here, by a count that is the same in every run. This and the next two are errors.
     Stuck,
+    /// Its grammar has passed a limit of time or memory.
+    TooCostly,
+    /// No process could be kept running to follow its grammar.
+    Unguided,
 }
 
 /// The work that the router prefers to give a group. Any group can do any work when it has to.

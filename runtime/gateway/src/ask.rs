@@ -6,9 +6,9 @@ use std::time::Duration;
 use bulkhead_core::router::Submission;
 use bulkhead_core::{Bias, Generation, Sampling, Tenant};
 
-use crate::chat::{Chat, Rendered, Thinking};
+use crate::chat::{Chat, Rendered, Thinking, Tools};
 use crate::error::{Error, require};
-use crate::grammar::{self, NamedFormat};
+use crate::grammar::{NamedFormat, Source, Wanted};
 use crate::reader::Reading;
 use crate::text::{Start, StopStrings};
 use crate::{Config, limits};
@@ -38,9 +38,12 @@ pub struct Ask {
     pub omits_added_tokens: bool,
     /// The reply starts with the prompt, and with its log-probabilities if those are asked for.
     pub echo: bool,
+    /// All its output is kept until the end.
+    pub is_held_whole: bool,
     /// Output that the client already has.
     pub resume: Vec<u32>,
-    pub cache_salt: String,
+    /// Its SHA-256.
+    pub cache_salt: [u8; 32],
     pub priority: i32,
     pub tenant: Tenant,
     pub deadline: Option<Duration>,
@@ -51,47 +54,109 @@ pub struct Job {
     pub submission: Submission,
     pub reading: Reading,
     pub echo: bool,
+    /// The others share its prompt, which counts once.
+    pub is_first_choice: bool,
+    /// What an error names if its grammar fails.
+    pub suspect: Option<Source>,
+}
+
+/// Choices that lack only their grammar, which is the same for all.
+pub struct Batch {
+    pub jobs: Vec<Job>,
+    pub grammar: Option<Wanted>,
+}
+
+/// What a request's asks have come to so far.
+#[derive(Default)]
+struct Totals {
+    tokens: u64,
+    entries: usize,
+}
+
+/// It tokenizes, so it may take a long time.
+pub fn prepare(asks: Vec<Ask>, config: &Config) -> Result<Vec<Batch>, Error> {
+    let (choices, most) = (asks.iter().map(Ask::choices).fold(0, usize::saturating_add), limits::CHOICES);
+    require!(
+        choices <= most,
+        "n",
+        "the request has {choices} choices (n times the number of prompts), and the limit is {most}"
+    );
+    let mut totals = Totals::default();
+    asks.into_iter().map(|ask| ask.into_batch(&mut totals, config)).collect()
+}
+
+/// The error for more than [`limits::REPLY_ENTRIES`].
+pub fn reply_too_large() -> Error {
+    let message = format!(
+        "a reply can hold {} tokens and top log-probabilities together; stream it from an OpenAI route or gRPC, or ask for fewer",
+        limits::REPLY_ENTRIES
+    );
+    Error { code: "reply_too_large", ..Error::invalid("stream", message) }
 }
 
 impl Ask {
-    /// It tokenizes and compiles, so it may take a long time.
-    pub fn into_jobs(mut self, config: &Config) -> Result<Vec<Job>, Error> {
+    fn choices(&self) -> usize {
+        self.inputs.len().saturating_mul(self.n.unwrap_or(1))
+    }
+
+    fn into_batch(mut self, totals: &mut Totals, config: &Config) -> Result<Batch, Error> {
         self.check(config.language.vocabulary())?;
         let stop = Arc::new(StopStrings::new(std::mem::take(&mut self.stop)));
         if !self.ignore_eos {
             self.stop_token_ids.extend(config.language.end_tokens());
         }
-        if !self.inputs.iter().any(|input| matches!(input, Input::Chat(_))) {
-            self.sampling.grammar = grammar::compose(&config.language, self.format.as_ref(), Thinking::No, None)?;
-        }
-        let (mut jobs, mut total_tokens) = (Vec::new(), 0);
+        let mut batch = Batch { jobs: Vec::new(), grammar: None };
         for input in std::mem::take(&mut self.inputs) {
-            let (generation, reading) = self.prepare(input, Arc::clone(&stop), config)?;
-            for choice in 0..self.n.unwrap_or(1) as u64 {
-                total_tokens += u64::from(generation.length());
-                let (length, cap, most) =
-                    (generation.length(), config.terms.borrow().max_queued_tokens, limits::REQUEST_TOKENS);
-                require!(
-                    u64::from(length) <= cap,
-                    "prompt",
-                    "the prompt alone is over admission.max_queued_tokens ({cap} for this router)"
-                );
-                require!(total_tokens <= most, "prompt", "the choices' prompts have over {most} tokens together");
+            let (generation, reading) = self.prepare(input, Arc::clone(&stop), &mut batch.grammar, config)?;
+            for choice in 0..self.n.unwrap_or(1) {
+                self.count(&generation, totals, config)?;
                 let mut generation = generation.clone();
-                let offset = if self.is_seed_drawn { jobs.len() as u64 } else { choice };
-                generation.sampling.seed = self.sampling.seed.wrapping_add(offset);
-                let Self { priority, tenant, deadline, echo, .. } = self;
-                let submission = Submission { generation, priority, tenant, deadline, ..Submission::default() };
-                jobs.push(Job { submission, reading: reading.clone(), echo });
+                let offset = if self.is_seed_drawn { batch.jobs.len() } else { choice };
+                generation.sampling.seed = self.sampling.seed.wrapping_add(offset as u64);
+                let (Self { priority, tenant, deadline, echo, .. }, is_open_ended) = (&self, self.max_tokens.is_none());
+                let submission = Submission {
+                    generation,
+                    is_open_ended,
+                    priority: *priority,
+                    tenant: *tenant,
+                    deadline: *deadline,
+                    ..Submission::default()
+                };
+                batch.jobs.push(Job {
+                    submission,
+                    reading: reading.clone(),
+                    echo: *echo,
+                    is_first_choice: choice == 0,
+                    suspect: None,
+                });
             }
         }
-        Ok(jobs)
+        let can_end = batch.grammar.is_none() || !self.ignore_eos;
+        require!(can_end, "ignore_eos", "ignore_eos cannot be used with tools or a format, which must be able to end");
+        Ok(batch)
+    }
+
+    fn count(&self, generation: &Generation, totals: &mut Totals, config: &Config) -> Result<(), Error> {
+        let (length, cap, most) =
+            (u64::from(generation.length()), config.terms.borrow().max_queued_tokens, limits::REQUEST_TOKENS);
+        require!(
+            length <= cap,
+            "prompt",
+            "the prompt alone is over admission.max_queued_tokens ({cap} for this router)"
+        );
+        totals.tokens += length;
+        require!(totals.tokens <= most, "prompt", "the choices' prompts have over {most} tokens together");
+        // Only what is certain. Echoes may all come at once, and an output that may stop sooner is counted as it comes.
+        let certain = if generation.stop_tokens.is_empty() { generation.max_tokens } else { self.sampling.min_tokens };
+        let tokens = u32::from(self.echo) * generation.prompt_length + u32::from(self.is_held_whole) * certain;
+        totals.entries += tokens as usize * (1 + self.sampling.logprobs.unwrap_or(0) as usize);
+        if totals.entries > limits::REPLY_ENTRIES { Err(reply_too_large()) } else { Ok(()) }
     }
 
     fn check(&self, vocabulary: u32) -> Result<(), Error> {
         let Sampling { logit_bias, logprobs, min_tokens, .. } = &self.sampling;
         check_ranges(&self.sampling)?;
-        let choices = self.inputs.len().saturating_mul(self.n.unwrap_or(1));
+        let choices = self.choices();
         require!(!self.inputs.is_empty(), "prompt", "the prompt is empty");
         require!(choices > 0, "n", "n must be at least 1");
         require!(choices == 1 || self.resume.is_empty(), "n", "only one choice can be resumed at a time");
@@ -99,7 +164,6 @@ impl Ask {
         let longest_stop = self.stop.iter().map(String::len).max().unwrap_or(0);
         let top_param = if matches!(self.inputs[0], Input::Chat(_)) { "top_logprobs" } else { "logprobs" };
         for (param, count, things, most) in [
-            ("n", choices, "choices (n times the number of prompts)", limits::CHOICES),
             ("stop", self.stop.len(), "stop strings", limits::STOP_STRINGS),
             ("stop", longest_stop, "bytes in a stop string", limits::STOP_STRING_BYTES),
             ("stop_token_ids", self.stop_token_ids.len(), "stop tokens", limits::STOP_TOKENS),
@@ -119,6 +183,7 @@ impl Ask {
         &mut self,
         input: Input,
         stop: Arc<StopStrings>,
+        grammar: &mut Option<Wanted>,
         config: &Config,
     ) -> Result<(Generation, Reading), Error> {
         let language = &config.language;
@@ -130,23 +195,30 @@ impl Ask {
             keeps_special_tokens: self.keeps_special_tokens,
             thinking: Thinking::No,
             dialect: None,
+            tool_names: Arc::default(),
         };
-        let (param, tokens) = match input {
-            Input::Tokens(tokens) => ("prompt", tokens),
-            Input::Text(text) => ("prompt", encode("prompt", &text, !self.omits_added_tokens, config)?),
+        let (param, tokens, thinking, tools) = match input {
+            Input::Tokens(tokens) => ("prompt", tokens, Thinking::No, None),
+            Input::Text(text) => {
+                ("prompt", encode("prompt", &text, !self.omits_added_tokens, config)?, Thinking::No, None)
+            }
             Input::Chat(mut chat) => {
                 let Rendered { prompt, thinking, dialect } = chat.render(language)?;
                 (reading.start, reading.dialect) = (Start::Fresh, dialect);
                 reading.thinking = if chat.keeps_reasoning_inline { Thinking::No } else { thinking };
-                let (tokens, tools) =
-                    (encode("messages", &prompt, false, config)?, dialect.map(|it| (&chat.tools, it)));
-                // A chat's grammar has its reasoning and its tools as well as the format.
-                self.sampling.grammar = grammar::compose(language, self.format.as_ref(), thinking, tools)?;
-                ("messages", tokens)
+                let Tools { all, allowed, .. } = &chat.tools;
+                reading.tool_names = if allowed.is_empty() {
+                    all.iter().map(|it| it.name.clone()).collect()
+                } else {
+                    allowed[..].into()
+                };
+                ("messages", encode("messages", &prompt, false, config)?, thinking, dialect.map(|it| (chat.tools, it)))
             }
         };
-        let can_end = self.sampling.grammar.is_none() || !self.ignore_eos;
-        require!(can_end, "ignore_eos", "ignore_eos cannot be used with tools or a format, which must be able to end");
+        // A chat is its request's only prompt.
+        if grammar.is_none() {
+            *grammar = Wanted::of(self.format.take(), thinking, tools)?;
+        }
         Ok((self.generation(param, tokens, config)?, reading))
     }
 
@@ -155,8 +227,7 @@ impl Ask {
         check_tokens(param, &tokens, config.language.vocabulary())?;
         let (prompt_length, context, min_tokens) =
             (tokens.len() as u32, config.max_context().0, self.sampling.min_tokens);
-        let usual = config.language.default_max_tokens.unwrap_or(u32::MAX);
-        let usual = usual.min(config.usual_room_after(prompt_length)).max(min_tokens);
+        let usual = config.language.default_max_tokens.unwrap_or(u32::MAX).max(min_tokens);
         let max_tokens = self.max_tokens.unwrap_or(context.saturating_sub(prompt_length).min(usual).max(1));
         if prompt_length.saturating_add(max_tokens) > context {
             let what = format!("the prompt has {prompt_length} tokens and the output needs {max_tokens}");
@@ -186,28 +257,56 @@ impl Ask {
 }
 
 fn encode(param: &str, text: &str, add_special_tokens: bool, config: &Config) -> Result<Vec<u32>, Error> {
-    match config.language.fewest_tokens(text) {
-        fewest if fewest > config.max_context().0 as usize => {
-            Err(too_long(param, &format!("the prompt has at least {fewest} tokens"), config))
+    let (context, fewest) = (config.max_context().0 as usize, config.language.fewest_tokens(text));
+    let tokens = match text.is_empty() || fewest > context {
+        true => Vec::new(),
+        false => {
+            config.language.encode(text, add_special_tokens, context).map_err(|error| Error::invalid(param, error))?
         }
-        _ if text.is_empty() => Ok(Vec::new()),
-        _ => config.language.encode(text, add_special_tokens).map_err(|error| Error::invalid(param, error)),
+    };
+    match fewest.max(tokens.len()) {
+        count if count > context => Err(too_long(param, &format!("the prompt has at least {count} tokens"), config)),
+        _ => Ok(tokens),
     }
 }
 
-/// For a client that only counts tokens, so it may be longer than the context.
-pub fn tokenize(input: Input, add_special_tokens: bool, config: &Config) -> Result<Vec<u32>, Error> {
-    let (text, add_special_tokens) = match input {
-        Input::Tokens(tokens) => return Ok(tokens),
-        Input::Text(text) => (text, add_special_tokens),
-        Input::Chat(mut chat) => (chat.render(&config.language)?.prompt, false),
+/// For a client that only counts tokens, so they may be longer than the context.
+pub fn tokenize(inputs: Vec<Input>, add_special_tokens: bool, config: &Config) -> Result<Vec<Vec<u32>>, Error> {
+    let mut room = limits::CONVERTED_TOKENS;
+    let each = |input| {
+        let (text, add_special_tokens) = match input {
+            Input::Tokens(_) => return Err(Error::invalid("prompt", "prompt must be text")),
+            Input::Text(text) => (text, add_special_tokens),
+            Input::Chat(mut chat) => (chat.render(&config.language)?.prompt, false),
+        };
+        let tokens =
+            config.language.encode(&text, add_special_tokens, room).map_err(|it| Error::invalid("prompt", it))?;
+        require!(tokens.len() <= room, "prompt", "the text has more than {} tokens", limits::CONVERTED_TOKENS);
+        room -= tokens.len();
+        Ok(tokens)
     };
-    config.language.encode(&text, add_special_tokens).map_err(|error| Error::invalid("prompt", error))
+    inputs.into_iter().map(each).collect()
 }
 
-pub fn detokenize(param: &str, tokens: &[u32], keeps_special_tokens: bool, config: &Config) -> Result<String, Error> {
-    check_tokens(param, tokens, config.language.vocabulary())?;
-    Ok(config.language.decode(tokens, keeps_special_tokens))
+pub fn detokenize(
+    param: &str,
+    lists: &[Vec<u32>],
+    keeps_special_tokens: bool,
+    config: &Config,
+) -> Result<Vec<String>, Error> {
+    let (count, most, mut room) =
+        (lists.iter().map(Vec::len).sum::<usize>(), limits::CONVERTED_TOKENS, limits::BODY_BYTES);
+    require!(count <= most, param, "{param} has {count} tokens, and the limit is {most}");
+    let each = |tokens: &Vec<u32>| {
+        check_tokens(param, tokens, config.language.vocabulary())?;
+        let too_long = || Error::invalid(param, format!("the text would be over {} MiB", limits::BODY_BYTES >> 20));
+        config
+            .language
+            .decode(tokens, keeps_special_tokens, room)
+            .inspect(|text| room = room.saturating_sub(text.len()))
+            .ok_or_else(too_long)
+    };
+    lists.iter().map(each).collect()
 }
 
 fn too_long(param: &str, what: &str, config: &Config) -> Error {

@@ -5,7 +5,10 @@ use hyper::HeaderMap;
 use hyper::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
+use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
 
+use crate::Tls;
 use crate::error::{Error, Kind};
 
 type KeyDigest = [u8; 32];
@@ -36,10 +39,16 @@ fn authenticate(keys: Option<&ApiKeys>, kind: &str, headers: &HeaderMap) -> Resu
     Ok(digest)
 }
 
-/// Who may do what.
-pub struct Access {
+/// They can change while the router serves.
+pub struct Secrets {
     pub api_keys: Option<ApiKeys>,
     pub admin_keys: Option<ApiKeys>,
+    pub tls: Option<Tls>,
+}
+
+/// Who may do what.
+pub struct Access {
+    pub secrets: watch::Receiver<Secrets>,
     /// Both ports listen on loopback alone.
     pub is_local: bool,
     /// In lower case.
@@ -48,23 +57,31 @@ pub struct Access {
 }
 
 impl Access {
+    pub(crate) fn has_api_keys(&self) -> bool {
+        self.secrets.borrow().api_keys.is_some()
+    }
+
+    pub(crate) fn acceptor(&self, protocol: &str) -> Option<TlsAcceptor> {
+        self.secrets.borrow().tls.as_ref().map(|tls| tls.acceptor(protocol))
+    }
+
     pub(crate) fn identify(&self, headers: &HeaderMap) -> Result<Tenant, Error> {
-        authenticate(self.api_keys.as_ref(), "API", headers).map(|digest| Tenant(shorten(&digest)))
+        authenticate(self.secrets.borrow().api_keys.as_ref(), "API", headers).map(|digest| Tenant(shorten(&digest)))
     }
 
     /// Each key that is checked has a cache of its own, since a hit would show it what another has sent.
-    pub(crate) fn salt(&self, tenant: Tenant, cache_salt: &str) -> Salt {
-        let owner = self.api_keys.as_ref().map_or(0, |_| tenant.0);
+    pub(crate) fn salt(&self, tenant: Tenant, cache_salt: &[u8]) -> Salt {
+        let owner = if self.has_api_keys() { tenant.0 } else { 0 };
         Salt(shorten(&Sha256::new().chain_update(owner.to_le_bytes()).chain_update(cache_salt).finalize().into()))
     }
 
     pub(crate) fn require_admin(&self, headers: &HeaderMap) -> Result<(), Error> {
-        match &self.admin_keys {
-            Some(keys) => authenticate(Some(keys), "admin", headers).map(drop),
-            None if self.is_local => self.identify(headers).map(drop),
-            None => {
-                let message =
-                    "this router listens beyond loopback, so this call needs a key from router.admin_key_file";
+        match &*self.secrets.borrow() {
+            Secrets { admin_keys: Some(keys), .. } => authenticate(Some(keys), "admin", headers).map(drop),
+            Secrets { api_keys: None, .. } if self.is_local => Ok(()),
+            _ => {
+                let message = "this router has API keys or listens beyond loopback, so this call needs a key from \
+                               router.admin_key_file";
                 Err(Error::new(Kind::Forbidden, "admin_only", message))
             }
         }

@@ -60,7 +60,9 @@ fn objection(access: &Access, request: &Request) -> Option<String> {
         return Some(format!("a page on {origin:?} may not call this server, unless router.allowed_origins lists it"));
     }
     // An image or a link sends no origin. A link to the live page does no harm.
-    if header("sec-fetch-site").is_some_and(|site| site.ends_with("-site")) && request.uri().path() != "/ui" {
+    if header("sec-fetch-site").is_some_and(|site| site.ends_with("-site"))
+        && request.uri().path().trim_end_matches('/') != "/ui"
+    {
         return Some("a page on another site may not call this server".into());
     }
     let name = host.parse::<Authority>().map_or(host.clone(), |it| it.host().trim_end_matches('.').to_owned());
@@ -68,7 +70,7 @@ fn objection(access: &Access, request: &Request) -> Option<String> {
         || name.ends_with(".localhost")
         || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
         || access.allowed_hosts.contains(&name);
-    let is_exposed = access.api_keys.is_none() && (access.is_local || origin.is_some());
+    let is_exposed = !access.has_api_keys() && (access.is_local || origin.is_some());
     (is_exposed && !cannot_be_rebound).then(|| {
         format!("this server has no API keys, so it does not answer to the name {name:?} unless router.allowed_hosts lists it")
     })

@@ -30,6 +30,8 @@ pub const REFUSALS: [&str; 10] = [
     "draining",
 ];
 pub const FAILURES: [&str; 6] = ["poison", "interrupted", "unavailable", "slow_client", "aborted", "shut_down"];
+/// A client that leaves sooner than this has changed its mind, and has not given up waiting.
+const MOMENT: Duration = Duration::from_secs(1);
 /// Of a prompt that is recorded. A collector takes messages of 4 MiB, with many spans in each.
 const RECORDED_PROMPT_BYTES: usize = 4096;
 
@@ -46,6 +48,8 @@ pub struct Call {
 #[derive(Default)]
 struct Progress {
     id: String,
+    /// Where that is not the request's.
+    reply_id: Option<String>,
     /// `None` until it is admitted.
     choices: Option<usize>,
     finishes: Vec<&'static str>,
@@ -96,6 +100,10 @@ impl Call {
         Ok(())
     }
 
+    pub fn name_reply(&self, id: String) {
+        self.progress().reply_id = Some(id);
+    }
+
     pub fn part(&self, name: &str) -> Span {
         Span::under(&self.traceparent, name)
     }
@@ -119,12 +127,14 @@ impl Call {
     }
 
     /// A choice's prompt: all its tokens, those from a cache, and those that had been seen before.
-    pub fn first_token(&self, tokens @ [prompt, cached, _]: [u32; 3]) {
+    pub fn first_token(&self, tokens @ [prompt, cached, _]: [u32; 3], is_first_choice: bool) {
         let (wait, mut progress) = (self.age(), self.progress());
         self.meters.first_token(wait, tokens);
         progress.first_token.get_or_insert(wait);
-        progress.prompt_tokens += u64::from(prompt);
-        progress.cached_tokens += u64::from(cached);
+        if is_first_choice {
+            progress.prompt_tokens += u64::from(prompt);
+            progress.cached_tokens += u64::from(cached);
+        }
     }
 
     pub fn output(&self, tokens: usize, gap: Option<Duration>, ending: Option<&Ending>) {
@@ -145,18 +155,31 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let Progress { id, choices, finishes, error, first_token, prompt_tokens, cached_tokens, output_tokens } =
-            std::mem::take(&mut *self.progress());
+        let Progress {
+            id,
+            reply_id,
+            choices,
+            finishes,
+            error,
+            first_token,
+            prompt_tokens,
+            cached_tokens,
+            output_tokens,
+        } = std::mem::take(&mut *self.progress());
         let is_whole = choices == Some(finishes.len());
         let (took, outcome) =
             (self.age(), error.as_ref().map_or(if is_whole { "ok" } else { "cancelled" }, |it| it.code));
         self.meters.ended(outcome, choices.is_some(), took);
+        if outcome == "cancelled" && choices.is_some() && first_token.is_none() && took > MOMENT {
+            self.meters.abandoned();
+        }
 
         let span = &self.span;
         span.set("gen_ai.usage.input_tokens", prompt_tokens as i64)
             .set("gen_ai.usage.output_tokens", output_tokens as i64);
         span.set("gen_ai.usage.cache_read.input_tokens", cached_tokens as i64).set("bulkhead.outcome", outcome);
-        span.set_list("gen_ai.response.finish_reasons", finishes).set("gen_ai.response.id", id.clone());
+        span.set_list("gen_ai.response.finish_reasons", finishes)
+            .set("gen_ai.response.id", reply_id.unwrap_or(id.clone()));
         // Any other error may quote the request.
         let is_ours =
             |error: &&Error| matches!(error.kind, Kind::Overloaded { .. } | Kind::Unavailable { .. } | Kind::Failed);

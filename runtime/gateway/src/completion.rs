@@ -9,8 +9,9 @@ use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 
 use crate::ask::Job;
 use crate::call::Call;
-use crate::error::{Error, Kind};
+use crate::error::Error;
 use crate::front::Front;
+use crate::grammar::{Source, no_worker};
 use crate::reader::{Piece, Reader};
 use crate::seat::{Party, Seat};
 
@@ -31,12 +32,14 @@ pub struct Completion {
     reader: Reader,
     to_echo: Option<Vec<u32>>,
     last_output: Option<Instant>,
+    is_first_choice: bool,
+    suspect: Option<Source>,
     pub usage: Usage,
 }
 
 impl Completion {
     pub fn new(front: Arc<Front>, call: Arc<Call>, party: Arc<Party>, job: Job) -> Result<Self, Error> {
-        let Job { mut submission, reading, echo } = job;
+        let Job { mut submission, reading, echo, is_first_choice, suspect } = job;
         let generation = &submission.generation;
         let (prompt, resumed) = generation.tokens.split_at(generation.prompt_length as usize);
         let key = fastrand::Rng::with_seed(generation.sampling.seed ^ (prompt.len() as u64) << 40).u64(..);
@@ -61,6 +64,8 @@ impl Completion {
             reader,
             to_echo,
             last_output: None,
+            is_first_choice,
+            suspect,
             usage,
         })
     }
@@ -89,20 +94,38 @@ impl Completion {
     }
 
     fn read(&mut self, Output { tokens, prompt_scores, finish, cached_tokens, .. }: Output) -> Result<Piece, Error> {
-        if finish == Some(Finish::Stuck) {
-            let message = "the output cannot go on in its format: that has too many possibilities at this point, so use \
-                           fewer optional properties or a less ambiguous pattern; or resume_token_ids does not match it";
-            return Err(Error::new(Kind::Invalid, "format_failed", message));
-        }
+        finish.map_or(Ok(()), |finish| self.check_format(finish))?;
         let spell = |id| self.front.config.language.spell(id);
         let mut piece =
             self.to_echo.take().map(|prompt| self.reader.echo(prompt, prompt_scores, spell)).unwrap_or_default();
         if self.last_output.is_none() {
             self.usage.cached_tokens = cached_tokens.min(self.usage.prompt_tokens);
-            self.call.first_token([self.usage.prompt_tokens, self.usage.cached_tokens, self.seat.repeated_tokens]);
+            let tokens = [self.usage.prompt_tokens, self.usage.cached_tokens, self.seat.repeated_tokens];
+            self.call.first_token(tokens, self.is_first_choice);
         }
         self.reader.read(tokens, finish, spell, &mut piece);
         self.usage.completion_tokens = self.reader.tokens_read;
         Ok(piece)
+    }
+
+    fn check_format(&self, finish: Finish) -> Result<(), Error> {
+        let Some(Source { param, name }) = &self.suspect else { return Ok(()) };
+        let (code, message) = match finish {
+            Finish::Stop | Finish::Length => return Ok(()),
+            Finish::Unguided => return Err(no_worker("they are being killed")),
+            Finish::Stuck => (
+                "format_failed",
+                format!(
+                    "the output cannot go on in {name}: that has too many possibilities at this point, so use fewer optional properties or a less ambiguous pattern; or resume_token_ids does not match it"
+                ),
+            ),
+            Finish::TooCostly => (
+                "format_too_costly",
+                format!(
+                    "{name} takes more time or memory than a request may; use a less ambiguous pattern, or fewer choices"
+                ),
+            ),
+        };
+        Err(Error { code, ..Error::invalid(param, message) })
     }
 }

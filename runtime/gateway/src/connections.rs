@@ -15,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_io_timeout::TimeoutStream;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{Tls, limits};
+use crate::{Access, limits};
 
 /// Beyond the limit, this many more are kept just long enough to be told so, or to ask after the cluster's health.
 const OVERFLOW: usize = 256;
@@ -38,11 +38,10 @@ impl Connections {
     pub async fn serve_http(
         &self,
         listener: TcpListener,
-        tls: Option<&Tls>,
+        access: &Access,
         routes: axum::Router,
         when_full: axum::Router,
     ) -> Infallible {
-        let tls = tls.map(|tls| tls.acceptor("http/1.1"));
         let [seats, overflow] = [self.limit, OVERFLOW].map(|count| Arc::new(Semaphore::new(count)));
         loop {
             let socket = accept(&listener).await;
@@ -57,14 +56,13 @@ impl Connections {
             builder.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keep_alive);
             builder.max_header_size(limits::HEADER_BYTES).max_buf_size(limits::HEADER_BYTES);
             let service = TowerToHyperService::new(routes.clone());
-            self.attend(open(socket, tls.clone(), None, patience), seat, move |io| {
+            self.attend(open(socket, access.acceptor("http/1.1"), None, patience), seat, move |io| {
                 builder.serve_connection(io, service)
             });
         }
     }
 
-    pub async fn serve_grpc(&self, listener: TcpListener, tls: Option<&Tls>, routes: axum::Router) -> Infallible {
-        let tls = tls.map(|tls| tls.acceptor("h2"));
+    pub async fn serve_grpc(&self, listener: TcpListener, access: &Access, routes: axum::Router) -> Infallible {
         let seats = Arc::new(Semaphore::new(self.limit));
         let mut builder = http2::Builder::new(TokioExecutor::new());
         // A live peer answers pings, so a connection on which nothing arrives is dead.
@@ -76,7 +74,7 @@ impl Connections {
             let socket = accept(&listener).await;
             if let Ok(seat) = Arc::clone(&seats).try_acquire_owned() {
                 let (builder, service) = (builder.clone(), TowerToHyperService::new(routes.clone()));
-                let opening = open(socket, tls.clone(), Some(self.patience), self.patience);
+                let opening = open(socket, access.acceptor("h2"), Some(self.patience), self.patience);
                 self.attend(opening, seat, move |io| builder.serve_connection(io, service));
             }
         }

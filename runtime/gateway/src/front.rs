@@ -8,13 +8,14 @@ use bulkhead_telemetry::Reporter;
 use futures::future::join_all;
 use tokio::sync::{Mutex, watch};
 
-use crate::Config;
-use crate::ask::Job;
+use crate::ask::{Batch, Job};
 use crate::call::Call;
 use crate::completion::Completion;
-use crate::error::Error;
+use crate::error::{Error, require};
+use crate::grammar::Grammar;
 use crate::lanes::Lanes;
 use crate::seat::Party;
+use crate::{Config, limits};
 
 pub struct Front {
     pub config: Config,
@@ -53,7 +54,8 @@ impl Front {
 
     /// A request is admitted or refused with its first choice, so a refusal never comes inside a reply that has begun.
     /// The others get in as room allows, since together they may be more than any budget.
-    pub async fn admit(self: &Arc<Self>, call: &Arc<Call>, jobs: Vec<Job>) -> Result<Vec<Completion>, Error> {
+    pub async fn admit(self: &Arc<Self>, call: &Arc<Call>, batches: Vec<Batch>) -> Result<Vec<Completion>, Error> {
+        let jobs = self.compile(call, batches).await?;
         let _span = call.part("admission");
         let party = Party::holding((jobs.len() > 1).then(|| self.batches.subscribe()));
         let start = |job| Completion::new(Arc::clone(self), Arc::clone(call), Arc::clone(&party), job);
@@ -67,5 +69,29 @@ impl Front {
         others.iter_mut().for_each(|other| other.seat.follow_if_waiting());
         call.admitted(completions.len());
         Ok(completions)
+    }
+
+    async fn compile(&self, call: &Call, batches: Vec<Batch>) -> Result<Vec<Job>, Error> {
+        let (mut all, mut bytes, most) = (Vec::new(), 0, limits::CHOICES_GRAMMAR_BYTES);
+        for Batch { mut jobs, grammar } in batches {
+            if let Some(wanted) = grammar {
+                let _span = call.part("compile");
+                let Grammar { lark, suspect } =
+                    wanted.compile(&self.config.grammar_workers, jobs[0].submission.tenant).await?;
+                bytes += jobs.len() * lark.len();
+                require!(
+                    bytes <= most,
+                    "n",
+                    "the choices' grammars are over {} MiB together; ask for fewer",
+                    most >> 20
+                );
+                for job in &mut jobs {
+                    (job.submission.generation.sampling.grammar, job.suspect) =
+                        (Some(Arc::clone(&lark)), Some(suspect.clone()));
+                }
+            }
+            all.append(&mut jobs);
+        }
+        Ok(all)
     }
 }

@@ -1,15 +1,25 @@
 //! Writes what an answer must match as one grammar: its reasoning, its tool calls and its format.
 
-use bulkhead_grammar::regex_to_lark;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_core::Tenant;
+use bulkhead_grammar::{Draft, Flaw, Layout, Slot, Unwritten, Workers, regex_to_lark};
 use serde_json::{Value, json};
 
 use crate::chat::{Dialect, THINK, Thinking, Tool, Tools, dsml};
-use crate::error::{Error, require};
-use crate::limits::GRAMMAR_BYTES;
-use crate::schema::Schemas;
-use crate::text::Language;
+use crate::error::{Error, Kind, require};
+use crate::json_size::Allowance;
+use crate::limits::{GRAMMAR_BYTES, OBJECT_PROPERTIES, SCHEMA_PROPERTIES};
 
-const COMMON: &str = "TEXT: /(?s:.*)/\nSPACE: /[ \\n]{1,2}/\n";
+const COMMON: &str = r#"SPACE: /[ \n]{1,2}/
+COLON: WS? ":" WS?
+COMMA: WS? "," WS?
+colon: WS? ":" WS?
+comma: WS? "," WS?
+"#;
+/// A loose tool loses one costly pattern at a time. After this many, the loose tools lose their schemas.
+const LOOSENINGS: usize = 2;
 
 pub enum Format {
     JsonSchema(Value),
@@ -26,131 +36,273 @@ impl Format {
         Self::JsonSchema(json!({"type": "object"}))
     }
 
-    pub fn parse_schema(param: &str, json: &str) -> Result<Value, Error> {
+    pub fn parse_schema(param: &str, json: &str, allowance: &Allowance) -> Result<Value, Error> {
         require!(json.len() <= GRAMMAR_BYTES, param, "{param} is over the limit of {} KiB", GRAMMAR_BYTES >> 10);
+        allowance.take(param, json)?;
         serde_json::from_str(json).map_err(|error| Error::invalid(param, format!("{param} is not JSON: {error}")))
     }
 }
 
-/// `None` if the answer is free.
-pub fn compose(
-    language: &Language,
-    format: Option<&NamedFormat>,
-    thinking: Thinking,
-    tools: Option<(&Tools, Dialect)>,
-) -> Result<Option<String>, Error> {
-    let checked = |param: &str, grammar: String| {
-        require!(grammar.len() <= GRAMMAR_BYTES, param, "{param} is over the limit of {} KiB", GRAMMAR_BYTES >> 10);
-        match language.compiler().and_then(|compiler| compiler.check(&grammar)) {
-            Ok(()) => Ok(Some(grammar)),
-            Err(error) => {
-                Err(Error::invalid(param, format!("{param} cannot be enforced: {}", gist(&error.to_string()))))
-            }
-        }
-    };
-    let mut schemas = Schemas::default();
-    let formatted = match format {
-        Some((param, Format::JsonSchema(schema))) => Some(schemas.rule(param, schema)?),
-        Some((_, Format::Regex(regex))) => Some(regex_rule(regex)),
-        Some((_, Format::Choice(texts))) => {
-            Some(format!("({})", Vec::from_iter(texts.iter().map(|it| json!(it).to_string())).join(" | ")))
-        }
-        None => None,
-    };
-    let alone = format.zip(formatted.as_ref()).map(|((param, _), rule)| checked(param, assemble(thinking, rule, "")));
-    let alone = alone.transpose()?.flatten();
-    let Some((tools, dialect)) = tools else { return Ok(alone) };
-    let is_dsml = dialect == Dialect::Dsml;
-    let callable = tools.callable().map(|tool| {
-        Ok((tool, if is_dsml { dsml::arguments(tool, &mut schemas) } else { schemas.rule("tools", &tool.parameters) }?))
-    });
-    let mut callable = callable.collect::<Result<Vec<_>, Error>>()?;
-    let with_calls = |callable: &[(&Tool, String)]| {
-        let (answer, rules) = calls(tools, dialect, formatted.as_deref(), callable);
-        // Free text covers any reasoning that the model opens itself.
-        let is_free = formatted.is_none() && tools.is_required.is_none() && thinking == Thinking::Maybe;
-        checked("tools", assemble(if is_free { Thinking::No } else { thinking }, &answer, &rules))
-    };
-    with_calls(&callable).or_else(|_| {
-        let (any_object, rules) = match dialect {
-            Dialect::Dsml => (dsml::any_arguments()?, dsml::common_rules()),
-            _ => (Schemas::default().rule("tools", &json!({"type": "object"}))?, String::new()),
+/// A part of a request that a grammar comes from.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub param: &'static str,
+    /// As an error would name it.
+    pub name: String,
+}
+
+/// A grammar that has not been compiled yet.
+pub struct Wanted {
+    draft: Draft,
+    /// One for each slot.
+    sources: Vec<Source>,
+    /// What an error names if it knows of no slot.
+    whole: Source,
+    bytes: usize,
+    properties: usize,
+}
+
+pub struct Grammar {
+    pub lark: Arc<str>,
+    /// What is most likely to blame if it proves too costly later.
+    pub suspect: Source,
+}
+
+impl Wanted {
+    /// `None` if the answer is free.
+    pub fn of(
+        format: Option<NamedFormat>,
+        thinking: Thinking,
+        tools: Option<(Tools, Dialect)>,
+    ) -> Result<Option<Self>, Error> {
+        let whole = match (&format, &tools) {
+            (None, None) => return Ok(None),
+            (Some((param, Format::Regex(regex))), _) => Source { param, name: format!("{param} {regex:?}") },
+            (Some((param, _)), _) => Source { param, name: (*param).into() },
+            (None, Some(_)) => Source { param: "tools", name: "tools".into() },
         };
-        for (tool, arguments) in &mut callable {
-            match checked(&format!("the tool {}", tool.name), assemble(Thinking::No, arguments, &rules)) {
-                Err(error) if tool.is_strict => return Err(Error::invalid("tools", error.message)),
-                Err(_) => arguments.clone_from(&any_object),
-                Ok(_) => {}
+        let mut wanted = Self { draft: Draft::default(), sources: Vec::new(), whole, bytes: 0, properties: 0 };
+        let formatted = format.map(|(_, format)| wanted.format(format)).transpose()?;
+        let [open, close] = THINK.map(Value::from);
+        let (mut rules, mut preamble) = (String::new(), thinking);
+        let answer = match tools {
+            None => formatted.expect("there is one or the other"),
+            Some((tools, dialect)) => {
+                let is_required = tools.is_required.is_some();
+                let calls = wanted.calls(tools, dialect)?;
+                rules = calls.rules;
+                match formatted {
+                    _ if is_required => calls.alone,
+                    Some(formatted) => format!("{}\n | {formatted}", calls.alone),
+                    // Text that opens a thought is not the answer, so a tag inside it starts no call.
+                    None if thinking == Thinking::Maybe => {
+                        preamble = Thinking::No;
+                        rules += &format!(
+                            "opened[lazy]: THINK TEXT {close}\nTHINK: /\\s*/ {open}\nFIRST: TEXT & ~(THINK TEXT)\n"
+                        );
+                        let [after, unthinking] =
+                            ["TEXT", "FIRST"].map(|text| among_text(dialect, text, calls.has_several));
+                        rules += &(after.1 + &unthinking.1);
+                        format!("opened ({}) | {}", after.0, unthinking.0)
+                    }
+                    None => {
+                        let (answer, more) = among_text(dialect, "TEXT", calls.has_several);
+                        rules += &more;
+                        answer
+                    }
+                }
             }
-        }
-        with_calls(&callable)
-    })
-}
-
-fn assemble(thinking: Thinking, answer: &str, rules: &str) -> String {
-    let [open, close] = THINK.map(Value::from);
-    let preamble = match thinking {
-        Thinking::No => String::new(),
-        Thinking::Maybe => format!("({open} thought SPACE?)?"),
-        Thinking::Begun => "thought SPACE?".into(),
-    };
-    format!("start: {preamble} answer\nanswer: {answer}\nthought[lazy]: TEXT {close}\n{rules}{COMMON}")
-}
-
-/// The answer's rule, and those that it refers to.
-fn calls(tools: &Tools, dialect: Dialect, formatted: Option<&str>, callable: &[(&Tool, String)]) -> (String, String) {
-    let call = |(tool, arguments): &(&Tool, String)| match dialect {
-        Dialect::Dsml => format!("{} {arguments}", json!(format!("{}{}\">\n", dsml::INVOKE[0], tool.name))),
-        _ => format!("{} {arguments} \"}}\"", json!(format!("{}{}", tool.name, dialect.after_name()))),
-    };
-    let mut rules = format!("call: {}\n", callable.iter().map(call).collect::<Vec<_>>().join("\n | "));
-    let ([open, close], [name, typed_name]) =
-        (Dialect::TAGS.map(Value::from), Dialect::LLAMA3_OPENINGS.map(Value::from));
-    let (only_calls, free) = match dialect {
-        Dialect::Hermes => {
-            rules += &format!("tagged: SPACE? {name} call SPACE? {close}\nlead[lazy]: TEXT {open}\n");
-            if tools.one_at_most {
-                (format!("{open} tagged"), "lead tagged | TEXT".into())
-            } else {
-                (format!("{open} tagged (SPACE? {open} tagged)*"), "(lead tagged)* TEXT".into())
-            }
-        }
-        Dialect::Dsml => {
-            let ([open, close], more) = (dsml::CALLS.map(Value::from), if tools.one_at_most { "" } else { "+" });
-            rules += &format!(
-                "block: \"\\n\" (call \"\\n\"){more} {close}\nlead[lazy]: TEXT {open}\n{}",
-                dsml::common_rules()
-            );
-            (format!("SPACE? {open} block"), "lead block | TEXT".into())
-        }
-        Dialect::Llama3 => {
-            rules += &format!("PROSE: TEXT & ~(({name} | {typed_name}) TEXT)\n");
-            (format!("({name} | {typed_name}) call"), format!("({name} | {typed_name}) call | PROSE"))
-        }
-    };
-    let answer = match (tools.is_required, formatted) {
-        (Some(_), _) => only_calls,
-        (None, Some(formatted)) => format!("{only_calls}\n | {formatted}"),
-        (None, None) => free,
-    };
-    (answer, rules)
-}
-
-/// After an empty group, since `//` would begin a comment.
-fn regex_rule(regex: &str) -> String {
-    format!("/(?:){}/", regex_to_lark(regex, "dw"))
-}
-
-/// llguidance's errors quote the grammar, which the client never saw.
-fn gist(error: &str) -> String {
-    if error.contains("coerce_one_of") {
-        return "its oneOf has cases that may overlap; use anyOf".into();
+        };
+        let preamble = match preamble {
+            Thinking::No => String::new(),
+            Thinking::Maybe => format!("({open} thought SPACE?)?"),
+            Thinking::Begun => "thought SPACE?".into(),
+        };
+        wanted.draft.lark =
+            format!("start: {preamble} answer\nanswer: {answer}\nthought[lazy]: TEXT {close}\n{rules}{COMMON}");
+        Ok(Some(wanted))
     }
-    let error = error.split("<backtrace>").next().unwrap_or(error);
-    let is_quoted = |line: &&str| {
-        line.trim_start().trim_start_matches(|it: char| it.is_ascii_digit()).trim_start().starts_with(['|', '^'])
+
+    pub async fn compile(mut self, workers: &Workers, tenant: Tenant) -> Result<Grammar, Error> {
+        let mut loosenings = 0;
+        loop {
+            let Flaw { slot, path, cause } = match workers.write(tenant, &self.draft).await {
+                Ok((lark, costliest)) => {
+                    return Ok(Grammar { lark: lark.into(), suspect: self.source(costliest.slot, &costliest.path) });
+                }
+                Err(Unwritten::Flawed(flaw)) => flaw,
+                Err(Unwritten::NoWorker(error)) => return Err(no_worker(&error.to_string())),
+            };
+            let any = json!({"type": "object"});
+            let is_slack = |slot: &Slot| slot.is_loose && slot.schema != any;
+            let slots = &mut self.draft.slots;
+            match slot.map(|slot| &mut slots[slot]) {
+                Some(slot) if is_slack(slot) && loosenings < LOOSENINGS => match slot.unenforced.contains(&path) {
+                    true => slot.schema = any,
+                    false => slot.unenforced.push(path),
+                },
+                at_fault => {
+                    if at_fault.is_some_and(|slot| !slot.is_loose) || !slots.iter().any(is_slack) {
+                        let Source { param, name } = self.source(slot, &path);
+                        return Err(Error::invalid(param, format!("{name} cannot be enforced: {cause}")));
+                    }
+                    slots.iter_mut().filter(|slot| slot.is_loose).for_each(|slot| slot.schema = any.clone());
+                }
+            }
+            loosenings += 1;
+        }
+    }
+
+    fn source(&self, slot: Option<usize>, path: &str) -> Source {
+        let Source { param, name } = slot.map_or(&self.whole, |slot| &self.sources[slot]);
+        Source { param, name: if path.is_empty() { name.clone() } else { format!("the property {path:?} of {name}") } }
+    }
+
+    fn format(&mut self, format: Format) -> Result<String, Error> {
+        let rule = match format {
+            Format::JsonSchema(schema) => return self.slot(self.whole.clone(), schema, Layout::Line, false),
+            // After an empty group, since `//` would begin a comment.
+            Format::Regex(regex) => format!("/(?:){}/", regex_to_lark(&regex, "dw")),
+            Format::Choice(texts) => {
+                format!("({})", Vec::from_iter(texts.iter().map(|it| json!(it).to_string())).join(" | "))
+            }
+        };
+        self.count(self.whole.param, rule.len()).map(|()| rule)
+    }
+
+    fn slot(&mut self, source: Source, schema: Value, layout: Layout, is_loose: bool) -> Result<String, Error> {
+        let (param, rule) = (source.param, format!("slot{}", self.sources.len()));
+        require!(schema.is_object(), param, "the schema of {param} must be an object");
+        self.count(param, schema.to_string().len())?;
+        self.count_properties(param, &schema)?;
+        self.draft.slots.push(Slot { rule: rule.clone(), schema, layout, is_loose, unenforced: Vec::new() });
+        self.sources.push(source);
+        Ok(rule)
+    }
+
+    fn count(&mut self, param: &str, bytes: usize) -> Result<(), Error> {
+        self.bytes += bytes;
+        require!(self.bytes <= GRAMMAR_BYTES, param, "{param} is over the limit of {} KiB", GRAMMAR_BYTES >> 10);
+        Ok(())
+    }
+
+    fn count_properties(&mut self, param: &str, schema: &Value) -> Result<(), Error> {
+        let named = schema["properties"].as_object().map_or(0, |all| all.len());
+        let count = named.max(schema["required"].as_array().map_or(0, Vec::len));
+        self.properties += count;
+        require!(
+            count <= OBJECT_PROPERTIES,
+            param,
+            "{param} has an object of {count} properties, and the limit is {OBJECT_PROPERTIES}"
+        );
+        require!(
+            self.properties <= SCHEMA_PROPERTIES,
+            param,
+            "the schemas have over {SCHEMA_PROPERTIES} properties together"
+        );
+        let members = schema.as_object().into_iter().flat_map(|all| all.values());
+        members.chain(schema.as_array().into_iter().flatten()).try_for_each(|each| self.count_properties(param, each))
+    }
+
+    /// A call that the model chose to make, of a tool that is not strict, is held only to its name and the syntax.
+    fn arguments(&mut self, tool: Tool, layout: &Layout, is_forced: bool, any: &str) -> Result<String, Error> {
+        match tool.parameters {
+            _ if !is_forced && !tool.is_strict => Ok(any.into()),
+            None => Ok(if *layout == Layout::Free { "\"{\" \"}\"" } else { "\"\"" }.into()),
+            Some(schema) => {
+                let source = Source { param: "tools", name: format!("the tool {}", tool.name) };
+                self.slot(source, schema, layout.clone(), !tool.is_strict)
+            }
+        }
+    }
+
+    fn calls(&mut self, tools: Tools, dialect: Dialect) -> Result<Calls, Error> {
+        let (is_forced, has_several) = (tools.is_required.is_some(), !tools.one_at_most);
+        let layout = if dialect == Dialect::Dsml { Layout::Tagged(dsml::tags()) } else { Layout::Free };
+        let any = self.slot(
+            Source { param: "tools", name: "tools".into() },
+            json!({"type": "object"}),
+            layout.clone(),
+            false,
+        )?;
+        // Tools with the same rule share a case, so that a thousand of them cost little.
+        let mut cases = std::collections::BTreeMap::<String, Vec<String>>::new();
+        for tool in tools.into_callable() {
+            let name = json!(format!("\"{}\"", tool.name)).to_string();
+            cases.entry(self.arguments(tool, &layout, is_forced, &any)?).or_default().push(name);
+        }
+        let mut rules = String::new();
+        for (index, names) in cases.values().enumerate() {
+            rules += &format!("NAME{index}: {}\n", names.join(" | "));
+        }
+        let each = |case: &dyn Fn(usize, &String) -> String| {
+            Vec::from_iter(cases.keys().enumerate().map(|(index, arguments)| case(index, arguments))).join("\n | ")
+        };
+        let alone = if dialect == Dialect::Dsml {
+            let ([open, close], [invoke, end]) =
+                (dsml::CALLS.map(Value::from), dsml::INVOKE.map(|it| json!(it.trim_end_matches('"'))));
+            let call = each(&|index, arguments| format!("NAME{index} \">\" WS? {arguments}"));
+            let more = if has_several { "+" } else { "" };
+            rules += &format!("call: {call}\nrest: WS? ({invoke} call WS? {end} WS?){more} {close}\n");
+            format!("SPACE? {open} rest")
+        } else {
+            // Where the model has a free hand, it may write a call in any of the ways that models do.
+            let own_key = if dialect == Dialect::Hermes { "arguments" } else { "parameters" };
+            let (key, kind) = if is_forced { (own_key, "") } else { ("arguments|parameters", "(TYPE comma)?") };
+            let call = each(&|index, arguments| {
+                let (name, arguments) = (format!(r#""\"name\"" colon NAME{index}"#), format!("KEY colon {arguments}"));
+                let reversed =
+                    (!is_forced && dialect == Dialect::Hermes).then(|| format!(" | {arguments} comma {name}"));
+                format!("{name} comma {arguments}{}", reversed.unwrap_or_default())
+            });
+            rules += &format!("call: \"{{\" WS? {kind} ({call}) WS? \"}}\"\nKEY: /\"({key})\"/\n");
+            rules += "TYPE: \"\\\"type\\\"\" COLON \"\\\"function\\\"\"\n";
+            if dialect == Dialect::Hermes {
+                let [open, close] = Dialect::TAGS.map(Value::from);
+                rules += &format!("rest: WS? call WS? {close}\n");
+                format!("{open} rest{}", if has_several { format!(" (SPACE? {open} rest)*") } else { String::new() })
+            } else {
+                // One lexeme each, since text that only begins like a call must be able to go on as text.
+                for index in 0..cases.len() {
+                    rules += &format!(
+                        "OPENING{index}: WS? \"{{\" WS? (TYPE COMMA)? \"\\\"name\\\"\" COLON NAME{index} COMMA KEY WS? \":\"\n"
+                    );
+                }
+                rules += &format!("OPENING: {}\n", each(&|index, _| format!("OPENING{index}")));
+                rules += &format!(
+                    "bare: {}\n",
+                    each(&|index, arguments| format!("OPENING{index} WS? {arguments} WS? \"}}\""))
+                );
+                "call".into()
+            }
+        };
+        Ok(Calls { rules, alone, has_several })
+    }
+}
+
+struct Calls {
+    /// They have `rest` for what follows a dialect's opening tag, or `bare` for a call that has no tag.
+    rules: String,
+    /// An answer that is nothing but calls.
+    alone: String,
+    has_several: bool,
+}
+
+/// An answer that begins with the terminal `text` and may have calls, and the rules that it needs.
+fn among_text(dialect: Dialect, text: &str, has_several: bool) -> (String, String) {
+    let lead = format!("lead_{}", text.to_lowercase());
+    let open = match dialect {
+        Dialect::Llama3 => {
+            return (format!("bare | PROSE_{text}"), format!("PROSE_{text}: {text} & ~(OPENING TEXT)\n"));
+        }
+        Dialect::Hermes => Dialect::TAGS[0],
+        Dialect::Dsml => dsml::CALLS[0],
     };
-    let words =
-        error.lines().filter(|line| !is_quoted(line)).flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
-    words.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(&*words, |(_, rest)| rest).into()
+    let more = if has_several && dialect == Dialect::Hermes { "(lead_text rest)* TEXT" } else { "" };
+    (format!("{lead} rest {more} | {text}"), format!("{lead}[lazy]: {text} {}\n", json!(open)))
+}
+
+pub fn no_worker(cause: &str) -> Error {
+    let message = format!("no process could be kept running for this request's format or tools: {cause}");
+    Error::new(Kind::Unavailable { retry_after: Duration::from_secs(1) }, "unavailable", message)
 }

@@ -12,10 +12,10 @@ mod front;
 mod grammar;
 mod grpc;
 mod http;
+mod json_size;
 mod lanes;
 pub mod limits;
 mod reader;
-mod schema;
 mod seat;
 mod text;
 mod tls;
@@ -23,8 +23,10 @@ mod tls;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use auth::{Access, ApiKeys};
+pub use auth::{Access, ApiKeys, Secrets};
+use axum::middleware::{from_fn, from_fn_with_state};
 use bulkhead_actors::router::RouterHandle;
+use bulkhead_grammar::Workers;
 use bulkhead_proto::internal::Terms;
 use bulkhead_proto::transport;
 use bulkhead_telemetry::Reporter;
@@ -50,7 +52,7 @@ pub struct Config {
     /// A prompt no longer than this is not handed off.
     pub page_tokens: u32,
     pub access: Access,
-    pub tls: Option<Tls>,
+    pub grammar_workers: Workers,
     /// The gRPC API is also served here, with no TLS, for `clusterctl`.
     pub private_address: String,
     /// What `/model_info` and `/server_info` say.
@@ -69,13 +71,6 @@ impl Config {
         let terms = self.terms.borrow();
         (terms.longest_request, terms.limiting_key())
     }
-
-    /// For an output with no stated limit. One that fills the largest pool could be placed on no other, so it is held to
-    /// the smallest, unless that would leave it less than the prompt has.
-    fn usual_room_after(&self, prompt_length: u32) -> u32 {
-        let room = self.terms.borrow().longest_anywhere.saturating_sub(prompt_length);
-        if room >= prompt_length { room } else { u32::MAX }
-    }
 }
 
 /// Serves until `until` ends, or until the router has retired and has no connection left.
@@ -89,14 +84,15 @@ pub async fn serve(
     let connections = Connections::new(config.max_connections, config.slow_client_timeout);
     let (mut starting, mut running) = (router.health(), router.health());
     let front = Arc::new(Front::new(config, router, reporter));
-    let (grpc_routes, tls) = (grpc::routes(&front)?, front.config.tls.as_ref());
+    let (grpc_routes, access) = (grpc::routes(&front)?, &front.config.access);
     transport::serve(&front.config.private_address, grpc_routes.clone())?;
-    let grpc_routes = grpc_routes.into_axum_router().layer(axum::middleware::from_fn(browsers::guard_grpc));
+    let grpc_routes = grpc_routes.into_axum_router().layer(from_fn_with_state(Arc::clone(&front), grpc::guard));
+    let grpc_routes = grpc_routes.layer(from_fn(browsers::guard_grpc));
     let accept = async {
         let _ = starting.wait_for(|health| !front.config.has_predecessor || health.not_ready.is_none()).await;
         tokio::select! {
-            never = connections.serve_http(http, tls, http::routes(&front), http::routes_when_full(&front)) => never,
-            never = connections.serve_grpc(grpc, tls, grpc_routes) => never,
+            never = connections.serve_http(http, access, http::routes(&front), http::routes_when_full(&front)) => never,
+            never = connections.serve_grpc(grpc, access, grpc_routes) => never,
         }
     };
     let retire = async {

@@ -9,6 +9,17 @@ pub const MIN_BODY_BYTES_PER_SECOND: f64 = 65_536.0;
 pub const HEADER_BYTES: usize = 64 << 10;
 pub const REQUEST_ID_BYTES: usize = 128;
 pub const JSON_DEPTH: usize = 64;
+/// The strings, keys, lists and objects of a body.
+pub const BODY_ALLOCATIONS: usize = 1 << 20;
+/// The JSON values of a request's messages, and of its schemas.
+pub const MESSAGE_VALUES: usize = 1 << 18;
+pub const SCHEMA_VALUES: usize = 1 << 16;
+/// What one reply or event holds: a token counts once, and once more for each of its top log-probabilities.
+pub const REPLY_ENTRIES: usize = 1 << 20;
+/// For `/tokenize` and `/detokenize`.
+pub const CONVERTED_TOKENS: usize = 1 << 22;
+/// Each choice carries its grammar to its group.
+pub const CHOICES_GRAMMAR_BYTES: usize = 32 << 20;
 /// `n`, times the number of prompts.
 pub const CHOICES: usize = 256;
 /// Over all of a request's choices.

@@ -48,6 +48,11 @@ impl Ending {
 }
 
 impl Piece {
+    /// As [`crate::limits::REPLY_ENTRIES`] counts them.
+    pub fn entries(&self) -> usize {
+        self.echoed.iter().chain(&self.tokens).map(|placed| 1 + placed.token.top.len()).sum()
+    }
+
     pub fn append(&mut self, next: Self) {
         self.parts.append(next.parts);
         self.echoed.extend(next.echoed);
@@ -67,6 +72,7 @@ pub struct Reading {
     pub keeps_special_tokens: bool,
     pub thinking: Thinking,
     pub dialect: Option<Dialect>,
+    pub tool_names: Arc<[String]>,
 }
 
 pub struct Reader {
@@ -84,7 +90,7 @@ impl Reader {
         Self {
             detokenizer: Detokenizer::new(reading.start),
             stop: StopWatch::new(Arc::clone(&reading.stop)),
-            splitter: Splitter::new(reading.thinking, reading.dialect, key),
+            splitter: Splitter::new(reading.thinking, reading.dialect, Arc::clone(&reading.tool_names), key),
             characters: 0,
             tokens_read: 0,
             reading,
@@ -194,6 +200,7 @@ mod tests {
                 keeps_special_tokens: false,
                 thinking: Thinking::No,
                 dialect: None,
+                tool_names: Arc::default(),
             };
             let (mut reader, mut streamed) = (Reader::new(reading, 0), Piece::default());
             for id in 0..100 {

@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::FromRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
@@ -54,6 +56,19 @@ pub fn wait_while_equal(word: &AtomicU32, value: u32, timeout: Duration) {
 pub fn wake_all(word: &AtomicU32) {
     // SAFETY: the pointer is valid for the length of the call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
+
+/// A mark under this name that is in no folder, and lasts as long as it is held. Any user can make one, so it is a hint.
+pub fn beacon(name: &Path) -> Option<UnixDatagram> {
+    UnixDatagram::bind_addr(&beacon_address(name)?).ok()
+}
+
+pub fn has_beacon(name: &Path) -> bool {
+    beacon_address(name).is_some_and(|address| UnixDatagram::unbound().and_then(|it| it.connect_addr(&address)).is_ok())
+}
+
+fn beacon_address(name: &Path) -> Option<SocketAddr> {
+    SocketAddr::from_abstract_name(name.as_os_str().as_encoded_bytes()).ok()
 }
 
 /// A file with no name: it takes no room in /dev/shm, and goes when its last holder does.

@@ -35,6 +35,15 @@ pub fn wait_while_equal(word: &AtomicU32, value: u32, timeout: Duration) {
 /// Does nothing: waiters poll.
 pub fn wake_all(_: &AtomicU32) {}
 
+/// Every name is in some folder.
+pub fn beacon(_: &std::path::Path) -> Option<std::os::unix::net::UnixDatagram> {
+    None
+}
+
+pub fn has_beacon(_: &std::path::Path) -> bool {
+    false
+}
+
 pub(crate) fn anonymous_file() -> io::Result<File> {
     static SERIAL: AtomicU32 = AtomicU32::new(0);
     let name = format!("bulkhead-{}-{}", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));

@@ -3,9 +3,12 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+
+use sendfd::RecvWithFd;
 
 use crate::os;
 
@@ -77,6 +80,33 @@ pub fn become_child() -> io::Result<File> {
     // SAFETY: replacing a standard descriptor touches no memory, and leaves it open.
     unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) };
     Ok(to_parent.into())
+}
+
+/// Forks for each socket that is sent over standard input, and returns that socket in the child. The parent exits when
+/// its input closes. A child gives way to others for the processor, and is the first to be killed for memory.
+///
+/// # Safety
+/// The process must have no other thread.
+pub unsafe fn fork_for_each_socket() -> io::Result<UnixStream> {
+    os::name_process();
+    let control = UnixStream::from(inherited(libc::STDIN_FILENO)?);
+    // SAFETY: ignoring a signal installs no handler. Children are then reaped by the kernel.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+    loop {
+        let mut received = [-1];
+        if control.recv_with_fd(&mut [0], &mut received)?.1 == 0 {
+            exit_at_once(0);
+        }
+        // SAFETY: the descriptor has just arrived, so nothing else owns it.
+        let socket = unsafe { UnixStream::from_raw_fd(received[0]) };
+        // SAFETY: with one thread, no lock is held in the copy. If it fails, the socket closes and its sender sees that.
+        if unsafe { libc::fork() } == 0 {
+            os::die_with_parent();
+            os::lower_thread_priority();
+            let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+            return Ok(socket);
+        }
+    }
 }
 
 /// Whatever this process and its later children write to standard error goes to `file`.

@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use memmap2::MmapRaw;
 
@@ -50,6 +52,32 @@ impl SharedMemory {
     pub fn range(&self, offset: usize, length: usize) -> *mut u8 {
         assert!(offset + length <= self.map.len(), "a range lies outside the shared segment");
         self.map.as_mut_ptr().wrapping_add(offset)
+    }
+}
+
+/// Counters in a file, each found by its key. Processes that follow each other, or overlap, count on from the same ones.
+pub struct SharedCounters(SharedMemory);
+
+impl SharedCounters {
+    const SLOTS: usize = 1024;
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        file.set_len(16 * Self::SLOTS as u64)?;
+        SharedMemory::map(file).map(Self)
+    }
+
+    /// A key is never 0, which marks a free slot.
+    pub fn get(&self, key: u64) -> &AtomicU64 {
+        // SAFETY: `range` checks the bounds, a mapping is page-aligned, and any bits are a valid AtomicU64.
+        let word = |index: usize| unsafe { AtomicU64::from_ptr(self.0.range(8 * index, 8).cast()) };
+        let is_own = |slot: &usize| {
+            word(2 * slot)
+                .compare_exchange(0, key, Ordering::Relaxed, Ordering::Relaxed)
+                .map_or_else(|taken| taken == key, |_| true)
+        };
+        let mut slots = (0..Self::SLOTS).map(|step| (key as usize % Self::SLOTS + step) % Self::SLOTS);
+        word(2 * slots.find(is_own).expect("there are far more slots than counters") + 1)
     }
 }
 

@@ -35,6 +35,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 const DEFAULT_RETRIES: u32 = 2;
 /// After a failure for which the server gave no time.
 const BACKOFF: Duration = Duration::from_millis(200);
+/// Whatever a server or a proxy asks for.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// Clones share their connections.
 #[derive(Clone, Debug)]
@@ -155,6 +157,7 @@ async fn wait_out(error: Error, deadline: Option<Instant>) -> Result<(), Error> 
         Error::Unavailable { retry_after, .. } => Some(retry_after.unwrap_or(BACKOFF)),
         _ => None,
     };
+    let wait = wait.map(|wait| wait.min(LONGEST_WAIT));
     sleep(wait.filter(|wait| deadline.is_none_or(|deadline| Instant::now() + *wait < deadline)).ok_or(error)?).await;
     Ok(())
 }

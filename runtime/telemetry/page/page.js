@@ -14,6 +14,30 @@ function make(tag, attributes, ...children) {
   return node;
 }
 
+/** Gives `parent` these children by changing those that it has, so that focus, selection and open details stay. */
+function show(parent, children) {
+  const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+  const spare = [...parent.childNodes];
+  const pairs = children.map((child) => {
+    const at = spare.findIndex((old) => keyOf(old) === keyOf(child));
+    return [at < 0 ? child : spare.splice(at, 1)[0], child];
+  });
+  spare.forEach((old) => old.remove());
+  pairs.forEach(([node, wanted], index) => {
+    if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
+    if (node !== wanted) update(node, wanted);
+  });
+}
+
+function update(node, wanted) {
+  if (node.nodeType === Node.TEXT_NODE) return node.data === wanted.data || (node.data = wanted.data);
+  for (const name of wanted.getAttributeNames()) {
+    if (name === "style") node.style.cssText = wanted.style.cssText;
+    else node.setAttribute(name, wanted.getAttribute(name));
+  }
+  show(node, [...wanted.childNodes]);
+}
+
 const count = (value) => value.toLocaleString("en", { maximumFractionDigits: 1 });
 const percent = (share) => `${Math.round(100 * share)}%`;
 const duration = (seconds) => (seconds < 1 ? `${count(1000 * seconds)} ms` : `${count(seconds)} s`);
@@ -21,6 +45,23 @@ const gibibytes = (bytes) => `${count(bytes / 2 ** 30)} GiB`;
 const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
 const spaced = (name) => name.replaceAll("_", " ");
 const list = (lines) => make("ul", {}, lines.map((line) => make("li", {}, line)));
+
+function showPresent({ is_draining, router_ready, groups }, trouble) {
+  const unwell = groups.filter(({ state }) => state !== "ready");
+  const lines = [
+    is_draining && "the cluster is draining",
+    !router_ready && "the router is restarting",
+    ...unwell.map((group) => `${group.name} is ${spaced(group.state)}${deadRanks(group)}`),
+    trouble,
+  ].filter(Boolean);
+  const state = (is_draining && "draining") || (unwell[0] && spaced(unwell[0].state)) || (lines.length > 0 && "in trouble");
+  show(byId("present"), [make("h2", { class: state ? "bad" : "good" }, `Now: ${state || "healthy"}`), list(lines)]);
+}
+
+function deadRanks({ rank_pids }) {
+  const dead = rank_pids.flatMap((pid, rank) => (pid ? [] : [`rank ${rank}`]));
+  return dead.length > 0 ? `; ${dead.join(", ")} ${dead.length > 1 ? "are" : "is"} down` : "";
+}
 
 function showDiagnosis({ verdict, summary, first_event, cascade, hypotheses, what_to_change, would_not_help }) {
   const column = (heading, lines) => lines.length > 0 && make("div", {}, make("h3", {}, heading), list(lines));
@@ -31,11 +72,9 @@ function showDiagnosis({ verdict, summary, first_event, cascade, hypotheses, wha
       ...evidence_against.map((line) => `Against: ${line}`),
     ]);
   const evidence = make("details", {}, make("summary", {}, "Evidence"), make("div", { class: "columns" }, hypotheses.map(weighed)));
-  evidence.open = byId("diagnosis").querySelector("details")?.open;
-  byId("diagnosis").className = verdict;
-  byId("diagnosis").replaceChildren(
-    make("h2", { class: first_event ? "bad" : "good" }, `Diagnosis: ${spaced(verdict)}`),
-    make("p", {}, summary.replace(/\d{4}-\S+Z/g, clock)),
+  show(byId("diagnosis"), [
+    make("h2", {}, first_event ? `Last incident: ${spaced(verdict)}` : "No incident since the launch"),
+    make("p", {}, first_event && summary.replace(/\d{4}-\S+Z/g, clock)),
     make(
       "div",
       { class: "columns" },
@@ -44,23 +83,24 @@ function showDiagnosis({ verdict, summary, first_event, cascade, hypotheses, wha
       column("What would not help", would_not_help),
     ),
     evidence,
-  );
+  ]);
 }
 
 function card(name, kind, state, facts) {
   const badge = make("span", { class: state === "ready" ? "good" : "bad" }, `● ${spaced(state)}`);
   const rows = facts.filter(Boolean).flatMap(([label, ...value]) => [make("dt", {}, label), make("dd", {}, value)]);
-  return make("article", { class: "card" }, make("h2", {}, name, make("span", { class: "faint" }, kind), badge), make("dl", {}, rows));
+  return make("article", { class: "card", "data-key": name }, make("h2", {}, name, make("span", { class: "faint" }, kind), badge), make("dl", {}, rows));
 }
 
 const bar = (...shares) => make("div", { class: "bar" }, shares.map((share) => make("span", { style: { width: percent(share) } })));
 
-function groupCard({ name, role, state, restarts, rank_pids, total_tokens, host_total_tokens, work }) {
+function groupCard(group) {
+  const { name, role, state, restarts, rank_pids, total_tokens, host_total_tokens, work } = group;
   const { started_tokens, hit_tokens, preemptions, hand_offs, failed_hand_offs } = work.totals;
   const pool = `${count(work.used_tokens)} used, ${count(work.cached_tokens)} cached, of ${count(total_tokens)}`;
   const host = `${count(work.host_tokens)} of ${count(host_total_tokens)}`;
   return card(name, role, state, [
-    ["Ranks", `${rank_pids.filter(Boolean).length} of ${rank_pids.length} up, ${restarts} restarts`],
+    ["Ranks", state === "unreachable" ? "their node does not answer" : `${rank_pids.filter(Boolean).length} of ${rank_pids.length} up, ${restarts} restarts${deadRanks(group)}`],
     ["Requests", `${work.running} running, ${work.queued} queued, ${preemptions} preempted`],
     ["Backlog", `${count(work.pending_tokens)} tokens, ${duration(work.predicted_wait_s)}`],
     ["KV tokens", pool, bar(work.used_tokens / total_tokens, work.cached_tokens / total_tokens)],
@@ -70,19 +110,19 @@ function groupCard({ name, role, state, restarts, rank_pids, total_tokens, host_
   ]);
 }
 
-function showServices({ router_ready, router_restarts, groups, host, gpus }) {
+function showServices({ is_draining, router_ready, router_restarts, groups, host, gpus }) {
   const used = host && host.memory_bytes - host.available_bytes;
   const gpuFacts = (gpu) =>
     gpu.memory_bytes
       ? [`${percent(gpu.utilization)} busy, ${gibibytes(gpu.used_bytes)}, ${gpu.celsius ?? "?"} °C`, bar(gpu.used_bytes / gpu.memory_bytes)]
       : ["no reading"];
-  const router = card("router", "and host", router_ready ? "ready" : "restarting", [
+  const router = card("router", "and host", is_draining ? "draining" : router_ready ? "ready" : "restarting", [
     ["Restarts", router_restarts],
     host && ["Host CPU", percent(host.cpu), bar(host.cpu)],
     host && ["Host memory", `${gibibytes(used)} of ${gibibytes(host.memory_bytes)}`, bar(used / host.memory_bytes)],
-    ...gpus.map((gpu) => [`Card ${gpu.index}`, ...gpuFacts(gpu)]),
+    ...gpus.map((gpu) => [`cuda:${gpu.index}`, ...gpuFacts(gpu)]),
   ]);
-  byId("services").replaceChildren(router, ...groups.map(groupCard));
+  show(byId("services"), [router, ...groups.map(groupCard)]);
 }
 
 /** `series` maps each name to a function from a point to its value, or to nothing where there is none. */
@@ -114,31 +154,33 @@ function plot(title, points, format, series, least) {
 }
 
 function showPlots(points, groups) {
-  const perGroup = (key) => Object.fromEntries(groups.map(({ name }, index) => [name, (point) => point[key][index]]));
+  const perGroup = (key) => Object.fromEntries(groups.map(({ name }) => [name, (point) => (Object.hasOwn(point[key], name) ? point[key][name] : null)]));
   const spread = (key) => ({ mean: (point) => point[key]?.[0], worst: (point) => point[key]?.[1] });
   const outcomes = new Set(["ok", ...points.flatMap((point) => Object.keys(point.outcomes))]);
   const ended = Object.fromEntries([...outcomes].map((name) => [spaced(name), (point) => (point.outcomes[name] ?? 0) / 2]));
-  byId("plots").replaceChildren(
+  show(byId("plots"), [
     plot("Time to first token", points, duration, spread("first_token_s"), 0.01),
     plot("Time between tokens", points, duration, spread("token_gap_s"), 0.01),
     plot("Output tokens a second", points, count, { all: (point) => point.tokens_per_s }, 10),
     plot("Prompt tokens to compute", points, count, perGroup("pending_tokens"), 10),
     plot("KV pool in use", points, percent, perGroup("kv_use"), 1),
     plot("Requests that ended, a second", points, count, ended, 1),
-  );
+  ]);
 }
 
 function showEvents(records) {
-  const row = ({ at_us, event }) =>
+  const row = ({ at_us, node, event }) =>
     make(
       "tr",
-      {},
+      { "data-key": at_us },
       make("td", { class: "faint" }, clock(at_us / 1000)),
-      make("td", { class: "faint" }, event.source),
+      make("td", { class: "faint" }, node ?? event.source),
       make("td", { class: ["warn", "error"].includes(event.level) ? "bad" : "" }, event.message),
     );
-  byId("events").replaceChildren(...records.map(row));
+  show(byId("events"), records.map(row));
 }
+
+let heardAt;
 
 async function refresh() {
   const [main, key] = [document.querySelector("main"), sessionStorage.getItem("key")];
@@ -151,26 +193,41 @@ async function refresh() {
     problem = data.error?.message;
     if (response.ok) {
       document.title = `Bulkhead: ${data.cluster}`;
-      [byId("cluster").textContent, byId("model").textContent, main.hidden] = [data.cluster, data.model, false];
+      ["cluster", "model"].forEach((id) => show(byId(id), [new Text(data[id])]));
+      [main.hidden, heardAt] = [false, Date.now()];
+      showPresent(data.now, data.trouble);
       showDiagnosis(data.diagnosis);
       showServices(data.now);
       showPlots(data.points, data.now.groups);
       showEvents(data.events);
     }
   } catch {
-    problem = "the router does not answer; `clusterctl diagnose` still works";
+    problem = "contact is lost: the router does not answer; `clusterctl diagnose` still works";
   }
-  main.className = problem ? "stale" : "";
-  [byId("link").textContent, byId("link").className] = problem ? [problem, "bad"] : [`live at ${clock(Date.now())}`, "faint"];
+  report(problem);
+}
+
+function report(problem) {
+  const main = document.querySelector("main");
+  const age = problem && !main.hidden ? `. What is below is from ${clock(heardAt)}.` : "";
+  [main.className, byId("problem").hidden] = [problem ? "stale" : "", !problem];
+  show(byId("problem"), [new Text(problem ? problem[0].toUpperCase() + problem.slice(1) + age : "")]);
+  [byId("link").textContent, byId("link").className] = problem ? ["not live", "bad"] : [`live at ${clock(heardAt)}`, "faint"];
+  if (age) document.title = "Bulkhead: not live";
 }
 
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.trim());
+  const key = byId("key").value.trim();
+  // A browser refuses to send any other, so it would never be found wrong.
+  if (/[^!-~]/.test(key)) return report("that key has a space or a letter that is not ASCII, such as a curly quote");
+  sessionStorage.setItem("key", key);
+  byId("key").value = "";
   refresh();
 });
 
 for (;;) {
-  await refresh();
+  // While it asks for a key there is nothing to fetch, and what it has said of the last one stays.
+  if (byId("unlock").hidden) await refresh();
   await new Promise((resume) => setTimeout(resume, REFRESH_MS));
 }

@@ -21,11 +21,11 @@ const ROWS: [(&str, &[Panel]); 4] = [
             ("max by (group) (@num_queue_reqs)", "{{group}} queued"),
         ]),
         ("Host CPU and memory", "percentunit", &[
-            ("max(@host_cpu_utilization_ratio)", "CPU"),
-            ("max(1 - @host_memory_available_bytes / @host_memory_bytes)", "memory"),
+            ("max by (node) (@host_cpu_utilization_ratio)", "{{node}} CPU"),
+            ("max by (node) (1 - @host_memory_available_bytes / @host_memory_bytes)", "{{node}} memory"),
         ]),
-        ("GPU memory", "bytes", &[("max by (gpu) (@gpu_memory_used_bytes)", "card {{gpu}}")]),
-        ("GPU utilisation", "percentunit", &[("max by (gpu) (@gpu_utilization_ratio)", "card {{gpu}}")]),
+        ("GPU memory", "bytes", &[("max by (node, gpu) (@gpu_memory_used_bytes)", "{{node}} cuda:{{gpu}}")]),
+        ("GPU utilisation", "percentunit", &[("max by (node, gpu) (@gpu_utilization_ratio)", "{{node}} cuda:{{gpu}}")]),
     ]),
     ("Latency", &[
         ("First token", "s", &[
@@ -58,6 +58,7 @@ const ROWS: [(&str, &[Panel]); 4] = [
             ("sum(increase(@failed_requests_total[$__rate_interval]))", "failed"),
             ("sum(increase(@recoveries_total[$__rate_interval]))", "recovered"),
             ("sum(increase(@num_aborted_requests_total[$__rate_interval]))", "cancelled"),
+            ("sum(increase(@abandoned_requests_total[$__rate_interval]))", "gave up waiting"),
         ]),
         ("Preemptions and failed hand-offs", "short", &[
             ("max by (group) (increase(@num_retracted_requests_total[$__rate_interval]))", "{{group}} preempted"),
@@ -68,16 +69,18 @@ const ROWS: [(&str, &[Panel]); 4] = [
 
 /// A name, its condition, for how long, its severity and its summary.
 #[rustfmt::skip]
-const ALERTS: [[&str; 5]; 10] = [
+const ALERTS: [[&str; 5]; 12] = [
     ["Absent", "absent(@service_state)", "1m", "critical", "The cluster is not being scraped."],
     ["ServiceNotReady", r#"max by (service) (@service_state{state="ready"}) == 0"#, "2m", "critical", "{{ $labels.service }} is not ready."],
     ["StepHung", r#"max by (service) (@service_state{state="stalled"}) == 1"#, "0s", "warning", "{{ $labels.service }} has work and makes no progress."],
     ["Restarted", "max by (service) (increase(@restarts_total[10m])) > 0", "0s", "warning", "{{ $labels.service }} has failed and been restarted."],
-    ["QueueSaturated", r#"sum(rate(@refused_requests_total{reason=~"backlog|long_lane|fair_share|queue_cap"}[1m])) > 0"#, "2m", "warning", "Requests are being refused for the backlog."],
+    ["QueueSaturated", r#"sum(increase(@refused_requests_total{reason=~"backlog|kv_full|long_lane|fair_share|queue_cap"}[5m])) >= 3"#, "0s", "warning", "Requests are being refused for the backlog."],
+    ["ClientsGivingUp", "sum(increase(@abandoned_requests_total[5m])) >= 3", "0s", "critical", "Clients are giving up before their first token."],
+    ["QueueSlow", "max by (group) (@predicted_wait_seconds) > 60", "1m", "warning", "The queue of {{ $labels.group }} is over a minute long."],
     ["KvPoolExhausted", "max by (group) (@token_usage) > 0.95 or max by (group) (rate(@num_retracted_requests_total[2m])) > 0", "3m", "warning", "The KV pool of {{ $labels.group }} is full."],
     ["TransferStalled", "max by (group) (increase(@num_transfer_failed_reqs_total[5m])) > 0", "0s", "warning", "Hand-offs of {{ $labels.group }} are failing."],
     ["RequestsFailing", r#"sum(increase(@failed_requests_total{reason=~"poison|interrupted|unavailable"}[5m])) > 0"#, "0s", "critical", "Requests that were admitted have not been served."],
-    ["GpuFailing", "min by (gpu) (@gpu_up) == 0 or max by (gpu) (increase(@gpu_ecc_uncorrected_errors_total[10m])) > 0", "0s", "critical", "Card {{ $labels.gpu }} does not answer, or has memory errors."],
+    ["GpuFailing", "min by (node, gpu) (@gpu_up) == 0 or max by (node, gpu) (increase(@gpu_ecc_uncorrected_errors_total[10m])) > 0", "0s", "critical", "Card {{ $labels.node }} cuda:{{ $labels.gpu }} does not answer, or has memory errors."],
     ["RecorderDropping", "max(increase(@recorder_dropped_records_total[10m])) > 0", "0s", "warning", "The flight recorder cannot write."],
 ];
 

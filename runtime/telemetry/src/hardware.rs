@@ -7,6 +7,7 @@ use bulkhead_platform::{HostCounters, available_memory_bytes, host_counters};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor};
 
+use crate::Surroundings;
 use crate::record::{Gpu, Host};
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -20,15 +21,20 @@ pub(crate) struct Hardware {
 }
 
 impl Hardware {
-    pub fn start() -> std::io::Result<Self> {
+    pub fn start(surroundings: Arc<dyn Surroundings>) -> std::io::Result<Self> {
         let cards = Arc::new(Mutex::new((Instant::now(), Vec::<Gpu>::new())));
         let shared = Arc::clone(&cards);
         std::thread::Builder::new().name("nvml".into()).spawn(move || {
-            let Ok(nvml) = Nvml::init() else { return };
-            let mut gpus: Vec<_> =
-                (0..nvml.device_count().unwrap_or(0)).map(|index| Gpu { index, ..Gpu::default() }).collect();
-            while !gpus.is_empty() {
-                gpus.iter_mut().for_each(|gpu| *gpu = read_card(&nvml, gpu).unwrap_or_else(|| silent(gpu)));
+            let (mut nvml, mut gpus) = (None, Vec::<Gpu>::new());
+            // Until the observatory has stopped.
+            while Arc::strong_count(&shared) > 1 {
+                let read = |(index, bus_id): (u32, String)| {
+                    let nvml = nvml.get_or_insert_with(Nvml::init).as_ref().ok()?;
+                    let last =
+                        || gpus.iter().find(|gpu| gpu.index == index).map_or(Gpu { index, ..Gpu::default() }, silent);
+                    Some(read_card(nvml, index, bus_id).unwrap_or_else(last))
+                };
+                gpus = surroundings.cards().into_iter().filter_map(read).collect();
                 *shared.lock().unwrap_or_else(PoisonError::into_inner) = (Instant::now(), gpus.clone());
                 std::thread::sleep(INTERVAL);
             }
@@ -57,11 +63,12 @@ fn silent(gpu: &Gpu) -> Gpu {
     Gpu { index: gpu.index, uuid: gpu.uuid.clone(), name: gpu.name.clone(), ..Gpu::default() }
 }
 
-fn read_card(nvml: &Nvml, last: &Gpu) -> Option<Gpu> {
-    let card = nvml.device_by_index(last.index).ok()?;
+/// NVML numbers cards otherwise than CUDA does.
+fn read_card(nvml: &Nvml, index: u32, bus_id: String) -> Option<Gpu> {
+    let card = nvml.device_by_pci_bus_id(bus_id).ok()?;
     let (memory, errors) = (card.memory_info().ok(), |kind| card.total_ecc_errors(kind, EccCounter::Volatile).ok());
     Some(Gpu {
-        index: last.index,
+        index,
         uuid: card.uuid().ok()?,
         name: card.name().ok()?,
         answers: true,

@@ -7,6 +7,7 @@
 //!                                        └──▶ metrics, the live page
 //! ```
 
+mod cluster_events;
 pub mod dashboard;
 pub mod diagnosis;
 mod hardware;
@@ -21,7 +22,7 @@ pub mod trace;
 mod traffic;
 
 pub use metrics::{DEFAULT_PREFIX, METRICS_CONTENT_TYPE, Naming};
-pub use observatory::{Journal, Observatory};
+pub use observatory::{Journal, Observatory, Surroundings};
 pub use overview::PAGE;
 pub use reporter::Reporter;
 pub use traffic::Meters;

@@ -1,10 +1,12 @@
 //! A node's Prometheus metrics, made afresh from a sample. Where SGLang has one of the same meaning, it has that name.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use bulkhead_core::scheduler::Experience;
+use bulkhead_core::scheduler::{Experience, Histogram};
+use prometheus::proto::{self, MetricFamily, MetricType};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
+use crate::Observatory;
 use crate::record::{Gpu, Group, Host, Sample};
 
 pub const DEFAULT_PREFIX: &str = "bulkhead_";
@@ -26,8 +28,52 @@ impl Naming {
     }
 }
 
-pub(crate) fn encode(registry: &Registry) -> String {
-    TextEncoder::new().encode_to_string(&registry.gather()).unwrap_or_default()
+pub(crate) fn encode(registry: &Registry, histograms: impl IntoIterator<Item = MetricFamily>) -> String {
+    let histograms = histograms.into_iter().filter(|family| !family.get_metric().is_empty());
+    TextEncoder::new()
+        .encode_to_string(&Vec::from_iter(registry.gather().into_iter().chain(histograms)))
+        .unwrap_or_default()
+}
+
+/// One series of a histogram that is counted elsewhere.
+pub(crate) struct Buckets<'a> {
+    pub labels: Vec<(&'a str, &'a str)>,
+    /// Each one's upper bound and its own count. The last bound is infinite.
+    pub counts: Vec<(f64, u64)>,
+    pub sum: f64,
+}
+
+pub(crate) fn histogram<'a>(opts: &Opts, all: impl IntoIterator<Item = Buckets<'a>>) -> MetricFamily {
+    let series = |Buckets { labels, counts, sum }| {
+        let (mut metric, mut histogram, mut total) = (proto::Metric::default(), proto::Histogram::default(), 0);
+        let bucket = |(bound, count): (f64, u64)| {
+            let mut bucket = proto::Bucket::default();
+            total += count;
+            bucket.set_upper_bound(bound);
+            bucket.set_cumulative_count(total);
+            bound.is_finite().then_some(bucket)
+        };
+        histogram.set_bucket(counts.into_iter().filter_map(bucket).collect());
+        histogram.set_sample_count(total);
+        histogram.set_sample_sum(sum);
+        metric.set_histogram(histogram);
+        let pair = |(name, value): (&str, &str)| {
+            let mut pair = proto::LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        let labels =
+            BTreeMap::from_iter(opts.const_labels.iter().map(|(name, value)| (&**name, &**value)).chain(labels));
+        metric.set_label(labels.into_iter().map(pair).collect());
+        metric
+    };
+    let mut family = MetricFamily::default();
+    family.set_name(opts.name.clone());
+    family.set_help(opts.help.clone());
+    family.set_field_type(MetricType::HISTOGRAM);
+    family.set_metric(all.into_iter().map(series).collect());
+    family
 }
 
 /// A name, its help, and how to read it. A name that ends in `_total` is a counter's.
@@ -40,7 +86,6 @@ pub(crate) struct Moving {
     pub seconds: f64,
     /// Its totals when a prompt had last begun in an earlier sample, so that the hit rate outlasts idleness.
     pub before_prompts: Experience,
-    pub token_bytes: u64,
 }
 
 fn ratio(part: u64, whole: u64) -> Option<f64> {
@@ -90,16 +135,27 @@ const RATES: [Metric<Moving>; 2] = [
 ];
 
 /// Their units are against Prometheus's conventions, so only a cluster that poses as SGLang has them.
-const SGLANG_ONLY: [Metric<Moving>; 2] = [
-    ("kv_transfer_latency_ms", "How long the last hand-off outlasted its prefill.", |it| {
-        Some(f64::from(it.now.work.experience.hand_off_tail_s) * 1e3)
-    }),
-    ("kv_transfer_speed_gb_s", "The speed of the latest sends.", |it| {
-        let (now, before) = (&it.now.work.experience, &it.before_prompts);
-        let bytes = (now.sent_tokens - before.sent_tokens) * it.token_bytes;
-        Some(bytes as f64 / (now.sending_s - before.sending_s).max(1e-9) / 1e9)
-    }),
-];
+fn sglangs_histograms(naming: &Naming, groups: &[Group], token_bytes: u64) -> [MetricFamily; 2] {
+    let of = |name, help, unit: f64, read: fn(&Experience) -> Histogram| {
+        let series = groups.iter().map(|group| {
+            let Histogram { counts, sum } = read(&group.work.experience);
+            let bounds = (0..counts.len() as i32 - 1).map(|power| unit * 2_f64.powi(power)).chain([f64::INFINITY]);
+            let counts = bounds.zip(counts.map(u64::from)).collect();
+            Buckets { labels: BY_GROUP.into_iter().zip(labels(group)).collect(), counts, sum: unit * sum }
+        });
+        histogram(&naming.opts(name, help), series)
+    };
+    [
+        of("kv_transfer_latency_ms", "How long hand-offs outlasted their prefill.", 1.0, |it| it.hand_off_tails_ms),
+        of("kv_transfer_speed_gb_s", "The speed of their sends.", token_bytes as f64 / 1e6, |it| it.hand_off_speeds),
+    ]
+}
+
+const BY_GROUP: [&str; 2] = ["group", "engine_type"];
+
+fn labels(group: &Group) -> [&str; 2] {
+    [&group.name, if group.role == "both" { "unified" } else { &group.role }]
+}
 
 #[rustfmt::skip]
 const HOST: [Metric<Host>; 4] = [
@@ -124,14 +180,16 @@ const GPU: [Metric<Gpu>; 9] = [
 
 struct Exposition<'a> {
     naming: &'a Naming,
+    /// A label for all that is added, if it is set.
+    node: Option<String>,
     registry: Registry,
 }
 
 impl Exposition<'_> {
     fn add<T, const N: usize>(&self, metrics: &[Metric<T>], labels: [&str; N], rows: &[([&str; N], &T)]) {
         for (name, help, read) in metrics {
-            let (opts, values) =
-                (self.naming.opts(name, help), rows.iter().filter_map(|(row, it)| Some((row, read(it)?))));
+            let opts = self.node.iter().fold(self.naming.opts(name, help), |opts, node| opts.const_label("node", node));
+            let values = rows.iter().filter_map(|(row, it)| Some((row, read(it)?)));
             let registered = if name.ends_with("_total") {
                 CounterVec::new(opts, &labels).and_then(|family| {
                     values.for_each(|(row, value)| family.with_label_values(row).inc_by(value));
@@ -159,16 +217,12 @@ impl Exposition<'_> {
     }
 }
 
-pub(crate) fn of_node(naming: &Naming, sample: &Sample, moving: &[Moving], dropped_records: u64) -> String {
-    let all = Exposition { naming, registry: Registry::new() };
-    fn labels(group: &Group) -> [&str; 2] {
-        [&group.name, if group.role == "both" { "unified" } else { &group.role }]
-    }
-    let by_group = ["group", "engine_type"];
-    all.add(&GROUP, by_group, &Vec::from_iter(sample.groups.iter().map(|group| (labels(group), group))));
+pub(crate) fn of_node(observatory: &Observatory, sample: &Sample, moving: &[Moving], dropped_records: u64) -> String {
+    let Observatory { naming, token_bytes, surroundings, .. } = observatory;
+    let all = Exposition { naming, node: None, registry: Registry::new() };
+    all.add(&GROUP, BY_GROUP, &Vec::from_iter(sample.groups.iter().map(|group| (labels(group), group))));
     let moving: Vec<_> = moving.iter().map(|group| (labels(&group.now), group)).collect();
-    all.add(&RATES, by_group, &moving);
-    all.add(if naming.prefix.contains(':') { &SGLANG_ONLY } else { &[] }, by_group, &moving);
+    all.add(&RATES, BY_GROUP, &moving);
 
     let router = ("router", if sample.router_ready { "ready" } else { "restarting" }, sample.router_restarts);
     let services = sample.groups.iter().map(|group| (&*group.name, &*group.state, group.restarts)).chain([router]);
@@ -182,9 +236,11 @@ pub(crate) fn of_node(naming: &Naming, sample: &Sample, moving: &[Moving], dropp
     let dropped = [([], dropped_records as f64)];
     all.add_values("recorder_dropped_records_total", "Records that did not reach the disk.", [], &dropped);
 
+    let all = Exposition { node: surroundings.node(), ..all };
     all.add(&HOST, [], &Vec::from_iter(sample.host.iter().map(|host| ([], host))));
     let indices: Vec<_> = sample.gpus.iter().map(|gpu| gpu.index.to_string()).collect();
     let cards = sample.gpus.iter().zip(&indices).map(|(gpu, index)| ([&**index, &gpu.uuid, &gpu.name], gpu));
     all.add(&GPU, ["gpu", "uuid", "gpu_name"], &Vec::from_iter(cards));
-    encode(&all.registry)
+    let sglangs = naming.prefix.contains(':').then(|| sglangs_histograms(naming, &sample.groups, *token_bytes));
+    encode(&all.registry, sglangs.into_iter().flatten())
 }

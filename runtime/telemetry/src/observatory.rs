@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bulkhead_proto::internal::observatory_server::{self, ObservatoryServer};
-use bulkhead_proto::internal::{Empty, Text};
+use bulkhead_proto::internal::{Empty, Scope, Text};
 use bulkhead_proto::transport::{self, MAX_MESSAGE_BYTES};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
@@ -14,11 +14,13 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::cluster_events::{self, ClusterEvents};
 use crate::hardware::Hardware;
 use crate::metrics::{self, METRICS_CONTENT_TYPE, Moving, Naming};
 use crate::overview;
 use crate::record::{Entry, Group, Record, Sample, Series, now_us};
 use crate::recorder::{self, Recorder};
+use crate::reporter::client;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster in which nothing changes is still recorded this often, which shows that it was alive.
@@ -27,6 +29,7 @@ const QUIET_SAMPLE_INTERVAL: Duration = Duration::from_secs(30);
 const REMEMBERED_RECORDS: usize = 3600;
 const RATE_WINDOW_US: u64 = 10_000_000;
 const MAX_SCRAPERS: usize = 32;
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(1);
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The latest records. They go to the disk too, but a diagnosis of a running cluster does not depend on that.
@@ -59,12 +62,13 @@ impl Journal {
         let mut records = Vec::new();
         for &series in all {
             let recent = self.read(&[series]);
-            let remembered_us = recent.first().map_or(u64::MAX, |record| record.at_us);
+            // During an upgrade the disk also has what the node's other supervisor writes.
+            let remembered = HashSet::<_>::from_iter(recent.iter().map(|record| record.at_us));
             let stored = recorder::read(&self.folder, &[series], since_us).unwrap_or_else(|error| {
                 tracing::warn!("going by what the node has in memory, since {error:#}");
                 Vec::new()
             });
-            records.extend(stored.into_iter().filter(|record| record.at_us < remembered_us));
+            records.extend(stored.into_iter().filter(|record| !remembered.contains(&record.at_us)));
             records.extend(recent.iter().filter(|record| record.at_us >= since_us).map(|record| Record::clone(record)));
         }
         records.sort_by_key(|record| record.at_us);
@@ -88,8 +92,27 @@ pub struct Observatory {
     /// The size of one token's KV.
     pub token_bytes: u64,
     pub journal: Journal,
+    pub surroundings: Arc<dyn Surroundings>,
+}
+
+pub trait Surroundings: Send + Sync {
     /// How the router and the groups are now.
-    pub look: Box<dyn Fn() -> Sample + Send + Sync>,
+    fn sample(&self) -> Sample;
+
+    /// This node's name, in a cluster that has several.
+    fn node(&self) -> Option<String>;
+
+    /// The ids of those that this node supervises.
+    fn groups_here(&self) -> Vec<u32>;
+
+    /// Those that the cluster uses here: CUDA's number for each, and its PCI address.
+    fn cards(&self) -> Vec<(u32, String)>;
+
+    /// The address of the observatory that this one is to replace.
+    fn predecessor(&self) -> Option<String>;
+
+    /// Each one's name, and its observatory's address.
+    fn other_nodes(&self) -> Vec<(String, String)>;
 }
 
 /// The observatory stops when this is dropped.
@@ -98,12 +121,13 @@ pub struct Watch {
 }
 
 #[derive(Clone)]
-struct Service(Arc<Observatory>, Hardware);
+struct Service(Arc<Observatory>, Hardware, Arc<ClusterEvents>);
 
 impl Observatory {
     pub fn start(self, address: &str, scrapes: std::net::TcpListener) -> anyhow::Result<Watch> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let service = Service(Arc::new(self), Hardware::start()?);
+        let hardware = Hardware::start(Arc::clone(&self.surroundings))?;
+        let service = Service(Arc::new(self), hardware, Arc::default());
         let scrapes = {
             let (_inside, rpc) = (runtime.enter(), ObservatoryServer::new(service.clone()));
             transport::serve(address, tonic::service::Routes::new(rpc.max_decoding_message_size(MAX_MESSAGE_BYTES)))?;
@@ -122,7 +146,7 @@ impl Observatory {
 
 impl Service {
     fn sample(&self) -> Sample {
-        self.with_hardware((self.0.look)())
+        self.with_hardware(self.0.surroundings.sample())
     }
 
     fn with_hardware(&self, sample: Sample) -> Sample {
@@ -132,7 +156,7 @@ impl Service {
     async fn keep_sampling(&self) {
         let (mut last, mut recorded_at) = (Sample::default(), Instant::now());
         loop {
-            let sample = (self.0.look)();
+            let sample = self.0.surroundings.sample();
             let is_busy = sample.groups.iter().any(|group| group.work.queued + group.work.running > 0);
             if is_busy || sample != last || recorded_at.elapsed() >= QUIET_SAMPLE_INTERVAL {
                 (last, recorded_at) = (sample.clone(), Instant::now());
@@ -144,8 +168,9 @@ impl Service {
 
     async fn serve_scrapes(&self, listener: TcpListener) {
         let (service, seats) = (self.clone(), Arc::new(Semaphore::new(MAX_SCRAPERS)));
-        let scrape =
-            async move || ([("content-type", METRICS_CONTENT_TYPE)], service.exposition(|group| !group.is_elsewhere));
+        let scrape = async move || {
+            ([("content-type", METRICS_CONTENT_TYPE)], service.exposition(Scope { is_own_node: true }).await)
+        };
         let routes = axum::Router::new().route("/metrics", axum::routing::get(scrape));
         while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
@@ -159,7 +184,18 @@ impl Service {
         }
     }
 
-    fn exposition(&self, covers: fn(&Group) -> bool) -> String {
+    /// While two supervisors share the node's ports, the older answers for both. Counters then start again only once.
+    async fn exposition(&self, scope: Scope) -> String {
+        let forward = async { client(&self.0.surroundings.predecessor()?).ok()?.metrics(scope).await.ok() };
+        match tokio::time::timeout(PREDECESSOR_TIMEOUT, forward).await {
+            Ok(Some(reply)) => reply.into_inner().text,
+            _ => self.own_exposition(scope),
+        }
+    }
+
+    fn own_exposition(&self, scope: Scope) -> String {
+        let here = self.0.surroundings.groups_here();
+        let covers = |group: &Group| !scope.is_own_node || here.contains(&group.id);
         let (gauges, mut sample, now_us) = (self.0.journal.read(&[Series::Gauges]), self.sample(), now_us());
         // A group and the one that is replacing it have one name, and a series may come only once.
         let mut names = HashSet::new();
@@ -178,17 +214,9 @@ impl Service {
                 before: older().next().unwrap_or_default().1,
                 seconds: now_us.saturating_sub(launched_us).min(RATE_WINDOW_US) as f64 / 1e6,
                 before_prompts: older().find(|(_, then)| then.started_tokens < started).unwrap_or_default().1,
-                token_bytes: self.0.token_bytes,
             }
         });
-        metrics::of_node(&self.0.naming, &sample, &Vec::from_iter(moving), self.0.journal.recorder.dropped())
-    }
-
-    /// With a sample of this moment at the end.
-    fn records(&self, series: &[Series]) -> Vec<Arc<Record>> {
-        let mut records = self.0.journal.read(series);
-        records.push(Arc::new(Record::now(Entry::Sample(self.sample()))));
-        records
+        metrics::of_node(&self.0, &sample, &Vec::from_iter(moving), self.0.journal.recorder.dropped())
     }
 }
 
@@ -204,12 +232,22 @@ impl observatory_server::Observatory for Service {
         Ok(Response::new(Empty {}))
     }
 
-    async fn metrics(&self, _: Request<Empty>) -> Result<Response<Text>, Status> {
-        Ok(Response::new(Text { text: self.exposition(|_| true) }))
+    async fn metrics(&self, request: Request<Scope>) -> Result<Response<Text>, Status> {
+        Ok(Response::new(Text { text: self.exposition(request.into_inner()).await }))
+    }
+
+    async fn events(&self, _: Request<Empty>) -> Result<Response<Text>, Status> {
+        Ok(Response::new(Text {
+            text: cluster_events::own(&self.0.journal).await.iter().map(Record::to_line).collect(),
+        }))
     }
 
     async fn overview(&self, _: Request<Empty>) -> Result<Response<Text>, Status> {
-        let records = self.records(&[Series::Events, Series::Gauges]);
+        let Observatory { journal, surroundings, .. } = &*self.0;
+        let mut records = self.2.read(journal, surroundings.node(), surroundings.other_nodes()).await;
+        records.extend(journal.read(&[Series::Gauges]));
+        records.sort_by_key(|record| record.at_us);
+        records.push(Arc::new(Record::now(Entry::Sample(self.sample()))));
         let records: Vec<&Record> = records.iter().map(|record| &**record).collect();
         Ok(Response::new(Text { text: overview::of(&self.0.naming, &records).to_string() }))
     }

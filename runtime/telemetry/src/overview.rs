@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::diagnosis::diagnose;
+use crate::diagnosis::{diagnose_last_launch, present_trouble};
 use crate::metrics::Naming;
 use crate::record::{Group, Kind, Record, Spread, Traffic};
 
@@ -13,7 +13,6 @@ pub const PAGE: [(&str, &str, &str); 3] = [
     ("/ui/page.js", "text/javascript; charset=utf-8", include_str!("../page/page.js")),
 ];
 
-const DIAGNOSED_US: u64 = 3_600_000_000;
 const POINT_US: u64 = 2_000_000;
 const POINTS: u64 = 150;
 const EVENTS: usize = 30;
@@ -29,7 +28,8 @@ pub(crate) fn of(naming: &Naming, records: &[&Record]) -> Value {
         let within = since(from_us).iter().take_while(|record| record.at_us < to_us);
         within.filter_map(|record| record.traffic()).for_each(|more| traffic.add(more));
         let sample = records[..records.len() - since(to_us).len()].iter().rev().find_map(|record| record.sample())?;
-        let each = |read: fn(&Group) -> f64| Value::from_iter(sample.groups.iter().map(read));
+        // By name, since groups come and go. One that is being replaced shares its name, and the later stands.
+        let each = |read: fn(&Group) -> f64| Value::from_iter(sample.groups.iter().map(|it| (&it.name, read(it))));
         let spread = |it: Spread| (it.count > 0).then(|| json!([it.sum_s / it.count as f32, it.worst_s]));
         Some(json!({
             "at_s": to_us / 1_000_000,
@@ -47,7 +47,8 @@ pub(crate) fn of(naming: &Naming, records: &[&Record]) -> Value {
         "cluster": naming.cluster,
         "model": naming.model,
         "now": records.last().and_then(|record| record.sample()),
-        "diagnosis": diagnose(since(now_us.saturating_sub(DIAGNOSED_US)), true),
+        "trouble": present_trouble(records),
+        "diagnosis": diagnose_last_launch(records, true),
         "points": Value::from_iter((0..POINTS).filter_map(point)),
         "events": Vec::from_iter(records.iter().rev().filter(is_shown).take(EVENTS)),
     })

@@ -86,6 +86,7 @@ pub enum Kind {
 pub struct Sample {
     pub router_ready: bool,
     pub router_restarts: u32,
+    pub is_draining: bool,
     pub groups: Vec<Group>,
     pub host: Option<Host>,
     pub gpus: Vec<Gpu>,
@@ -124,6 +125,7 @@ pub struct Host {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Gpu {
+    /// As CUDA numbers it.
     pub index: u32,
     pub uuid: String,
     pub name: String,

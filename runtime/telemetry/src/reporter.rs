@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_proto::internal::observatory_client::ObservatoryClient;
-use bulkhead_proto::internal::{Empty, Text};
+use bulkhead_proto::internal::{Empty, Scope, Text};
 use bulkhead_proto::transport::{self, MAX_MESSAGE_BYTES};
 use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
@@ -32,8 +32,7 @@ pub struct Reporter {
 impl Reporter {
     /// Call it inside a runtime. The task ends when the observatory has all that came before [`Self::close`].
     pub fn start(address: &str, meters: Meters) -> anyhow::Result<(Self, JoinHandle<()>)> {
-        let observatory =
-            ObservatoryClient::new(transport::channel(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let observatory = client(address)?;
         let (records, queue) = mpsc::channel(QUEUED_RECORDS);
         let reporter = Self { meters: Arc::new(meters), observatory, records };
         let (mut client, ticker) = (reporter.observatory.clone(), reporter.clone());
@@ -62,13 +61,17 @@ impl Reporter {
 
     /// The whole cluster's, or the router's alone if the node does not answer.
     pub async fn metrics(&self) -> String {
-        let of_node = timeout(ANSWER_TIMEOUT, self.observatory.clone().metrics(Empty {})).await;
+        let of_node = timeout(ANSWER_TIMEOUT, self.observatory.clone().metrics(Scope::default())).await;
         self.meters.encode() + &of_node.ok().and_then(Result::ok).map(|it| it.into_inner().text).unwrap_or_default()
     }
 
     pub async fn overview(&self) -> Option<String> {
         Some(timeout(ANSWER_TIMEOUT, self.observatory.clone().overview(Empty {})).await.ok()?.ok()?.into_inner().text)
     }
+}
+
+pub(crate) fn client(address: &str) -> std::io::Result<ObservatoryClient<Channel>> {
+    Ok(ObservatoryClient::new(transport::channel(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
 }
 
 fn messages(queue: mpsc::Receiver<Option<Record>>) -> impl Stream<Item = Text> + Send {

@@ -22,12 +22,48 @@ const QUEUED_SPANS: usize = 16_384;
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// OpenTelemetry's own, which [`Config::new`] heeds.
+pub const VARIABLES: [&str; 4] =
+    ["OTEL_SDK_DISABLED", "OTEL_SERVICE_NAME", "OTEL_TRACES_SAMPLER", "OTEL_TRACES_SAMPLER_ARG"];
+
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub cluster: String,
-    pub otlp: String,
-    /// The share of requests that are traced, of those whose caller has not decided.
-    pub sample_ratio: f64,
+    cluster: String,
+    otlp: String,
+    service_name: Option<String>,
+    sampler: Sampler,
+}
+
+impl Config {
+    /// `sample_ratio` is the share that is traced of the requests whose caller has not decided. `None` if tracing is off.
+    pub fn new(
+        cluster: String,
+        otlp: String,
+        sample_ratio: f64,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Option<Self> {
+        let [disabled, service_name, sampler, argument] =
+            VARIABLES.map(|name| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()));
+        let sampler = sampler.unwrap_or_default().to_lowercase();
+        let own = match sampler.trim_start_matches("parentbased_") {
+            "always_on" => Some(Sampler::AlwaysOn),
+            "always_off" => Some(Sampler::AlwaysOff),
+            "traceidratio" => {
+                Some(Sampler::TraceIdRatioBased(argument.and_then(|it| it.parse().ok()).unwrap_or(sample_ratio)))
+            }
+            _ => None,
+        };
+        let sampler = match own {
+            Some(own) if !sampler.starts_with("parentbased_") => own,
+            own => Sampler::ParentBased(Box::new(own.unwrap_or(Sampler::TraceIdRatioBased(sample_ratio)))),
+        };
+        disabled.is_none_or(|it| !it.eq_ignore_ascii_case("true")).then_some(Self {
+            cluster,
+            otlp,
+            service_name,
+            sampler,
+        })
+    }
 }
 
 pub(crate) struct Exporter {
@@ -48,13 +84,15 @@ impl Exporter {
             builder.with_timeout(EXPORT_TIMEOUT).build().context("cannot use telemetry.otlp")?
         };
         let batches = BatchConfigBuilder::default().with_scheduled_delay(BATCH_DELAY).with_max_queue_size(QUEUED_SPANS);
-        let resource = Resource::builder().with_service_name(format!("bulkhead-{source}")).with_attributes([
+        let name = config.service_name.clone().unwrap_or_else(|| format!("bulkhead-{source}"));
+        let resource = Resource::builder().with_service_name(name).with_attributes([
+            KeyValue::new("bulkhead.process", source.to_owned()),
             KeyValue::new("service.namespace", config.cluster.clone()),
             KeyValue::new("process.pid", i64::from(std::process::id())),
         ]);
         let provider = SdkTracerProvider::builder()
             .with_span_processor(BatchSpanProcessor::builder(exporter).with_batch_config(batches.build()).build())
-            .with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(config.sample_ratio))))
+            .with_sampler(config.sampler.clone())
             .with_resource(resource.build());
         Ok(Self { provider: provider.build(), runtime: Some(runtime) })
     }

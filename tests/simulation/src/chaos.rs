@@ -9,7 +9,7 @@ use bulkhead_core::router::Failure;
 use bulkhead_core::{PAGE_TOKENS, Role, Tenant};
 use fastrand::Rng;
 
-use crate::{Cluster, Fault, GroupSetup, Outcome, Setup, Weather, toy};
+use crate::{Cluster, Fault, GroupSetup, Outcome, Setup, Weather, grammar, toy};
 
 const ACTIONS: usize = 60;
 /// A request is blamed a little for each kill from outside, and this many make it a suspect.
@@ -152,6 +152,7 @@ fn draw_setup(random: &mut Rng) -> Setup {
         speculates: !layout.has_state() && random.bool(),
         first_token_budget: pick(random, [None, Some(300), Some(30_000), Some(30_000)]).map(Duration::from_millis),
         max_queued_requests: pick(random, [4, 256, 256, 256]),
+        is_shared: random.bool(),
         watchdog: Duration::from_millis(pick(random, [1000, 3000])),
         max_restarts: pick(random, [3, 1000]),
         // With no limit on patience, nothing excuses the failure of an admitted request.
@@ -188,6 +189,11 @@ fn submit(cluster: &mut Cluster, setup: &Setup, poisoned: bool) {
     submission.generation.stop_tokens = (0..pick(random, [0, 50])).collect();
     (submission.priority, submission.tenant) = (pick(random, [0, 0, 1]), Tenant(random.u64(..3)));
     submission.deadline = pick(random, [None, None, None, Some(Duration::from_secs(5))]);
+    submission.is_open_ended = random.u8(..4) == 0;
+    if random.u8(..3) == 0 {
+        submission.generation.sampling.grammar =
+            grammar(Duration::from_millis(pick(random, [1, 30, 300])), pick(random, [1, 5, 20]));
+    }
     if poisoned {
         submission.generation.tokens[random.usize(..prompt_length as usize)] = toy::POISON;
     }

@@ -9,6 +9,7 @@ use bulkhead_core::supervision::{self, GroupState, Supervisor};
 use bulkhead_core::{Epoch, Fingerprint, GroupId, LinkId};
 
 use crate::driver::Driver;
+use crate::guides::Guides;
 use crate::post::{Lane, Mail, Post, ToFront, ToGroup, ToRank};
 use crate::rank::{self, HostTier, Rank};
 use crate::setup::{GroupSetup, Setup};
@@ -32,6 +33,7 @@ pub(crate) struct Crew {
     pub epoch: Epoch,
     pub scheduler: Driver<Scheduler>,
     kv: Driver<KvManager>,
+    guides: Guides,
     is_warm: bool,
     links: BTreeSet<LinkId>,
 }
@@ -176,6 +178,7 @@ impl Group {
             epoch,
             scheduler: Driver::new(scheduler, post, move || Mail::Group(id, ToGroup::TickScheduler(epoch))),
             kv: Driver::new(manager, post, move || Mail::Group(id, ToGroup::TickKv(epoch))),
+            guides: Guides::default(),
             is_warm: false,
             links: BTreeSet::new(),
         });
@@ -205,6 +208,20 @@ impl Group {
                     continue;
                 }
                 scheduler::Effect::ToKv(instruction) => ToGroup::Kv(epoch, kv::Event::Scheduler(instruction)),
+                scheduler::Effect::ToGuides(order) => {
+                    let answer = self.crew.as_mut().and_then(|crew| crew.guides.obey(order));
+                    answer
+                        .into_iter()
+                        .for_each(|(wait, event)| post.after(wait, Mail::Group(id, ToGroup::Scheduler(epoch, event))));
+                    continue;
+                }
+                scheduler::Effect::MaskTimer { step, after } => {
+                    post.after(
+                        after,
+                        Mail::Group(id, ToGroup::Scheduler(epoch, scheduler::Event::MasksOverdue { step })),
+                    );
+                    continue;
+                }
                 scheduler::Effect::Alarm(_) => continue,
                 scheduler::Effect::Warm => ToGroup::Supervisor(supervision::Event::Warm { epoch }),
                 scheduler::Effect::Busy(busy) => ToGroup::Supervisor(supervision::Event::Busy { epoch, busy }),

@@ -9,6 +9,7 @@ mod cluster;
 mod driver;
 mod front;
 mod group;
+mod guides;
 mod post;
 mod rank;
 mod setup;
@@ -16,5 +17,6 @@ pub mod toy;
 
 pub use client::{Client, Outcome};
 pub use cluster::{Cluster, Fault};
+pub use guides::grammar;
 pub use post::{Fate, Mail, ToFront, ToGroup, ToRank, Weather};
 pub use setup::{GroupSetup, Setup, Speed};

@@ -8,7 +8,9 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bulkhead_core::protocol::{Activity, Chunk, Command, Plan, Produced, Pulse, Shard, StepResult, TransferNote, Work};
+use bulkhead_core::protocol::{
+    Activity, Chunk, Command, Mask, Plan, Produced, Pulse, Shard, StepResult, TransferNote, Work,
+};
 use bulkhead_core::rank::{Inbox, Sequences};
 use bulkhead_core::scheduler::{CostModel, Load};
 use bulkhead_core::{AttemptId, Epoch, GroupId, PageId, StepId, Token, kv, scheduler, supervision};
@@ -54,6 +56,7 @@ pub(crate) struct Rank {
     sequences: Sequences,
     inbox: Inbox,
     plans: VecDeque<Plan>,
+    masks: Option<Vec<Mask>>,
     doing: Doing,
     progress: u64,
     parts: BTreeMap<(Epoch, StepId), Vec<Vec<Vec<u64>>>>,
@@ -105,6 +108,7 @@ impl Rank {
             sequences: Sequences::default(),
             inbox: Inbox::new(heads.clone()),
             plans: VecDeque::new(),
+            masks: None,
             doing: Doing::Loading,
             progress: 0,
             parts: BTreeMap::new(),
@@ -153,6 +157,7 @@ impl Rank {
             Command::Leave {} => {
                 self.epoch = None;
                 self.plans.clear();
+                self.masks = None;
                 self.errands.clear();
                 self.inbox.close_all();
                 if !(self.is_stuck && matches!(self.doing, Doing::Computing(..))) {
@@ -160,6 +165,9 @@ impl Rank {
                 }
             }
             Command::Step { plan } => self.plans.push_back(plan),
+            Command::Masks { masks } => {
+                assert!(self.masks.replace(masks).is_none(), "a step has had two sets of masks")
+            }
             Command::Rest { pages } => {
                 self.sequences = Sequences::default();
                 pages.into_iter().for_each(|page| self.page(page, 0..self.heads.len()).fill(0));
@@ -204,18 +212,21 @@ impl Rank {
         let Some(epoch) = self.epoch else { return };
         if let Doing::Gathering(step, work) = &self.doing
             && self.parts[&(epoch, *step)].len() == self.ranks
+            && (self.masks.is_some() || work.iter().all(|work| !work.is_masked))
         {
+            let masks = self.masks.take().unwrap_or_default();
             let (step, parts) = (*step, self.parts.remove(&(epoch, *step)).unwrap_or_default());
             let mut produced = vec![Produced::default(); work.len()];
             for (index, work) in work.iter().enumerate() {
                 let sequence = self.sequences.get_mut(work.sequence);
                 let rows = if work.end as usize == sequence.tokens.len() { 1 + work.guesses.len() } else { 0 };
+                let mask = masks.iter().find(|mask| mask.sequences.contains(&work.sequence)).map(|it| it.allowed[0]);
                 for row in 0..rows {
-                    if !work.goes_on_after(&produced[index].tokens) {
+                    if !work.goes_on_after(&produced[index].tokens) || work.is_masked && mask.is_none() {
                         break;
                     }
                     let readings = parts.iter().flat_map(|part| part[index].iter().copied().skip(row).step_by(rows));
-                    let id = toy::sample(readings.collect(), sequence.sampling.seed);
+                    let id = toy::sample(readings.collect(), sequence.sampling.seed ^ u64::from(mask.unwrap_or(0)));
                     sequence.tokens.push(id);
                     produced[index].tokens.push(Token { id, ..Token::default() });
                 }

@@ -41,6 +41,11 @@ pub fn sample(mut readings: Vec<u64>, seed: u64) -> u32 {
     if seed % 4 == 3 && digest >> 61 > 0 { 0 } else { (digest % u64::from(VOCABULARY)) as u32 }
 }
 
+/// It stands for a grammar's mask, and changes the token that is drawn under it. So a stale one shows.
+pub fn mask(output: &[u32]) -> u32 {
+    attend(output.iter().map(|token| mix(u64::from(*token) + 1))) as u32
+}
+
 /// The output of a run with no pages, no ranks and no faults.
 pub fn undisturbed(mut generation: Generation) -> Vec<u32> {
     let mut heads: [Vec<u64>; KV_HEADS] = Default::default();
@@ -51,7 +56,12 @@ pub fn undisturbed(mut generation: Generation) -> Vec<u32> {
             }
         }
         let readings = heads.iter().map(|cells| attend(cells.iter().copied())).collect();
-        generation.tokens.push(sample(readings, generation.sampling.seed));
+        let mask = generation
+            .sampling
+            .grammar
+            .as_ref()
+            .map_or(0, |_| mask(&generation.tokens[generation.prompt_length as usize..]));
+        generation.tokens.push(sample(readings, generation.sampling.seed ^ u64::from(mask)));
     }
     generation.tokens.split_off(generation.prompt_length as usize)
 }

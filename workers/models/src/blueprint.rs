@@ -12,16 +12,16 @@ use bulkhead_ops::{CacheShape, Encoding, FullBackend, Heads, Model};
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
 use crate::checkpoint::Checkpoint;
-use crate::config::read_json;
-use crate::decoder::Decoder;
-use crate::deepseek_v4::DeepSeekV4;
-use crate::families::{Shape, shape_of};
+use crate::decoder::{self, Decoder};
+use crate::deepseek_v4::{self, DeepSeekV4};
+use crate::families::{Shape, check_folder, shape_of};
 use crate::quantization::Quantization;
 use crate::weights::Loader;
 use crate::{Place, Weights};
 
 pub struct Blueprint {
     checkpoint: Checkpoint,
+    config: serde_json::Value,
     shape: Shape,
     pub precision: CachePrecision,
     is_int8: bool,
@@ -29,24 +29,37 @@ pub struct Blueprint {
 
 impl Blueprint {
     pub fn open(folder: &Path, weights: Weights) -> anyhow::Result<Self> {
-        let path = folder.join("config.json");
-        let (config, cannot_serve) = (read_json(&path)?, || format!("cannot serve the model of {}", path.display()));
+        let mut config = check_folder(folder)?;
         if weights == Weights::Random {
-            return Self::random(&config).with_context(cannot_serve);
+            return Self::random(&config);
         }
-        let shape = shape_of(&config).with_context(cannot_serve)?;
-        let (mut checkpoint, architecture) = (Checkpoint::open(folder, &config)?, shape.architecture());
+        let mut checkpoint = Checkpoint::open(folder, &config)?;
+        // As for transformers, a head that is there and is not the embedding wins over the flag.
+        if config["tie_word_embeddings"] == true {
+            config["tie_word_embeddings"] = false.into();
+            let (Shape::Decoder(decoder::Shape { ends, .. }) | Shape::DeepSeekV4(deepseek_v4::Shape { ends, .. })) =
+                shape_of(&config)?;
+            config["tie_word_embeddings"] =
+                (!checkpoint.differ([ends.embedding, ends.head.unwrap_or_default()])?).into();
+        }
+        let shape = shape_of(&config)?;
+        let architecture = shape.architecture();
         checkpoint
             .check(architecture.tensors(Place::ALONE), |name| architecture.ignores(name), Quantization::of(&config)?)
             .with_context(|| format!("cannot serve the checkpoint in {}", folder.display()))?;
-        Ok(Self { checkpoint, shape, precision: CachePrecision::default(), is_int8: false })
+        Ok(Self { checkpoint, config, shape, precision: CachePrecision::default(), is_int8: false })
     }
 
     /// `config` is what a config.json holds.
     pub fn random(config: &serde_json::Value) -> anyhow::Result<Self> {
         let shape = shape_of(config)?;
         let checkpoint = Checkpoint::random(shape.architecture().tensors(Place::ALONE), config)?;
-        Ok(Self { checkpoint, shape, precision: CachePrecision::default(), is_int8: false })
+        Ok(Self { checkpoint, config: config.clone(), shape, precision: CachePrecision::default(), is_int8: false })
+    }
+
+    /// Its config.json, as it is served.
+    pub fn config(&self) -> &serde_json::Value {
+        &self.config
     }
 
     /// Its matrices are then quantized as they are loaded.

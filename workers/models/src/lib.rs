@@ -8,6 +8,7 @@ mod decoder;
 mod deepseek_v4;
 mod ends;
 mod families;
+mod known_keys;
 mod miniature;
 mod network;
 mod quantization;
@@ -20,7 +21,8 @@ pub use architecture::CachePrecision;
 pub use blueprint::Blueprint;
 pub use checkpoint::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 pub use config::read_json;
-pub use families::{built_in_chat_template, check_config};
+pub use families::{built_in_chat_template, check_folder};
+pub use quantization::MODELOPT_FILE;
 pub use shard::Place;
 pub use trial::Trial;
 

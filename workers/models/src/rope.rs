@@ -7,6 +7,11 @@ use bulkhead_ops::Rotation;
 use serde_json::Value;
 
 use crate::config::{optional, required};
+use crate::known_keys;
+
+const KEYS: &str = "rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings \
+    low_freq_factor high_freq_factor beta_fast beta_slow truncate mscale mscale_all_dim attention_factor attn_factor \
+    extrapolation_factor finetuned";
 
 /// With the longest context that it allows, given the one that the file states.
 ///
@@ -44,6 +49,11 @@ pub fn rotation(config: &Value, head_size: usize, stated_context: usize) -> anyh
         }
         other => bail!("its RoPE type is {other:?}, and must be default, linear, llama3 or yarn"),
     };
+    known_keys::check_table(scaling, "rope_scaling", KEYS)?;
+    ensure!(
+        optional::<f64>(scaling, "extrapolation_factor")?.is_none_or(|it| it == 1.0),
+        "extrapolation_factor is not supported"
+    );
     let scale = |(frequency, kept): (&f64, f64)| frequency * (kept + (1.0 - kept) / factor);
     let scaled: Vec<_> = plain.iter().zip(kept.iter().map(|kept| kept.clamp(0.0, 1.0))).map(scale).collect();
     let makes_sense = scaled.iter().chain([&magnitude]).all(|value| value.is_normal() && *value > 0.0);
@@ -73,5 +83,8 @@ fn yarn_ramp(scaling: &Value, head_size: usize, theta: f64, trained: f64) -> any
 fn yarn_magnitude(scaling: &Value, factor: f64) -> anyhow::Result<f64> {
     let of = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
     let weights = nonzero(scaling, "mscale")?.zip(nonzero(scaling, "mscale_all_dim")?);
-    Ok(optional(scaling, "attention_factor")?.unwrap_or(weights.map_or(of(1.0), |(own, all)| of(own) / of(all))))
+    let usual =
+        optional(scaling, "attention_factor")?.unwrap_or(weights.map_or(of(1.0), |(own, all)| of(own) / of(all)));
+    // As in YaRN's own code and SGLang. transformers leaves it out.
+    Ok(usual * optional(scaling, "attn_factor")?.unwrap_or(1.0))
 }

@@ -14,7 +14,9 @@ const MODELS: [&str; 4] = ["llama", "qwen2", "qwen3_moe", "deepseek_v4"];
 /// Its shape with every expert and entry chosen, since rounding can rightly tip a near tie, and all that follows it.
 fn with_no_choices(model: &str) -> Blueprint {
     let mut config = read_json(&folder(model).join("config.json")).unwrap();
-    (config["num_experts_per_tok"], config["index_topk"]) = (8.into(), TOKENS.into());
+    for (key, all) in [("num_experts_per_tok", 8), ("index_topk", TOKENS)] {
+        config.get_mut(key).into_iter().for_each(|chosen| *chosen = all.into());
+    }
     Blueprint::random(&config).unwrap()
 }
 

@@ -12,7 +12,6 @@ use anyhow::Context;
 use bulkhead_core::protocol::{Begin, Plan, Work};
 use bulkhead_core::{PAGE_TOKENS, PageId, Sampling, SequenceId, StepId};
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
-use bulkhead_grammar::Guides;
 use bulkhead_models::{Blueprint, Place, Weights};
 use bulkhead_ops::Alone;
 use bulkhead_proto::{Wire, internal};
@@ -34,7 +33,7 @@ fn main() -> anyhow::Result<()> {
     let mut cuda = Cuda::new(&kernels, pages, settings, Choices::default())?;
     let mut model = blueprint.load(&cuda, place, Arc::default())?;
     cuda.preload(&mut *model)?;
-    let mut runner = Runner::new(cuda, model, Guides::new(Default::default(), Arc::default()));
+    let mut runner = Runner::new(cuda, model);
     runner.join(Box::new(Alone))?;
 
     let mut times = Vec::new();

@@ -188,6 +188,7 @@ impl Rank {
                 self.cache().inbox.close_all();
             }
             Command::Step { plan } => self.compute.give(Job::Step(epoch, plan, self.fence.clone())),
+            Command::Masks { masks } => self.compute.give(Job::Masks(epoch, masks)),
             Command::Rest { pages } => self.rest(&pages),
             Command::Expect { attempt, pages } => {
                 self.cache().pages.make_ready(&pages);

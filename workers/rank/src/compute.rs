@@ -1,12 +1,13 @@
 //! The compute thread: it loads the weights, then runs jobs in the order in which they were given.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use bulkhead_core::protocol::{Plan, StepResult, Work};
+use bulkhead_core::protocol::{Mask, Plan, StepResult, Work};
 use bulkhead_core::{Epoch, Fingerprint};
 use bulkhead_cpu::{Cpu, KvPages, Pool};
-use bulkhead_grammar::Guides;
 use bulkhead_models::Blueprint;
 use bulkhead_ops::{Collective, Executor, Halt, Model};
 use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
@@ -20,10 +21,14 @@ use crate::transfers::{Fence, Transfers};
 use crate::vitals::Vitals;
 use crate::{Config, Device, card, cpu_arithmetic, fingerprint};
 
+/// A wait for masks looks this often at whether its epoch has ended.
+const EPOCH_POLL: Duration = Duration::from_millis(10);
+
 pub enum Job {
     /// Begins an epoch with the communicator that this makes.
     Join(Epoch, Box<dyn FnOnce() -> Box<dyn Collective> + Send>),
     Step(Epoch, Plan, Fence),
+    Masks(Epoch, Vec<Mask>),
     ForgetSequences,
 }
 
@@ -129,8 +134,7 @@ impl Worker {
             pages,
         }));
         self.vitals.job_done();
-        let runner =
-            Runner::new(device, model, Guides::new(self.config.vocabulary.clone(), Arc::clone(&self.vitals.progress)));
+        let runner = Runner::new(device, model);
         let mut serving =
             Serving { runner, host_tier, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
         loop {
@@ -144,6 +148,8 @@ impl Worker {
                 };
                 self.board.set_busy(seat, true);
                 self.begin(&mut serving, job)
+            } else if serving.runner.awaits_masks() {
+                self.wait_for_masks(&mut serving)
             } else {
                 self.collect_or_submit(&mut serving)
             };
@@ -168,7 +174,8 @@ impl Worker {
                 fence.wait();
                 return serving.runner.submit(plan);
             }
-            Job::Step(..) => Ok(()),
+            Job::Masks(epoch, masks) if epoch == serving.epoch => serving.runner.sample(&masks),
+            Job::Step(..) | Job::Masks(..) => Ok(()),
             Job::Join(epoch, connect) => {
                 serving.epoch = epoch;
                 serving.host_tier.iter().for_each(HostTier::drain);
@@ -181,6 +188,22 @@ impl Worker {
         };
         self.vitals.job_done();
         outcome
+    }
+
+    /// They are the next job, unless the epoch ends first.
+    fn wait_for_masks<B: Executor>(&self, serving: &mut Serving<B>) -> Result<(), Halt> {
+        loop {
+            self.vitals.check_epoch(serving.epoch)?;
+            match serving.next.take().or_else(|| self.queue.recv_timeout(EPOCH_POLL).ok()) {
+                Some(job @ Job::Masks(..)) => return self.begin(serving, job),
+                Some(job) => {
+                    serving.next = Some(job);
+                    return Err(Halt::Aborted);
+                }
+                // It is the scheduler that takes its time, and it has a limit of its own.
+                None => _ = self.vitals.progress.fetch_add(1, Relaxed),
+            }
+        }
     }
 
     /// Ends the oldest step, unless the next one comes first and can be queued behind it.

@@ -39,8 +39,6 @@ pub struct Config {
     pub model: PathBuf,
     pub weights: Weights,
     pub is_int8: bool,
-    /// The file in which the router has put the tokens' bytes, for grammars.
-    pub vocabulary: PathBuf,
     pub device: Device,
     pub pages: u32,
     pub node_address: String,

@@ -86,13 +86,15 @@ pub fn poll(wait: Wait, mut is_ready: impl FnMut() -> Result<bool>) -> Result<()
     outcome.map(drop)
 }
 
+pub const NO_DRIVER: &str = "no NVIDIA driver (libcuda.so.1) is installed";
+
 /// The CUDA version that the driver is for. It loads the driver, or says what to install.
 pub fn driver_version() -> Result<(i32, i32)> {
     let (mut version, advice) = (0, "install NVIDIA driver 525 or later");
     // SAFETY: loading the driver runs only its own initialisers, and the pointer is valid for the call.
     unsafe {
         if !sys::is_culib_present() {
-            return Err(Halt::Device(format!("no NVIDIA driver (libcuda.so.1) is installed; {advice}")));
+            return Err(Halt::Device(format!("{NO_DRIVER}; {advice}")));
         }
         call!(cuDriverGetVersion(&raw mut version))?;
     }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use bulkhead_core::AttemptId;
 use bulkhead_core::scheduler::{Alarm, LegView, Phase, Scheduler};
+use bulkhead_core::{AttemptId, LinkId};
 use bulkhead_telemetry::log;
 use bulkhead_telemetry::record::Kind;
 use bulkhead_telemetry::trace::Span;
@@ -42,6 +42,22 @@ impl Narrator {
         span.set("bulkhead.known_tokens", i64::from(leg.known_tokens));
         span.set("bulkhead.cached_tokens", i64::from(leg.cached_tokens));
         span
+    }
+
+    /// A router that has died writes no line for its requests.
+    pub fn note_orphans(&self, scheduler: &Scheduler, link: LinkId) {
+        let (group, orphans) = (&*self.group, Vec::from_iter(scheduler.legs().filter(|leg| leg.link == link)));
+        for LegView { tag, phase, known_tokens, .. } in &orphans {
+            let stage = phase.name();
+            tracing::debug!(
+                request = tag.id,
+                group,
+                "group {group} lost its router, in {stage} with {known_tokens} tokens"
+            );
+        }
+        if !orphans.is_empty() {
+            tracing::warn!(group, "group {group}: it has lost a router, and so drops {} requests", orphans.len());
+        }
     }
 
     pub fn raise(&self, alarm: Alarm) {

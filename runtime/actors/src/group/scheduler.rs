@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bulkhead_core::protocol::Blame;
 use bulkhead_core::scheduler::{Effect, Event, LegView, Scheduler, Snapshot};
 use bulkhead_core::{Epoch, GroupId, LinkId, kv, supervision};
+use bulkhead_grammar::{Guides, Workers};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{Live, Reports};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -33,11 +34,14 @@ pub struct Wiring {
     pub supervisor: ActorRef<SupervisorMessage>,
     /// What it posts here is also what the next epoch's scheduler starts from, since this one may end in a panic.
     pub board: Board,
+    pub grammar_workers: Workers,
 }
 
 pub struct State {
     driver: Driver<Scheduler>,
     wiring: Wiring,
+    myself: ActorRef<Message>,
+    guides: Guides,
     kv: Option<ActorRef<KvMessage>>,
     narrator: Narrator,
     is_warm: bool,
@@ -57,9 +61,12 @@ impl Actor for SchedulerActor {
         myself: ActorRef<Message>,
         (scheduler, wiring): Self::Arguments,
     ) -> Result<State, ActorProcessingErr> {
-        let driver = Driver::new(scheduler, myself, || Message::Tick);
+        let (driver, actor) = (Driver::new(scheduler, myself.clone(), || Message::Tick), myself.clone());
+        let answer = move |attempt, guidance| _ = actor.cast(Message::Event(Event::Guided { attempt, guidance }));
         Ok(State {
             driver,
+            myself,
+            guides: Guides::new(wiring.grammar_workers.clone(), answer),
             narrator: Narrator::new(wiring.board.name(wiring.group)),
             wiring,
             kv: None,
@@ -89,6 +96,7 @@ impl Actor for SchedulerActor {
             Message::Event(event) => {
                 if let Event::Detached { link } = event {
                     state.routers.remove(&link);
+                    state.narrator.note_orphans(&state.driver.machine, link);
                 }
                 state.driver.handle(event)
             }
@@ -125,6 +133,10 @@ impl State {
             Effect::ToKv(instruction) => {
                 let kv = self.kv.as_ref().expect("`Start` is the first message");
                 let _ = kv.cast(KvMessage::Event(kv::Event::Scheduler(instruction)));
+            }
+            Effect::ToGuides(order) => self.guides.obey(order),
+            Effect::MaskTimer { step, after } => {
+                self.myself.send_after(after, move || Message::Event(Event::MasksOverdue { step }));
             }
             Effect::Warm => {
                 self.is_warm = true;

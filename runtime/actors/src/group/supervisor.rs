@@ -205,7 +205,7 @@ impl Group {
                 return Some(Event::Loaded { rank });
             }
             RankNews::Loaded(_) => {
-                "the checkpoint has changed since the cluster was launched, or the kernels have".into()
+                "the checkpoint has changed since the cluster was launched, or the kernels have; `clusterctl restart --rolling` loads it as it is now".into()
             }
             RankNews::CannotLoad(cause) => cause,
         };
@@ -279,6 +279,7 @@ impl Group {
             ranks: ranks.clone(),
             supervisor: self.myself.clone(),
             board: board.clone(),
+            grammar_workers: self.setting.workshop.grammar_workers(),
         };
         let (scheduler, _) = Actor::spawn_linked(None, SchedulerActor, (machine, wiring), parent.clone()).await?;
         let wiring = kv::Wiring {

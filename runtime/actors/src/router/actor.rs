@@ -20,6 +20,9 @@ use super::Health;
 use super::ticket::Client;
 use crate::driver::Driver;
 
+/// The node sends a view four times in that time, so after half of it with none, the node has stopped.
+const LOOKS_PER_WATCHDOG: u32 = 4;
+
 pub enum Message {
     Submit {
         request: RequestId,
@@ -35,13 +38,21 @@ pub enum Message {
     Abort(Option<String>, oneshot::Sender<usize>),
     List(oneshot::Sender<Vec<Live>>),
     Tick,
+    /// It comes [`LOOKS_PER_WATCHDOG`] times in each `supervision.watchdog`.
+    Look,
 }
 
 pub struct Wiring {
     pub drain_timeout: Duration,
+    pub watchdog: Duration,
     pub meters: Arc<Meters>,
+    /// It has the fronts read their keys and certificate again.
+    pub take_secrets: Box<dyn Fn() + Send + Sync>,
     /// For the fronts, which refuse what can never be admitted.
     pub terms: watch::Sender<Terms>,
+}
+
+pub struct Outlets {
     pub health: watch::Sender<Health>,
     pub drained: Option<oneshot::Sender<()>>,
 }
@@ -49,6 +60,9 @@ pub struct Wiring {
 pub struct State {
     driver: Driver<Router>,
     wiring: Wiring,
+    outlets: Outlets,
+    /// Since the last view. Looks are counted, and not seconds, so that a machine's sleep is not taken for silence.
+    silent_looks: u32,
     clients: HashMap<RequestId, Client>,
     links: BTreeMap<GroupId, mpsc::UnboundedSender<Orders>>,
     view: ClusterView,
@@ -59,28 +73,40 @@ pub struct RouterActor;
 impl Actor for RouterActor {
     type Msg = Message;
     type State = State;
-    type Arguments = (Config, Wiring);
+    type Arguments = (Config, Wiring, Outlets);
 
     async fn pre_start(
         &self,
         myself: ActorRef<Message>,
-        (config, wiring): Self::Arguments,
+        (config, wiring, outlets): Self::Arguments,
     ) -> Result<State, ActorProcessingErr> {
+        myself.cast(Message::Look)?;
         let driver = Driver::new(Router::new(config), myself, || Message::Tick);
-        Ok(State { driver, wiring, clients: HashMap::new(), links: BTreeMap::new(), view: ClusterView::default() })
+        Ok(State {
+            driver,
+            wiring,
+            outlets,
+            silent_looks: 0,
+            clients: HashMap::new(),
+            links: BTreeMap::new(),
+            view: ClusterView::default(),
+        })
     }
 
     async fn handle(
         &self,
-        _: ActorRef<Message>,
+        myself: ActorRef<Message>,
         message: Message,
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
+        if matches!(message, Message::Look) {
+            myself.send_after(state.wiring.watchdog / LOOKS_PER_WATCHDOG, || Message::Look);
+        }
         let effects = state.receive(message);
         state.carry_out(effects.into());
         if state.view.draining
             && state.clients.is_empty()
-            && let Some(drained) = state.wiring.drained.take()
+            && let Some(drained) = state.outlets.drained.take()
         {
             let _ = drained.send(());
         }
@@ -92,6 +118,13 @@ impl State {
     fn receive(&mut self, message: Message) -> Vec<Effect> {
         let event = match message {
             Message::Tick => return self.driver.tick(),
+            Message::Look => {
+                self.silent_looks = self.silent_looks.saturating_add(1);
+                if self.is_node_silent() {
+                    self.post_health();
+                }
+                return Vec::new();
+            }
             Message::Abort(id, reply) => {
                 let before = self.driver.machine.open_requests();
                 let effects = self.driver.handle(Event::Abort { id });
@@ -125,7 +158,7 @@ impl State {
             }
             Message::View(view, answers) => {
                 let _ = answers.send(Empty {});
-                self.view = *view;
+                (self.view, self.silent_looks) = (*view, 0);
                 return self.follow_view();
             }
         };
@@ -134,6 +167,9 @@ impl State {
 
     fn follow_view(&mut self) -> Vec<Effect> {
         let terms = self.view.terms.unwrap_or_default();
+        if terms.secrets != self.wiring.terms.borrow().secrets {
+            (self.wiring.take_secrets)();
+        }
         self.wiring.terms.send_replace(terms);
         self.links.retain(|id, _| self.view.groups.iter().any(|group| group.id == id.0));
         self.post_health();
@@ -142,6 +178,7 @@ impl State {
             first_token_budget: terms.first_token_budget.map(Duration::from_micros),
             max_queued_requests: terms.max_queued_requests,
             max_queued_tokens: terms.max_queued_tokens,
+            is_shared: terms.is_shared,
         });
         if self.view.draining {
             effects.extend(self.driver.handle(Event::Drain { timeout: self.wiring.drain_timeout }));
@@ -189,8 +226,15 @@ impl State {
         span.set("bulkhead.cause", loss.to_string());
     }
 
+    fn is_node_silent(&self) -> bool {
+        self.silent_looks > LOOKS_PER_WATCHDOG / 2
+    }
+
     fn post_health(&self) {
-        self.wiring.health.send_modify(|health| health.update(&self.view, |group| self.links.contains_key(&group)));
+        self.outlets.health.send_modify(|health| match self.is_node_silent() {
+            true => health.lose_node(),
+            false => health.update(&self.view, |group| self.links.contains_key(&group)),
+        });
     }
 }
 

@@ -21,6 +21,16 @@ impl Default for Health {
 }
 
 impl Health {
+    pub fn problem(&self) -> Option<String> {
+        self.trouble.clone().or(self.not_ready.clone())
+    }
+
+    /// Its groups' schedulers are in that process too.
+    pub(super) fn lose_node(&mut self) {
+        let why = Some("the node supervisor does not answer".to_owned());
+        (self.trouble, self.not_ready) = (why.clone(), why);
+    }
+
     pub(super) fn update(&mut self, view: &ClusterView, is_attached: impl Fn(GroupId) -> bool) {
         if view.terms.is_none() {
             return;
@@ -37,13 +47,19 @@ impl Health {
         self.not_ready = match starting {
             _ if view.draining => Some("the server is shutting down".into()),
             Some((_, group)) => Some(format!("group {} is starting", group.name)),
-            None => (!groups.any(serves)).then(|| "no group is serving".into()),
+            None => (!groups.any(serves)).then(|| format!("no group is serving{}", last_failure(view))),
         };
         let is_out = |group: &GroupView| group.state() == GroupState::OutOfService;
         self.trouble = match view.groups.iter().find(|group| group.stalled) {
             Some(group) => Some(format!("group {} has work and is making no progress", group.name)),
             None => (!view.groups.is_empty() && view.groups.iter().all(is_out))
-                .then(|| "every group is out of service".into()),
+                .then(|| format!("every group is out of service{}", last_failure(view))),
         };
     }
+}
+
+/// Anyone may ask, so it has no more than where to look: a cause may name a file.
+fn last_failure(view: &ClusterView) -> String {
+    let failed = view.groups.iter().find(|group| group.last_failure.is_some());
+    failed.map(|group| format!("; `clusterctl status` says why {} failed", group.name)).unwrap_or_default()
 }

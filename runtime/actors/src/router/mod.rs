@@ -7,15 +7,14 @@ mod ticket;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
-use actor::{Message, RouterActor};
+pub use actor::Wiring;
+use actor::{Message, Outlets, RouterActor};
 use bulkhead_core::RequestId;
 use bulkhead_core::router::{Config, Event, Submission};
 use bulkhead_proto::internal::router_server::{self, RouterServer};
 use bulkhead_proto::internal::{Empty, LiveList, Terms};
 use bulkhead_proto::transport;
-use bulkhead_telemetry::Meters;
 pub use health::Health;
 use ractor::{Actor, ActorRef};
 pub use ticket::Ticket;
@@ -34,16 +33,14 @@ impl RouterHandle {
     pub async fn start(
         config: Config,
         (node_address, own_address): (&str, &str),
-        drain_timeout: Duration,
-        meters: Arc<Meters>,
-        terms: watch::Sender<Terms>,
+        wiring: Wiring,
     ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
         let node = transport::channel(node_address)?;
         let (post_health, health) = watch::channel(Health::default());
         let (drained, is_drained) = oneshot::channel();
-        let wiring = actor::Wiring { drain_timeout, meters, terms, health: post_health, drained: Some(drained) };
-        let (actor, _) = Actor::spawn(None, RouterActor, (config, wiring)).await?;
-        transport::serve(own_address, tonic::service::Routes::new(RouterServer::new(Inquiries(actor.clone()))))?;
+        let (outlets, terms) = (Outlets { health: post_health, drained: Some(drained) }, wiring.terms.subscribe());
+        let (actor, _) = Actor::spawn(None, RouterActor, (config, wiring, outlets)).await?;
+        transport::serve(own_address, tonic::service::Routes::new(RouterServer::new(Inquiries(actor.clone(), terms))))?;
         let node_link = tokio::spawn(links::follow_node(node, actor.clone()));
         let ended = async {
             tokio::select! {
@@ -79,10 +76,14 @@ impl RouterHandle {
     }
 }
 
-struct Inquiries(ActorRef<Message>);
+struct Inquiries(ActorRef<Message>, watch::Receiver<Terms>);
 
 #[tonic::async_trait]
 impl router_server::Router for Inquiries {
+    async fn present_terms(&self, _: Request<Empty>) -> Result<Response<Terms>, Status> {
+        Ok(Response::new(*self.1.borrow()))
+    }
+
     async fn requests(&self, _: Request<Empty>) -> Result<Response<LiveList>, Status> {
         let (reply, entries) = oneshot::channel();
         let _ = self.0.cast(Message::List(reply));

@@ -22,6 +22,7 @@ const LINK_BYTES: u64 = 96 << 20;
 const HOST_POOLS_SHARE: f64 = 0.6;
 const CARD_POOLS_SHARE: f64 = 0.95;
 
+#[derive(Clone)]
 pub(super) struct Memory {
     pub name: String,
     pub available: u64,
@@ -32,6 +33,7 @@ pub(super) struct Memory {
 }
 
 /// What one group's ranks need of one memory. Some of them may hold the same head.
+#[derive(Clone)]
 pub(super) struct Demand {
     pub group: usize,
     pub weights: u64,

@@ -17,6 +17,7 @@ use crate::plan::{Deployment, Plan};
 const MAX_PAGES: u32 = 1 << 26;
 const MAX_DEFAULT_PAGES: u32 = 1 << 20;
 
+#[derive(Clone)]
 pub struct Budget {
     memories: Vec<Memory>,
     groups: Vec<Group>,
@@ -112,22 +113,46 @@ impl Budget {
         memory.overhead + memory.demands.iter().map(bytes).sum::<u64>()
     }
 
+    /// The one size to which the largest host caches would all have to shrink, for every memory to have room.
+    fn host_cache_remedy(&self) -> Option<String> {
+        const TENTH_GIB: f64 = (1 << 30) as f64 / 10.0;
+        let is_over = |group: &usize, bytes: u64| self.host_pages(*group) * self.page_bytes[*group] > bytes;
+        let fits = |bytes: u64| {
+            let mut capped = self.clone();
+            (0..self.groups.len())
+                .filter(|it| is_over(it, bytes))
+                .for_each(|it| capped.groups[it].host_cache = HostCache::Bytes(bytes));
+            let has_room = |memory: &Memory| capped.total(memory) <= memory.available;
+            self.memories.iter().filter(|memory| memory.demands.iter().any(|it| it.host_page_bytes > 0)).all(has_room)
+        };
+        let bytes = fits(0).then(|| {
+            (0..52).rev().fold(0, |bytes, bit| if fits(bytes | 1 << bit) { bytes | 1 << bit } else { bytes })
+        })?;
+        // Rounded down, so that they can be pasted.
+        let size = format!("hicache_size = \"{}GiB\"", (bytes as f64 / TENTH_GIB).floor() / 10.0);
+        let name = |group: &usize| &*self.groups[*group].name;
+        Some(match &Vec::from_iter((0..self.groups.len()).filter(|group| is_over(group, bytes)))[..] {
+            [only] => {
+                let ratio =
+                    ((bytes / self.page_bytes[*only]) as f64 / f64::from(self.pages[*only]) * 100.0).floor() / 100.0;
+                format!("the most that {} can have is {size} (hicache_ratio = {ratio})", name(only))
+            }
+            several => format!(
+                "the most that {} can each have is {size}",
+                Vec::from_iter(several.iter().map(name)).join(" and ")
+            ),
+        })
+    }
+
     /// The size to which the largest cache here would have to shrink.
     fn remedy(&self, memory: &Memory) -> String {
         let excess = self.total(memory) - memory.available;
         let largest =
             memory.demands.iter().max_by_key(|demand| self.pool_bytes(demand).max(self.host_cache_bytes(demand)));
         let advice = largest.and_then(|demand| {
-            let (name, pool_pages) = (&self.groups[demand.group].name, self.pages[demand.group]);
+            let name = &self.groups[demand.group].name;
             if self.host_cache_bytes(demand) > self.pool_bytes(demand) {
-                let pages = self.host_cache_bytes(demand).checked_sub(excess)? / demand.host_page_bytes;
-                // Rounded down, so that they can be pasted.
-                let gibibytes =
-                    ((pages * self.page_bytes[demand.group]) as f64 / f64::from(1 << 30) * 10.0).floor() / 10.0;
-                let ratio = (pages as f64 / f64::from(pool_pages) * 100.0).floor() / 100.0;
-                return Some(format!(
-                    "the most that {name} can have is hicache_size = \"{gibibytes}GiB\" (hicache_ratio = {ratio})"
-                ));
+                return self.host_cache_remedy();
             }
             let pages = self.pool_bytes(demand).checked_sub(excess)?.checked_div(demand.page_bytes)?;
             let tokens = Some(self.layout.longest(pages as u32)).filter(|tokens| *tokens >= MIN_KV_TOKENS)?;

@@ -10,8 +10,9 @@ use crate::config::{Config, Group, HostCache, Node, role_name};
 use crate::hardware::cuda_list;
 
 /// They decide a node's ports, its files or its model.
-const FIXED: [&str; 10] = [
+const FIXED: [&str; 11] = [
     "model.path",
+    "model.revision",
     "model.weights",
     "router.http",
     "router.grpc",
@@ -82,8 +83,8 @@ impl Lines {
 
 fn fields(table: &impl Serialize) -> Map<String, Value> {
     let Ok(Value::Object(mut fields)) = serde_json::to_value(table) else { return Map::new() };
-    // It is only where the file lies.
-    fields.shift_remove("base");
+    // Neither is a key of the file.
+    fields.retain(|field, _| !["base", "made_admin_key"].contains(&field.as_str()));
     fields
 }
 

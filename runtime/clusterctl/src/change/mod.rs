@@ -145,6 +145,7 @@ impl Change {
             }
         })
         .await?;
+        self.wait_for_secrets().await?;
         self.move_groups(&target).await.map(|()| target)
     }
 

@@ -1,20 +1,22 @@
 //! Adds, replaces and retires node supervisors.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use bulkhead_proto::internal::{Succession, Text};
+use anyhow::{Context, ensure};
+use bulkhead_proto::internal::router_client::RouterClient;
+use bulkhead_proto::internal::{Empty, Succession, Text};
 use futures::future::try_join_all;
 
 use super::{Change, Goal, Supervisors, report};
 use crate::config::{Config, Node};
 use crate::launcher::Launch;
-use crate::peers::within;
+use crate::peers::{answer, within};
 use crate::plan::{Plan, Station};
 use crate::{binary, ssh};
 
 /// For looking at cards, and for a router to load its tokenizer.
 const NODE_TIMEOUT: Duration = Duration::from_secs(240);
+const SECRETS_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
 
 impl Change {
@@ -60,6 +62,25 @@ impl Change {
             };
             let successor = self.cluster.plan.on_node(name, start.await)?;
             self.publish(|plan| plan.stations.push(successor)).await?;
+        }
+        Ok(())
+    }
+
+    /// So that a key which is revoked no longer works when the change is over.
+    pub(super) async fn wait_for_secrets(&self) -> anyhow::Result<()> {
+        let (plan, started) = (&self.cluster.plan, Instant::now());
+        let wanted = plan.config.router.secrets()?.digest();
+        for station in self.answering(&plan.stations).iter().filter(|station| station.node.router) {
+            let mut router = RouterClient::new(self.cluster.peers.channel(station.address_of("router"))?);
+            // One that is not running reads them when it starts.
+            while answer(router.present_terms(Empty {})).await.is_ok_and(|terms| terms.secrets != wanted) {
+                ensure!(
+                    started.elapsed() < SECRETS_TIMEOUT,
+                    "the router of {} has not taken up its keys",
+                    station.node.name
+                );
+                tokio::time::sleep(POLL / 10).await;
+            }
         }
         Ok(())
     }

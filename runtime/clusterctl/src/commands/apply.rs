@@ -5,9 +5,10 @@ use std::io::IsTerminal;
 
 use anyhow::ensure;
 
+use super::up::admin_key_notice;
 use super::{Running, say};
 use crate::change::{Change, Goal, Supervisors, difference};
-use crate::config::Config;
+use crate::config::{Config, make_key};
 use crate::plan::{Plan, Station};
 
 #[derive(clap::Args)]
@@ -37,7 +38,8 @@ async fn find(name: &str) -> anyhow::Result<Running> {
 pub async fn apply(file: Config, options: &Options) -> anyhow::Result<()> {
     let cluster = find(&file.name).await?;
     let running = &cluster.plan.config;
-    let mut config = running.flags.clone().apply(file)?;
+    let mut config = running.flags.clone().apply_again(&file)?;
+    config.router.made_admin_key = Some(running.router.made_admin_key.clone().map_or_else(make_key, Ok)?);
     config.router.read_secrets()?;
     config.model.base.clone_from(&running.model.base);
     let (lines, supervisors) = compare(&cluster.plan, &config)?;
@@ -106,5 +108,8 @@ async fn carry_out(cluster: Running, goal: &Goal, lines: &[String], options: &Op
         );
     }
     change.run(goal).await?;
+    if before.config.router.admin_key_in_use().is_none() {
+        admin_key_notice(&goal.config).iter().try_for_each(|notice| say!("{notice}"))?;
+    }
     Ok(say!("Done.")?)
 }

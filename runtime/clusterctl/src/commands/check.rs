@@ -13,7 +13,7 @@ use crate::model::{self, Source};
 use crate::numa::Numa;
 use crate::plan::{Plan, Station};
 use crate::site::Site;
-use crate::{hub, ssh};
+use crate::ssh;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,7 +40,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
 pub fn survey(config: &Config, node: &str) -> anyhow::Result<Option<(Site, Blueprint)>> {
     let folder = match model::source(&config.model)? {
         Source::Folder(folder) => Some(folder),
-        Source::Hub(id) => hub::cached(id),
+        Source::Hub(model) => model.cached(),
     };
     let Some((site, blueprint)) = folder.map(|folder| Site::survey(config, node, folder)).transpose()? else {
         return Ok(None);
@@ -97,7 +97,7 @@ fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
 fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyhow::Result<String> {
     let folder = match model::source(&config.model)? {
         Source::Folder(folder) => folder,
-        Source::Hub(id) => hub::fetch_config(id)?,
+        Source::Hub(model) => model.fetch_config()?,
     };
     anyhow::ensure!(
         !config.model.is_int8(),

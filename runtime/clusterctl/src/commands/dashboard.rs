@@ -2,8 +2,8 @@
 
 use bulkhead_telemetry::dashboard;
 
-use super::say;
-use crate::config::Config;
+use super::{Running, say};
+use crate::config::{Config, Flags};
 use crate::grafana::Grafana;
 
 #[derive(clap::Args)]
@@ -19,8 +19,10 @@ pub struct Options {
     folder: String,
 }
 
-pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
-    let naming = config.naming();
+pub fn run(config: Config, flags: Flags, options: &Options) -> anyhow::Result<()> {
+    // A flag of `up` may have named the metrics otherwise than the file does.
+    let running = crate::block_on(Running::find(&config.name)).ok().filter(|_| flags == Flags::default());
+    let naming = running.map_or(config, |cluster| cluster.plan.config).naming();
     Ok(match &options.upload {
         Some(url) => say!("{}", Grafana::new(url)?.upload(dashboard::grafana(&naming), options.folder.trim())?),
         None if options.alerts => say!("{}", dashboard::alert_rules(&naming)),

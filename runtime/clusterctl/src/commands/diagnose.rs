@@ -4,13 +4,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::ensure;
-use bulkhead_telemetry::diagnosis::diagnose;
+use bulkhead_telemetry::diagnosis::{DEFAULT_WINDOW, diagnose, diagnose_last_launch};
 use bulkhead_telemetry::record::{Entry, Event, Kind, Record, Series};
 
 use super::history::{History, ago, parse_time};
 use super::say;
 
-const DEFAULT_WINDOW: Duration = Duration::from_hours(3);
 const SERIES: [Series; 2] = [Series::Events, Series::Gauges];
 
 #[derive(clap::Args)]
@@ -41,10 +40,7 @@ pub async fn run(file: Option<&Path>, options: &Options) -> anyhow::Result<()> {
     ensure!(!records.is_empty(), "the flight recorder {} has nothing from that time", history.whereabouts());
 
     let records = Vec::from_iter(&records);
-    let is_launch = |record: &&Record| record.event().is_some_and(|event| event.kind == Some(Kind::Launched));
-    let launch = records.iter().rposition(is_launch).filter(|_| options.since.is_none());
-    let (before, latest) = records.split_at(launch.unwrap_or(0));
-    let (earlier, mut diagnosis) = (diagnose(before, false), diagnose(latest, history.is_running()));
-    diagnosis.earlier_incidents.splice(..0, earlier.earlier_incidents.into_iter().chain(earlier.first_event));
+    let diagnose = if options.since.is_some() { diagnose } else { diagnose_last_launch };
+    let diagnosis = diagnose(&records, history.is_running());
     Ok(if options.json { say!("{}", serde_json::to_string_pretty(&diagnosis)?) } else { say!("{diagnosis}") }?)
 }

@@ -6,8 +6,8 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::say;
-use crate::bundle::Bundle;
-use crate::config::{Config, Device, GATE_PORT, Node};
+use crate::bundle::{Bundle, IDENTITY_FILE, Identity};
+use crate::config::{Config, Device, GATE_PORT, Group, HostCache, Node};
 
 const HTTP_PORT: u16 = 8000;
 const GRPC_PORT: u16 = 8001;
@@ -18,6 +18,9 @@ const SECRETS: &str = "/etc/bulkhead";
 const HOME: &str = "/var/lib/bulkhead";
 /// The Dockerfile's.
 const USER: u32 = 10_001;
+/// What a pod requests unless it is told, for its supervisor and router, and again for each rank.
+const CORES_EACH: u32 = 1;
+const BYTES_EACH: u64 = 2 << 30;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,10 +30,29 @@ pub struct Options {
     /// Each node's volume, for the model and the flight recorder
     #[arg(long, value_name = "SIZE", default_value = "200GB", value_parser = crate::config::parse_size)]
     storage: u64,
+    /// The cores that each pod requests [default: one, and one for each rank]
+    #[arg(long, value_name = "CORES", value_parser = clap::value_parser!(u32).range(1..))]
+    cpu: Option<u32>,
+    /// The memory that each pod requests [default: 2 GiB, 2 GiB for each rank, and each hicache_size]
+    #[arg(long, value_name = "SIZE", value_parser = crate::config::parse_size)]
+    memory: Option<u64>,
+    /// A Secret whose keys become each pod's variables, such as HF_TOKEN [default: bulkhead-NAME-env, if there is one]
+    #[arg(long, value_name = "NAME")]
+    env_secret: Option<String>,
+    /// Let anyone who can reach the service use it. Otherwise an API key is made, if the file names none
+    #[arg(long)]
+    no_api_key: bool,
 }
 
 pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()> {
     let mut bundle = Bundle::issue(config)?;
+    let identity = Identity::of(&bundle)?;
+    ensure!(
+        !options.no_api_key || bundle.config.router.api_keys.is_none(),
+        "--no-api-key contradicts router.api_key_file"
+    );
+    bundle.has_made_api_key = !options.no_api_key && bundle.config.router.api_keys.is_none();
+    identity.give_to(&mut bundle);
     let Config { name, router, telemetry, nodes, groups, .. } = &mut bundle.config;
     let cluster = label(&format!("bulkhead-{name}"));
     let sets: Vec<_> = nodes.iter().map(|node| label(&format!("{cluster}-{}", node.name))).collect();
@@ -54,6 +76,12 @@ pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()
     for (node, set) in nodes.iter_mut().zip(&sets) {
         node.address = node.address.as_ref().map(|_| format!("{set}-0.{cluster}-nodes:{GATE_PORT}"));
         (node.http, node.grpc) = (None, None);
+        renumber_cards(groups, node);
+    }
+    if bundle.has_made_api_key {
+        eprintln!(
+            "note: the API key is: kubectl get secret {cluster}-identity -o jsonpath='{{.data.api-key}}' | base64 -d"
+        );
     }
 
     let (config, labels) =
@@ -69,6 +97,16 @@ pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()
             "Secret",
             cluster.clone(),
             json!({"stringData": {"bundle.json": bundle.to_text()?, "cluster.toml": source}}),
+        ),
+        // Manifests from another machine have another, which Kubernetes then refuses to put in this one's place.
+        object(
+            "Secret",
+            format!("{cluster}-identity"),
+            json!({"immutable": true, "stringData": {
+                IDENTITY_FILE: serde_json::to_string(&identity)?,
+                "api-key": identity.api_key,
+                "admin-key": identity.admin_key,
+            }}),
         ),
         object(
             "Service",
@@ -119,6 +157,8 @@ fn pod(config: &Config, node: &Node, cluster: &str, options: &Options) -> Value 
         if node.router { json!({"path": "/ready", "port": HTTP_PORT, "scheme": scheme}) } else { scrape.clone() };
     let cards = cards(config, node);
     let limits = if cards > 0 { json!({"nvidia.com/gpu": cards.to_string()}) } else { json!({}) };
+    let variables = options.env_secret.clone().unwrap_or_else(|| format!("{cluster}-env"));
+    let secrets = [cluster.into(), format!("{cluster}-identity")].map(|name| json!({"secret": {"name": name}}));
     json!({
         "terminationGracePeriodSeconds": config.supervision.drain_timeout.as_secs() + 20,
         "automountServiceAccountToken": false,
@@ -128,7 +168,8 @@ fn pod(config: &Config, node: &Node, cluster: &str, options: &Options) -> Value 
             "image": options.image,
             "args": ["up", "--bundle", format!("{SECRETS}/bundle.json"), "--node", node.name],
             "workingDir": SECRETS,
-            "resources": {"limits": limits},
+            "envFrom": [{"secretRef": {"name": variables, "optional": options.env_secret.is_none()}}],
+            "resources": {"limits": limits, "requests": requests(config, node, options)},
             // A day, for a download and for the other nodes.
             "startupProbe": {"httpGet": scrape, "periodSeconds": 5, "timeoutSeconds": 3, "failureThreshold": 17_280},
             // Only the supervisor: a stalled rank is its business, and no reason to end the pod.
@@ -142,13 +183,39 @@ fn pod(config: &Config, node: &Node, cluster: &str, options: &Options) -> Value 
             ],
         }],
         "volumes": [
-            {"name": "bundle", "secret": {"secretName": cluster, "defaultMode": 0o440}},
+            {"name": "bundle", "projected": {"sources": secrets, "defaultMode": 0o440}},
             {"name": "nccl", "emptyDir": {"medium": "Memory"}},
         ],
     })
 }
 
-/// A pod's cards are numbered from 0, so it needs all up to the last that is listed.
+/// A pod that requests nothing is the first to be evicted.
+fn requests(config: &Config, node: &Node, options: &Options) -> Value {
+    let (mut processes, mut host_cache) = (1, 0);
+    for group in config.groups_on(&node.name) {
+        let ranks = group.ranks_on(&node.name).count() as u32;
+        processes += ranks;
+        if let HostCache::Bytes(bytes) = group.host_cache {
+            host_cache += bytes / u64::from(group.tp) * u64::from(ranks);
+        }
+    }
+    let memory = options.memory.unwrap_or(u64::from(processes) * BYTES_EACH + host_cache);
+    json!({"cpu": options.cpu.unwrap_or(processes * CORES_EACH).to_string(), "memory": memory.to_string()})
+}
+
+/// Kubernetes chooses a pod's cards, and they are numbered from 0. Ranks that shared a card still do.
+fn renumber_cards(groups: &mut [Group], node: &Node) {
+    let listed =
+        |group: &Group| group.cards().map(|cards| Vec::from_iter(group.ranks_on(&node.name).map(|rank| cards[rank])));
+    let used = BTreeSet::from_iter(groups.iter().filter_map(listed).flatten());
+    for group in groups {
+        let ranks = Vec::from_iter(group.ranks_on(&node.name));
+        if let Device::Cuda(Some(cards)) = &mut group.device {
+            ranks.into_iter().for_each(|rank| cards[rank] = used.range(..cards[rank]).count());
+        }
+    }
+}
+
 fn cards(config: &Config, node: &Node) -> usize {
     let (mut listed, mut unlisted) = (BTreeSet::new(), 0);
     for group in config.groups_on(&node.name) {
@@ -158,7 +225,7 @@ fn cards(config: &Config, node: &Node) -> usize {
             Device::Auto | Device::Cpu => {}
         }
     }
-    listed.last().map_or(0, |last| last + 1).max(listed.len() + unlisted)
+    listed.len() + unlisted
 }
 
 fn label(name: &str) -> String {

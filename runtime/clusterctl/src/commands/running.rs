@@ -6,7 +6,7 @@ use bulkhead_proto::transport::Credentials;
 use bulkhead_sdk::Client;
 
 use crate::bundle::Bundle;
-use crate::peers::{Absent, Peers};
+use crate::peers::{Absent, FRONT_DESK, Peers};
 use crate::plan::{Deployment, Plan, Station};
 use crate::run_dir::RunDir;
 
@@ -33,6 +33,7 @@ impl Running {
     pub async fn look_for(name: &str) -> anyhow::Result<Result<Self, Vec<String>>> {
         let (run_dir, peers) = (RunDir::of(name)?, Peers::default());
         let is_starting = || anyhow!("the cluster {name:?} is still getting its model, or waiting for a node");
+        run_dir.wait_for_repair();
         if run_dir.is_claimed() {
             let plan = run_dir.plan()?.ok_or_else(is_starting)?;
             run_dir.move_in()?;
@@ -61,9 +62,11 @@ impl Running {
         }
     }
 
-    /// The first node to answer may have missed the last change.
+    /// The first node to answer may have missed the last change. So may one of a node's two supervisors, if it was cut off.
     pub async fn refresh(&mut self) -> anyhow::Result<()> {
-        if let Some(later) = self.peers.latest(self.plan.config.nodes.iter(), self.plan.edition()).await? {
+        let desks = self.plan.config.nodes.iter().map(|node| node.reach(FRONT_DESK));
+        let addresses = desks.chain(self.plan.stations.iter().map(Station::address));
+        if let Some(later) = self.peers.latest_at(addresses, self.plan.edition()).await? {
             self.plan = later.plan;
         }
         Ok(())
@@ -118,7 +121,7 @@ impl Running {
         let mut channels = channels.into_iter();
         let client =
             Client::with_channels(channels.next().context("no router is running")?, channels).retries(CLIENT_RETRIES);
-        Ok(match self.plan.config.router.api_keys()?.unwrap_or_default().pop() {
+        Ok(match self.plan.config.router.secrets()?.api_keys.unwrap_or_default().pop() {
             Some(key) => client.api_key(&key)?,
             None => client,
         })

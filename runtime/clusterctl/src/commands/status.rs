@@ -197,6 +197,7 @@ impl Status<'_> {
         let (kernels, hardware) = (main.site.hardware.kernels(), self.plan.describe_hardware(main));
         let mut lines = vec![format!("{}: {}, with {kernels} kernels on {hardware}", config.name, config.model.path)];
         lines.extend(self.nodes.iter().flat_map(Node::to_lines));
+        lines.extend(super::up::admin_key_notice(config));
         lines.extend([String::new(), table(heading, self.groups.iter().map(row))]);
         let route = |(own, group): &(&Deployment, GroupView)| {
             Some(format!("hand-offs from {}: {}", group.name, self.hand_off_route(own, group)?))

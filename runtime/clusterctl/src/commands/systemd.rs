@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 
 use super::say;
 use crate::bundle::Bundle;
-use crate::config::{Config, Node};
+use crate::config::{Config, Device, Node};
 use crate::run_dir::write_private;
 
 /// Beyond the drain: more than a node supervisor's own deadlines add up to.
@@ -75,11 +75,14 @@ fn unit(config: &Config, node: &Node, Options { user, program, .. }: &Options) -
     let (cluster, name, numa_policy) = (&config.name, &node.name, numa_policy(config, node));
     let watchdog_s = (3 * config.supervision.watchdog.as_secs()).max(30);
     let stop_s = config.supervision.drain_timeout.as_secs() + STOP_GRACE_S;
+    // After a boot the driver makes its devices through nvidia-modprobe, which needs its setuid bit.
+    let is_on_cpu = config.groups_on(name).iter().all(|group| group.device == Device::Cpu);
+    let privileges = if is_on_cpu { "NoNewPrivileges=yes\n" } else { "" };
     format!(
         r#"[Unit]
 Description=Bulkhead cluster {cluster}, node {name}
 Wants=network-online.target
-After=network-online.target
+After=network-online.target nvidia-persistenced.service nvidia-fabricmanager.service
 StartLimitIntervalSec=0
 
 [Service]
@@ -87,6 +90,8 @@ Type=notify
 # After a rolling restart, it is a successor of the main process that notifies.
 NotifyAccess=all
 User={user}
+# For HF_TOKEN and the like.
+EnvironmentFile=-/etc/bulkhead/{cluster}.env
 LoadCredential=bundle:/etc/bulkhead/{cluster}.bundle.json
 ExecStart="{program}" up --bundle ${{CREDENTIALS_DIRECTORY}}/bundle --node {name}
 # It may have a model to download, and other nodes to wait for.
@@ -101,8 +106,7 @@ OOMPolicy=continue
 {numa_policy}
 LimitMEMLOCK=infinity
 LimitNOFILE=1048576
-NoNewPrivileges=yes
-
+{privileges}
 [Install]
 WantedBy=multi-user.target
 "#

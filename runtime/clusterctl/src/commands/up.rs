@@ -13,6 +13,7 @@ use crate::config::{Config, Node};
 use crate::launcher::Launch;
 use crate::peers::Absent;
 use crate::plan::{Plan, Station};
+use crate::run_dir::RunDir;
 use crate::signals::Signals;
 use crate::station::{self, Orders};
 
@@ -136,6 +137,7 @@ pub fn greeting(plan: &Plan, took: Duration) -> String {
         let node = if config.has_nodes() { format!("On {}, ", station.node.name) } else { String::new() };
         text += &format!("{node}HTTP is on {http}, and gRPC on {grpc}.\n");
     }
+    text.extend(admin_key_notice(config).map(|notice| notice + "\n"));
     let Some((station, [http, _])) = routers.first() else { return text };
     let url = format!("{}://{}", if config.router.tls.is_some() { "https" } else { "http" }, reachable(station, http));
     let key = if config.router.api_keys.is_some() { " -H \"Authorization: Bearer $API_KEY\"" } else { "" };
@@ -145,6 +147,13 @@ pub fn greeting(plan: &Plan, took: Duration) -> String {
         "{} Watch it at {url}/ui, and try:\n\ncurl -N {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n",
         text.trim_end()
     )
+}
+
+pub fn admin_key_notice(config: &Config) -> Option<String> {
+    config.router.admin_key_in_use()?;
+    let (file, place) =
+        (RunDir::of(&config.name).ok()?.admin_key(), if config.has_nodes() { " on each node" } else { "" });
+    Some(format!("An API key is not an admin key. One has been made, and is in {}{place}.", file.display()))
 }
 
 /// A port on every address is reached by the node's own.

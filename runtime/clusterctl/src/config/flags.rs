@@ -6,9 +6,13 @@ use anyhow::{anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use toml::de::DeValue;
 
-use super::router::{DEFAULT_GRPC, Keys, fits_a_header};
-use super::values::{count, ratio, size, text};
-use super::{CHUNK_TOKENS, CONTEXT, Config, HostCache, KV_TOKENS, MAX_RANKS, QUEUED, RUNNING, watchdog};
+use super::edits::{self, FileAtLaunch};
+use super::router::DEFAULT_GRPC;
+use super::secrets::{Keys, fits_a_header};
+use super::values::{count, device, ratio, size, text};
+use super::{
+    CHUNK_TOKENS, CONTEXT, Config, Group, HostCache, KV_TOKENS, MAX_RANKS, QUEUED, RUNNING, revision, watchdog,
+};
 
 /// SGLang's.
 const DEFAULT_HICACHE_RATIO: f64 = 2.0;
@@ -20,6 +24,12 @@ pub struct Flags {
     /// A hub id or a folder (model.path)
     #[arg(long, visible_alias = "model-path", value_name = "ID_OR_FOLDER")]
     model: Option<String>,
+    /// A branch, a tag or a commit on the hub (model.revision)
+    #[arg(long)]
+    revision: Option<String>,
+    /// "cpu", "cuda" or "auto" (group.device)
+    #[arg(long)]
+    device: Option<String>,
     /// The model's name in the API (model.name)
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
@@ -76,6 +86,11 @@ pub struct Flags {
     /// The launcher's `NCCL_*` variables, which ssh would not pass on.
     #[arg(skip)]
     pub nccl_environment: BTreeMap<String, String>,
+    /// And those of its `OTEL_*` variables that decide what is traced.
+    #[arg(skip)]
+    pub otel_environment: BTreeMap<String, String>,
+    #[arg(skip)]
+    pub(super) file_at_launch: FileAtLaunch,
 }
 
 /// What to do in place of one of SGLang's other flags.
@@ -111,21 +126,36 @@ fn replace<T>(setting: &mut T, given: Option<T>) {
 }
 
 impl Flags {
-    pub fn with_nccl_environment(self) -> Self {
-        let variables =
-            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    pub fn with_environment(self) -> Self {
+        let variables = |is_wanted: fn(&str) -> bool| {
+            let all =
+                std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+            all.filter(|(name, _)| is_wanted(name)).collect()
+        };
         // A host's id is its own.
-        let nccl_environment =
-            variables.filter(|(name, _)| name.starts_with("NCCL_") && name != "NCCL_HOSTID").collect();
-        Self { nccl_environment, ..self }
+        let nccl_environment = variables(|name| name.starts_with("NCCL_") && name != "NCCL_HOSTID");
+        let otel_environment = variables(|name| bulkhead_telemetry::trace::VARIABLES.contains(&name));
+        Self { nccl_environment, otel_environment, ..self }
     }
 
-    pub fn apply(self, mut config: Config) -> anyhow::Result<Config> {
+    pub fn apply(self, file: Config) -> anyhow::Result<Config> {
+        let config = Self { file_at_launch: edits::digests(&file), ..self }.override_values(file)?;
+        config.groups.iter().try_for_each(check_group).map(|()| config)
+    }
+
+    /// To a later version of the file. A value that has been edited in it wins.
+    pub fn apply_again(self, file: &Config) -> anyhow::Result<Config> {
+        let config = edits::overlay(file, self.override_values(file.clone())?)?;
+        config.groups.iter().try_for_each(check_group).map(|()| config)
+    }
+
+    fn override_values(self, mut config: Config) -> anyhow::Result<Config> {
         let Config { model, router, admission, supervision, telemetry, groups, flags, .. } = &mut config;
         *flags = self.clone();
         if let Some(path) = read("model", self.model, text)? {
             (model.path, model.base) = (path, std::env::current_dir()?);
         }
+        replace(&mut model.revision, read("revision", self.revision, revision)?.map(Some));
         replace(&mut model.name, read("served-model-name", self.served_model_name, text)?.map(Some));
         replace(&mut model.max_context, read("context-length", self.context_length, count(CONTEXT))?.map(Some));
         replace(
@@ -166,7 +196,9 @@ impl Flags {
         // To SGLang, a size of 0 is none.
         let by_size = read("hicache-size", self.hicache_size.filter(|size| size != "0"), size)?.map(HostCache::Bytes);
         let host_cache = by_size.or(read("hicache-ratio", self.hicache_ratio, ratio)?.map(HostCache::Ratio));
+        let device = read("device", self.device, device)?;
         for group in groups {
+            replace(&mut group.device, device.clone());
             replace(&mut group.tp, tp);
             replace(&mut group.max_running_requests, running);
             replace(&mut group.max_chunk_tokens, chunk);
@@ -174,17 +206,18 @@ impl Flags {
             let lacks_one = self.enable_hierarchical_cache && group.host_cache == HostCache::None;
             replace(&mut group.host_cache, host_cache.or(lacks_one.then_some(HostCache::Ratio(DEFAULT_HICACHE_RATIO))));
             group.prefix_cache &= !self.disable_radix_cache;
-            let name = &group.name;
-            ensure!(
-                group.cards().is_none_or(|cards| cards.len() == group.tp as usize),
-                "--tp-size differs from the cards of {name}"
-            );
-            ensure!(group.nodes.len() <= group.tp as usize, "--tp-size is less than the number of nodes of {name}");
-            ensure!(
-                group.prefix_cache || group.host_cache == HostCache::None,
-                "{name} has a host cache, which needs its prefix cache"
-            );
         }
         Ok(config)
     }
+}
+
+fn check_group(group @ Group { name, tp, .. }: &Group) -> anyhow::Result<()> {
+    ensure!(
+        group.cards().is_none_or(|cards| cards.len() == *tp as usize),
+        "--tp-size differs from the cards of {name}"
+    );
+    ensure!(group.nodes.len() <= *tp as usize, "--tp-size is less than the number of nodes of {name}");
+    let has_prefixes = group.prefix_cache || group.host_cache == HostCache::None;
+    ensure!(has_prefixes, "{name} has a host cache, which needs its prefix cache");
+    Ok(())
 }

@@ -2,10 +2,12 @@
 //!
 //! These types are also stored in bundles and sent between releases, so a new field needs a serde default.
 
+mod edits;
 mod flags;
 mod group;
 mod node;
 mod router;
+mod secrets;
 mod section;
 mod telemetry;
 mod values;
@@ -21,6 +23,7 @@ pub use flags::{Flags, advice_on};
 pub use group::{Collectives, Device, Group, HostCache, role_name};
 pub use node::{GATE_PORT, Node};
 pub use router::Router;
+pub use secrets::{Keys, Secrets, make_key};
 use section::{Mistake, Section};
 use serde::{Deserialize, Serialize};
 pub use telemetry::Telemetry;
@@ -55,7 +58,7 @@ pub struct Config {
     /// At least one.
     pub nodes: Vec<Node>,
     pub groups: Vec<Group>,
-    /// Those that `up` was given. They go on overriding the file.
+    /// Those that `up` was given. They go on overriding what has not been edited in the file.
     pub flags: Flags,
 }
 
@@ -72,6 +75,9 @@ pub struct Settings {
 pub struct Model {
     /// A hub id or a folder, as it was written.
     pub path: String,
+    /// A branch, a tag or a commit on the hub.
+    #[serde(default)]
+    pub revision: Option<String>,
     pub name: Option<String>,
     /// What a relative folder is relative to.
     pub base: PathBuf,
@@ -136,6 +142,7 @@ impl Config {
 
     pub fn settings(&self) -> Settings {
         let Self { model, router, supervision, telemetry, .. } = self.clone();
+        let router = Router { api_keys: None, admin_keys: None, made_admin_key: None, tls: None, ..router };
         Settings { model, router, supervision, telemetry }
     }
 
@@ -191,6 +198,7 @@ impl Model {
             [("auto", None)].into_iter().chain(names.iter().map(|name| (&**name, Some(name.clone())))).collect();
         Ok(Self {
             path: section.take("path", text)?.unwrap_or_else(|| DEFAULT_MODEL.into()),
+            revision: section.take("revision", revision)?,
             name: section.take("name", text)?,
             base: base.to_owned(),
             weights: section.take("weights", choice(&WEIGHTS))?.unwrap_or(Weights::Checkpoint),
@@ -228,6 +236,19 @@ impl Supervision {
             drain_timeout: section.take("drain_timeout", values::duration_or_zero)?.unwrap_or(Duration::from_secs(30)),
             recovery_timeout: section.take("recovery_timeout", duration)?.unwrap_or(Duration::from_secs(60)),
         })
+    }
+}
+
+/// It becomes part of a path.
+fn revision(value: &DeValue) -> Result<String, String> {
+    let is_plain = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && part.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.+".contains(&it))
+    };
+    match text(value)? {
+        revision if revision.split('/').all(is_plain) => Ok(revision),
+        other => Err(format!("is {other:?}, and must be a branch, a tag or a commit")),
     }
 }
 

@@ -53,7 +53,8 @@ impl Config {
 
     pub fn traces(&self) -> Option<trace::Config> {
         let Telemetry { otlp, sample_ratio, .. } = self.telemetry.clone();
-        Some(trace::Config { cluster: self.name.clone(), otlp: otlp?, sample_ratio })
+        let variable = |name: &str| std::env::var(name).ok().or_else(|| self.flags.otel_environment.get(name).cloned());
+        trace::Config::new(self.name.clone(), otlp?, sample_ratio, variable)
     }
 
     pub fn recorder_folder(&self) -> PathBuf {

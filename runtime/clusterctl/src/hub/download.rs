@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use sha2::{Digest, Sha256};
-use ureq::http::{Response, StatusCode};
+use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
@@ -16,17 +17,30 @@ use super::{Snapshot, create_parent, write_atomically};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const DEFAULT_READ_TIMEOUT_S: u32 = 60;
-const TRIES: usize = 3;
+/// In a row, with no progress.
+const TRIES: u32 = 5;
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
 const MAX_REDIRECTS: usize = 5;
 /// Smaller files are over before a line about them could be read.
 const ANNOUNCE_ABOVE_BYTES: u64 = 10 << 20;
 const SHA256_DIGITS: usize = 64;
+const IN_REVISION: &AsciiSet = &CONTROLS.add(b'/').add(b'+');
 
 pub struct Downloader {
     agent: Agent,
     endpoint: String,
     id: String,
     token: Option<String>,
+    tries: u32,
+}
+
+/// It may be over by then.
+#[derive(Debug, thiserror::Error)]
+#[error("the hub answered {status}")]
+struct Busy {
+    status: StatusCode,
+    wait: Option<Duration>,
 }
 
 struct Metadata {
@@ -49,12 +63,25 @@ impl Downloader {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(Duration::from_secs(read_timeout_s.unwrap_or(DEFAULT_READ_TIMEOUT_S).into())));
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        Self { agent: config.build().into(), endpoint: endpoint.trim_end_matches('/').into(), id: id.into(), token }
+        Self {
+            agent: config.build().into(),
+            endpoint: endpoint.trim_end_matches('/').into(),
+            id: id.into(),
+            token,
+            tries: TRIES,
+        }
+    }
+
+    /// For files that can be done without.
+    pub fn impatient(self) -> Self {
+        Self { tries: 1, ..self }
     }
 
     /// `file` is one that every model has.
-    pub fn latest_commit(&self, file: &str) -> anyhow::Result<String> {
-        Ok(self.describe("main", file)?.with_context(|| format!("{} has no such model", self.endpoint))?.commit)
+    pub fn commit_of(&self, revision: &str, file: &str) -> anyhow::Result<String> {
+        let what =
+            if revision == "main" { "model".into() } else { format!("model, or it has no revision {revision:?}") };
+        Ok(self.describe(revision, file)?.with_context(|| format!("{} has no such {what}", self.endpoint))?.commit)
     }
 
     /// Returns whether the commit has this file.
@@ -73,7 +100,7 @@ impl Downloader {
     }
 
     fn url(&self, revision: &str, file: &str) -> String {
-        format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.id)
+        format!("{}/{}/resolve/{}/{file}", self.endpoint, self.id, utf8_percent_encode(revision, IN_REVISION))
     }
 
     fn authorize<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
@@ -83,15 +110,53 @@ impl Downloader {
         }
     }
 
-    /// A redirect within the hub is followed. One to a file server carries the answer itself.
+    /// `progress` is what has come so far. Each new high gives all the tries back.
+    fn retrying<T>(
+        &self,
+        progress: impl Fn() -> u64,
+        mut call: impl FnMut() -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let (mut failures, mut furthest) = (0, progress());
+        loop {
+            let error = match call() {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => error,
+            };
+            let is_passing = error.is::<Busy>() || error.is::<ureq::Error>() || error.is::<io::Error>();
+            let has_advanced = progress() > furthest;
+            (failures, furthest) = if has_advanced { (0, progress()) } else { (failures + 1, furthest) };
+            if !is_passing || failures >= self.tries {
+                return Err(error);
+            }
+            let backoff = if has_advanced { Duration::ZERO } else { FIRST_BACKOFF * (1 << (failures - 1)) };
+            let wait = error.downcast_ref::<Busy>().and_then(|busy| busy.wait);
+            wait.inspect(|wait| eprintln!("{error}, and asks for a wait of {wait:?}"));
+            std::thread::sleep(wait.unwrap_or(backoff).min(LONGEST_WAIT));
+        }
+    }
+
     fn describe(&self, revision: &str, file: &str) -> anyhow::Result<Option<Metadata>> {
-        let mut url = self.url(revision, file);
+        self.retrying(|| 0, || self.describe_once(self.url(revision, file)))
+    }
+
+    /// A redirect to a file server carries the answer itself. Any other is followed, and only the hub gets the token.
+    fn describe_once(&self, mut url: String) -> anyhow::Result<Option<Metadata>> {
+        let origin = |url: &str| {
+            let uri = url.parse::<Uri>().ok()?;
+            Some(format!("{}://{}", uri.scheme()?, uri.authority()?))
+        };
         for _ in 0..MAX_REDIRECTS {
-            let request = self.authorize(self.agent.head(&url)).config().max_redirects(0).build();
-            let response = request.call().with_context(|| format!("cannot reach {}", self.endpoint))?;
+            let is_hub = |url: &str| origin(url) == origin(&self.endpoint);
+            let request = if is_hub(&url) { self.authorize(self.agent.head(&url)) } else { self.agent.head(&url) };
+            let response = request.config().max_redirects(0).build().call();
+            let response = response.with_context(|| format!("cannot reach {}", origin(&url).unwrap_or_default()))?;
             let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
-            if let Some(path) = header("location").filter(|location| location.starts_with('/')) {
-                url = format!("{}{path}", self.endpoint.splitn(4, '/').take(3).collect::<Vec<_>>().join("/"));
+            let next = header("location").filter(|_| response.status().is_redirection()).map(|location| {
+                if location.starts_with('/') { origin(&url).unwrap_or_default() + location } else { location.into() }
+            });
+            let has_answer = header("x-repo-commit").and(header("x-linked-etag").or(header("etag"))).is_some();
+            if let Some(next) = next.filter(|next| !has_answer || is_hub(next) && header("x-linked-size").is_none()) {
+                url = next;
                 continue;
             }
             if response.status() == StatusCode::NOT_FOUND {
@@ -129,10 +194,8 @@ impl Downloader {
             return Ok(());
         }
         let bar = progress_bar(name, metadata.bytes);
-        let mut outcome = self.append(&mut partial, url, metadata, &bar);
-        for _ in 1..TRIES {
-            outcome = outcome.or_else(|_| self.append(&mut partial, url, metadata, &bar));
-        }
+        let held = || path.metadata().map_or(0, |file| file.len());
+        let outcome = self.retrying(held, || self.append(&mut partial, url, metadata, &bar));
         bar.finish_and_clear();
         outcome?;
         if metadata.etag.len() == SHA256_DIGITS && sha256(&mut partial)? != metadata.etag {
@@ -161,7 +224,7 @@ impl Downloader {
         io::copy(&mut bar.wrap_read(response.into_body().into_reader()), partial).context("the transfer broke off")?;
         let held = partial.metadata()?.len();
         match metadata.bytes.filter(|bytes| *bytes != held) {
-            Some(bytes) => bail!("the transfer broke off at {held} of {bytes} bytes"),
+            Some(bytes) => Err(io::Error::other(format!("the transfer broke off at {held} of {bytes} bytes")).into()),
             None => Ok(()),
         }
     }
@@ -172,7 +235,14 @@ fn check_status(response: &Response<Body>) -> anyhow::Result<()> {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
             bail!("there is no such model, or it is gated or private; check the name, or set HF_TOKEN")
         }
-        status if status.is_client_error() || status.is_server_error() => bail!("the hub answered {status}"),
+        status if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() => {
+            let header = |name| response.headers().get(name)?.to_str().ok();
+            // The hub's own header is such as `"api";r=0;t=55`.
+            let seconds = header("retry-after")
+                .or_else(|| header("ratelimit")?.split(';').find_map(|it| it.trim().strip_prefix("t=")));
+            Err(Busy { status, wait: seconds.and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs) }.into())
+        }
+        status if status.is_client_error() => bail!("the hub answered {status}"),
         _ => Ok(()),
     }
 }

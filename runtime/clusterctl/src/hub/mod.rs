@@ -8,7 +8,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_models::{INDEX_FILE, WEIGHTS_FILE, check_config, read_json, shard_names};
+use bulkhead_models::{INDEX_FILE, MODELOPT_FILE, WEIGHTS_FILE, check_folder, shard_names};
 use download::Downloader;
 
 const CONFIG_FILE: &str = "config.json";
@@ -23,52 +23,87 @@ pub fn is_id(text: &str) -> bool {
     text.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
 }
 
-/// The model's folder, if all that it needs is there.
-pub fn cached(id: &str) -> Option<PathBuf> {
-    let snapshot = Snapshot::current(id).ok()?;
-    snapshot.gather(|file| snapshot.knows(file).context("it is not in the cache")).ok()?;
-    Some(snapshot.folder())
+#[derive(Clone, Copy)]
+pub struct Model<'a> {
+    pub id: &'a str,
+    pub revision: &'a str,
 }
 
-/// A folder that has the model's config.json, and perhaps nothing else.
-pub fn fetch_config(id: &str) -> anyhow::Result<PathBuf> {
-    if let Some(snapshot) = Snapshot::current(id).ok().filter(|snapshot| snapshot.knows(CONFIG_FILE) == Some(true)) {
-        return Ok(snapshot.folder());
+impl Model<'_> {
+    /// Its folder, if that has all that it cannot do without.
+    pub fn cached(self) -> Option<PathBuf> {
+        self.whole_snapshot().map(|snapshot| snapshot.folder())
     }
-    ensure!(!is_offline(), "{id} is not in the cache, and HF_HUB_OFFLINE is set");
-    let downloader = Downloader::new(id, token());
-    let download = || {
-        let snapshot = Snapshot { repository: repository(id)?, commit: downloader.latest_commit(CONFIG_FILE)? };
-        ensure!(downloader.fetch(&snapshot, CONFIG_FILE)?, "it has no {CONFIG_FILE}");
-        Ok(snapshot.folder())
-    };
-    download().with_context(|| format!("cannot get {id}, which is no folder here, from the hub"))
+
+    /// `before_download` is called if the hub is needed.
+    pub fn fetch(self, before_download: impl FnOnce()) -> anyhow::Result<PathBuf> {
+        if let Some(snapshot) = self.whole_snapshot() {
+            // Other tools do not record which optional files a model lacks, so the hub is asked, if it can be.
+            let downloader = Downloader::new(self.id, token()).impatient();
+            let obtain = |file: &str| snapshot.knows(file).map_or_else(|| downloader.fetch(&snapshot, file), Ok);
+            if let Some(error) = (!is_offline()).then(|| snapshot.gather(obtain).err()).flatten() {
+                eprintln!("warning: {} is served as the cache has it, since {error:#}", self.id);
+            }
+            return Ok(snapshot.folder());
+        }
+        before_download();
+        self.download(|snapshot, obtain| {
+            snapshot.gather(obtain)?;
+            if is_commit(self.revision) { Ok(()) } else { write_atomically(&self.reference()?, &snapshot.commit) }
+        })
+    }
+
+    /// A folder that has what describes the model, and perhaps nothing else.
+    pub fn fetch_config(self) -> anyhow::Result<PathBuf> {
+        let cached = self.snapshot().ok().filter(|snapshot| snapshot.knows(CONFIG_FILE) == Some(true));
+        let download = || self.download(|snapshot, obtain| snapshot.gather_config(obtain));
+        match cached {
+            Some(snapshot) if snapshot.knows(MODELOPT_FILE).is_some() => Ok(snapshot.folder()),
+            cached => download().or_else(|error| cached.map(|snapshot| snapshot.folder()).ok_or(error)),
+        }
+    }
+
+    fn download(self, gather: impl Fn(&Snapshot, &Obtain) -> anyhow::Result<()>) -> anyhow::Result<PathBuf> {
+        let Self { id, revision } = self;
+        ensure!(!is_offline(), "{id} is not in the cache, and HF_HUB_OFFLINE is set");
+        let download = || {
+            let downloader = Downloader::new(id, token());
+            let snapshot =
+                Snapshot { repository: repository(id)?, commit: downloader.commit_of(revision, CONFIG_FILE)? };
+            gather(&snapshot, &|file| snapshot.knows(file).map_or_else(|| downloader.fetch(&snapshot, file), Ok))?;
+            anyhow::Ok(snapshot.folder())
+        };
+        download().with_context(|| format!("cannot get {id}, which is no folder here, from the hub"))
+    }
+
+    fn whole_snapshot(self) -> Option<Snapshot> {
+        let snapshot = self.snapshot().ok()?;
+        snapshot.gather(|file| Ok(snapshot.knows(file) == Some(true))).ok().map(|()| snapshot)
+    }
+
+    fn snapshot(self) -> anyhow::Result<Snapshot> {
+        let commit = if is_commit(self.revision) {
+            self.revision.to_lowercase()
+        } else {
+            std::fs::read_to_string(self.reference()?)?
+        };
+        Ok(Snapshot { repository: repository(self.id)?, commit: commit.trim().into() })
+    }
+
+    fn reference(self) -> anyhow::Result<PathBuf> {
+        Ok(repository(self.id)?.join("refs").join(self.revision))
+    }
+}
+
+/// Gets a file, and returns whether it exists.
+type Obtain<'a> = dyn Fn(&str) -> anyhow::Result<bool> + 'a;
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn is_offline() -> bool {
     env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
-}
-
-pub fn fetch(id: &str) -> anyhow::Result<PathBuf> {
-    if let Some(folder) = cached(id) {
-        return Ok(folder);
-    }
-    if is_offline() {
-        // Other tools do not record which optional files a model lacks.
-        let snapshot = Snapshot::current(id).ok();
-        let whole = snapshot.filter(|snapshot| snapshot.gather(|file| Ok(snapshot.knows(file) == Some(true))).is_ok());
-        return whole
-            .map(|snapshot| snapshot.folder())
-            .with_context(|| format!("{id} is not in the cache, and HF_HUB_OFFLINE is set"));
-    }
-    let download = || {
-        let downloader = Downloader::new(id, token());
-        let snapshot = Snapshot { repository: repository(id)?, commit: downloader.latest_commit(CONFIG_FILE)? };
-        snapshot.gather(|file| snapshot.knows(file).map_or_else(|| downloader.fetch(&snapshot, file), Ok))?;
-        write_atomically(&snapshot.repository.join("refs/main"), &snapshot.commit)?;
-        anyhow::Ok(snapshot.folder())
-    };
-    download().with_context(|| format!("cannot get {id}, which is no folder here, from the hub"))
 }
 
 /// One commit of a repository, in the cache's layout.
@@ -78,11 +113,6 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    fn current(id: &str) -> anyhow::Result<Self> {
-        let repository = repository(id)?;
-        Ok(Self { commit: std::fs::read_to_string(repository.join("refs/main"))?.trim().into(), repository })
-    }
-
     fn folder(&self) -> PathBuf {
         self.repository.join("snapshots").join(&self.commit)
     }
@@ -97,15 +127,20 @@ impl Snapshot {
         (is_here || self.absence_marker(file).exists()).then_some(is_here)
     }
 
+    fn gather_config(&self, obtain: &Obtain) -> anyhow::Result<()> {
+        ensure!(obtain(CONFIG_FILE)?, "it has no {CONFIG_FILE}");
+        obtain(MODELOPT_FILE).map(drop)
+    }
+
     /// Has `obtain` get each file that serving needs. It returns whether the file exists.
     fn gather(&self, obtain: impl Fn(&str) -> anyhow::Result<bool>) -> anyhow::Result<()> {
         let require = |file: &str| {
             ensure!(obtain(file)?, "it has no {file}");
             Ok(())
         };
-        require(CONFIG_FILE)?;
+        self.gather_config(&obtain)?;
         // Before gigabytes are fetched in vain.
-        check_config(&read_json(&self.folder().join(CONFIG_FILE))?)?;
+        check_folder(&self.folder())?;
         require("tokenizer.json")?;
         OPTIONAL_FILES.into_iter().try_for_each(|file| obtain(file).map(drop))?;
         if self.knows(INDEX_FILE) != Some(true) && obtain(WEIGHTS_FILE)? {
@@ -136,8 +171,10 @@ fn path_variable(name: &str) -> Option<PathBuf> {
 }
 
 fn token() -> Option<String> {
-    let token = env::var("HF_TOKEN").ok().or_else(|| std::fs::read_to_string(home()?.join("token")).ok())?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+    let file = path_variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
+    let variables = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"].map(|name| env::var(name).ok());
+    let all = variables.into_iter().chain([file.and_then(|file| crate::text_file::read(&file).ok())]);
+    all.flatten().map(|token| token.trim().to_owned()).find(|token| !token.is_empty())
 }
 
 fn write_atomically(path: &Path, contents: &str) -> anyhow::Result<()> {

@@ -2,7 +2,7 @@
 
 use bulkhead_actors::{GroupSpec, Member, Neighbour, Roster};
 use bulkhead_core::protocol::Shard;
-use bulkhead_core::{Fingerprint, Role, kv, scheduler, supervision};
+use bulkhead_core::{Fingerprint, kv, scheduler, supervision};
 use bulkhead_models::{Blueprint, Place};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{GroupTerms, GroupView, Terms};
@@ -36,15 +36,15 @@ impl Plan {
         let (admission, pool) = (&self.config.admission, blueprint.layout().longest(self.largest_pool));
         let routers = self.config.nodes.iter().filter(|node| node.router).count() as u32;
         let context = self.config.model.max_context.unwrap_or(blueprint.max_context());
-        let decoding = self.groups.iter().filter(|group| group.config.role != Role::Prefill);
-        let smallest_pool = decoding.map(|group| blueprint.layout().longest(group.pages)).min().unwrap_or(pool);
+        let secrets = self.config.router.secrets().ok();
         Terms {
             max_queued_requests: (admission.max_queued_requests / routers).max(1),
             max_queued_tokens: (admission.max_queued_tokens / routers).max(1).into(),
             first_token_budget: admission.first_token_budget.map(|budget| budget.as_micros() as u64),
             longest_request: context.min(pool),
             is_limited_by_pool: pool < context,
-            longest_anywhere: context.min(smallest_pool),
+            is_shared: secrets.as_ref().and_then(|it| it.api_keys.as_ref()).is_some_and(|keys| keys.len() > 1),
+            secrets: secrets.map_or(0, |secrets| secrets.digest()),
         }
     }
 

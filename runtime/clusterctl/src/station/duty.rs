@@ -15,9 +15,11 @@ use bulkhead_telemetry::{Observatory, log};
 
 use super::keeper::Keeper;
 use super::lobby::{self, Arrival};
+use super::surroundings::Surroundings;
 use super::workshop::Workshop;
 use super::{Post, systemd};
 use crate::commands::{greeting, say};
+use crate::config::Router;
 use crate::errand::News;
 use crate::peers::{FRONT_DESK, Peers, answer};
 use crate::run_dir::RunDir;
@@ -28,6 +30,7 @@ pub(super) async fn serve(post: Post) -> anyhow::Result<()> {
     let feeder = AbortOnDrop(tokio::spawn(systemd::feed_watchdog()));
     let outcome = hold(Arc::new(post)).await;
     drop(feeder);
+    transport::leave();
     run_dir.sweep(|_, id| id == own.id.to_string());
     let (mut signals, has_retired) = outcome?;
     let obey = async {
@@ -54,6 +57,8 @@ async fn hold(post: Arc<Post>) -> anyhow::Result<(Signals, bool)> {
     bulkhead_platform::raise_open_file_limit(
         1024 + 16 * edition.plan.groups.iter().map(|it| it.ranks.len() as u64).sum::<u64>(),
     );
+    let saved = edition.plan.config.router.clone();
+    post.run_dir.save_secrets(own.id, &saved)?;
     keeper.take_if_later(edition);
     let note = |kind, message: &str| log::notable(kind, None, Duration::ZERO, message);
     match arrival {
@@ -83,7 +88,11 @@ async fn hold(post: Arc<Post>) -> anyhow::Result<(Signals, bool)> {
         naming: post.config.naming(),
         token_bytes,
         journal: post.journal.clone(),
-        look: Box::new(node.sampler()),
+        surroundings: Arc::new(Surroundings {
+            own: own.clone(),
+            keeper: keeper.clone(),
+            sampler: Box::new(node.sampler()),
+        }),
     };
     let _watch = observatory.start(&own.address_of("watch"), post.ports.metrics.try_clone()?)?;
     post.tell(&News::Planned);
@@ -102,7 +111,8 @@ async fn hold(post: Arc<Post>) -> anyhow::Result<(Signals, bool)> {
     let outcome = tokio::select! {
         outcome = &mut ended => outcome,
         never = background => match never {},
-        Err(error) = follow_plans(&post, &keeper, &node, &workshop) => {
+        never = post.caretaker.keep_tending() => match never {},
+        Err(error) = follow_plans(&post, &keeper, &node, (&workshop, saved)) => {
             node.stop_now();
             ended.await.and(Err(error))
         }
@@ -122,7 +132,13 @@ async fn hold(post: Arc<Post>) -> anyhow::Result<(Signals, bool)> {
     outcome.map(|()| (signals, has_retired))
 }
 
-async fn follow_plans(post: &Post, keeper: &Keeper, node: &Node, workshop: &Workshop) -> anyhow::Result<Infallible> {
+/// `saved` is the table whose secrets are in the run folder.
+async fn follow_plans(
+    post: &Post,
+    keeper: &Keeper,
+    node: &Node,
+    (workshop, mut saved): (&Workshop, Router),
+) -> anyhow::Result<Infallible> {
     let (own, mut editions) = (&post.charter.station, keeper.held.subscribe());
     let (mut is_adopted, mut has_desk) = (false, post.lineage.is_first());
     loop {
@@ -143,6 +159,11 @@ async fn follow_plans(post: &Post, keeper: &Keeper, node: &Node, workshop: &Work
             post.run_dir.save_plan(&edition.text).unwrap_or_else(|error| tracing::warn!("{error:#}"));
             post.run_dir.sweep(|group, _| group.parse().is_ok_and(|group| plan.group(group).is_none()));
         }
+        if plan.config.router != saved {
+            post.run_dir.save_secrets(own.id, &plan.config.router)?;
+            saved.clone_from(&plan.config.router);
+        }
+        post.caretaker.tend();
         workshop.tidy(plan);
         node.follow(roster);
         editions.changed().await?;
@@ -162,6 +183,7 @@ async fn announce(post: &Post, keeper: &Keeper, node: &Node, arrival: &Arrival) 
     if node.views().wait_for(is_ready).await.is_err() {
         return;
     }
+    post.caretaker.tend();
     systemd::say_ready();
     post.tell(&News::Ready(Box::new(own.clone())));
     if let Some(edition) = keeper.edition().filter(|_| post.news.is_none()) {

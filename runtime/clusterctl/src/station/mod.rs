@@ -2,11 +2,13 @@
 //!
 //! It takes its ports and its model, finds the cluster's plan in the [`lobby`], and then follows each plan that comes.
 
+mod caretaker;
 mod duty;
 mod keeper;
 mod lobby;
 mod ports;
 mod succession;
+mod surroundings;
 mod systemd;
 mod workshop;
 
@@ -19,6 +21,7 @@ use bulkhead_models::Blueprint;
 use bulkhead_platform::CoreBoard;
 use bulkhead_proto::internal::PlanVersion;
 use bulkhead_telemetry::{Journal, log};
+use caretaker::Caretaker;
 pub use keeper::HistoryQuestion;
 use ports::Ports;
 use serde::{Deserialize, Serialize};
@@ -26,6 +29,7 @@ use succession::{Inheritance, Lineage};
 
 use crate::bundle::Bundle;
 use crate::config::Config;
+use crate::errand;
 use crate::errand::News;
 use crate::hardware::Hardware;
 use crate::model::{self, Source};
@@ -33,7 +37,6 @@ use crate::peers::Peers;
 use crate::plan::Station;
 use crate::run_dir::{RunDir, create_private, write_private};
 use crate::site::Site;
-use crate::{errand, hub};
 
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
@@ -62,6 +65,7 @@ struct Post {
     charter: Charter,
     blueprint: Blueprint,
     run_dir: RunDir,
+    caretaker: Caretaker,
     ports: Ports,
     cores: Arc<CoreBoard>,
     lineage: Arc<Lineage>,
@@ -135,9 +139,7 @@ impl Post {
             Some(site) => site.folder.clone(),
             None => match model::source(&config.model)? {
                 Source::Folder(folder) => folder,
-                Source::Hub(id) => {
-                    hub::cached(id).map_or_else(|| (stage("getting the model"), hub::fetch(id)).1, Ok)?
-                }
+                Source::Hub(model) => model.fetch(|| _ = stage("getting the model"))?,
             },
         };
         let launched = Instant::now();
@@ -179,7 +181,8 @@ impl Post {
             charter.language(&run_dir)?;
         }
         let (cores, lineage) = (Arc::new(cores), Arc::new(lineage));
-        Ok(Self { config, charter, blueprint, run_dir, ports, cores, lineage, journal, launched, news })
+        let caretaker = Caretaker::new(run_dir.clone());
+        Ok(Self { config, charter, blueprint, run_dir, caretaker, ports, cores, lineage, journal, launched, news })
     }
 
     fn tell(&self, news: &News) {
@@ -192,7 +195,7 @@ impl Charter {
         format!("station-{station}.json")
     }
 
-    /// Loads the tokenizer and the chat template, and leaves the tokens' bytes where ranks look for them.
+    /// Loads the tokenizer and the chat template, and leaves the tokens' bytes where grammar workers look for them.
     pub fn language(&self, run_dir: &RunDir) -> anyhow::Result<bulkhead_gateway::Language> {
         let load = |folder| model::language(&self.config.model, self.vocabulary, folder);
         // An error should name the user's own file, and not the copy.

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use bulkhead_actors::Launch;
 use bulkhead_core::GroupId;
+use bulkhead_grammar::Workers;
 use bulkhead_models::Place;
 use bulkhead_platform::{CoreBoard, SharedMemory};
 
 use super::Post;
 use super::keeper::Keeper;
-use crate::children::{Child, RankOrders, RouterOrders};
+use crate::children::{Child, RankOrders, RouterOrders, grammar_workers};
 use crate::config::Collectives;
 use crate::peers::Edition;
 use crate::plan::{Deployment, Plan};
@@ -20,6 +21,7 @@ use crate::plan::{Deployment, Plan};
 pub(super) struct Workshop {
     post: Weak<Post>,
     keeper: Keeper,
+    grammar_workers: Workers,
     segments: Mutex<BTreeMap<(u32, Purpose), SharedMemory>>,
 }
 
@@ -40,7 +42,8 @@ impl Drop for CoreSeat {
 
 impl Workshop {
     pub fn new(post: &Arc<Post>, keeper: Keeper) -> Self {
-        Self { post: Arc::downgrade(post), keeper, segments: Mutex::default() }
+        let grammar_workers = grammar_workers(&post.run_dir, post.charter.station.id);
+        Self { post: Arc::downgrade(post), keeper, grammar_workers, segments: Mutex::default() }
     }
 
     /// Lets go of the memory of groups that have left the plan.
@@ -73,6 +76,10 @@ impl bulkhead_actors::Workshop for Workshop {
         let server_info = crate::router::server_info(plan, &post.config, &post.blueprint);
         let child = Child::Router(RouterOrders { http, grpc, has_predecessor, server_info });
         Ok((child.command("router", &post.run_dir, own.id)?, Box::new(())))
+    }
+
+    fn grammar_workers(&self) -> Workers {
+        self.grammar_workers.clone()
     }
 
     fn rank(&self, GroupId(id): GroupId, rank: usize, life: u64) -> Launch {

@@ -32,6 +32,8 @@ pub struct Dispatch {
     pub claim: Claim,
     pub priority: i32,
     pub tenant: Tenant,
+    /// There are other API keys, whose requests may come at any time.
+    pub is_shared: bool,
     /// It is suspected of killing a rank, so it gets steps to itself until it yields a token.
     pub solo: bool,
     pub tag: Tag,
@@ -55,7 +57,7 @@ pub enum Claim {
     Ask { budget: Duration, deadline: Option<Duration>, queued: Duration },
     /// At the back, with no promise, and a slice of `budget` at a time: its request's first choice was admitted.
     Follow { budget: Duration },
-    /// At the back, with no promise: admission is switched off.
+    /// With no promise: admission is switched off, and its client has stated no deadline.
     Unchecked {},
     /// At the front: it was admitted before, and a failure interrupted it.
     Replay {},

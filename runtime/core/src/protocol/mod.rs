@@ -6,4 +6,4 @@ mod rank;
 
 pub use group::{Blame, Claim, Dispatch, Duty, Order, Output, Presence, Refusal, RefusalReason, Report};
 pub use peer::{Chunk, PeerMessage, Shard};
-pub use rank::{Activity, Begin, Command, Plan, Produced, Pulse, StepResult, TransferNote, Work};
+pub use rank::{Activity, Begin, Command, Mask, Plan, Produced, Pulse, StepResult, TransferNote, Work};

@@ -16,6 +16,10 @@ pub enum Command {
     Step {
         plan: Plan,
     },
+    /// For the oldest step, if any of its work is masked. No later step is sent before this.
+    Masks {
+        masks: Vec<Mask>,
+    },
     /// The group is idle: forget all sequences, and give these pages' memory back.
     Rest {
         pages: Vec<PageId>,
@@ -81,6 +85,15 @@ pub struct Work {
     pub save: Vec<PageId>,
     /// What the next tokens may be. Each is computed too, and a token is sampled after each that was right.
     pub guesses: Vec<u32>,
+    /// Its token is drawn under a mask. If none comes for it, it gets no token.
+    pub is_masked: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mask {
+    /// A bit for each token.
+    pub allowed: Vec<u32>,
+    pub sequences: Vec<SequenceId>,
 }
 
 impl Work {
@@ -101,8 +114,6 @@ pub struct StepResult {
 pub struct Produced {
     pub prompt_scores: Vec<Token>,
     pub tokens: Vec<Token>,
-    /// Its grammar has failed, and `tokens` were drawn without it.
-    pub is_stuck: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,12 +8,15 @@ use crate::{RequestId, Tenant, Time};
 
 /// For this long after one tenant is turned away, the others may take only their share of the places.
 const RIVALRY: Duration = Duration::from_secs(30);
+/// Where there are several keys, one part in this many of each cap is kept for those that have less than that.
+const RESERVED_PART: u64 = 8;
 const MAX_REMEMBERED_TENANTS: usize = 1024;
 
 #[derive(Debug)]
 pub(super) struct Door {
     max_requests: usize,
     max_tokens: u64,
+    is_shared: bool,
     inside: BTreeMap<RequestId, Visitor>,
     tokens: u64,
     refused: BTreeMap<Tenant, Time>,
@@ -29,11 +32,12 @@ struct Visitor {
 }
 
 impl Door {
-    pub fn new(max_requests: u32, max_tokens: u64) -> Self {
+    pub fn new(max_requests: u32, max_tokens: u64, is_shared: bool) -> Self {
         let (inside, refused) = (BTreeMap::new(), BTreeMap::new());
         Self {
             max_requests: max_requests as usize,
             max_tokens,
+            is_shared,
             inside,
             tokens: 0,
             refused,
@@ -42,8 +46,8 @@ impl Door {
     }
 
     /// Those who are inside stay.
-    pub fn resize(&mut self, max_requests: u32, max_tokens: u64) {
-        (self.max_requests, self.max_tokens) = (max_requests as usize, max_tokens);
+    pub fn resize(&mut self, max_requests: u32, max_tokens: u64, is_shared: bool) {
+        (self.max_requests, self.max_tokens, self.is_shared) = (max_requests as usize, max_tokens, is_shared);
     }
 
     pub fn enter(&mut self, request: RequestId, tenant: Tenant, tokens: u32, now: Time) -> Result<(), Refusal> {
@@ -59,7 +63,7 @@ impl Door {
                 RefusalReason::QueueCap,
                 format!("this prompt would pass admission.max_queued_tokens ({} for this router)", self.max_tokens),
             )
-        } else if self.exceeds_share(tenant, tokens) {
+        } else if self.exceeds_share(tenant, tokens) || self.takes_reserve(tenant, tokens) {
             let why = "this API key has its share of admission.max_queued_requests or max_queued_tokens";
             (RefusalReason::FairShare, why.to_owned())
         } else {
@@ -67,7 +71,10 @@ impl Door {
             self.tokens += tokens;
             return Ok(());
         };
-        if self.refused.len() < MAX_REMEMBERED_TENANTS {
+        // A prompt of over half the cap would not fit in a share either.
+        let is_for_others =
+            tokens <= self.max_tokens / 2 && self.inside.values().any(|visitor| visitor.tenant != tenant);
+        if is_for_others && self.refused.len() < MAX_REMEMBERED_TENANTS {
             self.refused.insert(tenant, now);
         }
         let message = format!("{why}; {} requests with {} prompt tokens are queued", self.inside.len(), self.tokens);
@@ -82,6 +89,15 @@ impl Door {
         if let Some(now) = served_at {
             self.typical_stay = (3 * self.typical_stay + (now - visitor.entered)) / 4;
         }
+    }
+
+    fn takes_reserve(&self, tenant: Tenant, tokens: u64) -> bool {
+        let own = || self.inside.values().filter(|visitor| visitor.tenant == tenant);
+        let takes =
+            |own: u64, all: u64, cap: u64| own >= (cap / RESERVED_PART).max(1) && all > cap - cap / RESERVED_PART;
+        self.is_shared
+            && (takes(own().count() as u64, self.inside.len() as u64 + 1, self.max_requests as u64)
+                || takes(own().map(|visitor| visitor.tokens).sum(), self.tokens + tokens, self.max_tokens))
     }
 
     fn exceeds_share(&self, tenant: Tenant, tokens: u64) -> bool {

@@ -71,6 +71,8 @@ pub(super) struct Groups {
 /// What a request asks of the groups that it is placed on.
 pub(super) struct Wish<'a> {
     pub generation: &'a Generation,
+    /// The tokens that the group of its output must be able to hold.
+    pub room: u32,
     /// That of its output so far.
     pub fingerprint: Option<Fingerprint>,
     pub may_hand_off: bool,
@@ -119,6 +121,10 @@ impl Groups {
 
     pub fn fingerprint(&self, group: GroupId) -> Option<Fingerprint> {
         self.all.get(&group).map(|group| group.config.fingerprint)
+    }
+
+    pub fn longest_request(&self, group: GroupId) -> u32 {
+        self.all[&group].config.longest_request
     }
 
     fn get_mut(&mut self, group: GroupId) -> &mut Group {
@@ -192,7 +198,7 @@ impl Groups {
     /// The best groups of the right roles. A group takes the other role only when none of that role that could hold the
     /// request is up: overload must not spill over, or one burst would flood both compartments.
     pub fn choose(&self, wish: Wish, digests: &Digests) -> Choice {
-        let Wish { generation, fingerprint, may_hand_off, refused_by } = wish;
+        let Wish { generation, room, fingerprint, may_hand_off, refused_by } = wish;
         // A stream waits for a group that gives its bits, even one that is draining, for as long as one may come.
         let may_come = |group: &&Group| !matches!(group.availability, Availability::OutOfService { .. });
         let alike = || self.all.values().filter(may_come).filter(|it| Some(it.config.fingerprint) == fingerprint);
@@ -210,9 +216,9 @@ impl Groups {
         };
         // With one token to make there is nothing to decode, and a scored prompt's scores must come before its output.
         let all_prefill = generation.remaining() <= 1 || generation.score_prompt;
-        let (whole, unwanted) = (generation.final_length(), if all_prefill { Role::Decode } else { Role::Prefill });
-        let own_role = pick(whole, fingerprint, &|role| role != unwanted);
-        let output = match own_role.or_else(|| pick(whole, fingerprint, &|role| role == unwanted)) {
+        let unwanted = if all_prefill { Role::Decode } else { Role::Prefill };
+        let own_role = pick(room, fingerprint, &|role| role != unwanted);
+        let output = match own_role.or_else(|| pick(room, fingerprint, &|role| role == unwanted)) {
             None => return Choice::Nowhere,
             Some(None) => return Choice::Refused,
             Some(Some(group)) => group,

@@ -33,6 +33,8 @@ pub struct Config {
     pub first_token_budget: Option<Duration>,
     pub max_queued_requests: u32,
     pub max_queued_tokens: u64,
+    /// There are several API keys, so none may fill the queue.
+    pub is_shared: bool,
     /// How long an admitted request waits for some group to take it back.
     pub recovery_timeout: Duration,
     /// How long a stream stays paused for a client that does not read.
@@ -45,7 +47,9 @@ pub struct Config {
 #[derive(Clone, Debug, Default)]
 pub struct Submission {
     pub generation: Generation,
-    /// Higher goes first.
+    /// Its client stated no `max_tokens`. It may start on a group that cannot hold them all, and move if it must.
+    pub is_open_ended: bool,
+    /// Among its tenant's requests, higher goes first.
     pub priority: i32,
     pub tenant: Tenant,
     /// How long the client will wait for a first token, if it said.
@@ -84,6 +88,7 @@ pub enum Event {
         first_token_budget: Option<Duration>,
         max_queued_requests: u32,
         max_queued_tokens: u64,
+        is_shared: bool,
     },
     /// An operator ends the requests with this [`Tag::id`], or all.
     Abort {
@@ -249,7 +254,7 @@ impl Router {
     pub fn new(config: Config) -> Self {
         Self {
             groups: Groups::new(&config.groups, config.routing),
-            door: Door::new(config.max_queued_requests, config.max_queued_tokens),
+            door: Door::new(config.max_queued_requests, config.max_queued_tokens, config.is_shared),
             repeats: Repeats::default(),
             requests: BTreeMap::new(),
             attempts: BTreeMap::new(),
@@ -362,12 +367,12 @@ impl Machine for Router {
             Event::Pause { request, paused } => self.pause(request, paused, now),
             Event::Group { group, availability } => self.set_availability(group, availability, now),
             Event::Reports { group, reports } => reports.into_iter().for_each(|report| self.hear(group, report, now)),
-            Event::Configure { groups, first_token_budget, max_queued_requests, max_queued_tokens } => {
+            Event::Configure { groups, first_token_budget, max_queued_requests, max_queued_tokens, is_shared } => {
                 let gone: Vec<_> = self.groups.ids().filter(|id| groups.iter().all(|group| group.id != *id)).collect();
                 gone.into_iter().for_each(|group| self.set_availability(group, Availability::Expected, now));
                 self.groups.configure(&groups);
-                self.door.resize(max_queued_requests, max_queued_tokens);
-                self.config.first_token_budget = first_token_budget;
+                self.door.resize(max_queued_requests, max_queued_tokens, is_shared);
+                (self.config.first_token_budget, self.config.is_shared) = (first_token_budget, is_shared);
             }
             Event::Abort { id } => {
                 let named =

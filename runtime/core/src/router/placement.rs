@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::groups::{Choice, Wish};
 use super::hints::Digests;
-use super::{Availability, Effect, Failure, Leg, LegState, Loss, Placement, Request, Router, Standing, Update};
+use super::{
+    Availability, Effect, Failure, Leg, LegState, Loss, Placement, Request, Router, Standing, Submission, Update,
+};
 use crate::protocol::{Blame, Claim, Dispatch, Duty, Order};
-use crate::{AttemptId, GroupId, RequestId, Time};
+use crate::{AttemptId, Generation, GroupId, RequestId, Time};
 
 /// For each group that is up, replays are let go while fewer than this many of their tokens are being recomputed.
 /// The oldest streams resume first, and a group that comes back finds a share of the rest still unplaced.
@@ -14,6 +16,8 @@ const REPLAY_WINDOW_TOKENS: u64 = 4096;
 /// At this much blame a request runs by itself, and at twice as much it is poison.
 const SUSPECT: u32 = 6;
 const MAX_LOSSES_IN_A_ROW: u32 = 64;
+/// With no budget, only a client's own deadline binds.
+const NO_BUDGET: Duration = Duration::from_hours(24 * 365);
 
 /// What the group of an accepted leg has said of its share of the wait.
 #[derive(Clone, Copy, Default)]
@@ -57,7 +61,9 @@ impl Router {
         }
         let digests = Digests::of(&state.submission.generation);
         let Request { submission, fingerprint, refused_by, .. } = state;
-        let wish = Wish { generation: &submission.generation, fingerprint: *fingerprint, may_hand_off, refused_by };
+        let Submission { generation, is_open_ended, .. } = submission;
+        let room = generation.final_length().min(if *is_open_ended { 2 * tokens } else { u32::MAX });
+        let wish = Wish { generation, room, fingerprint: *fingerprint, may_hand_off, refused_by };
         let (output, prefill) = match self.groups.choose(wish, &digests) {
             Choice::Route { output, prefill } => (output, prefill),
             Choice::Refused => {
@@ -88,21 +94,25 @@ impl Router {
     pub(super) fn dispatch_next_leg(&mut self, request: RequestId, other: Wait, now: Time) -> bool {
         self.dispatches += 1;
         let (budget, serial) = (self.config.first_token_budget, self.dispatches);
-        let state = self.request_mut(request);
+        let state = self.requests.get_mut(&request).expect("only open requests are placed");
         // What an idle cluster takes too may put a prompt in the long lane. A wait behind others must not.
         let queued = if other.is_busy { other.predicted } else { Duration::ZERO };
         let spent = (now - state.arrived).saturating_add(other.predicted - queued);
         let claim = match (state.standing, budget) {
             (Standing::Admitted, _) => Claim::Replay {},
-            (Standing::Asking, None) => Claim::Unchecked {},
+            (Standing::Asking, None) if state.submission.follows || state.submission.deadline.is_none() => {
+                Claim::Unchecked {}
+            }
             (Standing::Asking, Some(budget)) if state.submission.follows => Claim::Follow { budget },
-            (Standing::Asking, Some(budget)) => Claim::Ask {
-                budget: budget.saturating_sub(spent),
+            (Standing::Asking, budget) => Claim::Ask {
+                budget: budget.unwrap_or(NO_BUDGET).saturating_sub(spent),
                 deadline: state.submission.deadline.map(|deadline| deadline.saturating_sub(spent)),
                 queued,
             },
         };
         let Some(Placement { attempt, output, prefill, .. }) = &mut state.placement else { return false };
+        let (whole, room) = (&state.submission.generation, self.groups.longest_request(output.group));
+        let max_tokens = whole.max_tokens.min(room - whole.prompt_length);
         let (leg, duty) = match (output.state, prefill) {
             (LegState::Unsent, None) => (output, Duty::Whole {}),
             (LegState::Unsent, Some(_)) => (output, Duty::Decode {}),
@@ -113,11 +123,12 @@ impl Router {
         let dispatch = Box::new(Dispatch {
             serial,
             attempt: *attempt,
-            generation: state.submission.generation.clone(),
+            generation: Generation { max_tokens, ..whole.clone() },
             duty,
             claim,
             priority: state.submission.priority,
             tenant: state.submission.tenant,
+            is_shared: self.config.is_shared,
             solo: state.record.blame >= SUSPECT,
             tag: state.submission.tag.clone(),
         });

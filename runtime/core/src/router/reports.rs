@@ -3,7 +3,7 @@
 use super::placement::Wait;
 use super::{Availability, Effect, Leg, LegState, Loss, Placement, Record, Router, Standing, Update};
 use crate::protocol::{Order, Output, Presence, Refusal, Report};
-use crate::{AttemptId, GroupId, RequestId, Time};
+use crate::{AttemptId, Finish, GroupId, RequestId, Time};
 
 impl Router {
     pub(super) fn hear(&mut self, group: GroupId, report: Report, now: Time) {
@@ -105,7 +105,7 @@ impl Router {
     }
 
     /// Output is passed on only if it starts exactly where the client's stream stands.
-    fn deliver(&mut self, request: RequestId, group: GroupId, output: Output, now: Time) {
+    fn deliver(&mut self, request: RequestId, group: GroupId, mut output: Output, now: Time) {
         let known = self.requests[&request].submission.generation.length();
         if output.position < known {
             return;
@@ -128,6 +128,12 @@ impl Router {
         (state.record, state.adrift_since) = (Record::default(), None);
         state.submission.generation.score_prompt = false;
         state.submission.generation.tokens.extend(output.tokens.iter().map(|token| token.id));
+        // It has filled its group's pool, and goes on in a larger one.
+        if output.finish == Some(Finish::Length) && state.submission.generation.finish().is_none() {
+            (output.finish, state.adrift_since) = (None, Some(now));
+            self.withdraw(request);
+            self.line.insert((Standing::Admitted, request));
+        }
         if output.finish.is_some() {
             self.close(request, Some(Update::Output(output)));
         } else {

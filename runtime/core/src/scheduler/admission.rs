@@ -1,7 +1,7 @@
 //! Decides whether a new leg can be promised its first token in time, and where in the queue it goes.
 //!
 //! A leg passes those that it outranks, as far as their own promises allow. That one rule lets short prompts,
-//! high priorities and quiet API keys go first, and starves nobody.
+//! quiet API keys and a key's own high priorities go first, and starves nobody.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,6 +21,8 @@ const SMALL: f64 = 0.02;
 /// A slice of a very long prompt, as a share of the budget. Others may delay each slice by twice as much, so the
 /// prompt gets about a fifth of a saturated group, and all of an idle one.
 const SLICE: f64 = 0.25;
+/// A client that was refused is expected back within twice its patience, which counts as this at the most.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED_TENANTS: usize = 1024;
 
 pub(super) struct Place {
@@ -42,14 +44,14 @@ impl Scheduler {
                 }
                 return Ok(at_back);
             }
-            Claim::Unchecked {} => return Ok(at_back),
+            Claim::Unchecked {} => return Ok(Place { index: self.pass_queue(leg, RESERVE, now).0, ..at_back }),
             Claim::Replay {} => {
                 leg.turn = Turn::Owed;
                 let index = self.queued().take_while(|other| matches!(other.turn, Turn::Owed)).count();
                 return Ok(Place { index, predicted_wait: Duration::ZERO });
             }
         };
-        self.refused.retain(|_, refused_at| now - *refused_at < 2 * budget);
+        self.rivals.retain(|_, until| now < *until);
         let limit = deadline.map_or(budget, |deadline| deadline.min(budget));
         let decision = if limit == budget && self.alone_s(leg) > budget.as_secs_f64() {
             self.admit_to_long_lane(leg, budget, deadline.map(|deadline| deadline.saturating_sub(queued)), now)
@@ -60,13 +62,17 @@ impl Scheduler {
             self.check_fair_share(leg, budget).and_then(|()| self.find_place(leg, (limit, name), queued, now))
         };
         decision.map_err(|No(reason, retry_s, why)| {
-            if self.refused.len() < MAX_REMEMBERED_TENANTS {
-                self.refused.insert(leg.tenant, now);
+            // A client gains nothing by asking for the impossible, and little by saying that it will not wait.
+            let is_for_others_work =
+                reason != RefusalReason::Deadline && self.legs.values().any(|it| it.tenant != leg.tenant);
+            if is_for_others_work && self.rivals.len() < MAX_REMEMBERED_TENANTS {
+                let until = self.rivals.entry(leg.tenant).or_insert(now);
+                *until = (*until).max(now + 2 * limit.min(LONGEST_PATIENCE));
             }
             let tokens: usize = self.queued().map(|other| other.gap().len()).sum();
             let backlog = format!("{} requests with {tokens} prompt tokens", self.queue.len());
             let message = format!("{why}; {backlog} are queued and {} are streaming", self.streams.len());
-            Refusal { reason, retry_after: if retry_s.is_finite() { seconds(retry_s) } else { budget }, message }
+            Refusal { reason, retry_after: if retry_s.is_finite() { seconds(retry_s) } else { limit }, message }
         })
     }
 
@@ -104,7 +110,7 @@ impl Scheduler {
 
     /// While other tenants are being turned away, each may fill only its share of the budget.
     fn check_fair_share(&self, leg: &Leg, budget: Duration) -> Result<(), No> {
-        let rivals = self.refused.keys().filter(|tenant| **tenant != leg.tenant).count();
+        let rivals = self.rivals.keys().filter(|tenant| **tenant != leg.tenant).count();
         let queued_s: f64 = self.queued().filter(|other| other.tenant == leg.tenant).map(|own| self.work_s(own)).sum();
         let excess_s = queued_s + self.work_s(leg) - (1.0 - RESERVE) * budget.as_secs_f64() / (rivals + 1) as f64;
         if rivals > 0 && queued_s > 0.0 && excess_s > 0.0 {
@@ -117,31 +123,29 @@ impl Scheduler {
         Ok(())
     }
 
-    fn find_place(&self, leg: &Leg, (limit, name): (Duration, &str), queued: Duration, now: Time) -> Result<Place, No> {
-        let allowed = limit.saturating_sub(queued);
-        let (queue, own_s, allowed_s) = (self.queued().collect::<Vec<_>>(), self.work_s(leg), allowed.as_secs_f64());
-        let mut backlogs = BTreeMap::<Tenant, f64>::new();
+    /// The furthest forward that a new leg may go, and in how many seconds its turn would then end.
+    fn pass_queue(&self, leg: &Leg, reserve: f64, now: Time) -> (usize, f64) {
+        let (queue, own_s) = (self.queued().collect::<Vec<_>>(), self.work_s(leg));
+        let mut backlogs = BTreeMap::<Tenant, f64>::from([(leg.tenant, own_s)]);
         queue.iter().for_each(|other| *backlogs.entry(other.tenant).or_default() += self.work_s(other));
-        let own_backlog_s = backlogs.get(&leg.tenant).copied();
-        let favoured = own_backlog_s.is_none()
-            || own_s < SMALL * allowed_s
-            || queue.iter().all(|other| leg.priority > other.priority);
-        let reserve = if favoured { LAST_RESERVE } else { RESERVE };
-
         let cached_pages = self.cached_pages(leg);
         let outranks = |other: &Leg| {
             // Its own work was counted without the prefix that this one will have computed.
             if self.pages_in_common(leg, other) > cached_pages {
                 return false;
             }
-            let quieter = other.tenant != leg.tenant && own_backlog_s.unwrap_or(0.0) + own_s < backlogs[&other.tenant];
-            leg.priority > other.priority
-                || leg.priority == other.priority && (2.0 * own_s < self.work_s(other) || quieter)
+            // Only a promise keeps a long prompt from being passed for ever.
+            let is_shorter = 2.0 * own_s < self.work_s(other) && !matches!(other.turn, Turn::InOrder);
+            match other.tenant == leg.tenant {
+                true => leg.priority > other.priority || leg.priority == other.priority && is_shorter,
+                false => is_shorter || backlogs[&leg.tenant] < backlogs[&other.tenant],
+            }
         };
         let still_in_time = |other: &Leg, ends_s: f64| match other.turn {
             Turn::Promised { due, budget } => ends_s + reserve * budget.as_secs_f64() <= (due - now).as_secs_f64(),
             Turn::Slice { due, .. } => ends_s <= (due - now).as_secs_f64(),
-            Turn::Owed | Turn::InOrder => false,
+            Turn::InOrder => true,
+            Turn::Owed => false,
         };
         let at_back = self.forecast_with(leg, queue.len(), now);
         let may_pass = |(other, ends_s): &(&&Leg, &f64)| outranks(other) && still_in_time(other, *ends_s + own_s);
@@ -150,16 +154,25 @@ impl Scheduler {
         let passing = (ahead < queue.len()).then(|| self.forecast_with(leg, ahead, now)).filter(|ends| {
             queue[ahead..].iter().zip(&ends[ahead + 1..]).all(|(other, &ends_s)| still_in_time(other, ends_s))
         });
-        let (index, ends_s) = passing.map_or((queue.len(), at_back[queue.len()]), |ends| (ahead, ends[ahead]));
+        passing.map_or((queue.len(), at_back[queue.len()]), |ends| (ahead, ends[ahead]))
+    }
+
+    fn find_place(&self, leg: &Leg, (limit, name): (Duration, &str), queued: Duration, now: Time) -> Result<Place, No> {
+        let (own_s, allowed_s) = (self.work_s(leg), limit.saturating_sub(queued).as_secs_f64());
+        let favoured = own_s < SMALL * allowed_s
+            || self.queued().all(|other| other.tenant != leg.tenant)
+            || self.queued().all(|other| other.tenant == leg.tenant && leg.priority > other.priority);
+        let reserve = if favoured { LAST_RESERVE } else { RESERVE };
+        let (index, ends_s) = self.pass_queue(leg, reserve, now);
 
         let usable_s = allowed_s * if self.legs.is_empty() { 1.0 } else { 1.0 - reserve };
         if ends_s <= usable_s {
             return Ok(Place { index, predicted_wait: seconds(ends_s) });
         }
-        let unstarted = queue.iter().copied().chain([leg]).filter(|leg| leg.pages_held() == 0);
+        let unstarted = self.queued().chain([leg]).filter(|leg| leg.pages_held() == 0);
         let waits_for_pages = unstarted.map(Leg::pages_needed).fold(self.streams.len() as u32, u32::saturating_add)
             > self.ledger.usage().available
-            && ends_s > 2.0 * (own_s + backlogs.values().sum::<f64>())
+            && ends_s > 2.0 * (own_s + self.queued().map(|other| self.work_s(other)).sum::<f64>())
             && !self.streams.is_empty();
         let wait_s = ends_s + queued.as_secs_f64();
         let (reason, why) = match self.alone_s(leg) {

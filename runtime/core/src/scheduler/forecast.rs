@@ -43,23 +43,38 @@ impl Scheduler {
             streams_s: 0.0,
         };
         streams.clone().for_each(|leg| forecast.add_stream(leg));
-        queue.iter().map(|leg| forecast.take_turn(leg)).collect()
+        let (mut shares, mut ends, mut passed) =
+            (self.shares(queue.iter().copied()), vec![0.0; queue.len()], Vec::new());
+        for (index, leg) in queue.iter().enumerate() {
+            let starts = leg.pages_held() == 0 && !leg.is_held();
+            let is_covered = starts && shares.covers(leg);
+            if starts && !is_covered && shares.may_be_passed(leg) && !(passed.is_empty() && forecast.has_room(leg)) {
+                passed.push(index);
+                continue;
+            }
+            ends[index] = forecast.take_turn(leg, is_covered);
+            if starts {
+                shares.add(leg);
+            }
+        }
+        passed.into_iter().for_each(|index| ends[index] = forecast.take_turn(queue[index], false));
+        ends
     }
 }
 
 impl Forecast<'_> {
-    fn take_turn(&mut self, leg: &Leg) -> f64 {
+    /// Room is made at once for a leg that its tenant's share covers.
+    fn take_turn(&mut self, leg: &Leg, is_covered: bool) -> f64 {
         if leg.is_held() {
             return self.seconds;
         }
         let pages = f64::from(leg.pages_needed());
         if leg.pages_held() == 0 {
-            // Its pages are taken only when the prefill group starts it, and the streams grow meanwhile.
-            let latest_s = match (&leg.stage, leg.turn) {
-                (Stage::AwaitingOffer, Turn::Promised { due, .. }) => (due - self.now).as_secs_f64(),
-                _ => 0.0,
-            };
-            self.wait_for_room(pages, latest_s);
+            if !is_covered {
+                self.wait_for_room(leg);
+            }
+            self.free_pages -= pages;
+            self.running += 1;
         }
         self.compute(self.scheduler.cost().seconds(leg.load(leg.queued_span())));
         // The token comes when the step that it shares is over.
@@ -75,19 +90,23 @@ impl Forecast<'_> {
         ends
     }
 
-    fn wait_for_room(&mut self, pages: f64, latest_s: f64) {
-        // Growth is counted in fractions of a page, which leaves rounding errors.
-        const TOLERANCE: f64 = 0.01;
-        let max_running = self.scheduler.config.max_running;
-        while self.running >= max_running || self.free_pages + TOLERANCE < pages + self.headroom(latest_s) {
-            let Some(steps) = self.steps_until_a_stream_ends() else {
-                self.seconds = f64::INFINITY;
-                break;
-            };
+    fn wait_for_room(&mut self, leg: &Leg) {
+        while !self.has_room(leg) {
+            let Some(steps) = self.steps_until_a_stream_ends() else { return self.seconds = f64::INFINITY };
             self.run_steps(steps);
         }
-        self.free_pages -= pages;
-        self.running += 1;
+    }
+
+    fn has_room(&self, leg: &Leg) -> bool {
+        // Growth is counted in fractions of a page, which leaves rounding errors.
+        const TOLERANCE: f64 = 0.01;
+        // Its pages are taken only when the prefill group starts it, and the streams grow meanwhile.
+        let latest_s = match (&leg.stage, leg.turn) {
+            (Stage::AwaitingOffer, Turn::Promised { due, .. }) => (due - self.now).as_secs_f64(),
+            _ => 0.0,
+        };
+        self.running < self.scheduler.config.max_running
+            && self.free_pages + TOLERANCE >= f64::from(leg.pages_needed()) + self.headroom(latest_s)
     }
 
     /// A page for each stream, and what they will take before that time or before one of them ends.

@@ -8,7 +8,7 @@ use super::leg::{Leg, Stage, Turn};
 use super::{CostModel, Effect, Scheduler};
 use crate::kv::Usage;
 use crate::protocol::Duty;
-use crate::{AttemptId, Tag, Time};
+use crate::{AttemptId, LinkId, Tag, Time};
 
 /// A step is slow at this many times its prediction, and no sooner than [`LONG`].
 const SLOW_STEP: f64 = 10.0;
@@ -42,6 +42,23 @@ pub struct Experience {
     pub sending_s: f64,
     /// How long the last hand-off took after its prompt was computed.
     pub hand_off_tail_s: f32,
+    /// Of all hand-offs: that time in milliseconds, and the thousands of tokens that each sent in a second.
+    pub hand_off_tails_ms: Histogram,
+    pub hand_off_speeds: Histogram,
+}
+
+/// Its first bucket ends at 1, and each later one at twice the one before. The last has no end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Histogram {
+    pub counts: [u32; 16],
+    pub sum: f64,
+}
+
+impl Histogram {
+    pub(super) fn add(&mut self, value: f64) {
+        let count = &mut self.counts[(value.log2().ceil() as usize).min(15)];
+        (*count, self.sum) = (count.saturating_add(1), self.sum + value);
+    }
 }
 
 /// The flight recorder stores it under these names.
@@ -81,6 +98,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug)]
 pub struct LegView<'a> {
     pub attempt: AttemptId,
+    pub link: LinkId,
     pub tag: &'a Tag,
     pub phase: Phase,
     pub known_tokens: u32,
@@ -154,6 +172,7 @@ impl Scheduler {
     pub fn legs(&self) -> impl Iterator<Item = LegView<'_>> {
         self.legs.iter().map(|(&attempt, leg)| LegView {
             attempt,
+            link: leg.link,
             tag: &leg.tag,
             phase: Phase::of(leg),
             known_tokens: leg.generation.length(),
@@ -171,6 +190,9 @@ impl Scheduler {
             Phase::Receiving => "its pages to come from the prefill group".into(),
             Phase::Loading => "its pages to come from the host tier".into(),
             Phase::Transfer => "its pages to reach the decode group".into(),
+            Phase::Queued | Phase::Decode if leg.lacks_mask() && leg.resident().is_none_or(|it| it.sampling == 0) => {
+                "its format, to say which tokens may come next".into()
+            }
             Phase::Queued if self.short_of_pages_since.is_some() => {
                 format!("{} tokens of room in the KV pool", leg.layout.tokens(leg.pages_needed()))
             }

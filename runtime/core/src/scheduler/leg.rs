@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::cost::Load;
+use super::guides::Guide;
 use super::speculation::Guesser;
 use crate::kv::{Layout, Pages, Prefix};
 use crate::protocol::{Dispatch, Duty};
@@ -17,6 +18,7 @@ pub(super) struct Leg {
     pub duty: Duty,
     pub priority: i32,
     pub tenant: Tenant,
+    pub is_shared: bool,
     /// Its number in the order of arrival.
     pub arrival: u64,
     pub arrived: Time,
@@ -31,6 +33,7 @@ pub(super) struct Leg {
     /// After how many of its pages others are likely to part from it.
     pub forks: BTreeSet<u32>,
     pub guesser: Option<Guesser>,
+    pub guide: Option<Guide>,
     pub turn: Turn,
     pub stage: Stage,
 }
@@ -75,7 +78,7 @@ pub(super) struct Resident {
 pub(super) enum Turn {
     /// It is recovering from a failure or a preemption, and goes before all new work.
     Owed,
-    /// It has no promise to measure by, so nothing passes it.
+    /// It has no promise to measure by, so only a higher priority or a quieter tenant passes it.
     InOrder,
     /// Others may pass it as long as its first token still comes by `due`.
     Promised { due: Time, budget: Duration },
@@ -99,7 +102,7 @@ impl Resident {
 
 impl Leg {
     pub fn new(link: LinkId, dispatch: Dispatch, layout: Layout, arrival: u64, arrived: Time) -> Self {
-        let Dispatch { generation, duty, priority, tenant, solo, tag, .. } = dispatch;
+        let Dispatch { generation, duty, priority, tenant, is_shared, solo, tag, .. } = dispatch;
         let stage = if duty == (Duty::Decode {}) { Stage::AwaitingOffer } else { Stage::Waiting { import: false } };
         let (turn, forks) = (Turn::InOrder, BTreeSet::from([(generation.prompt_length - 1) / layout.page_tokens]));
         Self {
@@ -108,6 +111,7 @@ impl Leg {
             duty,
             priority,
             tenant,
+            is_shared,
             arrival,
             arrived,
             tag,
@@ -118,6 +122,7 @@ impl Leg {
             layout,
             forks,
             guesser: None,
+            guide: None,
             turn,
             stage,
         }

@@ -6,11 +6,13 @@
 mod admission;
 mod cost;
 mod forecast;
+mod guides;
 mod insight;
 mod leg;
 mod plan;
 mod results;
 mod resume;
+mod shares;
 mod speculation;
 mod start;
 mod warm_up;
@@ -19,7 +21,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 pub use cost::{CostModel, CostShape, Load};
-pub use insight::{Alarm, Experience, LegView, Phase, Snapshot};
+pub use guides::{Guidance, GuideOrder};
+pub use insight::{Alarm, Experience, Histogram, LegView, Phase, Snapshot};
 use leg::{Leg, Stage, Turn};
 use results::StepUnderWay;
 pub use warm_up::{WarmUp, WarmUpProgress};
@@ -64,6 +67,14 @@ pub enum Event {
         result: StepResult,
     },
     Kv(Notice),
+    Guided {
+        attempt: AttemptId,
+        guidance: Guidance,
+    },
+    /// An [`Effect::MaskTimer`] has run out.
+    MasksOverdue {
+        step: StepId,
+    },
     /// The supervisor has ended the epoch. It is the last event.
     EndEpoch {
         blame: Blame,
@@ -79,6 +90,12 @@ pub enum Effect {
     },
     ToRanks(Command),
     ToKv(Instruction),
+    ToGuides(GuideOrder),
+    /// It is finer than a tick.
+    MaskTimer {
+        step: StepId,
+        after: Duration,
+    },
     /// Every rank has run a real step.
     Warm,
     /// Whether the ranks have work, and so must show progress.
@@ -97,10 +114,12 @@ pub struct Scheduler {
     legs: BTreeMap<AttemptId, Leg>,
     /// The legs with a prompt to compute, in the order in which they get pages and time.
     queue: Vec<AttemptId>,
-    /// The legs that get a token in every step, in order of precedence: the last is preempted first.
+    /// The legs that get a token in every step, in order of precedence: a tenant's last is preempted first.
     streams: Vec<AttemptId>,
-    /// Those who were turned away lately, and when.
-    refused: BTreeMap<Tenant, Time>,
+    /// Those who were turned away for others' work, and until when that is remembered.
+    rivals: BTreeMap<Tenant, Time>,
+    /// A waiting leg for which another tenant's streams are being preempted.
+    claimant: Option<AttemptId>,
     arrivals: u64,
     last_serials: BTreeMap<LinkId, u64>,
 
@@ -109,6 +128,8 @@ pub struct Scheduler {
     next_step: StepId,
     next_sequence: SequenceId,
     last_step_was_solo: bool,
+    /// As it was predicted.
+    last_step_s: f64,
 
     /// When it last became idle, or `None` while it is busy.
     idle_since: Option<Time>,
@@ -133,7 +154,8 @@ impl Scheduler {
             legs: BTreeMap::new(),
             queue: Vec::new(),
             streams: Vec::new(),
-            refused: BTreeMap::new(),
+            rivals: BTreeMap::new(),
+            claimant: None,
             arrivals: 0,
             last_serials: BTreeMap::new(),
             under_way: VecDeque::new(),
@@ -141,6 +163,7 @@ impl Scheduler {
             next_step: StepId(0),
             next_sequence: SequenceId(1),
             last_step_was_solo: false,
+            last_step_s: 0.0,
             idle_since: Some(Time::default()),
             called_roll_at: Time::default(),
             short_of_pages_since: None,
@@ -178,6 +201,7 @@ impl Scheduler {
                 if leg.duty == (Duty::Decode {}) {
                     self.effects.push(Effect::ToKv(Instruction::Await { attempt }));
                 }
+                self.open_guide(attempt, &mut leg, now);
                 self.mark_forks(&leg);
                 self.legs.insert(attempt, leg);
                 self.queue.insert(place.index, attempt);
@@ -228,6 +252,9 @@ impl Scheduler {
                     self.experience.sent_tokens += self.cache.layout.tokens(pages);
                     self.experience.sending_s += took.as_secs_f64();
                     self.experience.hand_off_tail_s = computed_at.map_or(0.0, |then| (now - then).as_secs_f32());
+                    self.experience.hand_off_tails_ms.add(1e3 * f64::from(self.experience.hand_off_tail_s));
+                    let thousands = self.cache.layout.tokens(pages) as f64 / 1e3;
+                    self.experience.hand_off_speeds.add(thousands / took.as_secs_f64().max(1e-6));
                     self.experience.hand_offs += 1;
                     self.report(link, Report::HandedOff { attempt });
                 }
@@ -256,11 +283,25 @@ impl Scheduler {
         if leg.duty != (Duty::Whole {}) {
             self.effects.push(Effect::ToKv(Instruction::End { attempt }));
         }
+        if leg.guide.is_some() {
+            self.effects.push(Effect::ToGuides(GuideOrder::Close { attempt }));
+        }
         self.vacate(leg.stage);
         Some(leg.link)
     }
 
+    fn preempt_for_pages(&mut self, attempt: AttemptId) {
+        self.effects.push(Effect::Alarm(Alarm::Preempted { streams: self.streams.len() }));
+        self.preempt(attempt);
+    }
+
     fn preempt(&mut self, attempt: AttemptId) {
+        self.requeue(attempt);
+        self.experience.preemptions += 1;
+    }
+
+    /// Takes a stream's pages, and puts it at the front of the queue.
+    fn requeue(&mut self, attempt: AttemptId) {
         self.streams.retain(|other| *other != attempt);
         let has_host = self.cache.host_pages > 0;
         let leg = self.leg_mut(attempt);
@@ -270,8 +311,6 @@ impl Scheduler {
         let stage = std::mem::replace(&mut leg.stage, Stage::Waiting { import: false });
         self.vacate(stage);
         self.queue.insert(0, attempt);
-        self.experience.preemptions += 1;
-        self.effects.push(Effect::Alarm(Alarm::Preempted { streams: self.streams.len() + 1 }));
     }
 
     fn vacate(&mut self, stage: Stage) {
@@ -333,6 +372,8 @@ impl Machine for Scheduler {
             }
             Event::Stepped { rank, result } => self.collect(rank, result, now),
             Event::Kv(notice) => self.hear_from_kv(notice, now),
+            Event::Guided { attempt, guidance } => self.take_guidance(attempt, guidance, now),
+            Event::MasksOverdue { step } => self.send_masks(Some(step), now),
             Event::EndEpoch { blame, links } => {
                 let report = Report::EpochEnded { suspects: self.suspects(), blame };
                 return links

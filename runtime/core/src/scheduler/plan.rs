@@ -1,6 +1,6 @@
 //! Builds steps: a token for every stream, then as much of the queue as fits in a set time.
 //!
-//! The first stream can always advance, since it may take any later stream's pages. So the pool never deadlocks.
+//! Some stream can always advance, since streams are preempted until one has its page. So the pool never deadlocks.
 
 use super::leg::{Leg, Stage};
 use super::results::{StepUnderWay, Task};
@@ -38,6 +38,7 @@ struct Draft {
 impl Scheduler {
     pub(super) fn plan_steps(&mut self, now: Time) {
         loop {
+            self.send_masks(None, now);
             let streams_have_room = self.make_room_for_streams();
             if streams_have_room {
                 self.give_pages_to_queue(now);
@@ -48,6 +49,7 @@ impl Scheduler {
             }
             let Some(Draft { plan, tasks, mut load, .. }) = self.draft(now) else { return };
             load += Load::step();
+            self.last_step_s = self.cost().seconds(load);
             self.send_step(plan, tasks, load, now);
         }
     }
@@ -64,6 +66,8 @@ impl Scheduler {
             (None, _) => true,
             (Some(step), 1) => {
                 self.cost().seconds(step.load) < RUN_AHEAD_UNDER_S
+                    && !step.awaits_masks
+                    && self.claimant.is_none()
                     && self.next_suspect().is_none()
                     && !self.is_speculating()
             }
@@ -81,8 +85,9 @@ impl Scheduler {
                 index += 1;
             } else if self.preempt_held_stream() {
                 index = 0;
-            } else if self.may_preempt() && index + 1 < self.streams.len() {
-                self.preempt(self.streams[self.streams.len() - 1]);
+            } else if let Some(victim) = self.may_preempt().then(|| self.stream_to_preempt_for(attempt)).flatten() {
+                self.preempt_for_pages(victim);
+                index = 0;
             } else {
                 return false;
             }
@@ -91,13 +96,13 @@ impl Scheduler {
     }
 
     /// While a step or a copy is under way, pages may be about to come free, and a preempted stream's would not.
-    fn may_preempt(&self) -> bool {
+    pub(super) fn may_preempt(&self) -> bool {
         self.under_way.is_empty() && !self.ledger.usage().is_copying
     }
 
     pub(super) fn preempt_held_stream(&mut self) -> bool {
         let held = self.streams.iter().rev().copied().find(|attempt| self.legs[attempt].is_held());
-        held.filter(|_| self.may_preempt()).map(|attempt| self.preempt(attempt)).is_some()
+        held.filter(|_| self.may_preempt()).map(|attempt| self.preempt_for_pages(attempt)).is_some()
     }
 
     /// A suspect stays one until its token is back, so no other step is sent behind its own.
@@ -125,7 +130,7 @@ impl Scheduler {
     fn add_streams(&mut self, draft: &mut Draft) {
         for index in 0..self.streams.len() {
             let (attempt, leg) = (self.streams[index], &self.legs[&self.streams[index]]);
-            if !leg.is_held() && leg.wants_more() && leg.pages_held() >= leg.pages_needed() {
+            if !leg.is_held() && !leg.waits_for_mask() && leg.wants_more() && leg.pages_held() >= leg.pages_needed() {
                 // They share the step's rows with the queue, which keeps half.
                 let (goal, room) = (leg.goal(), self.config.max_chunk_tokens / 2 - draft.guessed);
                 let guesses = self.guess(attempt, room);
@@ -173,7 +178,7 @@ impl Scheduler {
         let saved = self.room_for_point(end);
         let leg = self.legs.get_mut(&attempt).expect("work is drafted only for legs that exist");
         let (start, samples) = (leg.gap().start, end == leg.goal() && !leg.exports());
-        let guessed = guesses.len() as u32;
+        let (guessed, is_masked) = (guesses.len() as u32, samples && leg.guide.is_some());
         draft.load += leg.load(start..end);
         draft.load += Load::guesses(end, guessed);
         draft.guessed += guessed;
@@ -200,7 +205,8 @@ impl Scheduler {
         resident.sampling += u32::from(samples);
         let (restore, save) =
             (resident.pages.origin().to_vec(), saved.iter().flat_map(Pages::state).copied().collect());
-        draft.plan.work.push(Work { sequence, start, end, new_pages, restore, save, guesses });
-        draft.tasks.push(Task { attempt, sequence, end, guessed, saved, _origin: resident.pages.take_origin() });
+        draft.plan.work.push(Work { sequence, start, end, new_pages, restore, save, guesses, is_masked });
+        let _origin = resident.pages.take_origin();
+        draft.tasks.push(Task { attempt, sequence, end, guessed, is_masked, saved, _origin });
     }
 }

@@ -10,12 +10,16 @@ use crate::{AttemptId, Finish, SequenceId, StepId, Time};
 
 #[derive(Debug)]
 pub(super) struct StepUnderWay {
-    step: StepId,
-    tasks: Vec<Task>,
+    pub step: StepId,
+    pub tasks: Vec<Task>,
     pub load: Load,
     /// When the ranks could begin it.
     pub began: Time,
     pub raised_alarm: bool,
+    pub awaits_masks: bool,
+    pub has_mask_timer: bool,
+    /// Its time shows what it costs, since it has not waited for a mask.
+    pub is_timed: bool,
     unanswered: Vec<bool>,
     produced: Vec<Produced>,
     /// Pages of legs that have left, kept from reuse until the step is over.
@@ -29,6 +33,7 @@ pub(super) struct Task {
     pub sequence: SequenceId,
     pub end: u32,
     pub guessed: u32,
+    pub is_masked: bool,
     /// Where the step leaves a resume point.
     pub saved: Option<Pages>,
     /// Held for as long as the step may read it.
@@ -39,6 +44,9 @@ impl StepUnderWay {
     pub fn new(step: StepId, tasks: Vec<Task>, load: Load, ranks: usize, now: Time) -> Self {
         Self {
             step,
+            awaits_masks: tasks.iter().any(|task| task.is_masked),
+            has_mask_timer: false,
+            is_timed: true,
             tasks,
             load,
             began: now,
@@ -71,7 +79,7 @@ impl Scheduler {
             if self.warm_up.is_some() {
                 return self.continue_warm_up(Some(took_s), now);
             }
-            if let Some(cost) = self.experience.cost.as_mut().filter(|_| std::mem::take(&mut timed)) {
+            if let Some(cost) = self.experience.cost.as_mut().filter(|_| std::mem::take(&mut timed) && step.is_timed) {
                 cost.learn(step.load, took_s);
             }
             assert_eq!(step.tasks.len(), step.produced.len(), "rank 0 answers every piece of work");
@@ -102,7 +110,7 @@ impl Scheduler {
     }
 
     fn take_in(&mut self, task: Task, produced: Produced, now: Time) {
-        let Task { attempt, sequence, end, guessed, saved, .. } = task;
+        let Task { attempt, sequence, end, guessed, is_masked, saved, .. } = task;
         let Some(leg) = self.legs.get_mut(&attempt) else { return };
         let (exports, goal, point) =
             (leg.exports(), leg.goal(), saved.as_ref().map(|it| (it.state(), leg.lasting_points())));
@@ -124,6 +132,9 @@ impl Scheduler {
         }
         resident.prompt_scores.extend(produced.prompt_scores);
         if produced.tokens.is_empty() {
+            if is_masked {
+                self.draw_again(attempt);
+            }
             return;
         }
         resident.sampling -= 1;
@@ -136,7 +147,7 @@ impl Scheduler {
         let (position, cached_tokens) = (leg.generation.length(), leg.cached_tokens);
         let mut output = Output { position, prompt_scores, cached_tokens, ..Output::default() };
         for token in produced.tokens {
-            if leg.generation.finish().is_none() && !produced.is_stuck {
+            if leg.generation.finish().is_none() {
                 leg.generation.tokens.push(token.id);
                 output.tokens.push(token);
             }
@@ -147,7 +158,7 @@ impl Scheduler {
             let tokens = &generation.tokens[..generation.tokens.len() - 1];
             self.effects.extend(resident.pages.publish(Prefix { salt: generation.salt, tokens }).map(copy));
         }
-        output.finish = leg.generation.finish().or(produced.is_stuck.then_some(Finish::Stuck));
+        output.finish = leg.generation.finish();
         self.experience.generated_tokens += output.tokens.len() as u64;
         if output.finish == Some(Finish::Stop) {
             let (typical, length) = (&mut self.experience.typical_output, leg.generation.generated());
@@ -161,7 +172,10 @@ impl Scheduler {
         self.report(link, Report::Output { attempt, output });
         if finished {
             self.remove(attempt);
-        } else if let Some(index) = self.queue.iter().position(|other| *other == attempt) {
+            return;
+        }
+        self.advance_guide(attempt, now);
+        if let Some(index) = self.queue.iter().position(|other| *other == attempt) {
             self.queue.remove(index);
             let precedence = |attempt: &AttemptId| (Reverse(self.legs[attempt].priority), self.legs[attempt].arrival);
             let place = self.streams.partition_point(|other| precedence(other) < precedence(&attempt));

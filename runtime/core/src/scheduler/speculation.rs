@@ -70,7 +70,7 @@ impl Guesser {
 impl Leg {
     /// A grammar's state cannot be wound back, so a leg with one never guesses.
     pub(super) fn learn_from_output(&mut self) {
-        if self.generation.sampling.grammar.is_none() {
+        if self.guide.is_none() {
             let prompt_length = self.generation.prompt_length as usize;
             let guesser = self.guesser.get_or_insert_with(|| Guesser::new(prompt_length));
             guesser.catch_up(&self.generation.tokens, prompt_length);

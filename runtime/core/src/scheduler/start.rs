@@ -2,6 +2,7 @@
 
 use super::leg::{Leg, Resident, Stage, Turn};
 use super::plan::chunk_seconds;
+use super::shares::{Scarce, Shares};
 use super::{Effect, Scheduler};
 use crate::kv::{Instruction, Pages, Prefix, Transit};
 use crate::protocol::Duty;
@@ -11,13 +12,24 @@ use crate::{AttemptId, Time};
 const WRITTEN_BACK_AHEAD: u32 = 4;
 
 impl Scheduler {
-    /// Starts waiting legs in order. One that does not fit stops those behind it, or it might never fit.
+    /// Starts waiting legs in order. One that does not fit stops those behind it, or it might never fit. Only those
+    /// that are within their tenant's share go on past it.
     pub(super) fn give_pages_to_queue(&mut self, now: Time) {
-        let is_waiting = |leg: &Leg| matches!(leg.stage, Stage::Waiting { .. }) && !leg.is_held();
+        let is_waiting = |leg: &Leg| matches!(leg.stage, Stage::Waiting { .. }) && !leg.is_held() && !leg.lacks_mask();
         let waiting: Vec<_> = self.queue.iter().copied().filter(|attempt| is_waiting(&self.legs[attempt])).collect();
-        let (mut running, mut is_due) = (if waiting.is_empty() { 0 } else { self.snapshot().running }, true);
         let was_short_since = self.short_of_pages_since.take();
-        for attempt in waiting {
+        if waiting.is_empty() {
+            return self.claimant = None;
+        }
+        let (mut running, mut shares) = (self.snapshot().running, self.shares(self.queued()));
+        self.claimant.take_if(|claimant| !waiting.contains(claimant) || !shares.covers(&self.legs[claimant]));
+        let (mut is_due, mut is_blocked) = (true, false);
+        'waiting: for attempt in waiting {
+            let is_covered = shares.covers(&self.legs[&attempt]);
+            is_blocked |= shares.holds_back(&self.legs[&attempt]);
+            if !is_covered && (is_blocked || self.claimant.is_some()) {
+                continue;
+            }
             // Only the next legs to be computed take pages. An import takes them as soon as it is offered.
             let import = matches!(self.legs[&attempt].stage, Stage::Waiting { import: true });
             is_due = is_due && (import || self.is_due_to_start(attempt));
@@ -33,11 +45,19 @@ impl Scheduler {
                 let fits = needed + spare - found.held <= self.ledger.usage().available;
                 if fits && running < self.config.max_running {
                     break found;
-                } else if !self.preempt_held_stream() {
-                    self.short_of_pages_since = (!fits).then(|| was_short_since.unwrap_or(now));
-                    return;
                 }
-                running -= 1;
+                let scarce = if fits { Scarce::Slots } else { Scarce::Pages };
+                if !(self.preempt_held_stream() || is_covered && self.reclaim_for(attempt, &shares, scarce)) {
+                    if !fits {
+                        self.short_of_pages_since = Some(was_short_since.unwrap_or(now));
+                    }
+                    if is_covered || !shares.may_be_passed(&self.legs[&attempt]) {
+                        return;
+                    }
+                    is_blocked = true;
+                    continue 'waiting;
+                }
+                (running, shares) = (running - 1, self.shares(self.queued()));
             };
             if self.is_being_computed_ahead(attempt, found.pages, import) {
                 is_due &= import;
@@ -56,7 +76,16 @@ impl Scheduler {
                 }
             }
             running += 1;
+            shares.add(&self.legs[&attempt]);
+            self.claimant.take_if(|claimant| *claimant == attempt);
         }
+    }
+
+    /// Returns whether a stream has been preempted. If that must wait for a step to end, none is sent behind that one.
+    fn reclaim_for(&mut self, attempt: AttemptId, shares: &Shares, scarce: Scarce) -> bool {
+        let victim = self.surplus_stream(shares, scarce);
+        self.claimant = victim.map(|_| attempt);
+        victim.filter(|_| self.may_preempt()).map(|victim| self.preempt(victim)).is_some()
     }
 
     /// The leg's first `hits` pages are ready to be read.

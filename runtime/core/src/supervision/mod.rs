@@ -120,6 +120,8 @@ enum Rank {
     Up {
         loaded: bool,
         vitals: Vitals,
+        /// It was running when the group last failed, and has not served since. Its own failure is of that event.
+        saw_failure: bool,
     },
     /// Killed for hanging. That was the failure, so its exit is not another.
     Dying,
@@ -167,7 +169,8 @@ impl Supervisor {
         self.in_epoch && epoch == self.snapshot.epoch
     }
 
-    fn fail(&mut self, fault: Fault, cause: String, blame: Blame, now: Time) {
+    /// One event may take many ranks, and is charged to the budget once.
+    fn fail(&mut self, fault: Fault, cause: String, blame: Blame, is_new_event: bool, now: Time) {
         if std::mem::take(&mut self.in_epoch) {
             self.effects.push(Effect::EndEpoch { blame });
         }
@@ -175,6 +178,10 @@ impl Supervisor {
         (self.busy, self.snapshot.stalled) = (false, false);
         self.snapshot.restarts += 1;
         self.snapshot.last_failure = Some(cause.clone());
+        if !is_new_event {
+            return;
+        }
+        self.mark_ranks(true);
         match self.budget.failed(now) {
             Restart::After(_) if self.snapshot.state == GroupState::OutOfService => {}
             Restart::After(backoff) => {
@@ -191,6 +198,14 @@ impl Supervisor {
         }
     }
 
+    fn mark_ranks(&mut self, have_seen_failure: bool) {
+        for rank in &mut self.ranks {
+            if let Rank::Up { saw_failure, .. } = rank {
+                *saw_failure = have_seen_failure;
+            }
+        }
+    }
+
     fn returning_state(&self) -> GroupState {
         if self.has_served { GroupState::Restarting } else { GroupState::Starting }
     }
@@ -200,11 +215,11 @@ impl Supervisor {
         if !self.in_epoch && now >= self.hold_until {
             self.snapshot.state = self.returning_state();
             for (rank, state) in self.ranks.iter_mut().enumerate().filter(|(_, state)| matches!(state, Rank::Down)) {
-                *state = Rank::Up { loaded: false, vitals: Vitals::new(now + EXEC_GRACE) };
+                *state = Rank::Up { loaded: false, vitals: Vitals::new(now + EXEC_GRACE), saw_failure: false };
                 self.effects.push(Effect::Spawn { rank });
             }
             let is_free =
-                |rank: &Rank| matches!(rank, Rank::Up { loaded: true, vitals } if !vitals.is_under_suspicion());
+                |rank: &Rank| matches!(rank, Rank::Up { loaded: true, vitals, .. } if !vitals.is_under_suspicion());
             if self.ranks.iter().all(is_free) {
                 self.in_epoch = true;
                 self.snapshot.epoch.take_next();
@@ -229,13 +244,16 @@ impl Supervisor {
                 Hang::Stuck => ("had work and made no progress", Blame::Fault),
                 Hang::Deadlocked => ("waited for peers that were doing nothing", Blame::Outside),
             };
+            let is_new_event =
+                hang == Hang::Deadlocked || !matches!(self.ranks[rank], Rank::Up { saw_failure: true, .. });
             // In a deadlock all look alike. Ending the epoch frees the healthy, and whoever still waits is hung.
             if hang != Hang::Deadlocked || !self.in_epoch {
                 self.ranks[rank] = Rank::Dying;
                 self.effects.push(Effect::Kill { rank });
             }
             let fault = Fault::RankHung { lasted: if hang == Hang::Deadlocked { 2 * limit } else { limit } };
-            self.fail(fault, format!("rank {rank} {what} for supervision.watchdog ({limit:?})"), blame, now);
+            let cause = format!("rank {rank} {what} for supervision.watchdog ({limit:?})");
+            self.fail(fault, cause, blame, is_new_event, now);
             // Those who waited with it get the time to notice that the epoch is over.
             for state in &mut self.ranks {
                 if let Rank::Up { vitals, .. } = state {
@@ -269,8 +287,8 @@ impl Machine for Supervisor {
             }
             Event::Exited { rank, cause, blame } => {
                 let cause = self.last_words.take().unwrap_or(cause);
-                if let Rank::Up { .. } = std::mem::replace(&mut self.ranks[rank], Rank::Down) {
-                    self.fail(Fault::RankExited, format!("rank {rank} {cause}"), blame, now);
+                if let Rank::Up { saw_failure, .. } = std::mem::replace(&mut self.ranks[rank], Rank::Down) {
+                    self.fail(Fault::RankExited, format!("rank {rank} {cause}"), blame, !saw_failure, now);
                 }
             }
             Event::CannotLoad { cause } if self.has_served => self.last_words = Some(format!("cannot load: {cause}")),
@@ -278,10 +296,11 @@ impl Machine for Supervisor {
             Event::Warm { epoch } if self.is_current(epoch) => {
                 (self.snapshot.state, self.has_served) = (GroupState::Ready, true);
                 self.budget.recovered();
+                self.mark_ranks(false);
             }
             Event::Busy { epoch, busy } if self.is_current(epoch) => self.busy = busy,
             Event::ActorFailed { epoch, cause } if self.is_current(epoch) => {
-                self.fail(Fault::ActorPanicked, cause, Blame::Fault, now)
+                self.fail(Fault::ActorPanicked, cause, Blame::Fault, true, now)
             }
             Event::Warm { .. } | Event::Busy { .. } | Event::ActorFailed { .. } => {}
         }

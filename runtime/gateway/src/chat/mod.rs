@@ -1,6 +1,7 @@
 //! A conversation on its way to the model, and the reasoning and tool calls in what comes back.
 
 pub mod dsml;
+mod envelope;
 mod split;
 mod tools;
 
@@ -9,6 +10,7 @@ pub use split::{CallPart, Parts, Splitter};
 pub use tools::{Dialect, Tool, Tools};
 
 use crate::error::{Error, require};
+use crate::json_size::Allowance;
 use crate::limits;
 use crate::text::Language;
 
@@ -24,6 +26,8 @@ pub type Message = Map<String, Value>;
 pub struct Chat {
     /// In OpenAI's form.
     pub messages: Vec<Message>,
+    /// Their calls' arguments have still to be taken from it.
+    pub allowance: Allowance,
     pub tools: Tools,
     pub template_kwargs: Map<String, Value>,
     /// Whether it is to reason, if the client said.
@@ -57,7 +61,10 @@ impl Chat {
         let template = language.template().map_err(|error| Error::invalid("messages", error))?;
         let (count, most) = (self.messages.len(), limits::MESSAGES);
         require!((1..=most).contains(&count), "messages", "there are {count} messages, and must be from 1 to {most}");
-        self.messages.iter_mut().enumerate().try_for_each(|(index, message)| normalise(index, message))?;
+        self.messages
+            .iter_mut()
+            .enumerate()
+            .try_for_each(|(index, message)| normalise(index, message, &self.allowance))?;
         self.tools.check()?;
 
         let mut variables = std::mem::take(&mut self.template_kwargs);
@@ -141,7 +148,7 @@ fn move_thinking_parts(message: &mut Message) {
 
 /// Gives a message the form that templates expect: a role that they know, its content as one string, and its calls'
 /// arguments as objects.
-fn normalise(index: usize, message: &mut Message) -> Result<(), Error> {
+fn normalise(index: usize, message: &mut Message, allowance: &Allowance) -> Result<(), Error> {
     let param = &format!("messages[{index}]");
     message.retain(|name, value| !value.is_null() && (name != "tool_calls" || value.as_array() != Some(&Vec::new())));
     let role = message.get("role").and_then(Value::as_str).unwrap_or_default();
@@ -179,7 +186,10 @@ fn normalise(index: usize, message: &mut Message) -> Result<(), Error> {
             match arguments.as_str().map(str::trim) {
                 Some("") => *arguments = Map::new().into(),
                 // A call that was cut off by max_tokens stays as it was written.
-                Some(json) => *arguments = serde_json::from_str(json).unwrap_or_else(|_| json.into()),
+                Some(json) => {
+                    allowance.take(param, json)?;
+                    *arguments = serde_json::from_str(json).unwrap_or_else(|_| json.into());
+                }
                 None => {}
             }
         }

@@ -3,11 +3,14 @@
 //! It takes one character at a time, so how the answer was cut into tokens makes no difference. A grammar keeps calls
 //! well formed, and still no text of any kind can upset it.
 
+use std::sync::Arc;
+
 use super::dsml::{self, Read};
+use super::envelope::{self, Opening};
 use super::{Dialect, THINK, Thinking};
 
 /// More than a call's opening and the longest name.
-const MAX_HEADER_BYTES: usize = 256;
+const MAX_HEADER_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Parts {
@@ -62,6 +65,10 @@ enum Place {
 pub struct Splitter {
     place: Place,
     dialect: Option<Dialect>,
+    /// The tools that may be called.
+    names: Arc<[String]>,
+    /// Those of a call whose name has not come yet.
+    early_arguments: Option<String>,
     /// What may yet be markup, or the white space next to it.
     held: String,
     /// White space after markup is dropped.
@@ -73,7 +80,7 @@ pub struct Splitter {
 }
 
 impl Splitter {
-    pub fn new(thinking: Thinking, dialect: Option<Dialect>, key: u64) -> Self {
+    pub fn new(thinking: Thinking, dialect: Option<Dialect>, names: Arc<[String]>, key: u64) -> Self {
         let place = match thinking {
             Thinking::No => Place::TextStart,
             Thinking::Maybe => Place::Start,
@@ -82,6 +89,8 @@ impl Splitter {
         Self {
             place,
             dialect,
+            names,
+            early_arguments: None,
             held: String::new(),
             follows_markup: place == Place::Reasoning,
             block: dsml::Reader::default(),
@@ -104,6 +113,7 @@ impl Splitter {
             Place::Reasoning => out.reasoning += &held,
             Place::Start | Place::TextStart | Place::Text => out.text += &held,
             Place::Header | Place::Arguments { .. } => return false,
+            Place::Trailer if self.early_arguments.is_some() => return false,
             Place::Block if self.block.is_inside_call() => return false,
             Place::Trailer | Place::Block => {}
         }
@@ -125,11 +135,13 @@ impl Splitter {
                     self.pass_markup(Place::TextStart);
                 }
             }
-            (Place::TextStart, Some(Dialect::Llama3)) if Dialect::LLAMA3_OPENINGS.contains(&&*self.held) => {
-                self.place = Place::Header;
-            }
-            (Place::TextStart, Some(Dialect::Llama3))
-                if Dialect::LLAMA3_OPENINGS.iter().any(|it| it.starts_with(&self.held)) => {}
+            (Place::TextStart, Some(Dialect::Llama3)) => match envelope::read_opening(&self.held) {
+                Opening::Incomplete if self.held.len() <= MAX_HEADER_BYTES => {}
+                Opening::Complete { name: Some(name) } if self.names.iter().any(|it| it == name) => {
+                    self.read_header(out)
+                }
+                _ => self.take_again(Place::Text, out),
+            },
             (Place::TextStart, _) => self.take_again(Place::Text, out),
             (Place::Text, Some(Dialect::Hermes)) => {
                 if self.release_up_to(Dialect::TAGS[0], &mut out.text) {
@@ -145,18 +157,18 @@ impl Splitter {
                 self.held.clear();
                 match self.block.take(letter) {
                     Some(Read::Call { name }) => self.open_call(name, out),
-                    Some(Read::Arguments(arguments)) if !arguments.is_empty() => {
-                        out.add_call(CallPart { index: self.calls - 1, id_and_name: None, arguments });
-                    }
+                    Some(Read::Arguments(arguments)) if !arguments.is_empty() => self.add_arguments(arguments, out),
                     Some(Read::End) => self.pass_markup(Place::Text),
                     Some(Read::Arguments(_)) | None => {}
                 }
             }
-            (Place::Header, Some(dialect)) => self.read_header(dialect, out),
-            (Place::Text | Place::Header, _) => out.text += &std::mem::take(&mut self.held),
+            (Place::Header, _) => self.read_header(out),
+            (Place::Text, _) => out.text += &std::mem::take(&mut self.held),
             (Place::Arguments { depth, in_string, is_escaped }, _) => {
-                let arguments = std::mem::take(&mut self.held);
-                out.add_call(CallPart { index: self.calls - 1, id_and_name: None, arguments });
+                match (std::mem::take(&mut self.held), &mut self.early_arguments) {
+                    (more, Some(early)) => *early += &more,
+                    (arguments, None) => self.add_arguments(arguments, out),
+                }
                 self.place = match (letter, in_string) {
                     ('}' | ']', false) if depth <= 1 => Place::Trailer,
                     ('}' | ']', false) => Place::Arguments { depth: depth - 1, in_string, is_escaped },
@@ -164,6 +176,15 @@ impl Splitter {
                     ('"', _) if !is_escaped => Place::Arguments { depth, in_string: !in_string, is_escaped },
                     _ => Place::Arguments { depth, in_string, is_escaped: in_string && letter == '\\' && !is_escaped },
                 };
+            }
+            (Place::Trailer, _) if self.early_arguments.is_some() => {
+                if let Some(name) = envelope::read_late_name(&self.held).map(String::from) {
+                    let arguments = self.early_arguments.take().unwrap_or_default();
+                    self.open_call(name, out);
+                    self.add_arguments(arguments, out);
+                } else if self.held.len() > MAX_HEADER_BYTES {
+                    self.early_arguments = None;
+                }
             }
             (Place::Trailer, _) => {
                 if self.release_up_to(Dialect::TAGS[1], &mut String::new()) {
@@ -173,14 +194,21 @@ impl Splitter {
         }
     }
 
-    fn read_header(&mut self, dialect: Dialect, out: &mut Parts) {
-        if let Some((_, name)) = self.held.strip_suffix(dialect.after_name()).and_then(|start| start.rsplit_once('"')) {
-            self.open_call(name.into(), out);
-            self.pass_markup(Place::Arguments { depth: 0, in_string: false, is_escaped: false });
-        } else if self.held.len() > MAX_HEADER_BYTES {
-            out.text += &std::mem::take(&mut self.held);
-            self.place = Place::Text;
+    fn read_header(&mut self, out: &mut Parts) {
+        match envelope::read_opening(&self.held) {
+            Opening::Incomplete if self.held.len() <= MAX_HEADER_BYTES => return,
+            Opening::Incomplete | Opening::Other => {
+                self.place = Place::Text;
+                return out.text += &std::mem::take(&mut self.held);
+            }
+            Opening::Complete { name: Some(name) } => self.open_call(name.into(), out),
+            Opening::Complete { name: None } => self.early_arguments = Some(String::new()),
         }
+        self.pass_markup(Place::Arguments { depth: 0, in_string: false, is_escaped: false });
+    }
+
+    fn add_arguments(&self, arguments: String, out: &mut Parts) {
+        out.add_call(CallPart { index: self.calls - 1, id_and_name: None, arguments });
     }
 
     fn open_call(&mut self, name: String, out: &mut Parts) {
@@ -225,7 +253,7 @@ mod tests {
     use super::*;
 
     fn split(thinking: Thinking, dialect: Option<Dialect>, pieces: &[impl AsRef<str>]) -> (Parts, bool) {
-        let (mut splitter, mut whole) = (Splitter::new(thinking, dialect, 0), Parts::default());
+        let (mut splitter, mut whole) = (Splitter::new(thinking, dialect, ["g".into()].into(), 0), Parts::default());
         for piece in pieces {
             let mut parts = Parts::default();
             splitter.feed(piece.as_ref(), &mut parts);
@@ -253,6 +281,11 @@ mod tests {
         assert_eq!(summary(Thinking::Begun, None, "\nHm</think> 1 < 2 <think>\n"), "Hm|1 < 2 <think>\n||false");
         assert_eq!(summary(Thinking::Maybe, hermes, " <thin air> <tool_"), "| <thin air> <tool_||false");
         assert_eq!(summary(Thinking::No, llama, "{\"name\": \"g\", \"parameters\": {}}"), "||g{}|true");
+        assert_eq!(summary(Thinking::No, llama, r#" {"type":"function","name":"g","parameters":{}}"#), "||g{}|true");
+        let person = r#"{"name": "Ann", "parameters": 1}"#;
+        assert_eq!(summary(Thinking::No, llama, person), format!("|{person}||false"));
+        let reversed = "<tool_call>{\n \"arguments\": {\"name\": \"x\"},\n \"name\": \"f\"\n}</tool_call>";
+        assert_eq!(summary(Thinking::No, hermes, reversed), "||f{\"name\": \"x\"}|true");
         assert_eq!(summary(Thinking::No, llama, "{\"names\": 1}"), "|{\"names\": 1}||false");
     }
 

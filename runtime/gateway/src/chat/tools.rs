@@ -22,7 +22,6 @@ pub enum Dialect {
 
 impl Dialect {
     pub const TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
-    pub const LLAMA3_OPENINGS: [&str; 2] = ["{\"name\": \"", "{\"type\": \"function\", \"name\": \""];
 
     /// The one that a template speaks itself, if it is one of these.
     pub(super) fn of(template: &ChatTemplate) -> Option<Self> {
@@ -39,16 +38,12 @@ impl Dialect {
             (template.mentions("\"parameters\": ") && template.mentions("ipython")).then_some(Self::Llama3)
         }
     }
-
-    /// What comes between a call's name and its arguments.
-    pub fn after_name(self) -> &'static str {
-        if self == Self::Hermes { "\", \"arguments\": " } else { "\", \"parameters\": " }
-    }
 }
 
 pub struct Tool {
     pub name: String,
-    pub parameters: Value,
+    /// `None` if it takes no arguments.
+    pub parameters: Option<Value>,
     pub is_strict: bool,
     /// As the client gave it, for the template.
     pub spec: Value,
@@ -67,23 +62,22 @@ impl Tool {
             )
         })?;
         let mut parameters = match &function["parameters"] {
-            Value::Null => json!({"additionalProperties": false}),
+            Value::Null => json!({"properties": {}}),
             given => given.clone(),
         };
         let is_for_object = parameters.is_object() && [Value::Null, "object".into()].contains(&parameters["type"]);
         require!(is_for_object, param, "{param}.function.parameters must be the JSON Schema of an object");
         parameters["type"] = "object".into();
         // To the standard this allows any argument, but it is how a function with none is usually written.
-        let is_remark = |keyword: &String| {
-            ["type", "properties", "required", "title", "description", "$schema"].contains(&keyword.as_str())
+        let is_remark = |(keyword, value): (&String, &Value)| match keyword.as_str() {
+            "type" | "title" | "description" | "$schema" => true,
+            "properties" => *value == json!({}),
+            "required" => value.as_array().is_none_or(Vec::is_empty),
+            keyword => keyword == "additionalProperties" && *value == false,
         };
-        let requires_none = parameters["required"].as_array().is_none_or(Vec::is_empty);
-        if parameters["properties"] == json!({})
-            && requires_none
-            && parameters.as_object().is_some_and(|all| all.keys().all(is_remark))
-        {
-            parameters["additionalProperties"] = false.into();
-        }
+        let is_empty = parameters.get("properties").or(parameters.get("additionalProperties")).is_some()
+            && parameters.as_object().is_some_and(|all| all.iter().all(is_remark));
+        let parameters = (!is_empty).then_some(parameters);
         Ok(Self { name: name.into(), parameters, is_strict: function["strict"] == true, spec })
     }
 }
@@ -119,8 +113,9 @@ impl Tools {
         if self.is_required == Some(false) { &[] } else { &self.all }
     }
 
-    pub fn callable(&self) -> impl Iterator<Item = &Tool> {
-        self.offered().iter().filter(|tool| self.allowed.is_empty() || self.allowed.contains(&tool.name))
+    pub fn into_callable(self) -> impl Iterator<Item = Tool> {
+        let allowed = HashSet::<_>::from_iter(self.allowed);
+        self.all.into_iter().filter(move |tool| allowed.is_empty() || allowed.contains(&tool.name))
     }
 }
 

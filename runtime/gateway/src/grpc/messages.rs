@@ -3,20 +3,23 @@
 use bulkhead_core::{Bias, Sampling};
 use bulkhead_proto::v1::{self, GenerateRequest, GenerateResponse, generate_request};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::ask::{Ask, Input};
 use crate::chat::{CallPart, Chat, Message, Tool, Tools};
 use crate::completion::Usage;
 use crate::error::Error;
 use crate::grammar::Format;
+use crate::json_size::Allowance;
 use crate::limits;
 use crate::reader::{Ending, Piece, Placed};
 
 pub fn to_ask(request: GenerateRequest, default: &Sampling) -> Result<Ask, Error> {
+    let schemas = &Allowance::for_schemas();
     let input = request.input.map(|input| match input {
         generate_request::Input::Prompt(text) => Ok(Input::Text(text)),
         generate_request::Input::PromptTokenIds(tokens) => Ok(Input::Tokens(tokens.ids)),
-        generate_request::Input::Chat(chat) => to_chat(chat),
+        generate_request::Input::Chat(chat) => to_chat(chat, schemas),
     });
     let given = request.sampling.unwrap_or_default();
     let sampling = Sampling {
@@ -35,7 +38,7 @@ pub fn to_ask(request: GenerateRequest, default: &Sampling) -> Result<Ask, Error
     };
     let format = match request.format {
         Some(generate_request::Format::JsonSchema(json)) => {
-            Some(("json_schema", Format::JsonSchema(Format::parse_schema("json_schema", &json)?)))
+            Some(("json_schema", Format::JsonSchema(Format::parse_schema("json_schema", &json, schemas)?)))
         }
         Some(generate_request::Format::Regex(regex)) => Some(("regex", Format::Regex(regex))),
         None => None,
@@ -53,15 +56,16 @@ pub fn to_ask(request: GenerateRequest, default: &Sampling) -> Result<Ask, Error
         keeps_special_tokens: request.keep_special_tokens,
         echo: request.echo,
         resume: request.resume_token_ids,
-        cache_salt: request.cache_salt,
+        cache_salt: Sha256::digest(request.cache_salt).into(),
         priority: request.priority,
         ..Ask::default()
     })
 }
 
 /// By way of OpenAI's forms, so that both fronts render the same prompt.
-pub fn to_chat(chat: v1::Chat) -> Result<Input, Error> {
-    let parse = |param: &str, json: &str| (!json.is_empty()).then(|| Format::parse_schema(param, json)).transpose();
+pub fn to_chat(chat: v1::Chat, schemas: &Allowance) -> Result<Input, Error> {
+    let parse =
+        |param: &str, json: &str| (!json.is_empty()).then(|| Format::parse_schema(param, json, schemas)).transpose();
     let tool = |(index, tool): (usize, &v1::Tool)| {
         let parameters = parse(&format!("tools[{index}].parameters_json"), &tool.parameters_json)?;
         let function = object([
@@ -91,6 +95,7 @@ pub fn to_chat(chat: v1::Chat) -> Result<Input, Error> {
     };
     Ok(Input::Chat(Box::new(Chat {
         messages: chat.messages.into_iter().take(limits::MESSAGES + 1).map(to_message).collect(),
+        allowance: Allowance::for_messages(),
         tools,
         template_kwargs,
         continues_final_message: chat.continue_final_message,

@@ -1,5 +1,6 @@
 //! The public gRPC services, with reflection and the standard health service.
 
+mod guard;
 mod messages;
 
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use bulkhead_proto::v1::admin_service_server::{AdminService, AdminServiceServer}
 use bulkhead_proto::v1::inference_service_server::{InferenceService, InferenceServiceServer};
 use bulkhead_proto::v1::{self, GenerateRequest, GenerateResponse, abort_request, generate_request, tokenize_request};
 use futures::stream::{self, BoxStream, StreamExt};
+pub use guard::guard;
 use prost::Message;
 use tonic::metadata::MetadataValue;
 use tonic::server::NamedService;
@@ -21,6 +23,7 @@ use crate::call::Call;
 use crate::completion::Completion;
 use crate::error::{Error, Kind};
 use crate::front::Front;
+use crate::json_size::Allowance;
 use crate::{Config, limits};
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -87,10 +90,10 @@ impl Service {
             let _span = observed.part("tokenize");
             let ask = ask::Ask { tenant, deadline, ..messages::to_ask(request, &config.language.default_sampling)? };
             observed.describe(&ask);
-            Ok((ask.sampling.seed, ask.into_jobs(config)?))
+            Ok((ask.sampling.seed, ask::prepare(vec![ask], config)?))
         });
-        let (seed, jobs) = prepared.await?;
-        Ok((seed, self.0.admit(call, jobs).await?))
+        let (seed, batches) = prepared.await?;
+        Ok((seed, self.0.admit(call, batches).await?))
     }
 }
 
@@ -112,18 +115,18 @@ impl InferenceService for Service {
         let tokens = self.prepare(request, |request, _, config| {
             let input = match request.input.ok_or_else(|| Error::invalid("prompt", "the input is missing"))? {
                 tokenize_request::Input::Prompt(text) => Input::Text(text),
-                tokenize_request::Input::Chat(chat) => messages::to_chat(chat)?,
+                tokenize_request::Input::Chat(chat) => messages::to_chat(chat, &Allowance::for_schemas())?,
             };
-            ask::tokenize(input, request.add_special_tokens.unwrap_or(true), config)
+            ask::tokenize(vec![input], request.add_special_tokens.unwrap_or(true), config)
         });
-        Ok(Response::new(v1::TokenizeResponse { token_ids: tokens.await? }))
+        Ok(Response::new(v1::TokenizeResponse { token_ids: tokens.await?.concat() }))
     }
 
     async fn detokenize(&self, request: Request<v1::DetokenizeRequest>) -> Reply<v1::DetokenizeResponse> {
         let text = self.prepare(request, |request, _, config| {
-            ask::detokenize("token_ids", &request.token_ids, request.keep_special_tokens, config)
+            ask::detokenize("token_ids", &[request.token_ids], request.keep_special_tokens, config)
         });
-        Ok(Response::new(v1::DetokenizeResponse { text: text.await? }))
+        Ok(Response::new(v1::DetokenizeResponse { text: text.await?.concat() }))
     }
 
     async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Reply<v1::GetModelResponse> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::extract::{Request, State};
 use axum::http::HeaderMap;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Redirect};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use bulkhead_telemetry::PAGE;
@@ -21,6 +21,7 @@ const POLICY: &str = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 pub fn routes() -> Router<Arc<Front>> {
     let routes = Router::new()
+        .route("/ui/", get(async || Redirect::permanent("../ui")))
         .route("/ui/data", get(page_data))
         .route("/server_info", get(server_info))
         .route("/get_server_info", get(server_info))
@@ -50,6 +51,11 @@ async fn server_info(State(front): Shared, headers: HeaderMap) -> Result<Json<Va
     let overview: Value = serde_json::from_str(&overview(&front, &headers).await?).unwrap_or_default();
     let mut info = front.config.server_info.clone();
     info["internal_states"] = overview["now"]["groups"].clone();
+    let most_running = info["max_running_requests"].clone();
+    for group in info["internal_states"].as_array_mut().into_iter().flatten() {
+        group["effective_max_running_requests_per_dp"] = most_running.clone();
+        group["memory_usage"] = json!({"token_capacity": group["total_tokens"]});
+    }
     Ok(Json(info))
 }
 

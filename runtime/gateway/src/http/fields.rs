@@ -6,27 +6,47 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::error::{Error, Kind, require};
-use crate::limits::{GRAMMAR_BYTES, JSON_DEPTH};
+use crate::json_size::{Allowance, JsonSize};
+use crate::limits::{BODY_ALLOCATIONS, GRAMMAR_BYTES, JSON_DEPTH};
 
 /// Values stay unparsed until they are taken: a tree of them would be many times the size of the body.
-pub struct Fields<'a>(BTreeMap<String, &'a RawValue>);
+pub struct Fields<'a> {
+    left: Members<'a>,
+    /// It is shared with the objects that are taken from this one.
+    pub schemas: Allowance,
+}
+
+type Members<'a> = BTreeMap<String, &'a RawValue>;
 
 impl<'a> Fields<'a> {
     pub fn parse(json: &'a [u8]) -> Result<Self, Error> {
         let invalid = |message| Error::new(Kind::Invalid, "invalid_json", message);
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        if is_too_deep(json) {
+        let size = JsonSize::of(json);
+        if size.depth > JSON_DEPTH {
             return Err(invalid(format!("the body is nested more than {JSON_DEPTH} deep")));
         }
-        let mut fields: BTreeMap<_, &RawValue> =
+        if size.allocations > BODY_ALLOCATIONS {
+            let message = format!("the body has more than {BODY_ALLOCATIONS} strings, lists and objects");
+            return Err(Error::new(Kind::TooLarge, "body_too_large", message));
+        }
+        let members =
             serde_json::from_slice(json).map_err(|error| invalid(format!("the body is not a JSON object: {error}")))?;
-        fields.retain(|_, value| value.get() != "null");
-        Ok(Self(fields))
+        Ok(Self { left: members, schemas: Allowance::for_schemas() })
+    }
+
+    fn remove(&mut self, name: &str) -> Option<&'a RawValue> {
+        self.left.remove(name).filter(|value| value.get() != "null")
+    }
+
+    /// Whether it is there, as null.
+    pub fn is_null(&self, name: &str) -> bool {
+        self.left.get(name).is_some_and(|value| value.get() == "null")
     }
 
     /// A field's JSON text, to tell which of its forms it has.
     pub fn peek(&self, name: &str) -> Option<&'a str> {
-        self.0.get(name).map(|value| value.get())
+        self.left.get(name).map(|value| value.get()).filter(|json| *json != "null")
     }
 
     /// `None` if it is absent or null.
@@ -36,7 +56,7 @@ impl<'a> Fields<'a> {
             let json = value.get().strip_suffix(".0").unwrap_or(value.get());
             serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
         };
-        self.0.remove(name).map(parse).transpose().map_err(|error| {
+        self.remove(name).map(parse).transpose().map_err(|error| {
             let within = error.path().to_string();
             let separator = if within.starts_with('[') { "" } else { "." };
             let path = if within == "." { name.to_owned() } else { format!("{name}{separator}{within}") };
@@ -53,13 +73,14 @@ impl<'a> Fields<'a> {
     pub fn take_small<T: Deserialize<'a>>(&mut self, name: &str) -> Result<Option<T>, Error> {
         let is_small = self.peek(name).is_none_or(|json| json.len() <= 4 * GRAMMAR_BYTES);
         require!(is_small, name, "{name} is over the limit of {} MiB", (4 * GRAMMAR_BYTES) >> 20);
+        self.schemas.take(name, self.peek(name).unwrap_or_default())?;
         self.take(name)
     }
 
     /// A limit on the output. It is `Some(None)` for -1, by which some servers mean that there is none.
     pub fn take_limit(&mut self, name: &str) -> Result<Option<Option<u32>>, Error> {
         if matches!(self.peek(name), Some("-1" | "-1.0")) {
-            return Ok(self.0.remove(name).map(|_| None));
+            return Ok(self.remove(name).map(|_| None));
         }
         Ok(self.take(name)?.map(Some))
     }
@@ -72,27 +93,26 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// Whether `inner` is there in the object `name`, as null.
-    pub fn is_null(&self, name: &str, inner: &str) -> bool {
-        let fields = self.peek(name).and_then(|json| serde_json::from_str::<BTreeMap<String, &RawValue>>(json).ok());
-        fields.is_some_and(|fields| fields.get(inner).is_some_and(|value| value.get() == "null"))
-    }
-
     /// An object's own fields. One that is absent has none.
     pub fn take_object(&mut self, name: &str) -> Result<Self, Error> {
-        let mut fields: BTreeMap<_, &RawValue> = self.take(name)?.unwrap_or_default();
-        fields.retain(|_, value| value.get() != "null");
-        Ok(Self(fields))
+        Ok(Self { left: self.take(name)?.unwrap_or_default(), schemas: self.schemas.clone() })
+    }
+
+    /// Of each object in a list.
+    pub fn take_objects(&mut self, name: &str) -> Result<Vec<Self>, Error> {
+        let all: Vec<Members> = self.take(name)?.unwrap_or_default();
+        Ok(all.into_iter().map(|left| Self { left, schemas: self.schemas.clone() }).collect())
     }
 
     /// Refuses what nobody has taken, except those that cannot change the result, and those whose value asks for nothing.
     pub fn finish(self, immaterial: &[&str], neutral: &[(&str, &[&str])]) -> Result<(), Error> {
         let is_harmless = |(name, json): &(&String, &&RawValue)| {
             let is_it = |value: &&str| json.get().chars().filter(|it| !it.is_whitespace()).eq(value.chars());
-            immaterial.contains(&name.as_str())
+            json.get() == "null"
+                || immaterial.contains(&name.as_str())
                 || neutral.iter().any(|(known, values)| known == name && values.iter().any(is_it))
         };
-        self.0.iter().find(|field| !is_harmless(field)).map_or(Ok(()), |(name, _)| Err(Error::unsupported(name)))
+        self.left.iter().find(|field| !is_harmless(field)).map_or(Ok(()), |(name, _)| Err(Error::unsupported(name)))
     }
 }
 
@@ -124,19 +144,4 @@ pub fn replace_lone_surrogates(json: &mut [u8]) {
         }
         at += 2;
     }
-}
-
-fn is_too_deep(json: &[u8]) -> bool {
-    let (mut bytes, mut depth, mut in_string) = (json.iter(), 0_usize, false);
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => _ = bytes.next(),
-            (b'[' | b'{', false) if depth == JSON_DEPTH => return true,
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    false
 }

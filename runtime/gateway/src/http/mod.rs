@@ -1,8 +1,9 @@
 //! The HTTP routes: OpenAI's API, SGLang's, and the probes.
 
 mod admin;
-mod body;
+pub mod body;
 mod fields;
+mod json;
 mod model;
 mod openai;
 mod params;
@@ -24,7 +25,7 @@ use fields::Fields;
 use reply::Reply;
 use serde_json::{Value, json};
 
-use crate::ask::Ask;
+use crate::ask::{self, Ask};
 use crate::browsers;
 use crate::call::{self, Call};
 use crate::error::{Error, Kind};
@@ -32,7 +33,7 @@ use crate::front::Front;
 
 type Shared = State<Arc<Front>>;
 /// Reads one API's parameters.
-type Read = fn(&Incoming, Fields) -> Result<(Ask, Reply), Error>;
+type Read = fn(&Incoming, Fields) -> Result<(Vec<Ask>, Reply), Error>;
 
 struct Incoming {
     front: Arc<Front>,
@@ -99,13 +100,14 @@ async fn generate(front: Arc<Front>, operation: &'static str, read: Read, reques
     let prepared = with_body(&front, request, move |fields, headers, tenant| {
         let incoming = Incoming { front: shared.0, call: shared.1, headers };
         let _span = incoming.call.part("tokenize");
-        let (ask, reply) = read(&incoming, fields)?;
-        incoming.call.describe(&ask);
-        Ok((Ask { tenant, ..ask }.into_jobs(&incoming.front.config)?, reply))
+        let (asks, reply) = read(&incoming, fields)?;
+        incoming.call.describe(&asks[0]);
+        let asks = asks.into_iter().map(|ask| Ask { tenant, is_held_whole: reply.holds_all(), ..ask });
+        Ok((ask::prepare(asks.collect(), &incoming.front.config)?, reply))
     });
     let serve = async {
-        let (jobs, reply) = prepared.await?;
-        let completions = front.admit(&call, jobs).await?;
+        let (batches, reply) = prepared.await?;
+        let completions = front.admit(&call, batches).await?;
         reply.send(&front, completions).await
     };
     let response = serve.await.inspect_err(|error| call.fail(error));

@@ -11,13 +11,14 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use super::json::Json as Lazy;
 use super::{Shared, params, with_body};
 use crate::ask::{self, Input};
 use crate::error::{Error, require};
 use crate::front::Front;
 use crate::{Config, limits};
 
-type Work = fn(&mut Fields, &Config) -> Result<Value, Error>;
+type Work = fn(&mut Fields, &Config) -> Result<Lazy<'static>, Error>;
 
 pub fn routes() -> Router<Arc<Front>> {
     let info = async |State(front): Shared, headers: HeaderMap| {
@@ -60,41 +61,43 @@ async fn answer(front: Arc<Front>, request: Request, work: Work) -> Result<Respo
     let json = with_body(&front, request, move |mut fields, _, _| {
         params::check_model(fields.take::<String>("model")?.as_deref(), &shared.config)?;
         let reply = work(&mut fields, &shared.config)?;
-        fields.finish(&[], &[("add_generation_prompt", &["true"])]).map(|()| reply.to_string())
+        fields.finish(&[], &[("add_generation_prompt", &["true"])]).map(|()| reply.into_text())
     });
     Ok(([(CONTENT_TYPE, "application/json")], json.await?).into_response())
 }
 
 /// A reply has a list only where the request had one.
-fn one_or_all(mut values: Vec<Value>, is_list: bool) -> Value {
-    if is_list { values.into() } else { values.pop().into() }
+fn one_or_all(mut all: impl Iterator<Item = Lazy<'static>> + 'static, is_list: bool) -> Lazy<'static> {
+    if is_list { Lazy::list(all) } else { all.next().unwrap_or(Value::Null.into()) }
 }
 
-fn tokenize(fields: &mut Fields, config: &Config) -> Result<Value, Error> {
+fn tokenize(fields: &mut Fields, config: &Config) -> Result<Lazy<'static>, Error> {
     let add_special_tokens = fields.take("add_special_tokens")?.unwrap_or(true);
     let is_chat = fields.peek("messages").is_some();
     let (inputs, is_list) =
         if is_chat { (vec![params::chat(fields)?], false) } else { params::prompts(fields, "prompt")? };
-    require!(!inputs.iter().any(|input| matches!(input, Input::Tokens(_))), "prompt", "prompt must be text");
     require!(inputs.len() <= limits::MESSAGES, "prompt", "there are more than {} prompts", limits::MESSAGES);
-    let all = inputs.into_iter().map(|input| ask::tokenize(input, add_special_tokens, config));
-    let (counts, tokens) =
-        all.map(|ids| ids.map(|ids| (ids.len().into(), ids.into()))).collect::<Result<(Vec<_>, Vec<_>), _>>()?;
-    Ok(Value::from_iter([
-        ("tokens", one_or_all(tokens, is_list)),
-        ("count", one_or_all(counts, is_list)),
-        ("max_model_len", config.max_context().0.into()),
-    ]))
+    let all = ask::tokenize(inputs, add_special_tokens, config)?;
+    let counts = Vec::from_iter(all.iter().map(|tokens| json!(tokens.len()).into()));
+    let tokens = all.into_iter().map(|tokens| Lazy::list(tokens.into_iter().map(Value::from)));
+    let reply = Lazy::from(json!({})).with("tokens", one_or_all(tokens, is_list));
+    Ok(reply
+        .with("count", one_or_all(counts.into_iter(), is_list))
+        .with("max_model_len", json!(config.max_context().0)))
 }
 
 /// SGLang calls the result `text`, and vLLM calls it `prompt`.
-fn detokenize(fields: &mut Fields, config: &Config) -> Result<Value, Error> {
+fn detokenize(fields: &mut Fields, config: &Config) -> Result<Lazy<'static>, Error> {
     let keeps_special_tokens = fields.take("skip_special_tokens")? == Some(false);
     let (inputs, is_list) = params::prompts(fields, "tokens")?;
-    let decode = |input| match input {
-        Input::Tokens(tokens) => ask::detokenize("tokens", &tokens, keeps_special_tokens, config).map(Value::from),
+    require!(inputs.len() <= limits::MESSAGES, "tokens", "there are more than {} lists", limits::MESSAGES);
+    let ids = |input| match input {
+        Input::Tokens(tokens) => Ok(tokens),
         _ => Err(Error::invalid("tokens", "tokens must be token ids")),
     };
-    let text = one_or_all(inputs.into_iter().map(decode).collect::<Result<_, _>>()?, is_list);
-    Ok(json!({"text": text, "prompt": text}))
+    let lists = inputs.into_iter().map(ids).collect::<Result<Vec<_>, _>>()?;
+    let texts = ask::detokenize("tokens", &lists, keeps_special_tokens, config)?;
+    let [text, prompt] =
+        [texts.clone(), texts].map(|all| one_or_all(all.into_iter().map(|it| Value::from(it).into()), is_list));
+    Ok(Lazy::from(json!({})).with("text", text).with("prompt", prompt))
 }

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::Incoming;
 use super::fields::Fields;
+use super::json::Json;
 use super::params;
 use super::reply::{Form, Reply};
 use crate::ask::Ask;
@@ -70,11 +71,11 @@ pub fn read(
     Incoming { front, call, headers }: &Incoming,
     mut fields: Fields,
     is_chat: bool,
-) -> Result<(Ask, Reply), Error> {
+) -> Result<(Vec<Ask>, Reply), Error> {
     let rest = &mut fields;
     params::check_model(rest.take::<String>("model")?.as_deref(), &front.config)?;
     let mut ask = params::generation(rest, &front.config)?;
-    params::scheduling(&mut ask, rest, headers)?;
+    params::scheduling(std::slice::from_mut(&mut ask), rest, headers)?;
     let limit = rest.take_limit("max_completion_tokens")?.or(rest.take_limit("max_tokens")?);
     if is_chat {
         ask.max_tokens = limit.flatten();
@@ -111,46 +112,40 @@ pub fn read(
     };
     options.finish(&["include_obfuscation"], &[])?;
     fields.finish(&IMMATERIAL, &NEUTRAL)?;
-    Ok((ask, Reply { streams, form: Box::new(form) }))
+    call.name_reply(form.id.clone());
+    Ok((vec![ask], Reply { streams, form: Box::new(form) }))
 }
 
 impl Form for OpenAi {
-    fn whole(&self, choices: Vec<Piece>, usages: &[Usage]) -> Value {
-        self.reply(
-            choices.into_iter().enumerate().map(|(index, piece)| self.choice(index, piece, true)).collect(),
-            Some(usages),
-        )
+    fn whole(&self, choices: Vec<Piece>, usages: &[Usage]) -> String {
+        self.reply(choices.iter().enumerate().map(|(index, piece)| self.choice(index, piece, true)), Some(usages))
     }
 
-    fn event(&mut self, index: usize, piece: Piece, usages: &[Usage]) -> Value {
+    fn event(&mut self, index: usize, piece: Piece, usages: &[Usage]) -> String {
         self.opened.resize(usages.len(), false);
         let opens = !std::mem::replace(&mut self.opened[index], true);
-        self.reply(vec![self.choice(index, piece, opens)], self.continuous_usage.then_some(usages))
+        self.reply([self.choice(index, &piece, opens)].into_iter(), self.continuous_usage.then_some(usages))
     }
 
-    fn keep_alive(&self) -> &'static str {
-        ": keep-alive\n\n"
-    }
-
-    fn last_event(&self, usages: &[Usage]) -> Option<Value> {
-        self.includes_usage.then(|| self.reply(Vec::new(), Some(usages)))
+    fn last_event(&self, usages: &[Usage]) -> Option<String> {
+        self.includes_usage.then(|| self.reply(std::iter::empty(), Some(usages)))
     }
 }
 
 impl OpenAi {
-    fn reply(&self, choices: Vec<Value>, usages: Option<&[Usage]>) -> Value {
+    fn reply<'a>(&self, choices: impl Iterator<Item = Json<'a>> + 'a, usages: Option<&[Usage]>) -> String {
         let object = match (self.is_chat, self.streams) {
             (false, _) => "text_completion",
             (true, false) => "chat.completion",
             (true, true) => "chat.completion.chunk",
         };
         let model = &self.front.config.model_name;
-        let mut reply = json!({"id": self.id, "object": object, "created": self.created, "model": model});
-        reply["choices"] = choices.into();
+        let head = json!({"id": self.id, "object": object, "created": self.created, "model": model});
+        let mut reply = Json::from(head).with("choices", Json::list(choices));
         if usages.is_some() || self.includes_usage {
-            reply["usage"] = usages.map(|usages| self.usage(usages)).into();
+            reply = reply.with("usage", Value::from(usages.map(|usages| self.usage(usages))));
         }
-        reply
+        reply.into_text()
     }
 
     /// A prompt counts once, as its first choice found it.
@@ -167,23 +162,23 @@ impl OpenAi {
     }
 
     /// `opens` says that this is the choice's first piece.
-    fn choice(&self, index: usize, piece: Piece, opens: bool) -> Value {
+    fn choice<'a>(&'a self, index: usize, piece: &'a Piece, opens: bool) -> Json<'a> {
         let mut choice = json!({"index": index});
         if self.is_chat {
-            choice[if self.streams { "delta" } else { "message" }] = self.message(piece.parts, opens);
+            choice[if self.streams { "delta" } else { "message" }] = self.message(piece.parts.clone(), opens);
         } else {
-            choice["text"] = (piece.echoed_text + &piece.parts.text).into();
+            choice["text"] = [&*piece.echoed_text, &piece.parts.text].concat().into();
         }
-        choice["logprobs"] = match (self.logprobs, self.is_chat) {
-            (false, _) => Value::Null,
+        let logprobs = match (self.logprobs, self.is_chat) {
+            (false, _) => Value::Null.into(),
             (true, false) => self.completion_logprobs(piece.echoed.iter().chain(&piece.tokens)),
             (true, true) => self.chat_logprobs(&piece.tokens),
         };
-        choice["finish_reason"] = piece.ending.as_ref().map(Ending::name).into();
-        if self.returns_token_ids {
-            choice["token_ids"] = piece.tokens.iter().map(|placed| placed.token.id).collect();
-        }
-        choice
+        let choice = Json::from(choice)
+            .with("logprobs", logprobs)
+            .with("finish_reason", json!(piece.ending.as_ref().map(Ending::name)));
+        let ids = Json::list(piece.tokens.iter().map(|placed| json!(placed.token.id)));
+        if self.returns_token_ids { choice.with("token_ids", ids) } else { choice }
     }
 
     fn message(&self, Parts { text, reasoning, calls }: Parts, opens: bool) -> Value {
@@ -209,34 +204,33 @@ impl OpenAi {
         message
     }
 
-    fn completion_logprobs<'a>(&self, tokens: impl Iterator<Item = &'a Placed> + Clone) -> Value {
-        let name = |id| self.front.config.language.spell(id).to_name();
+    fn completion_logprobs<'a>(&'a self, tokens: impl Iterator<Item = &'a Placed> + Clone + 'a) -> Json<'a> {
+        let name = move |id| self.front.config.language.spell(id).to_name();
         // The chosen token is listed too. Where two tokens read the same, the likelier one stands.
-        let top = |Placed { token, .. }: &Placed| {
+        let top = move |Placed { token, .. }: &Placed| {
             let (chosen, mut top) = ((token.id, token.logprob?), Map::new());
             for (id, logprob) in token.top.iter().map(|top| (top.id, top.logprob)).chain([chosen]) {
                 top.entry(name(id)).or_insert(logprob.into());
             }
             Some(top)
         };
-        let mut logprobs = json!({});
-        logprobs["tokens"] = tokens.clone().map(|placed| name(placed.token.id)).collect();
-        logprobs["token_logprobs"] = tokens.clone().map(|placed| placed.token.logprob).collect();
-        logprobs["top_logprobs"] = tokens.clone().map(top).collect();
-        logprobs["text_offset"] = tokens.map(|placed| placed.offset).collect();
-        logprobs
+        Json::from(json!({}))
+            .with("tokens", Json::list(tokens.clone().map(move |placed| Value::from(name(placed.token.id)))))
+            .with("token_logprobs", Json::list(tokens.clone().map(|placed| Value::from(placed.token.logprob))))
+            .with("top_logprobs", Json::list(tokens.clone().map(top).map(Value::from)))
+            .with("text_offset", Json::list(tokens.map(|placed| Value::from(placed.offset))))
     }
 
-    fn chat_logprobs(&self, tokens: &[Placed]) -> Value {
-        let entry = |id, logprob| {
+    fn chat_logprobs<'a>(&'a self, tokens: &'a [Placed]) -> Json<'a> {
+        let entry = move |id, logprob| {
             let spelling = self.front.config.language.spell(id);
             json!({"token": spelling.to_text(), "logprob": logprob, "bytes": spelling.bytes})
         };
-        let with_top = |Placed { token, .. }: &Placed| {
+        let with_top = move |Placed { token, .. }: &Placed| {
             let mut chosen = entry(token.id, token.logprob);
             chosen["top_logprobs"] = token.top.iter().map(|top| entry(top.id, Some(top.logprob))).collect();
             chosen
         };
-        Map::from_iter([("content".to_owned(), tokens.iter().map(with_top).collect())]).into()
+        Json::from(json!({})).with("content", Json::list(tokens.iter().map(with_top)))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::http::HeaderMap;
 use bulkhead_core::{Bias, Sampling};
 use serde_json::{Number, Value};
+use sha2::{Digest, Sha256};
 
 use super::fields::Fields;
 use crate::Config;
@@ -13,6 +14,7 @@ use crate::ask::{Ask, Input};
 use crate::chat::{Chat, Message, Tool, Tools};
 use crate::error::{Error, Kind, require};
 use crate::grammar::{Format, NamedFormat};
+use crate::json_size::Allowance;
 
 /// "default" is what SGLang's clients send.
 pub fn check_model(name: Option<&str>, config: &Config) -> Result<(), Error> {
@@ -106,7 +108,7 @@ fn named_formats(
     let mut formats = Vec::new();
     for &name in schemas {
         let schema = fields.take_small(name)?.map(|given| match given {
-            Value::String(json) => Format::parse_schema(name, &json),
+            Value::String(json) => Format::parse_schema(name, &json, &fields.schemas),
             schema => Ok(schema),
         });
         formats.extend(schema.transpose()?.map(|schema| (name, Format::JsonSchema(schema))));
@@ -122,16 +124,17 @@ fn named_formats(
 }
 
 /// Where it goes in the queue, and whose cache it may use.
-pub fn scheduling(ask: &mut Ask, fields: &mut Fields, headers: &HeaderMap) -> Result<(), Error> {
+pub fn scheduling(asks: &mut [Ask], fields: &mut Fields, headers: &HeaderMap) -> Result<(), Error> {
     const TIMEOUT: &str = "first_token_timeout";
     let salts = [fields.take::<String>("cache_salt")?, fields.take("extra_key")?];
-    ask.cache_salt = Vec::from_iter(salts.into_iter().flatten()).join("\0");
-    ask.priority = fields.take("priority")?.unwrap_or(0);
+    let cache_salt = Sha256::digest(Vec::from_iter(salts.into_iter().flatten()).join("\0")).into();
+    let priority = fields.take("priority")?.unwrap_or(0);
     let own = fields.take::<f64>(TIMEOUT)?;
     require!(own.is_none_or(|seconds| seconds > 0.0), TIMEOUT, "{TIMEOUT} must be a positive number of seconds");
     // OpenAI's clients state their timeout.
     let stated = headers.get("x-stainless-read-timeout").and_then(|value| value.to_str().ok()?.parse().ok());
-    ask.deadline = own.into_iter().chain(stated).filter_map(|seconds| Duration::try_from_secs_f64(seconds).ok()).min();
+    let deadline = own.into_iter().chain(stated).filter_map(|seconds| Duration::try_from_secs_f64(seconds).ok()).min();
+    asks.iter_mut().for_each(|ask| (ask.cache_salt, ask.priority, ask.deadline) = (cache_salt, priority, deadline));
     Ok(())
 }
 
@@ -147,6 +150,8 @@ pub fn prompts(fields: &mut Fields, name: &str) -> Result<(Vec<Input>, bool), Er
 }
 
 pub fn chat(fields: &mut Fields) -> Result<Input, Error> {
+    let allowance = Allowance::for_messages();
+    allowance.take("messages", fields.peek("messages").unwrap_or_default())?;
     let messages: Vec<Message> =
         fields.take("messages")?.ok_or_else(|| Error::invalid("messages", "messages is missing"))?;
     // Mistral's and DeepSeek's way to ask for the same.
@@ -159,6 +164,7 @@ pub fn chat(fields: &mut Fields) -> Result<Input, Error> {
     }
     Ok(Input::Chat(Box::new(Chat {
         messages,
+        allowance,
         tools: tools(fields)?,
         template_kwargs: fields.take_small("chat_template_kwargs")?.unwrap_or_default(),
         thinks: thinks(fields)?,

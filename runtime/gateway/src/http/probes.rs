@@ -9,7 +9,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use axum::{Json, Router};
 use bulkhead_core::router::Submission;
-use bulkhead_core::{Generation, Salt, Tag};
+use bulkhead_core::{Generation, Salt, Tag, Tenant};
 use bulkhead_telemetry::METRICS_CONTENT_TYPE;
 use serde_json::{Value, json};
 
@@ -20,8 +20,11 @@ use crate::seat::{Party, Seat};
 
 /// SGLang's too.
 const GENERATE_TIMEOUT: Duration = Duration::from_secs(20);
-/// Anyone may ask, so one answer serves all who do within this time.
-const GENERATE_INTERVAL: Duration = Duration::from_millis(250);
+/// Anyone may ask, so one run of the model serves all who do within this time.
+const GENERATE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// As a tenant of its own it has its share, and passes the others' backlog.
+const PROBE_TENANT: Tenant = Tenant(0);
 
 pub fn routes() -> Router<Arc<Front>> {
     let metrics = async |State(front): Shared| ([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], front.reporter.metrics().await);
@@ -40,8 +43,14 @@ fn answer(problem: Option<String>) -> (StatusCode, Json<Value>) {
 }
 
 async fn health_generate(State(front): Shared) -> (StatusCode, Json<Value>) {
+    if let problem @ Some(_) = front.router.health().borrow().problem() {
+        return answer(problem);
+    }
     let mut last = front.last_probe.lock().await;
     if last.as_ref().is_none_or(|(then, _)| then.elapsed() > GENERATE_INTERVAL) {
+        // It stands if the client leaves, so that leaving is no way to have the model run again.
+        let standing = last.take().and_then(|(_, problem)| problem);
+        *last = Some((Instant::now(), standing));
         let problem = match tokio::time::timeout(GENERATE_TIMEOUT, generate(&front)).await {
             Ok(Ok(())) => None,
             // Being busy is not being unwell.
@@ -68,7 +77,7 @@ async fn generate(front: &Front) -> Result<(), Error> {
     let mut seat = Seat::new(
         front.router.clone(),
         Party::holding(None),
-        Submission { generation, priority: i32::MAX, deadline, tag, ..Submission::default() },
+        Submission { generation, tenant: PROBE_TENANT, deadline, tag, ..Submission::default() },
     );
     seat.take().await?;
     while seat.next().await.transpose()?.is_some_and(|output| output.finish.is_none()) {}

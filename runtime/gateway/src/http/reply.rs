@@ -8,29 +8,33 @@ use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures::stream::{self, BoxStream, SelectAll, StreamExt};
-use serde_json::Value;
 
 use super::error_json;
+use crate::ask::reply_too_large;
 use crate::completion::{Completion, Progress, Usage};
 use crate::error::{Error, Kind};
 use crate::front::Front;
+use crate::limits::REPLY_ENTRIES;
 use crate::reader::{Ending, Piece};
 
 /// Well under the idle timeouts that proxies have by default.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
-/// Roughly what a token comes to in JSON, with its log-probabilities.
-const SCORED_TOKEN_BYTES: usize = 128;
+/// Roughly what a token or a log-probability comes to in JSON.
+const ENTRY_BYTES: usize = 32;
 
 /// One API's JSON. `usages` has an entry for each choice.
 pub trait Form: Send {
-    fn whole(&self, choices: Vec<Piece>, usages: &[Usage]) -> Value;
+    fn whole(&self, choices: Vec<Piece>, usages: &[Usage]) -> String;
 
-    fn event(&mut self, index: usize, piece: Piece, usages: &[Usage]) -> Value;
+    fn event(&mut self, index: usize, piece: Piece, usages: &[Usage]) -> String;
 
-    fn keep_alive(&self) -> &'static str;
-
-    fn last_event(&self, _usages: &[Usage]) -> Option<Value> {
+    fn last_event(&self, _usages: &[Usage]) -> Option<String> {
         None
+    }
+
+    /// Whether each event has all the output so far.
+    fn repeats_output(&self) -> bool {
+        false
     }
 
     /// Whether an abort is one of its finish reasons. Otherwise it is an error.
@@ -48,12 +52,19 @@ struct Choices {
     progress: SelectAll<BoxStream<'static, Progress>>,
     usages: Vec<Usage>,
     form: Box<dyn Form>,
+    /// The entries so far, if all are kept.
+    held: Option<usize>,
 }
 
 impl Reply {
+    pub fn holds_all(&self) -> bool {
+        !self.streams || self.form.repeats_output()
+    }
+
     pub async fn send(self, front: &Front, completions: Vec<Completion>) -> Result<Response, Error> {
         let usages = completions.iter().map(|completion| completion.usage).collect();
-        let mut choices = Choices { progress: Completion::merge(completions), usages, form: self.form };
+        let held = self.holds_all().then_some(0);
+        let mut choices = Choices { progress: Completion::merge(completions), usages, form: self.form, held };
         if self.streams {
             let events = stream::unfold(Some(choices), Choices::next_event).map(Ok::<_, Infallible>);
             let headers = [
@@ -67,9 +78,8 @@ impl Reply {
         while let Some((index, piece)) = choices.next().await? {
             wholes[index].append(piece);
         }
-        let tokens = wholes.iter().flat_map(|whole| whole.echoed.iter().chain(&whole.tokens));
-        let bytes = SCORED_TOKEN_BYTES * tokens.filter(|placed| placed.token.logprob.is_some()).count();
-        let write = move || choices.form.whole(wholes, &choices.usages).to_string();
+        let bytes = ENTRY_BYTES * choices.held.unwrap_or(0);
+        let write = move || choices.form.whole(wholes, &choices.usages);
         Ok(([(CONTENT_TYPE, "application/json")], front.lanes.write_reply(bytes, write).await?).into_response())
     }
 }
@@ -78,7 +88,9 @@ impl Choices {
     async fn next(&mut self) -> Result<Option<(usize, Piece)>, Error> {
         let Some((index, piece, usage)) = self.progress.next().await else { return Ok(None) };
         self.usages[index] = usage;
+        self.held = self.held.map(|held| held + piece.as_ref().map_or(0, Piece::entries));
         match piece {
+            _ if self.held > Some(REPLY_ENTRIES) => Err(reply_too_large()),
             Err(Error { kind: Kind::Aborted, .. }) if self.form.reports_aborts() => {
                 Ok(Some((index, Piece { ending: Some(Ending::Aborted), ..Piece::default() })))
             }
@@ -88,14 +100,15 @@ impl Choices {
 
     /// A stream that fails ends with the error and without `[DONE]`, so that no client takes it for a whole one.
     async fn next_event(choices: Option<Self>) -> Option<(String, Option<Self>)> {
-        let (mut choices, data) = (choices?, |json| format!("data: {json}\n\n"));
+        let (mut choices, data) = (choices?, |json: String| format!("data: {json}\n\n"));
         Some(match tokio::time::timeout(KEEP_ALIVE, choices.next()).await {
-            Err(_) => (choices.form.keep_alive().into(), Some(choices)),
+            // Not a comment, since SGLang's clients and benchmarks take every line that is not blank for JSON.
+            Err(_) => ("\n".into(), Some(choices)),
             Ok(Ok(Some((index, piece)))) => (data(choices.form.event(index, piece, &choices.usages)), Some(choices)),
             Ok(Ok(None)) => {
                 (choices.form.last_event(&choices.usages).map(data).unwrap_or_default() + "data: [DONE]\n\n", None)
             }
-            Ok(Err(error)) => (data(error_json(&error)), None),
+            Ok(Err(error)) => (data(error_json(&error).to_string()), None),
         })
     }
 }

@@ -6,12 +6,15 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use super::json::Json;
 use super::reply::{Form, Reply};
 use super::{Incoming, params};
+use crate::Config;
 use crate::ask::Ask;
 use crate::completion::Usage;
 use crate::error::{Error, require};
 use crate::front::Front;
+use crate::limits::CHOICES;
 use crate::reader::{Ending, Piece, Placed};
 
 const DEFAULT_MAX_NEW_TOKENS: u32 = 128;
@@ -40,57 +43,64 @@ struct Generate {
     so_far: Vec<Piece>,
 }
 
-pub fn read(Incoming { front, call, headers }: &Incoming, mut fields: Fields) -> Result<(Ask, Reply), Error> {
-    let is_unlimited = fields.is_null("sampling_params", "max_new_tokens");
-    let mut sampling = fields.take_object("sampling_params")?;
-    let mut ask = params::generation(&mut sampling, &front.config)?;
-    ask.max_tokens =
-        sampling.take_limit("max_new_tokens")?.unwrap_or((!is_unlimited).then_some(DEFAULT_MAX_NEW_TOKENS));
-    sampling.finish(&["stream_interval"], &NEUTRAL_SAMPLING)?;
-
+pub fn read(Incoming { front, call, headers }: &Incoming, mut fields: Fields) -> Result<(Vec<Ask>, Reply), Error> {
+    const PARAMS: &str = "sampling_params";
     let rest = &mut fields;
-    params::scheduling(&mut ask, rest, headers)?;
+    let is_for_each = rest.peek(PARAMS).is_some_and(|json| json.starts_with('['));
+    let all = if is_for_each { rest.take_objects(PARAMS)? } else { vec![rest.take_object(PARAMS)?] };
+    require!(all.len() <= CHOICES, PARAMS, "{PARAMS} has {} entries, and the limit is {CHOICES}", all.len());
+    let mut asks = all.into_iter().map(|each| sampling_params(each, &front.config)).collect::<Result<Vec<_>, _>>()?;
+    params::scheduling(&mut asks, rest, headers)?;
     let name = if rest.peek("input_ids").is_some() { "input_ids" } else { "text" };
     require!(name == "text" || rest.peek("text").is_none(), "text", "text and input_ids cannot both be given");
     let (inputs, is_list) = params::prompts(rest, name)?;
     let (wanted, top) = (rest.take("return_logprob")?.unwrap_or(false), rest.take("top_logprobs_num")?.unwrap_or(0));
     let logprob_start = usize::try_from(rest.take::<i64>("logprob_start_len")?.unwrap_or(-1)).ok();
-    (ask.inputs, ask.sampling.logprobs, ask.echo) = (inputs, wanted.then_some(top), wanted && logprob_start.is_some());
+    let (count, logprobs) = (inputs.len(), wanted.then_some(top));
+    require!(!is_for_each || asks.len() == count, PARAMS, "{PARAMS} has {} entries for {count} prompts", asks.len());
+    let mut inputs = inputs.into_iter();
+    for ask in &mut asks {
+        ask.inputs = inputs.by_ref().take(if is_for_each { 1 } else { count }).collect();
+        (ask.sampling.logprobs, ask.echo) = (logprobs, wanted && logprob_start.is_some());
+    }
     rest.take("rid")?.map(|id| call.rename("rid", id)).transpose()?;
     let form = Generate {
         front: Arc::clone(front),
         id: call.id(),
         arrived: Instant::now(),
-        is_batch: is_list || ask.n > Some(1),
-        logprobs: ask.sampling.logprobs,
+        is_batch: is_list || asks[0].n > Some(1),
+        logprobs,
         logprob_start: logprob_start.unwrap_or(0),
         spells_logprobs: rest.take("return_text_in_logprobs")?.unwrap_or(false),
         so_far: Vec::new(),
     };
     let streams = rest.take("stream")?.unwrap_or(false);
     fields.finish(&IMMATERIAL, &NEUTRAL)?;
-    Ok((ask, Reply { streams, form: Box::new(form) }))
+    Ok((asks, Reply { streams, form: Box::new(form) }))
+}
+
+fn sampling_params(mut fields: Fields, config: &Config) -> Result<Ask, Error> {
+    let usual = (!fields.is_null("max_new_tokens")).then_some(DEFAULT_MAX_NEW_TOKENS);
+    let ask = params::generation(&mut fields, config)?;
+    let max_tokens = fields.take_limit("max_new_tokens")?.unwrap_or(usual);
+    fields.finish(&["stream_interval"], &NEUTRAL_SAMPLING).map(|()| Ask { max_tokens, ..ask })
 }
 
 impl Form for Generate {
-    fn whole(&self, choices: Vec<Piece>, usages: &[Usage]) -> Value {
-        let mut all = choices.iter().zip(usages).map(|(choice, usage)| self.choice(choice, *usage));
-        if self.is_batch { all.collect() } else { all.next().into() }
+    fn whole(&self, choices: Vec<Piece>, usages: &[Usage]) -> String {
+        let all = choices.iter().zip(usages).map(|(choice, usage)| self.choice(choice, *usage));
+        if self.is_batch { Json::list(all) } else { self.choice(&choices[0], usages[0]) }.into_text()
     }
 
-    fn event(&mut self, index: usize, piece: Piece, usages: &[Usage]) -> Value {
+    fn event(&mut self, index: usize, piece: Piece, usages: &[Usage]) -> String {
         self.so_far.resize_with(usages.len(), Piece::default);
         self.so_far[index].append(piece);
-        let mut event = self.choice(&self.so_far[index], usages[index]);
-        if self.is_batch {
-            event["index"] = index.into();
-        }
-        event
+        let event = self.choice(&self.so_far[index], usages[index]);
+        if self.is_batch { event.with("index", json!(index)) } else { event }.into_text()
     }
 
-    /// SGLang's clients take every line that is not blank for JSON.
-    fn keep_alive(&self) -> &'static str {
-        "\n"
+    fn repeats_output(&self) -> bool {
+        true
     }
 
     fn reports_aborts(&self) -> bool {
@@ -99,7 +109,11 @@ impl Form for Generate {
 }
 
 impl Generate {
-    fn choice(&self, piece: &Piece, Usage { prompt_tokens, completion_tokens, cached_tokens }: Usage) -> Value {
+    fn choice<'a>(
+        &'a self,
+        piece: &'a Piece,
+        Usage { prompt_tokens, completion_tokens, cached_tokens }: Usage,
+    ) -> Json<'a> {
         let finish_reason = piece.ending.as_ref().map(|ending| match ending {
             Ending::StopToken(id) => json!({"type": "stop", "matched": id}),
             Ending::StopString(string) => json!({"type": "stop", "matched": string}),
@@ -116,21 +130,22 @@ impl Generate {
         if piece.ending.is_some() {
             meta["e2e_latency"] = self.arrived.elapsed().as_secs_f64().into();
         }
-        let entry = |id, logprob| {
+        let entry = move |id, logprob| {
             json!([logprob, id, self.spells_logprobs.then(|| self.front.config.language.spell(id).to_text())])
         };
-        let top = |Placed { token, .. }: &Placed| {
+        let top = move |Placed { token, .. }: &Placed| {
             token.logprob.map(|_| Value::from_iter(token.top.iter().map(|top| entry(top.id, Some(top.logprob)))))
         };
         let sides = [("input", piece.echoed.get(self.logprob_start..).unwrap_or_default()), ("output", &piece.tokens)];
+        let mut meta = Json::from(meta);
         for (side, tokens) in sides.into_iter().filter(|_| self.logprobs.is_some()) {
-            meta[format!("{side}_token_logprobs")] =
-                tokens.iter().map(|it| entry(it.token.id, it.token.logprob)).collect();
+            let own = tokens.iter().map(move |it| entry(it.token.id, it.token.logprob));
+            meta = meta.with(format!("{side}_token_logprobs"), Json::list(own));
             if self.logprobs > Some(0) {
-                meta[format!("{side}_top_logprobs")] = tokens.iter().map(top).collect();
+                meta = meta.with(format!("{side}_top_logprobs"), Json::list(tokens.iter().map(top).map(Value::from)));
             }
         }
-        let ids = Value::from_iter(piece.tokens.iter().map(|placed| placed.token.id));
-        Value::from_iter([("text", piece.parts.text.clone().into()), ("output_ids", ids), ("meta_info", meta)])
+        let ids = Json::list(piece.tokens.iter().map(|placed| json!(placed.token.id)));
+        Json::from(json!({"text": piece.parts.text})).with("output_ids", ids).with("meta_info", meta)
     }
 }

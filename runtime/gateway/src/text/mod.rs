@@ -1,16 +1,17 @@
 //! Between text and tokens, with the model's own tokenizer and chat template.
 
 mod detokenize;
+mod encode;
 mod python_json;
 mod stop;
 mod template;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use anyhow::{Context, anyhow, ensure};
 use bulkhead_core::Sampling;
-use bulkhead_grammar::{Compiler, Vocabulary};
+use bulkhead_grammar::Vocabulary;
 use detokenize::Alphabet;
 pub use detokenize::{Detokenizer, Spelling, Start};
 pub use python_json::python_json;
@@ -45,8 +46,6 @@ pub struct Language {
     /// From generation_config.json.
     pub(crate) default_sampling: Sampling,
     pub(crate) default_max_tokens: Option<u32>,
-    /// Made when the first grammar comes.
-    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 impl Language {
@@ -58,6 +57,7 @@ impl Language {
                 .with_context(cannot_use)?;
         // Settings left over from training would cut a prompt short without a word.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        add_listed_tokens(&mut tokenizer, &files.tokenizer_config).context("cannot use tokenizer_config.json")?;
         let alphabet = Alphabet::of(&serde_json::to_value(tokenizer.get_decoder())?).with_context(cannot_use)?;
         let mut language = Self {
             template: match ChatTemplate::find(files.chat_template, &files.tokenizer_config)? {
@@ -72,7 +72,6 @@ impl Language {
             default_max_tokens: files.generation_config["max_new_tokens"]
                 .as_u64()
                 .and_then(|most| most.try_into().ok()),
-            compiler: OnceLock::new(),
             tokenizer,
             alphabet,
         };
@@ -103,15 +102,24 @@ impl Language {
         text.len() / self.longest_token_bytes
     }
 
-    pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, tokenizers::Error> {
-        Ok(self.tokenizer.encode_fast(text, add_special_tokens)?.get_ids().to_vec())
+    /// It may stop once it has more than `most`.
+    pub(crate) fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        most: usize,
+    ) -> Result<Vec<u32>, tokenizers::Error> {
+        encode::encode(&self.tokenizer, text, add_special_tokens, most)
     }
 
-    pub(crate) fn decode(&self, ids: &[u32], keeps_special_tokens: bool) -> String {
-        let mut detokenizer = Detokenizer::new(Start::Fresh);
-        let shown =
-            ids.iter().map(|id| self.spell(*id)).filter(|spelling| keeps_special_tokens || !spelling.is_special);
-        shown.map(|spelling| detokenizer.push(&spelling)).collect::<String>() + detokenizer.finish()
+    /// `None` if it is longer than `most_bytes`.
+    pub(crate) fn decode(&self, ids: &[u32], keeps_special_tokens: bool, most_bytes: usize) -> Option<String> {
+        let (mut detokenizer, mut text) = (Detokenizer::new(Start::Fresh), String::new());
+        for spelling in ids.iter().map(|id| self.spell(*id)).filter(|it| keeps_special_tokens || !it.is_special) {
+            text += &detokenizer.push(&spelling);
+            (text.len() <= most_bytes).then_some(())?;
+        }
+        Some(text + detokenizer.finish())
     }
 
     pub(crate) fn template(&self) -> anyhow::Result<&ChatTemplate> {
@@ -124,11 +132,6 @@ impl Language {
         Vocabulary { spellings: (0..self.vocabulary).map(text).collect(), end_tokens: self.end_tokens.clone() }
     }
 
-    pub(crate) fn compiler(&self) -> anyhow::Result<&Compiler> {
-        let made = self.compiler.get_or_init(|| Compiler::new(self.for_grammars()).map_err(|error| error.to_string()));
-        made.as_ref().map_err(|error| anyhow!("{error}"))
-    }
-
     /// Weights often have rows beyond the tokenizer's last token. Those spell nothing.
     pub(crate) fn spell(&self, id: u32) -> Spelling {
         match self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&id) {
@@ -136,6 +139,36 @@ impl Language {
             None => self.alphabet.spell(&self.tokenizer.id_to_token(id).unwrap_or_default()),
         }
     }
+}
+
+/// transformers adds those that tokenizer.json lacks, in the order of their ids.
+fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Value) -> anyhow::Result<()> {
+    let listed = config["added_tokens_decoder"].as_object().into_iter().flatten();
+    let listed =
+        listed.map(|(id, token)| anyhow::Ok((id.parse::<u32>()?, token))).collect::<Result<BTreeMap<_, _>, _>>()?;
+    let mut missing = Vec::new();
+    for (id, token) in listed {
+        let (content, flag) =
+            (token["content"].as_str().context("an added token has no content")?, |name: &str| token[name].as_bool());
+        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(content) {
+            let special = flag("special").unwrap_or(false);
+            let added = AddedToken::from(content, special).normalized(flag("normalized").unwrap_or(!special));
+            let [left, right, single_word] =
+                ["lstrip", "rstrip", "single_word"].map(|name| flag(name).unwrap_or(false));
+            missing.push((id, added.lstrip(left).rstrip(right).single_word(single_word)));
+        }
+    }
+    if !missing.is_empty() {
+        tokenizer.add_tokens(missing.iter().map(|(_, token)| token.clone())).map_err(|error| anyhow!(error))?;
+    }
+    for (id, AddedToken { content, .. }) in missing {
+        let given = tokenizer.token_to_id(&content);
+        ensure!(
+            given == Some(id),
+            "added_tokens_decoder has {content:?} at {id}, and tokenizer.json leaves it {given:?}"
+        );
+    }
+    Ok(())
 }
 
 fn default_sampling(config: &Value) -> anyhow::Result<Sampling> {

@@ -1,5 +1,6 @@
 //! A model's chat template, in an environment that behaves as transformers' does.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use anyhow::{Context, anyhow};
@@ -42,6 +43,7 @@ impl ChatTemplate {
         environment.add_test("sequence", is_container);
         environment
             .add_test("number", |value: &minijinja::Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
+        add_linear_filters(&mut environment);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         environment.add_function("strftime_now", strftime_now);
         for (name, entry) in
@@ -75,6 +77,23 @@ impl ChatTemplate {
 
 fn failure(detail: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, detail.to_string())
+}
+
+/// For the templates that are built in. In Jinja itself each would take quadratic time over a conversation.
+fn add_linear_filters(environment: &mut Environment) {
+    environment.add_filter("between", |list: &minijinja::Value, start: usize, end: usize| {
+        (start..end).map(|at| list.get_item_by_index(at)).collect::<Result<Vec<_>, _>>()
+    });
+    environment.add_filter("joined", |lists: Vec<Vec<minijinja::Value>>| lists.concat());
+    environment.add_filter("in_order_of_calls", in_order_of_calls);
+}
+
+fn in_order_of_calls(mut results: Vec<minijinja::Value>, calls: Vec<minijinja::Value>) -> Vec<minijinja::Value> {
+    let id = |of: &minijinja::Value, name| of.get_attr(name).ok()?.as_str().map(String::from);
+    let places: HashMap<_, _> = calls.iter().enumerate().filter_map(|(at, call)| Some((id(call, "id")?, at))).collect();
+    results
+        .sort_by_cached_key(|result| id(result, "tool_call_id").and_then(|id| places.get(&id).copied()).unwrap_or(0));
+    results
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

@@ -11,6 +11,8 @@ from bulkhead._types import Options, Output, Prompt
 
 # After a failure for which the server gave no time.
 BACKOFF_S = 0.2
+# Whatever a server or a proxy asks for.
+LONGEST_WAIT_S = 60.0
 # A stream that has been broken for this long, with no new token, is given up.
 RESUME_FOR_S = 60.0
 
@@ -27,7 +29,7 @@ class Retries:
         """The seconds until it is worth trying again. It raises the error if that will never be in time."""
         if self.tour.moves_on(error):
             return 0
-        wait, self.left = error.retry_after or BACKOFF_S, self.left - 1
+        wait, self.left = min(error.retry_after or BACKOFF_S, LONGEST_WAIT_S), self.left - 1
         if not isinstance(error, Overloaded | Unavailable) or self.left < 0 or time.monotonic() + wait > self.deadline:
             raise error from None
         return wait

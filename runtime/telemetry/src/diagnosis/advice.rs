@@ -48,6 +48,9 @@ pub(super) fn on(first: &Symptom, figures: &Figures) -> (Vec<String>, Vec<String
                 "A longer supervision.watchdog: it only puts off the recompute that ends a stalled hand-off.".into(),
             );
         }
+        Verdict::RankCrashed if figures.changed_checkpoint.is_some() => {
+            change.extend(figures.changed_checkpoint.map(|cause| format!("The rank cannot come back: {cause}.")));
+        }
         Verdict::RankCrashed => {
             change.push(if first.message.contains("OUT_OF_MEMORY") {
                 format!("The card ran out of memory. Lower kv_tokens of {group}, and look for other users of the card.")

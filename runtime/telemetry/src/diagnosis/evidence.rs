@@ -6,20 +6,32 @@ use std::hash::Hash;
 use super::{Hypothesis, Standing, Symptom, Verdict};
 use crate::record::{Group, Kind, Record, Sample, Traffic};
 
+/// A drill's effect is noticed within this, or within the time that it lasted.
+const DRILL_US: u64 = 2_000_000;
+
 pub(super) struct Figures<'a> {
     /// Each with its node.
     samples: Vec<(Option<&'a str>, &'a Sample)>,
     pub traffic: Traffic,
     pub had_drill: bool,
+    /// What a rank said of it, with the cure.
+    pub changed_checkpoint: Option<&'a str>,
 }
 
 impl<'a> Figures<'a> {
-    pub fn of(records: impl Iterator<Item = &'a Record> + Clone) -> Self {
+    pub fn of(records: impl Iterator<Item = &'a Record> + Clone, first: Option<&Symptom>) -> Self {
         let mut traffic = Traffic::default();
         records.clone().filter_map(Record::traffic).for_each(|more| traffic.add(more));
-        let had_drill = records.clone().filter_map(Record::event).any(|event| event.kind == Some(Kind::Drill));
+        let is_drill_of = |record: &Record, first: &Symptom| {
+            record.at_us.abs_diff(first.began_us) < DRILL_US.max(first.noticed_us - first.began_us)
+                && record.event().is_some_and(|event| event.kind == Some(Kind::Drill) && event.group == first.group)
+        };
+        let had_drill = first.is_some_and(|first| records.clone().any(|record| is_drill_of(record, first)));
+        let mut messages = records.clone().filter_map(Record::event).map(|event| &*event.message);
+        let changed_checkpoint =
+            messages.find(|message| message.contains("has changed since the cluster was launched"));
         let samples = records.filter_map(|record| Some((record.node.as_deref(), record.sample()?))).collect();
-        Self { samples, traffic, had_drill }
+        Self { samples, traffic, had_drill, changed_checkpoint }
     }
 
     /// The group that had the most of something, at the moment when it did.

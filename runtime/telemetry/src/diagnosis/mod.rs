@@ -7,6 +7,7 @@ mod advice;
 mod evidence;
 
 use std::fmt;
+use std::time::Duration;
 
 use evidence::Figures;
 use serde::Serialize;
@@ -14,6 +15,9 @@ use serde::Serialize;
 use crate::log::printable;
 use crate::record::{Event, Kind, Record, timestamp};
 
+pub const DEFAULT_WINDOW: Duration = Duration::from_hours(3);
+/// A symptom that lasts is logged again within this.
+const REPEAT_US: u64 = 8_000_000;
 /// Symptoms with this much calm between them belong to different incidents.
 const CALM_US: u64 = 120_000_000;
 /// A rank's fault shows at its peers at once, and by a different path, so their symptoms can be logged just before it.
@@ -130,11 +134,51 @@ impl Symptom {
         })
     }
 
-    fn order(&self) -> u64 {
-        let is_fault = matches!(self.points_to, Verdict::RankCrashed | Verdict::StepHung)
-            || matches!(self.kind, Kind::ActorPanicked | Kind::RouterFailed | Kind::NodeLost);
-        self.began_us + if is_fault { 0 } else { CONSEQUENCE_US }
+    fn is_fault(&self) -> bool {
+        matches!(self.points_to, Verdict::RankCrashed | Verdict::StepHung)
+            || matches!(self.kind, Kind::ActorPanicked | Kind::RouterFailed | Kind::NodeLost)
     }
+
+    fn order(&self) -> u64 {
+        self.began_us + if self.is_fault() { 0 } else { CONSEQUENCE_US }
+    }
+
+    /// Whether it is a failure with no recovery by then.
+    fn is_open_at(&self, at_us: u64, recoveries: &[&Record]) -> bool {
+        let ends_it = |record: &&Record| {
+            (self.noticed_us..=at_us).contains(&record.at_us) && record.event().is_some_and(|it| it.group == self.group)
+        };
+        self.is_failure() && !recoveries.iter().any(ends_it)
+    }
+
+    /// Something has to be restarted for it.
+    fn is_failure(&self) -> bool {
+        self.is_fault() && self.kind != Kind::SlowStep
+    }
+}
+
+fn kind(record: &Record) -> Option<Kind> {
+    record.event().and_then(|event| event.kind)
+}
+
+/// What has been seen in the last moments that a sample does not show, such as refusals. The last record is of now.
+pub(crate) fn present_trouble(records: &[&Record]) -> Option<String> {
+    let since_us = records.last()?.at_us.saturating_sub(REPEAT_US);
+    let recent =
+        records.iter().rev().take_while(|record| record.at_us > since_us && kind(record) != Some(Kind::Recovered));
+    recent
+        .filter_map(|record| Symptom::of(record, record.event()?))
+        .find(|symptom| !symptom.is_failure())
+        .map(|it| it.message)
+}
+
+/// What came before the last launch is only listed.
+pub fn diagnose_last_launch(records: &[&Record], is_running: bool) -> Diagnosis {
+    let launch = records.iter().rposition(|record| kind(record) == Some(Kind::Launched));
+    let (before, latest) = records.split_at(launch.unwrap_or(0));
+    let (earlier, mut diagnosis) = (diagnose(before, false), diagnose(latest, is_running));
+    diagnosis.earlier_incidents.splice(..0, earlier.earlier_incidents.into_iter().chain(earlier.first_event));
+    diagnosis
 }
 
 /// `records` are in the order of time.
@@ -147,7 +191,7 @@ pub fn diagnose(records: &[&Record], is_running: bool) -> Diagnosis {
     let period = first
         .zip(last_us)
         .map_or(0..=u64::MAX, |(first, last_us)| first.began_us.saturating_sub(CALM_US)..=last_us + CALM_US);
-    let figures = Figures::of(records.iter().copied().filter(|record| period.contains(&record.at_us)));
+    let figures = Figures::of(records.iter().copied().filter(|record| period.contains(&record.at_us)), first);
     let mut cascade = Vec::<Symptom>::new();
     for symptom in &symptoms {
         if !cascade.iter().any(|seen| (seen.kind, &seen.group) == (symptom.kind, &symptom.group)) {
@@ -179,7 +223,6 @@ pub fn diagnose(records: &[&Record], is_running: bool) -> Diagnosis {
 fn incidents(records: &[&Record], is_running: bool) -> Vec<Vec<Symptom>> {
     let mut symptoms: Vec<_> = records.iter().filter_map(|record| Symptom::of(record, record.event()?)).collect();
     // A node that is killed says nothing: its records just end.
-    let kind = |record: &Record| record.event().and_then(|event| event.kind);
     let runs: Vec<_> = records.chunk_by(|_, next| kind(next) != Some(Kind::Launched)).collect();
     let ended = &runs[..runs.len().saturating_sub(usize::from(is_running))];
     let has_served = |record: &&Record| kind(record).is_some() || record.sample().is_some();
@@ -191,9 +234,20 @@ fn incidents(records: &[&Record], is_running: bool) -> Vec<Vec<Symptom>> {
         symptoms.extend(Symptom::of(run[run.len() - 1], &event));
     }
     symptoms.sort_by_key(Symptom::order);
+    let recoveries = Vec::from_iter(records.iter().copied().filter(|record| kind(record) == Some(Kind::Recovered)));
     let (mut incidents, mut last_us) = (Vec::<Vec<_>>::new(), 0);
     for symptom in symptoms {
-        let is_new = symptom.began_us > last_us + CALM_US;
+        // Once all that failed is back, the next failure has a cause of its own. So has any symptom after a pause.
+        let so_far = incidents.last().map_or(&[][..], Vec::as_slice);
+        let has_paused = symptom.began_us > last_us + 2 * REPEAT_US;
+        let is_new = symptom.began_us > last_us + CALM_US
+            || match so_far.iter().any(Symptom::is_failure) {
+                true => {
+                    (has_paused || symptom.is_fault())
+                        && !so_far.iter().any(|it| it.is_open_at(symptom.began_us, &recoveries))
+                }
+                false => has_paused && symptom.is_fault(),
+            };
         last_us = last_us.max(symptom.noticed_us);
         match incidents.last_mut() {
             Some(incident) if !is_new => incident.push(symptom),

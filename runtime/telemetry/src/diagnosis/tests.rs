@@ -37,6 +37,22 @@ fn the_latest_incident_gets_the_verdict_and_a_long_one_stays_one() {
 }
 
 #[test]
+fn a_failure_after_a_recovery_is_an_incident_of_its_own_and_no_earlier_drill_is_blamed() {
+    let drill = [(0.0, Kind::Drill, 0.0), (0.01, Kind::RankExited, 0.0), (0.5, Kind::Recovered, 0.0)];
+    let blames_drill = |diagnosis: &Diagnosis| diagnosis.what_to_change.iter().any(|line| line.contains("drill"));
+    assert!(blames_drill(&of(&records(&drill), true)));
+    for (later, verdict) in [(Kind::RouterFailed, Verdict::Unknown), (Kind::Refused, Verdict::QueueSaturation)] {
+        let diagnosis = of(&records(&[&drill[..], &[(24.0, later, 0.0)]].concat()), true);
+        assert_eq!(
+            (diagnosis.verdict, diagnosis.earlier_incidents.len(), blames_drill(&diagnosis)),
+            (verdict, 1, false)
+        );
+    }
+    let still_down = [(0.0, Kind::RankExited, 0.0), (24.0, Kind::Refused, 0.0)];
+    assert_eq!(of(&records(&still_down), true).verdict, Verdict::RankCrashed);
+}
+
+#[test]
 fn records_that_end_with_no_shutdown_are_trouble() {
     let [launch, stop] = [(0.0, Kind::Launched, 0.0), (9.0, Kind::Stopped, 0.0)];
     let cases =

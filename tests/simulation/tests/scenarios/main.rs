@@ -4,6 +4,7 @@
 mod admission;
 mod cache;
 mod chaos;
+mod fairness;
 mod hand_off;
 mod incident;
 mod ranks;

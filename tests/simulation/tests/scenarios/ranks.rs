@@ -46,6 +46,23 @@ fn a_group_is_not_ready_until_the_rank_that_died_during_its_restart_is_back_too(
 }
 
 #[test]
+fn one_event_that_takes_every_rank_is_one_failure() {
+    let setup = single(8, 1024);
+    for (is_frozen, noticed_after) in [(false, Duration::ZERO), (true, 2 * setup.watchdog)] {
+        let (mut cluster, group) = (Cluster::start(&setup, 1), 0);
+        let client = cluster.ask(50, 100);
+        run_until_tokens(&mut cluster, client, 10);
+        for rank in 0..8 {
+            cluster.inject(if is_frozen { Fault::Freeze { group, rank } } else { Fault::Kill { group, rank } });
+            cluster.run_for(seconds(0.005));
+        }
+        assert_all_served(&mut cluster);
+        let gap = cluster.clients()[client].longest_gap();
+        assert!(gap < noticed_after + seconds(2.0), "{gap:?}");
+    }
+}
+
+#[test]
 fn a_collective_that_deadlocks_gets_a_new_epoch_and_no_rank_is_killed() {
     let mut cluster = Cluster::start(&single(3, 1024), 1);
     let (client, pids) = (cluster.ask(50, 20), cluster.pids(0));

@@ -1,6 +1,6 @@
-use bulkhead_core::PAGE_TOKENS;
 use bulkhead_core::router::{Failure, Submission};
-use bulkhead_simulation::{Cluster, Outcome, Setup};
+use bulkhead_core::{PAGE_TOKENS, Role};
+use bulkhead_simulation::{Cluster, GroupSetup, Outcome, Setup, grammar};
 
 use crate::{assert_all_served, run_until_tokens, seconds, single, split};
 
@@ -103,4 +103,45 @@ fn a_client_that_reads_slowly_but_never_stops_is_not_dropped() {
     }
     cluster.pause(slow, false);
     assert_all_served(&mut cluster);
+}
+
+#[test]
+fn priority_and_deadlines_hold_with_no_budget() {
+    let mut cluster = Cluster::start(&Setup { first_token_budget: None, ..single(1, 1 << 16) }, 1);
+    (0..5).for_each(|_| _ = cluster.ask(2000, 4));
+    let urgent = Submission { priority: 1, ..cluster.request(2000, 4) };
+    let hurried = Submission { deadline: Some(seconds(3.0)), ..cluster.request(2000, 4) };
+    let [urgent, hurried] = [urgent, hurried].map(|submission| cluster.submit(submission));
+    cluster.settle();
+    assert_eq!((0..=urgent).min_by_key(|&client| cluster.clients()[client].first_token_wait()), Some(urgent));
+    assert!(cluster.clients()[hurried].refusal().unwrap().message.contains("deadline"));
+}
+
+#[test]
+fn a_request_with_no_max_tokens_that_fills_a_small_pool_goes_on_in_a_larger_one() {
+    let mut setup = split(16_384);
+    setup.groups.insert(1, GroupSetup::new(Role::Decode, 1, 128));
+    let mut cluster = Cluster::start(&setup, 1);
+    for _ in 0..4 {
+        let submission = Submission { is_open_ended: true, ..cluster.request(34, 1000) };
+        cluster.submit(submission);
+    }
+    assert_all_served(&mut cluster);
+    assert!(cluster.clients().iter().all(|client| client.token_times.len() == 1000));
+    assert!(cluster.scheduling(1).experience.generated_tokens > 0);
+}
+
+#[test]
+fn a_quick_mask_overlaps_its_step_and_a_late_one_changes_no_token() {
+    let took = |mask_s: Option<f64>, every| {
+        let mut cluster = Cluster::start(&single(2, 4096), 1);
+        let mut submission = cluster.request(30, 200);
+        submission.generation.sampling.grammar = mask_s.and_then(|mask_s| grammar(seconds(mask_s), every));
+        cluster.submit(submission);
+        assert_all_served(&mut cluster);
+        let times = &cluster.clients()[0].token_times;
+        (times[199] - times[0]).as_secs_f64()
+    };
+    assert!(took(Some(0.015), 1) < 1.1 * took(None, 1));
+    assert!((3.0..9.0).contains(&took(Some(0.5), 40)));
 }

@@ -20,7 +20,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::architecture::{Kind, Spec};
 use crate::config::read_json;
-use crate::quantization::Quantization;
+use crate::quantization::{HINT_TENSORS, Quantization};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -88,6 +88,26 @@ impl Checkpoint {
         self.digest
     }
 
+    /// Whether it has both, and they are not the same.
+    pub fn differ(&self, names: [&str; 2]) -> anyhow::Result<bool> {
+        const BLOCK_BYTES: u64 = 1 << 20;
+        let [Some(first), Some(second)] = names.map(|name| self.tensors.get(name)) else { return Ok(false) };
+        if (first.dtype, &first.shape) != (second.dtype, &second.shape) {
+            return Ok(true);
+        }
+        let mut blocks = [Vec::new(), Vec::new()];
+        for start in (0..first.bytes).step_by(BLOCK_BYTES as usize) {
+            for (tensor, block) in [first, second].into_iter().zip(&mut blocks) {
+                block.resize(BLOCK_BYTES.min(first.bytes - start) as usize, 0);
+                tensor.read(start, block)?;
+            }
+            if blocks[0] != blocks[1] {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Checks that the tensors are exactly those `expected`, apart from any that are `ignorable`, and gives each packed
     /// one its scales.
     pub fn check(
@@ -121,7 +141,7 @@ impl Checkpoint {
             }
             self.tensors.insert(name, tensor);
         }
-        let unused = rest.keys().find(|name| !ignorable(name));
+        let unused = rest.keys().find(|name| !ignorable(name) && !HINT_TENSORS.iter().any(|end| name.ends_with(end)));
         unused.map_or(Ok(()), |name| anyhow::bail!("the tensor {name} has no place in what config.json describes"))
     }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 use attention::Attention;
 use bulkhead_ops::{Aborted, Choice, Connection, FullBackend, Model, Output, Routing, Step, Use};
 use cache::{LayerCache, Layout};
-pub use shape::Shape;
+pub use shape::{KEYS, Shape};
 use tensors::{expert_names, shared_expert_names};
 
 use crate::Place;

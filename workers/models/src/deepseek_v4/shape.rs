@@ -11,6 +11,11 @@ use crate::network::Sizes;
 use crate::quantization::Quantization;
 use crate::rope;
 
+pub const KEYS: &str = "q_lora_rank o_groups o_lora_rank sliding_window index_n_heads index_head_dim index_topk \
+    qk_rope_head_dim compress_rope_theta compress_ratios compress_rates compress_rate_csa compress_rate_hca \
+    n_routed_experts n_shared_experts num_experts_per_tok moe_intermediate_size num_hash_layers mlp_layer_types \
+    scoring_func norm_topk_prob routed_scaling_factor swiglu_limit expert_dtype hc_mult hc_sinkhorn_iters hc_eps \
+    router_jitter_noise";
 const SPARSE: &str = "compressed_sparse_attention";
 const HEAVY: &str = "heavily_compressed_attention";
 const MAX_WINDOW: usize = 1 << 16;

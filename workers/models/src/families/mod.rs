@@ -6,14 +6,16 @@ mod qwen2;
 mod qwen3;
 mod qwen3_moe;
 
+use std::path::Path;
+
 use anyhow::{Context, ensure};
 use bulkhead_ops::{Encoding, SLAB_INPUTS};
 use serde_json::Value;
 
 use crate::architecture::Architecture;
-use crate::config::required;
+use crate::config::{only, read_json, required};
 use crate::quantization::Quantization;
-use crate::{decoder, deepseek_v4};
+use crate::{decoder, deepseek_v4, known_keys, quantization};
 
 #[derive(Debug)]
 pub enum Shape {
@@ -32,18 +34,24 @@ impl Shape {
 
 type Family = fn(&Value) -> anyhow::Result<Shape>;
 
-const FAMILIES: [(&str, Family); 6] = [
-    ("llama", |config| llama::shape(config).map(Shape::Decoder)),
-    ("mistral", |config| mistral::shape(config).map(Shape::Decoder)),
-    ("qwen2", |config| qwen2::shape(config).map(Shape::Decoder)),
-    ("qwen3", |config| qwen3::shape(config).map(Shape::Decoder)),
-    ("qwen3_moe", |config| qwen3_moe::shape(config).map(Shape::Decoder)),
-    ("deepseek_v4", |config| deepseek_v4::Shape::read(config).map(Shape::DeepSeekV4)),
+const QWEN: &str = "sliding_window use_sliding_window max_window_layers qkv_bias use_qk_norm";
+
+/// Each with the keys that it reads beyond those that all do.
+const FAMILIES: [(&str, Family, &[&str]); 6] = [
+    ("llama", |config| llama::shape(config).map(Shape::Decoder), &[]),
+    ("mistral", |config| mistral::shape(config).map(Shape::Decoder), &["sliding_window"]),
+    ("qwen2", |config| qwen2::shape(config).map(Shape::Decoder), &[QWEN]),
+    ("qwen3", |config| qwen3::shape(config).map(Shape::Decoder), &[QWEN]),
+    ("qwen3_moe", |config| qwen3_moe::shape(config).map(Shape::Decoder), &[QWEN, qwen3_moe::KEYS]),
+    ("deepseek_v4", |config| deepseek_v4::Shape::read(config).map(Shape::DeepSeekV4), &[deepseek_v4::KEYS]),
 ];
 
-/// Refuses a config.json that cannot be served, before any weights are fetched.
-pub fn check_config(config: &Value) -> anyhow::Result<()> {
-    shape_of(config).map(drop)
+/// Refuses a model that cannot be served, by the files that describe it. It returns its config.json.
+pub fn check_folder(folder: &Path) -> anyhow::Result<Value> {
+    let path = folder.join("config.json");
+    let config = read_json(&path)?;
+    let checked = quantization::refuse_modelopt(folder).and_then(|()| shape_of(&config));
+    checked.map(|_| config).with_context(|| format!("cannot serve the model of {}", path.display()))
 }
 
 /// For a family whose checkpoints come with none.
@@ -54,8 +62,13 @@ pub fn built_in_chat_template(config: &Value) -> Option<String> {
 pub fn shape_of(config: &Value) -> anyhow::Result<Shape> {
     let name: String = required(config, "model_type")?;
     let known = || format!("its model_type is {name:?}, and must be one of {}", FAMILIES.map(|it| it.0).join(", "));
-    let (_, read) = FAMILIES.iter().find(|family| family.0 == name).with_context(known)?;
+    let (_, read, keys) = FAMILIES.iter().find(|family| family.0 == name).with_context(known)?;
     let shape = read(config)?;
+    if let Shape::Decoder(decoder) = &shape {
+        only(config, "qkv_bias", decoder.qkv_bias)?;
+        only(config, "use_qk_norm", decoder.head_norms)?;
+    }
+    known_keys::check_model(config, &keys.join(" "))?;
     let is_in_slabs = shape.architecture().widths().iter().all(|width| width.is_multiple_of(SLAB_INPUTS));
     let is_plain = Quantization::encoding(config)? == Encoding::Bf16;
     ensure!(is_plain || is_in_slabs, "it is quantized, so its sizes must be multiples of {SLAB_INPUTS}");
@@ -92,6 +105,19 @@ mod tests {
     }
 
     #[test]
+    fn yarns_attn_factor_scales_its_magnitude_and_hints_change_nothing() {
+        let magnitude = |more: Value| {
+            let yarn = with_defaults(&more, json!({"type": "yarn", "factor": 4}));
+            let hints = json!({"kv_cache_quant_algo": "FP8", "producer": {"name": "modelopt"}});
+            let config = json!({"model_type": "qwen3", "rope_scaling": yarn, "quantization_config": hints, "unsloth_fixed": true});
+            let Ok(Shape::Decoder(shape)) = shape(config) else { panic!() };
+            shape.rotation.magnitude
+        };
+        // DeepSeek-R1-0528-Qwen3-8B's, which undoes the usual magnitude.
+        assert_eq!([json!({}), json!({"attn_factor": 0.878_248_856_286_942})].map(magnitude), [1.138_629_4, 1.0]);
+    }
+
+    #[test]
     fn only_the_layers_that_the_file_names_have_experts() {
         let config =
             json!({"model_type": "qwen3_moe", "decoder_sparse_step": 2, "mlp_only_layers": [3], "num_experts": 16});
@@ -104,6 +130,17 @@ mod tests {
         let v4 =
             |own| with_defaults(&own, json!({"model_type": "deepseek_v4", "num_key_value_heads": 1, "o_groups": 2}));
         for (config, cause) in [
+            (json!({"model_type": "qwen3", "is_causal": false}), "is_causal = false"),
+            (
+                json!({"model_type": "llama", "final_logit_softcapping": 30, "sliding_window": 8}),
+                "= 30, sliding_window",
+            ),
+            (json!({"model_type": "qwen3", "use_qk_norm": false}), "use_qk_norm"),
+            (
+                json!({"model_type": "llama", "rope_scaling": {"type": "default", "mrope_section": [1]}}),
+                "mrope_section",
+            ),
+            (v4(json!({"quantization_config": {"quant_method": "fp8", "moe_quant_algo": "NVFP4"}})), "NVFP4"),
             (json!({"model_type": "mamba"}), "one of llama, mistral"),
             (json!({"model_type": "deepseek_v4"}), "num_key_value_heads"),
             (v4(json!({"scoring_func": "sigmoid"})), "scoring_func"),

@@ -7,6 +7,9 @@ use crate::config::{optional, size, width, with_defaults};
 use crate::decoder::{Experts, Shape};
 use crate::network::Sizes;
 
+pub const KEYS: &str = "num_experts num_local_experts num_experts_per_tok moe_intermediate_size decoder_sparse_step \
+    mlp_only_layers norm_topk_prob";
+
 pub fn shape(config: &Value) -> anyhow::Result<Shape> {
     let defaults = json!({"num_key_value_heads": 4, "head_dim": null, "moe_intermediate_size": 768});
     let config = &with_defaults(config, defaults);

@@ -11,10 +11,9 @@ mod tests;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use bulkhead_core::protocol::{Plan, Produced, StepResult, Work};
+use bulkhead_core::protocol::{Mask, Plan, Produced, StepResult, Work};
 use bulkhead_core::rank::{Sequence, Sequences};
 use bulkhead_core::{SequenceId, StepId};
-use bulkhead_grammar::{Allowed, Guides};
 use bulkhead_ops::{Batch, Collective, Drawn, Executor, Halt, Model, PageTable, Span, TokenSet};
 
 pub struct Runner<B: Executor> {
@@ -23,7 +22,6 @@ pub struct Runner<B: Executor> {
     model: Box<dyn Model<B>>,
     sequences: Sequences,
     residents: HashMap<SequenceId, Resident>,
-    guides: Guides,
     /// Submitted and not collected, the oldest first. There are at most two.
     steps: VecDeque<Step>,
 }
@@ -38,8 +36,7 @@ struct Resident {
 struct Step {
     id: StepId,
     tasks: Vec<Task>,
-    /// Once it has been sampled, one for each task.
-    produced: Option<Vec<Produced>>,
+    is_sampled: bool,
 }
 
 /// One piece of work. Its draws are first those that score known tokens, and then those for new ones.
@@ -50,18 +47,13 @@ struct Task {
     /// The positions of the tokens that it scores.
     scored: std::ops::Range<usize>,
     sampled: usize,
+    /// Its mask did not come, so what is drawn for it is thrown away.
+    is_void: bool,
 }
 
 impl<B: Executor> Runner<B> {
-    pub fn new(device: B, model: Box<dyn Model<B>>, guides: Guides) -> Self {
-        Self {
-            device,
-            model,
-            sequences: Sequences::default(),
-            residents: HashMap::new(),
-            guides,
-            steps: VecDeque::new(),
-        }
+    pub fn new(device: B, model: Box<dyn Model<B>>) -> Self {
+        Self { device, model, sequences: Sequences::default(), residents: HashMap::new(), steps: VecDeque::new() }
     }
 
     /// Begins an epoch.
@@ -74,7 +66,6 @@ impl<B: Executor> Runner<B> {
     pub fn forget(&mut self) {
         self.sequences = Sequences::default();
         self.residents.clear();
-        self.guides.retain(|_| false);
         self.steps.clear();
     }
 
@@ -93,12 +84,9 @@ impl<B: Executor> Runner<B> {
 
     /// If a step is under way, the plan must have passed the test that `collect` offers.
     pub fn submit(&mut self, plan: Plan) -> Result<(), Halt> {
-        self.sample()?;
+        self.sample(&[])?;
         let id = plan.step;
         plan.forget.iter().for_each(|sequence| _ = self.residents.remove(sequence));
-        if !plan.forget.is_empty() {
-            self.guides.retain(|sequence| self.residents.contains_key(&sequence));
-        }
         for begin in &plan.begin {
             let table = PageTable::new(begin.state.iter().map(|page| page.0), []);
             self.residents.insert(begin.sequence, Resident { table, pending: None });
@@ -106,7 +94,7 @@ impl<B: Executor> Runner<B> {
         let work = self.sequences.apply(plan);
         let mut batch = Batch::default();
         let tasks = work.into_iter().map(|work| self.add_work(&mut batch, id, work)).collect();
-        self.steps.push_back(Step { id, tasks, produced: None });
+        self.steps.push_back(Step { id, tasks, is_sampled: false });
         self.device.forward(&mut *self.model, batch)
     }
 
@@ -115,11 +103,11 @@ impl<B: Executor> Runner<B> {
         &mut self,
         mut has_next: impl FnMut(&dyn Fn(&Plan) -> bool) -> bool,
     ) -> Result<Option<StepResult>, Halt> {
-        self.sample()?;
+        self.sample(&[])?;
         let can_follow = self.can_follow();
         let Some(drawn) = self.device.collect(&mut || has_next(&can_follow))? else { return Ok(None) };
-        let Step { id, tasks, produced } = self.steps.pop_front().expect("a step is under way");
-        let (mut produced, mut drawn) = (produced.expect("it has been sampled"), drawn.into_iter());
+        let Step { id, tasks, .. } = self.steps.pop_front().expect("a step is under way");
+        let (mut produced, mut drawn) = (vec![Produced::default(); tasks.len()], drawn.into_iter());
         tasks.iter().zip(&mut produced).for_each(|(task, produced)| self.finish_task(id, task, &mut drawn, produced));
         Ok(Some(StepResult { step: id, produced }))
     }
@@ -151,27 +139,29 @@ impl<B: Executor> Runner<B> {
         batch.restores.extend(work.restore.iter().zip(state).map(|(point, own)| (point.0, *own)));
         batch.saves.extend(state.iter().zip(&work.save).map(|(own, point)| (*own, point.0)));
         batch.spans.push(Span { previous_draw, ..Span::new(start..end + work.guesses.len(), &resident.table) });
-        Task { table_id: resident.table.id(), work, scored, sampled }
+        Task { table_id: resident.table.id(), work, scored, sampled, is_void: false }
+    }
+
+    /// While this is so, the next call must be `sample`.
+    pub fn awaits_masks(&self) -> bool {
+        self.steps.front().is_some_and(|step| !step.is_sampled && step.tasks.iter().any(|task| task.work.is_masked))
     }
 
     /// Queues the oldest step's draws, unless that has been done.
-    fn sample(&mut self) -> Result<(), Halt> {
-        let Some(step) = self.steps.front_mut().filter(|step| step.produced.is_none()) else { return Ok(()) };
-        let (mut draws, mut produced) =
-            (Vec::with_capacity(step.tasks.len()), vec![Produced::default(); step.tasks.len()]);
-        for (Task { work, scored, sampled, .. }, produced) in step.tasks.iter().zip(&mut produced) {
+    pub fn sample(&mut self, masks: &[Mask]) -> Result<(), Halt> {
+        let Some(step) = self.steps.front_mut().filter(|step| !step.is_sampled) else { return Ok(()) };
+        let masks: HashMap<_, _> =
+            masks.iter().flat_map(|mask| mask.sequences.iter().map(|sequence| (*sequence, &mask.allowed))).collect();
+        let mut draws = Vec::with_capacity(step.tasks.len());
+        for Task { work, scored, sampled, is_void, .. } in &mut step.tasks {
             let sequence = self.sequences.get_mut(work.sequence);
             draws.extend(scored.clone().map(|position| sampling::known_token(sequence, position)));
             if *sampled == 0 {
                 continue;
             }
-            let failed = |error| Halt::Device(format!("it could not compile a grammar: {error:#}"));
-            let allowed = self.guides.allowed(work.sequence, sequence).map_err(failed)?;
-            produced.is_stuck = matches!(allowed, Allowed::Nothing);
-            draws.push(sampling::next_token(
-                sequence,
-                if let Allowed::Only(bits) = allowed { Some(TokenSet(bits)) } else { None },
-            ));
+            let allowed = masks.get(&work.sequence).map(|bits| TokenSet(bits.to_vec()));
+            *is_void = work.is_masked && allowed.is_none();
+            draws.push(sampling::next_token(sequence, allowed));
             // Each guess is drawn after as if it were known already.
             for &guess in &work.guesses {
                 sequence.tokens.push(guess);
@@ -179,7 +169,7 @@ impl<B: Executor> Runner<B> {
             }
             sequence.tokens.truncate(sequence.tokens.len() - work.guesses.len());
         }
-        step.produced = Some(produced);
+        step.is_sampled = true;
         self.device.sample(&mut *self.model, &draws)
     }
 
@@ -192,7 +182,7 @@ impl<B: Executor> Runner<B> {
     ) {
         produced.prompt_scores.extend(drawn.by_ref().take(task.scored.len()).map(sampling::to_token));
         for token in drawn.take(task.sampled).map(sampling::to_token) {
-            if task.work.goes_on_after(&produced.tokens) {
+            if !task.is_void && task.work.goes_on_after(&produced.tokens) {
                 produced.tokens.push(token);
             }
         }

@@ -15,7 +15,7 @@ fn runner() -> Runner<Cpu> {
     let pages = KvPages::new(blueprint.cache_shape(Place::ALONE), 8).unwrap();
     let cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(pages), 0).unwrap();
     let model = blueprint.load(&cpu, Place::ALONE, Arc::default()).unwrap();
-    Runner::new(cpu, model, Guides::new(Default::default(), Arc::default()))
+    Runner::new(cpu, model)
 }
 
 /// Penalties make each draw depend on the token before it.

@@ -19,7 +19,7 @@ use crate::config::{Config, Tuning};
 use crate::cuda_environment::cache_folder;
 use crate::hardware::Hardware;
 use crate::model::{self, Source};
-use crate::{hub, survey};
+use crate::survey;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -87,7 +87,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
 fn choose_model(config: &Config, cache: &Path) -> anyhow::Result<(String, PathBuf, Weights)> {
     let folder = match model::source(&config.model)? {
         Source::Folder(folder) => Some(folder),
-        Source::Hub(id) => hub::cached(id),
+        Source::Hub(model) => model.cached(),
     };
     if let Some(folder) = folder {
         return Ok((config.model.path.clone(), std::path::absolute(folder)?, config.model.weights));

@@ -1,0 +1,115 @@
+//! Divides a group's running slots and pages among the tenants that want them.
+//!
+//! A tenant may use all that nobody else wants. What it has beyond an equal share is taken back, by preemption, for one
+//! that has less. A tenant's only running leg is never taken for that.
+
+use std::collections::BTreeMap;
+
+use super::Scheduler;
+use super::leg::Leg;
+use crate::{AttemptId, Tenant};
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Holding {
+    slots: u32,
+    pages: u32,
+    largest_leg: u32,
+}
+
+impl Holding {
+    fn add(&mut self, pages: u32) {
+        self.slots += u32::from(pages > 0);
+        (self.pages, self.largest_leg) = (self.pages.saturating_add(pages), self.largest_leg.max(pages));
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scarce {
+    Slots,
+    Pages,
+}
+
+pub(super) struct Shares {
+    held: BTreeMap<Tenant, Holding>,
+    slots: u32,
+    pages: u32,
+}
+
+impl Shares {
+    pub fn is_contested(&self) -> bool {
+        self.held.len() > 1
+    }
+
+    /// A share of the slots, and of the pages.
+    fn each(&self) -> (u32, u32) {
+        let tenants = self.held.len().max(1) as u32;
+        ((self.slots / tenants).max(1), self.pages / tenants)
+    }
+
+    /// Whether a waiting leg is within its tenant's share, and room can be made for it from others' surplus.
+    pub fn covers(&self, leg: &Leg) -> bool {
+        let ((slots, pages), own) = (self.each(), self.held[&leg.tenant]);
+        let others = || self.held.iter().filter(|(tenant, _)| **tenant != leg.tenant).map(|(_, held)| held);
+        let kept_slots = || others().map(|held| held.slots.min(slots)).sum::<u32>();
+        let kept_pages =
+            || others().map(|held| held.pages.min(pages).max(held.largest_leg)).fold(0, u32::saturating_add);
+        self.is_contested()
+            && own.slots < slots.min(self.slots.saturating_sub(kept_slots()))
+            && own.pages.saturating_add(leg.pages_needed()) <= pages.min(self.pages.saturating_sub(kept_pages()))
+    }
+
+    /// Whether legs that are covered may start while this one waits for room. A tenant's first keeps its place, or a
+    /// large prompt might never fit.
+    pub fn may_be_passed(&self, leg: &Leg) -> bool {
+        self.is_contested() && self.held[&leg.tenant].slots > 0
+    }
+
+    /// A prefill leg keeps its room until a decode group has some for it, and cannot be preempted. So where other
+    /// tenants may come, one starts no more of them than fit in its share, or in half.
+    pub fn holds_back(&self, leg: &Leg) -> bool {
+        let (own, tenants) = (self.held[&leg.tenant], self.held.len().max(2) as u32);
+        let fits =
+            own.slots < self.slots / tenants && own.pages.saturating_add(leg.pages_needed()) <= self.pages / tenants;
+        leg.is_shared && leg.exports() && own.slots > 0 && !fits
+    }
+
+    pub fn add(&mut self, leg: &Leg) {
+        self.held.entry(leg.tenant).or_default().add(leg.pages_needed());
+    }
+
+    /// How much of it a tenant has, if some of that may be taken back.
+    fn surplus(&self, tenant: Tenant, scarce: Scarce) -> Option<u32> {
+        let ((slots, pages), held) = (self.each(), self.held[&tenant]);
+        let (has, share) = if scarce == Scarce::Slots { (held.slots, slots) } else { (held.pages, pages) };
+        (has > share && held.slots > 1).then_some(has)
+    }
+}
+
+impl Scheduler {
+    /// `queue` may have a leg that is not admitted yet.
+    pub(super) fn shares<'a>(&'a self, queue: impl Iterator<Item = &'a Leg>) -> Shares {
+        let mut held = BTreeMap::<Tenant, Holding>::new();
+        for leg in self.streams.iter().map(|attempt| &self.legs[attempt]).chain(queue) {
+            held.entry(leg.tenant).or_default().add(leg.pages_held());
+        }
+        Shares { held, slots: self.config.max_running, pages: self.cache.device_pages }
+    }
+
+    /// The last stream of the tenant that is furthest over its share.
+    pub(super) fn surplus_stream(&self, shares: &Shares, scarce: Scarce) -> Option<AttemptId> {
+        let surplus = |attempt: &AttemptId| Some((shares.surplus(self.legs[attempt].tenant, scarce)?, *attempt));
+        self.streams.iter().filter_map(surplus).max_by_key(|(has, _)| *has).map(|(_, attempt)| attempt)
+    }
+
+    /// Which stream gives way when this one has no page for its next token. Priority ranks only a tenant's own.
+    pub(super) fn stream_to_preempt_for(&self, needy: AttemptId) -> Option<AttemptId> {
+        let shares = self.shares(self.queued());
+        let newest = || {
+            let lasts = BTreeMap::from_iter(self.streams.iter().map(|attempt| (self.legs[attempt].tenant, *attempt)));
+            lasts.into_values().max_by_key(|attempt| self.legs[attempt].arrival)
+        };
+        // A stream that only waited for a page would keep other tenants waiting behind it.
+        let may_be_needy = shares.is_contested() && self.streams.len() > 1;
+        self.surplus_stream(&shares, Scarce::Pages).or_else(newest).filter(|victim| *victim != needy || may_be_needy)
+    }
+}

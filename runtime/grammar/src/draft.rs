@@ -1,0 +1,74 @@
+//! A grammar in which some rules are still JSON Schemas.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Compiler;
+use crate::schema::Rules;
+
+/// Each choice of a request carries a copy to its group.
+const MAX_LARK_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Draft {
+    /// It may use `TEXT` for any text, and `WS` for white space.
+    pub lark: String,
+    pub slots: Vec<Slot>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Slot {
+    /// What the Lark calls it.
+    pub rule: String,
+    pub schema: Value,
+    pub layout: Layout,
+    /// A keyword that cannot be enforced is left out, and is no error.
+    pub is_loose: bool,
+    /// The places in a loose schema whose patterns have proved too costly.
+    pub unenforced: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Layout {
+    /// JSON on one line, in the schema's order. Where white space is free, a weak model may never leave it.
+    Line,
+    /// JSON in any order and spacing.
+    Free,
+    /// An element for each of an object's properties, in any order.
+    Tagged(Tags),
+}
+
+/// An element is `open`, a name, then `as_string` and text as it is or else `as_json` and JSON, then `close`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tags {
+    pub open: String,
+    pub as_string: String,
+    pub as_json: String,
+    pub close: String,
+}
+
+/// Why a grammar cannot be enforced.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Flaw {
+    pub slot: Option<usize>,
+    /// The property, such as `stops[].city`. It is empty for the whole schema.
+    pub path: String,
+    pub cause: String,
+}
+
+impl Draft {
+    /// Returns a grammar that compiles, and its costliest place. `suspect` hears, before each piece of work, what to blame if it never ends.
+    pub fn write(&self, compiler: &Compiler, suspect: &dyn Fn(Option<usize>, &str)) -> Result<(String, Flaw), Flaw> {
+        let mut rules = Rules::new(compiler, suspect);
+        self.slots.iter().enumerate().try_for_each(|(index, slot)| rules.add(index, slot))?;
+        let (slot, path) = rules.costliest();
+        let (lark, flaw) =
+            (format!("{}\n{}", self.lark, rules.text()), |cause| Flaw { slot, path: path.clone(), cause });
+        suspect(slot, &path);
+        if lark.len() > MAX_LARK_BYTES {
+            return Err(flaw(format!("its grammar is over the limit of {} MiB", MAX_LARK_BYTES >> 20)));
+        }
+        compiler.compile(&lark).and_then(|cursor| cursor.ok_or("no output could match it".into())).map_err(flaw)?;
+        Ok((lark, Flaw { slot, path, cause: String::new() }))
+    }
+}

@@ -1,0 +1,193 @@
+//! Follows a group's outputs through their grammars. Where one stands follows from its tokens, so a replay rebuilds it.
+//!
+//! The choices of a request share a worker, and so its limit on memory.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_core::scheduler::{Guidance, GuideOrder};
+use bulkhead_core::{AttemptId, Finish, Tenant};
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+
+use crate::Workers;
+use crate::wire::{Answer, Step, Task, Verdict};
+use crate::workers::{TRIES, Worker};
+
+/// Of processor time. The router has compiled it in a second, and llguidance's own count ends a mask far sooner.
+const MAX_COMPILE: Duration = Duration::from_secs(4);
+const MAX_MASK: Duration = Duration::from_secs(2);
+/// After a mask that took this long, a worker's next one waits for its turn in the slow lane.
+const SLOW_MASK: Duration = Duration::from_millis(10);
+
+type Answerer = Arc<dyn Fn(AttemptId, Guidance) + Send + Sync>;
+type Key = ((Tenant, String), Arc<str>);
+
+pub struct Guides {
+    workers: Workers,
+    answer: Answerer,
+    requests: HashMap<Key, Arc<Handle>>,
+    outputs: HashMap<AttemptId, Arc<Handle>>,
+}
+
+/// Dropping it stops the work.
+struct Handle {
+    key: Key,
+    orders: mpsc::UnboundedSender<GuideOrder>,
+    task: AbortHandle,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Guides {
+    pub fn new(workers: Workers, answer: impl Fn(AttemptId, Guidance) + Send + Sync + 'static) -> Self {
+        Self { workers, answer: Arc::new(answer), requests: HashMap::new(), outputs: HashMap::new() }
+    }
+
+    pub fn obey(&mut self, order: GuideOrder) {
+        match &order {
+            GuideOrder::Open { attempt, request, grammar, .. } => {
+                let handle = self.requests.entry((request.clone(), Arc::clone(grammar))).or_insert_with_key(|key| {
+                    let (orders, inbox) = mpsc::unbounded_channel();
+                    let request = Request::new(self.workers.clone(), key, Arc::clone(&self.answer));
+                    Arc::new(Handle {
+                        key: key.clone(),
+                        orders,
+                        task: tokio::spawn(request.serve(inbox)).abort_handle(),
+                    })
+                });
+                self.outputs.insert(*attempt, Arc::clone(handle));
+                _ = handle.orders.send(order);
+            }
+            GuideOrder::Advance { attempt, .. } => _ = self.outputs[attempt].orders.send(order),
+            GuideOrder::Close { attempt } => {
+                let handle = self.outputs.remove(attempt).expect("only an open guide is closed");
+                _ = handle.orders.send(order);
+                // The other is that of the table of requests.
+                if Arc::strong_count(&handle) == 2 {
+                    self.requests.remove(&handle.key);
+                }
+            }
+        }
+    }
+}
+
+struct Request {
+    workers: Workers,
+    tenant: Tenant,
+    grammar: Arc<str>,
+    answer: Answerer,
+    worker: Option<Worker>,
+    outputs: HashMap<AttemptId, Output>,
+    /// Those that are owed an answer. They take turns, a mask at a time.
+    owed: VecDeque<AttemptId>,
+    is_slow: bool,
+    /// The workers that have been lost since the last answer.
+    losses: u32,
+    /// It then has no worker, and all its outputs end so.
+    failure: Option<Finish>,
+}
+
+struct Output {
+    tokens: Vec<u32>,
+    /// How many of its masks the present worker has computed. The first is before any token.
+    masks: usize,
+}
+
+impl Request {
+    fn new(workers: Workers, ((tenant, _), grammar): &Key, answer: Answerer) -> Self {
+        Self {
+            workers,
+            tenant: *tenant,
+            grammar: Arc::clone(grammar),
+            answer,
+            worker: None,
+            outputs: HashMap::new(),
+            owed: VecDeque::new(),
+            is_slow: false,
+            losses: 0,
+            failure: None,
+        }
+    }
+
+    async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<GuideOrder>) {
+        while let Some(order) = orders.recv().await {
+            self.obey(order);
+            while let Some(attempt) = self.owed.pop_front() {
+                match self.step(attempt).await {
+                    Some(guidance) => (self.answer)(attempt, guidance),
+                    None => self.owed.push_back(attempt),
+                }
+                std::iter::from_fn(|| orders.try_recv().ok()).for_each(|order| self.obey(order));
+            }
+        }
+    }
+
+    fn obey(&mut self, order: GuideOrder) {
+        match order {
+            GuideOrder::Open { attempt, output, .. } => {
+                self.outputs.insert(attempt, Output { tokens: output, masks: 0 });
+                self.owed.push_back(attempt);
+            }
+            GuideOrder::Advance { attempt, token } => {
+                self.outputs.entry(attempt).and_modify(|output| output.tokens.push(token));
+                self.owed.push_back(attempt);
+            }
+            GuideOrder::Close { attempt } => {
+                self.outputs.remove(&attempt);
+                self.owed.retain(|other| *other != attempt);
+                self.worker.iter_mut().for_each(|worker| worker.closed.push(attempt.0));
+            }
+        }
+    }
+
+    /// Computes an output's next mask. It is `None` until that is the one after its last token.
+    async fn step(&mut self, attempt: AttemptId) -> Option<Guidance> {
+        if let Some(failure) = self.failure {
+            return Some(Err(failure));
+        }
+        let Output { tokens, masks } = &self.outputs[&attempt];
+        let (token, wants_mask) = (masks.checked_sub(1).map(|last| tokens[last]), *masks == tokens.len());
+        let outcome = self.run(Step { output: attempt.0, token, wants_mask }).await;
+        match outcome.as_ref().map(Answer::verdict) {
+            Ok(Verdict::Done) => {
+                self.outputs.entry(attempt).and_modify(|output| output.masks += 1);
+                let answer = outcome.ok().filter(|_| wants_mask)?;
+                self.losses = 0;
+                return Some(Ok(answer.mask));
+            }
+            Ok(Verdict::Failed) => return Some(Err(Finish::Stuck)),
+            Ok(Verdict::OverTime | Verdict::OverMemory) => self.failure = Some(Finish::TooCostly),
+            Err(_) => {
+                self.losses += 1;
+                self.failure = (self.losses >= TRIES).then_some(Finish::Unguided);
+                self.outputs.values_mut().for_each(|output| output.masks = 0);
+            }
+        }
+        self.worker = None;
+        None
+    }
+
+    async fn run(&mut self, step: Step) -> io::Result<Answer> {
+        let _turn = if self.is_slow { Some(self.workers.slow_lane().enter(self.tenant).await) } else { None };
+        let worker = match &mut self.worker {
+            Some(worker) => worker,
+            None => {
+                let mut worker = self.workers.start()?;
+                match worker.run(Task::Compile(self.grammar.to_string()), MAX_COMPILE).await? {
+                    compiled if compiled.verdict() == Verdict::Done => self.worker.insert(worker),
+                    failure => return Ok(failure),
+                }
+            }
+        };
+        let answer = worker.run(Task::Step(step), MAX_MASK).await?;
+        self.is_slow = Duration::from_micros(answer.took_us) > SLOW_MASK;
+        Ok(answer)
+    }
+}

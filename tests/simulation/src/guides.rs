@@ -1,0 +1,45 @@
+//! A group's grammar workers. A simulated grammar only says how long its masks take.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_core::AttemptId;
+use bulkhead_core::scheduler::{Event, GuideOrder};
+
+use crate::toy;
+
+const USUAL: Duration = Duration::from_micros(200);
+
+/// One mask in `every` takes `slowest`.
+pub fn grammar(slowest: Duration, every: usize) -> Option<Arc<str>> {
+    Some(format!("{} {every}", slowest.as_micros()).into())
+}
+
+#[derive(Default)]
+pub(crate) struct Guides(HashMap<AttemptId, (Arc<str>, Vec<u32>)>);
+
+impl Guides {
+    /// The answer, and when it comes.
+    pub fn obey(&mut self, order: GuideOrder) -> Option<(Duration, Event)> {
+        let attempt = match order {
+            GuideOrder::Open { attempt, grammar, output, .. } => {
+                assert!(self.0.insert(attempt, (grammar, output)).is_none(), "a guide was opened twice");
+                attempt
+            }
+            GuideOrder::Advance { attempt, token } => {
+                self.0.get_mut(&attempt).expect("it is open").1.push(token);
+                attempt
+            }
+            GuideOrder::Close { attempt } => {
+                self.0.remove(&attempt).expect("it is open");
+                return None;
+            }
+        };
+        let (grammar, output) = &self.0[&attempt];
+        let numbers: Vec<u64> = grammar.split(' ').map(|number| number.parse().expect("`grammar` wrote it")).collect();
+        let is_slow = (output.len() as u64).is_multiple_of(numbers[1]);
+        let wait = if is_slow { Duration::from_micros(numbers[0]) } else { USUAL };
+        Some((wait, Event::Guided { attempt, guidance: Ok(vec![toy::mask(output)]) }))
+    }
+}
