@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import BOTH, SMOLLM2, Cluster, Json, build_release
+from harness import BOTH, SMOLLM2, TINY, Cluster, Json, build_release
 from probes import probe
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -42,7 +42,7 @@ def formatted(schema: Json) -> tuple[str, Json]:
 def requests() -> dict[str, tuple[str, Json]]:
     doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(30)}
     ambiguous = r"[ -~]*([aeiou][ -~]{40}|[st][ -~]{50}|[nr][ -~]{60})"
-    scored = {"prompt": [5] * 3000, "n": 16, "max_tokens": 0, "echo": True, "logprobs": 20}
+    scored = {"messages": HI, "n": 48, "max_tokens": 1000, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     return {
         "nothing": ("/tokenize", {"prompt": "a"}),
         "tokenize 0.4M digits": ("/tokenize", {"prompt": "1234567890" * 40_000}),
@@ -61,7 +61,7 @@ def requests() -> dict[str, tuple[str, Json]]:
         "16,000 tool results": ("/tokenize", tool_loop(16_000)),
         "100 tools": ("/tokenize", {"messages": HI, **tools(100)}),
         "1,000 tools": ("/tokenize", {"messages": HI, **tools(1000)}),
-        "a reply of 1M log-probabilities": (COMPLETIONS, scored),
+        "tiny model: a reply of 1M log-probabilities": (CHAT, scored),
         "format: 30 doubling references": formatted({"$defs": {**doubling, "d30": {}}, "$ref": "#/$defs/d0"}),
         "format: 1,000 optional properties": formatted(
             {"properties": {f"p{n}": {"type": "integer"} for n in range(1000)}, "minProperties": 1, "type": "object"}
@@ -110,14 +110,16 @@ def repeatedly(work: Callable[[], object], pause_s: float) -> Iterator[None]:
             work()
 
     (thread := threading.Thread(target=repeat)).start()
-    yield
-    done.set()
-    thread.join()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def measure(cluster: Cluster, path: str, body: Json) -> str:
     data, times = json.dumps(body, separators=(",", ":")).encode(), list[float]()
-    stream = cluster.stream(probe(8, 8000)).read(8)
+    stream = cluster.stream(probe(8, 4000)).read(8)
 
     def time_a_token() -> None:
         stream.read(1)
@@ -138,7 +140,9 @@ def main() -> None:
     print("| request | outcome | seconds | most MB in a process | longest gap of a stream, ms |\n|---|---|---|---|---|")
     for name, (path, body) in requests().items():
         if "".join(sys.argv[1:]) in name:
-            with Cluster(program, SMOLLM2, BOTH, admission={"first_token_budget": "off"}) as cluster:
+            with Cluster(
+                program, TINY if name.startswith("tiny") else SMOLLM2, BOTH, admission={"first_token_budget": "off"}
+            ) as cluster:
                 print(f"| {name} | {measure(cluster, path, body)} |", flush=True)
 
 

@@ -72,7 +72,7 @@ impl Bundle {
     /// A cluster keeps its credentials from one launch to the next, so that a node can be started again by itself.
     pub fn issue(mut config: Config) -> anyhow::Result<Self> {
         config.router.read_secrets()?;
-        config.router.made_admin_key = Some(make_key()?);
+        config.router.keep_or_make_admin_key()?;
         if !config.has_nodes() {
             return Ok(Self::new(config, None));
         }

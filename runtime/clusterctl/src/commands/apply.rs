@@ -8,7 +8,7 @@ use anyhow::ensure;
 use super::up::admin_key_notice;
 use super::{Running, say};
 use crate::change::{Change, Goal, Supervisors, difference};
-use crate::config::{Config, make_key};
+use crate::config::Config;
 use crate::plan::{Plan, Station};
 
 #[derive(clap::Args)]
@@ -39,7 +39,8 @@ pub async fn apply(file: Config, options: &Options) -> anyhow::Result<()> {
     let cluster = find(&file.name).await?;
     let running = &cluster.plan.config;
     let mut config = running.flags.clone().apply_again(&file)?;
-    config.router.made_admin_key = Some(running.router.made_admin_key.clone().map_or_else(make_key, Ok)?);
+    config.router.made_admin_key.clone_from(&running.router.made_admin_key);
+    config.router.keep_or_make_admin_key()?;
     config.router.read_secrets()?;
     config.model.base.clone_from(&running.model.base);
     let (lines, supervisors) = compare(&cluster.plan, &config)?;
@@ -54,7 +55,8 @@ pub async fn apply(file: Config, options: &Options) -> anyhow::Result<()> {
 
 pub async fn restart(name: &str, Restart { group, options, .. }: &Restart) -> anyhow::Result<()> {
     let cluster = find(name).await?;
-    let config = cluster.plan.config.clone();
+    let mut config = cluster.plan.config.clone();
+    config.router.keep_or_make_admin_key()?;
     let ((mut lines, mut supervisors), mut renewed) = (compare(&cluster.plan, &config)?, Vec::new());
     if let Some(group) = group {
         ensure!(lines.is_empty(), "an earlier change is under way, or was cut off; run `clusterctl apply` first");

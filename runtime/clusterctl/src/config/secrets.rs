@@ -43,6 +43,11 @@ impl Router {
         })
     }
 
+    pub fn keep_or_make_admin_key(&mut self) -> anyhow::Result<()> {
+        self.made_admin_key = Some(self.made_admin_key.take().map_or_else(make_key, Ok)?);
+        Ok(())
+    }
+
     /// The one that was made at launch, where there are API keys and no admin key was given.
     pub fn admin_key_in_use(&self) -> Option<&str> {
         self.made_admin_key.as_deref().filter(|_| self.api_keys.is_some() && self.admin_keys.is_none())

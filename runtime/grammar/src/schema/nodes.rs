@@ -171,9 +171,13 @@ impl<'a> Reader<'a> {
         let (id, mut node) = (self.nodes.add(Node::default()), Node { path: path.into(), ..Node::default() });
         self.known.insert(schema, id);
         (self.suspect)(path);
-        self.read_scalar(schema, &mut node);
-        self.read_array(schema, &mut node);
-        self.read_object(schema, &mut node);
+        // Before 2019, keywords beside a reference had no force, so a call that ignores them is valid.
+        let is_old = self.slot.schema["$schema"].as_str().is_some_and(|dialect| dialect.contains("/draft-0"));
+        if !(self.slot.is_loose && is_old && schema["$ref"].is_string()) {
+            self.read_scalar(schema, &mut node);
+            self.read_array(schema, &mut node);
+            self.read_object(schema, &mut node);
+        }
         self.read_combinations(schema, &mut node);
         // With nothing to combine, what is unevaluated is just what is additional.
         let is_plain = COMBINERS.iter().all(|keyword| !keywords.contains_key(*keyword));

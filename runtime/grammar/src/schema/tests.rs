@@ -240,6 +240,17 @@ fn references_may_recurse_and_a_chain_that_doubles_stays_small() {
 }
 
 #[test]
+fn a_loose_schema_of_an_old_draft_ignores_what_is_beside_a_reference() {
+    let beside = json!({"$ref": "#/definitions/any", "maxLength": 1});
+    let schema =
+        json!({"$schema": "http://json-schema.org/draft-07/schema#", "definitions": {"any": {}}, "items": beside});
+    assert_eq!(
+        [true, false].map(|is_loose| matcher(&schema, Layout::Free, is_loose).unwrap()(r#"["ab"]"#)),
+        [true, false]
+    );
+}
+
+#[test]
 fn a_flaw_names_its_property_and_a_loose_schema_loses_only_that_keyword() {
     for (flawed, cause, sample) in [
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems", "[1,1]"),
