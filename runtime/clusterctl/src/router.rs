@@ -60,7 +60,7 @@ fn gateway(
     run_dir: &RunDir,
     orders: &RouterOrders,
     (terms, secrets): (watch::Receiver<Terms>, watch::Receiver<bulkhead_gateway::Secrets>),
-) -> anyhow::Result<bulkhead_gateway::Config> {
+) -> anyhow::Result<bulkhead_gateway::GatewayConfig> {
     let Charter { config, station, .. } = charter;
     let wanted = u64::from(config.router.max_connections);
     let descriptors = bulkhead_platform::raise_open_file_limit(2 * wanted + SPARE_DESCRIPTORS);
@@ -68,7 +68,7 @@ fn gateway(
     if max_connections < wanted {
         tracing::warn!("the limit on open files ({descriptors}) lowers router.max_connections to {max_connections}");
     }
-    Ok(bulkhead_gateway::Config {
+    Ok(bulkhead_gateway::GatewayConfig {
         model_name: config.model.served_name().into(),
         language: charter.language(run_dir)?,
         terms,

@@ -18,10 +18,10 @@ use axum::response::{IntoResponse, Response};
 
 use crate::auth::Access;
 use crate::error::{Error, Kind};
-use crate::front::Front;
+use crate::server::Server;
 
-pub async fn guard(State(front): State<Arc<Front>>, request: Request, next: Next) -> Response {
-    let (access, origin) = (&front.config.access, request.headers().get(ORIGIN).cloned());
+pub async fn guard(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
+    let (access, origin) = (&server.config.access, request.headers().get(ORIGIN).cloned());
     let is_listed = |origin: &HeaderValue| {
         access.allowed_origins.iter().any(|listed| listed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
     };

@@ -45,18 +45,19 @@ impl Connections {
         let [seats, overflow] = [self.limit, OVERFLOW].map(|count| Arc::new(Semaphore::new(count)));
         loop {
             let socket = accept(&listener).await;
-            let (seat, routes, patience, keep_alive) = if let Ok(seat) = Arc::clone(&seats).try_acquire_owned() {
-                (seat, &routes, self.patience, true)
-            } else if let Ok(seat) = Arc::clone(&overflow).try_acquire_owned() {
-                (seat, &when_full, OVERFLOW_TIMEOUT, false)
-            } else {
-                continue;
-            };
+            let (submission, routes, patience, keep_alive) =
+                if let Ok(submission) = Arc::clone(&seats).try_acquire_owned() {
+                    (submission, &routes, self.patience, true)
+                } else if let Ok(submission) = Arc::clone(&overflow).try_acquire_owned() {
+                    (submission, &when_full, OVERFLOW_TIMEOUT, false)
+                } else {
+                    continue;
+                };
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keep_alive);
             builder.max_header_size(limits::HEADER_BYTES).max_buf_size(limits::HEADER_BYTES);
             let service = TowerToHyperService::new(routes.clone());
-            self.attend(open(socket, access.acceptor("http/1.1"), None, patience), seat, move |io| {
+            self.attend(open(socket, access.acceptor("http/1.1"), None, patience), submission, move |io| {
                 builder.serve_connection(io, service)
             });
         }
@@ -72,10 +73,10 @@ impl Connections {
         builder.max_pending_accept_reset_streams(limits::GRPC_STREAMS_PER_CONNECTION as usize);
         loop {
             let socket = accept(&listener).await;
-            if let Ok(seat) = Arc::clone(&seats).try_acquire_owned() {
+            if let Ok(submission) = Arc::clone(&seats).try_acquire_owned() {
                 let (builder, service) = (builder.clone(), TowerToHyperService::new(routes.clone()));
                 let opening = open(socket, access.acceptor("h2"), Some(self.patience), self.patience);
-                self.attend(opening, seat, move |io| builder.serve_connection(io, service));
+                self.attend(opening, submission, move |io| builder.serve_connection(io, service));
             }
         }
     }
@@ -89,13 +90,13 @@ impl Connections {
     fn attend<C: GracefulConnection + Send>(
         &self,
         opening: impl Future<Output = Option<Io>> + Send + 'static,
-        seat: OwnedSemaphorePermit,
+        submission: OwnedSemaphorePermit,
         serve: impl FnOnce(Io) -> C + Send + 'static,
     ) {
         let mut closing = self.closing.subscribe();
         tokio::spawn(async move {
             let Some(io) = opening.await else { return };
-            let (mut connection, _seat) = (pin!(serve(io)), seat);
+            let (mut connection, _seat) = (pin!(serve(io)), submission);
             tokio::select! {
                 _ = connection.as_mut() => return,
                 _ = closing.changed() => connection.as_mut().graceful_shutdown(),

@@ -1,4 +1,4 @@
-//! Why a request gets no answer, in terms that each front has a status for.
+//! Why a request gets no answer, in terms that each API has a status for.
 
 use std::time::Duration;
 

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_core::Tenant;
-use bulkhead_grammar::{Draft, Flaw, Layout, Slot, Unwritten, Workers, regex_to_lark};
+use bulkhead_grammar::{Draft, Flaw, Layout, Slot, Tags, Unwritten, Workers, regex_to_lark};
 use serde_json::{Value, json};
 
-use crate::chat::{Dialect, THINK, Thinking, Tool, Tools, dsml};
+use crate::conversation::{Tool, ToolChoice, Tools};
 use crate::error::{Error, Kind, require};
 use crate::json_size::Allowance;
 use crate::limits::{GRAMMAR_BYTES, OBJECT_PROPERTIES, SCHEMA_PROPERTIES};
+use crate::markup::{THINK, TOOL_CALL, Thinking, ToolFormat, dsml};
 
 const COMMON: &str = r#"SPACE: /[ \n]{1,2}/
 COLON: WS? ":" WS?
@@ -52,7 +53,7 @@ pub struct Source {
 }
 
 /// A grammar that has not been compiled yet.
-pub struct Wanted {
+pub struct GrammarSpec {
     draft: Draft,
     /// One for each slot.
     sources: Vec<Source>,
@@ -68,12 +69,12 @@ pub struct Grammar {
     pub suspect: Source,
 }
 
-impl Wanted {
+impl GrammarSpec {
     /// `None` if the answer is free.
     pub fn of(
         format: Option<NamedFormat>,
         thinking: Thinking,
-        tools: Option<(Tools, Dialect)>,
+        tools: Option<(Tools, ToolFormat)>,
     ) -> Result<Option<Self>, Error> {
         let whole = match (&format, &tools) {
             (None, None) => return Ok(None),
@@ -81,15 +82,15 @@ impl Wanted {
             (Some((param, _)), _) => Source { param, name: (*param).into() },
             (None, Some(_)) => Source { param: "tools", name: "tools".into() },
         };
-        let mut wanted = Self { draft: Draft::default(), sources: Vec::new(), whole, bytes: 0, properties: 0 };
-        let formatted = format.map(|(_, format)| wanted.format(format)).transpose()?;
+        let mut spec = Self { draft: Draft::default(), sources: Vec::new(), whole, bytes: 0, properties: 0 };
+        let formatted = format.map(|(_, format)| spec.format(format)).transpose()?;
         let [open, close] = THINK.map(Value::from);
         let (mut rules, mut preamble) = (String::new(), thinking);
         let answer = match tools {
             None => formatted.expect("there is one or the other"),
-            Some((tools, dialect)) => {
-                let is_required = tools.is_required.is_some();
-                let calls = wanted.calls(tools, dialect)?;
+            Some((tools, tool_format)) => {
+                let is_required = tools.choice == ToolChoice::Required;
+                let calls = spec.calls(tools, tool_format)?;
                 rules = calls.rules;
                 match formatted {
                     _ if is_required => calls.alone,
@@ -101,12 +102,12 @@ impl Wanted {
                             "opened[lazy]: THINK TEXT {close}\nTHINK: /\\s*/ {open}\nFIRST: TEXT & ~(THINK TEXT)\n"
                         );
                         let [after, unthinking] =
-                            ["TEXT", "FIRST"].map(|text| among_text(dialect, text, calls.has_several));
+                            ["TEXT", "FIRST"].map(|text| among_text(tool_format, text, calls.has_several));
                         rules += &(after.1 + &unthinking.1);
                         format!("opened ({}) | {}", after.0, unthinking.0)
                     }
                     None => {
-                        let (answer, more) = among_text(dialect, "TEXT", calls.has_several);
+                        let (answer, more) = among_text(tool_format, "TEXT", calls.has_several);
                         rules += &more;
                         answer
                     }
@@ -118,9 +119,9 @@ impl Wanted {
             Thinking::Maybe => format!("({open} thought SPACE?)?"),
             Thinking::Begun => "thought SPACE?".into(),
         };
-        wanted.draft.lark =
+        spec.draft.lark =
             format!("start: {preamble} answer\nanswer: {answer}\nthought[lazy]: TEXT {close}\n{rules}{COMMON}");
-        Ok(Some(wanted))
+        Ok(Some(spec))
     }
 
     pub async fn compile(mut self, workers: &Workers, tenant: Tenant) -> Result<Grammar, Error> {
@@ -216,9 +217,9 @@ impl Wanted {
         }
     }
 
-    fn calls(&mut self, tools: Tools, dialect: Dialect) -> Result<Calls, Error> {
-        let (is_forced, has_several) = (tools.is_required.is_some(), !tools.one_at_most);
-        let layout = if dialect == Dialect::Dsml { Layout::Tagged(dsml::tags()) } else { Layout::Free };
+    fn calls(&mut self, tools: Tools, tool_format: ToolFormat) -> Result<Calls, Error> {
+        let (is_forced, has_several) = (tools.choice == ToolChoice::Required, !tools.one_at_most);
+        let layout = if tool_format == ToolFormat::Dsml { Layout::Tagged(dsml_tags()) } else { Layout::Free };
         let any = self.slot(
             Source { param: "tools", name: "tools".into() },
             json!({"type": "object"}),
@@ -238,7 +239,7 @@ impl Wanted {
         let each = |case: &dyn Fn(usize, &String) -> String| {
             Vec::from_iter(cases.keys().enumerate().map(|(index, arguments)| case(index, arguments))).join("\n | ")
         };
-        let alone = if dialect == Dialect::Dsml {
+        let alone = if tool_format == ToolFormat::Dsml {
             let ([open, close], [invoke, end]) =
                 (dsml::CALLS.map(Value::from), dsml::INVOKE.map(|it| json!(it.trim_end_matches('"'))));
             let call = each(&|index, arguments| format!("NAME{index} \">\" WS? {arguments}"));
@@ -247,18 +248,18 @@ impl Wanted {
             format!("SPACE? {open} rest")
         } else {
             // Where the model has a free hand, it may write a call in any of the ways that models do.
-            let own_key = if dialect == Dialect::Hermes { "arguments" } else { "parameters" };
+            let own_key = if tool_format == ToolFormat::Hermes { "arguments" } else { "parameters" };
             let (key, kind) = if is_forced { (own_key, "") } else { ("arguments|parameters", "(TYPE comma)?") };
             let call = each(&|index, arguments| {
                 let (name, arguments) = (format!(r#""\"name\"" colon NAME{index}"#), format!("KEY colon {arguments}"));
                 let reversed =
-                    (!is_forced && dialect == Dialect::Hermes).then(|| format!(" | {arguments} comma {name}"));
+                    (!is_forced && tool_format == ToolFormat::Hermes).then(|| format!(" | {arguments} comma {name}"));
                 format!("{name} comma {arguments}{}", reversed.unwrap_or_default())
             });
             rules += &format!("call: \"{{\" WS? {kind} ({call}) WS? \"}}\"\nKEY: /\"({key})\"/\n");
             rules += "TYPE: \"\\\"type\\\"\" COLON \"\\\"function\\\"\"\n";
-            if dialect == Dialect::Hermes {
-                let [open, close] = Dialect::TAGS.map(Value::from);
+            if tool_format == ToolFormat::Hermes {
+                let [open, close] = TOOL_CALL.map(Value::from);
                 rules += &format!("rest: WS? call WS? {close}\n");
                 format!("{open} rest{}", if has_several { format!(" (SPACE? {open} rest)*") } else { String::new() })
             } else {
@@ -281,7 +282,7 @@ impl Wanted {
 }
 
 struct Calls {
-    /// They have `rest` for what follows a dialect's opening tag, or `bare` for a call that has no tag.
+    /// They have `rest` for what follows a tool format's opening tag, or `bare` for a call that has no tag.
     rules: String,
     /// An answer that is nothing but calls.
     alone: String,
@@ -289,17 +290,22 @@ struct Calls {
 }
 
 /// An answer that begins with the terminal `text` and may have calls, and the rules that it needs.
-fn among_text(dialect: Dialect, text: &str, has_several: bool) -> (String, String) {
+fn among_text(tool_format: ToolFormat, text: &str, has_several: bool) -> (String, String) {
     let lead = format!("lead_{}", text.to_lowercase());
-    let open = match dialect {
-        Dialect::Llama3 => {
+    let open = match tool_format {
+        ToolFormat::Llama3 => {
             return (format!("bare | PROSE_{text}"), format!("PROSE_{text}: {text} & ~(OPENING TEXT)\n"));
         }
-        Dialect::Hermes => Dialect::TAGS[0],
-        Dialect::Dsml => dsml::CALLS[0],
+        ToolFormat::Hermes => TOOL_CALL[0],
+        ToolFormat::Dsml => dsml::CALLS[0],
     };
-    let more = if has_several && dialect == Dialect::Hermes { "(lead_text rest)* TEXT" } else { "" };
+    let more = if has_several && tool_format == ToolFormat::Hermes { "(lead_text rest)* TEXT" } else { "" };
     (format!("{lead} rest {more} | {text}"), format!("{lead}[lazy]: {text} {}\n", json!(open)))
+}
+
+fn dsml_tags() -> Tags {
+    let [open, close] = dsml::PARAMETER.map(String::from);
+    Tags { open, as_string: dsml::AS_STRING.into(), as_json: dsml::AS_JSON.into(), close }
 }
 
 pub fn no_worker(cause: &str) -> Error {

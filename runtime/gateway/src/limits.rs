@@ -37,3 +37,9 @@ pub const STOP_TOKENS: usize = 1024;
 pub const LOGIT_BIASES: usize = 16_384;
 pub const TOP_LOGPROBS: u32 = 20;
 pub const GRPC_STREAMS_PER_CONNECTION: u32 = 1024;
+
+/// For a request's id and a tool's name, which go into logs, headers and grammars as they are.
+pub fn is_plain_id(id: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
+    (1..=REQUEST_ID_BYTES).contains(&id.len()) && id.bytes().all(is_plain)
+}

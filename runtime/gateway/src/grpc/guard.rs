@@ -9,10 +9,10 @@ use axum::response::Response;
 use prost::encoding::{WireType, decode_key, decode_varint};
 use tonic::Status;
 
+use crate::body;
 use crate::error::{Error, Kind};
-use crate::front::Front;
-use crate::http::body;
 use crate::limits::MESSAGE_VALUES;
+use crate::server::Server;
 
 /// A flag and a length come before each message.
 const HEADER_BYTES: usize = 5;
@@ -20,13 +20,13 @@ const HEADER_BYTES: usize = 5;
 const METHODS: [(&str, &[u32]); 4] =
     [("Generate", &[3, 1]), ("Tokenize", &[2, 1]), ("Detokenize", &[]), ("GetModel", &[])];
 
-pub async fn guard(State(front): State<Arc<Front>>, request: Request, next: Next) -> Response {
+pub async fn guard(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
     let method = request.uri().path().strip_prefix("/bulkhead.v1.InferenceService/");
     let Some((_, nested)) = METHODS.into_iter().find(|(name, _)| Some(*name) == method) else {
         return next.run(request).await;
     };
     let (head, incoming) = request.into_parts();
-    let checked = body::read_if(front.config.access.identify(&head.headers), incoming, &front).await;
+    let checked = body::read_if(server.config.access.identify(&head.headers), incoming, &server).await;
     let checked = checked.and_then(|(_, bytes, _)| {
         let is_small = fields(bytes.get(HEADER_BYTES..).unwrap_or_default(), nested) <= MESSAGE_VALUES;
         let message = format!("the request has more than {MESSAGE_VALUES} strings and messages");

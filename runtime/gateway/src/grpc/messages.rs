@@ -1,25 +1,24 @@
 //! Between the public protobuf messages and the gateway's own types.
 
 use bulkhead_core::{Bias, Sampling};
-use bulkhead_proto::v1::{self, GenerateRequest, GenerateResponse, generate_request};
-use serde_json::{Value, json};
+use bulkhead_proto::v1::{self, GenerateResponse, generate_request};
+use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::ask::{Ask, Input};
-use crate::chat::{CallPart, Chat, Message, Tool, Tools};
-use crate::completion::Usage;
+use crate::conversation::{Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools, check_message_count};
 use crate::error::Error;
 use crate::grammar::Format;
 use crate::json_size::Allowance;
 use crate::limits;
-use crate::reader::{Ending, Piece, Placed};
+use crate::output::{CallDelta, FinishReason, FlatOutput, LocatedToken, OutputChunk, Usage};
+use crate::request::{GenerateRequest, Input};
 
-pub fn to_ask(request: GenerateRequest, default: &Sampling) -> Result<Ask, Error> {
+pub fn decode_request(request: v1::GenerateRequest, default: &Sampling) -> Result<GenerateRequest, Error> {
     let schemas = &Allowance::for_schemas();
     let input = request.input.map(|input| match input {
         generate_request::Input::Prompt(text) => Ok(Input::Text(text)),
         generate_request::Input::PromptTokenIds(tokens) => Ok(Input::Tokens(tokens.ids)),
-        generate_request::Input::Chat(chat) => to_chat(chat, schemas),
+        generate_request::Input::Chat(chat) => decode_conversation(chat, schemas),
     });
     let given = request.sampling.unwrap_or_default();
     let sampling = Sampling {
@@ -43,11 +42,11 @@ pub fn to_ask(request: GenerateRequest, default: &Sampling) -> Result<Ask, Error
         Some(generate_request::Format::Regex(regex)) => Some(("regex", Format::Regex(regex))),
         None => None,
     };
-    Ok(Ask {
+    Ok(GenerateRequest {
         inputs: Vec::from_iter(input.transpose()?),
         n: request.n.map(|n| n as usize),
         max_tokens: request.max_tokens,
-        is_seed_drawn: given.seed.is_none(),
+        is_seed_random: given.seed.is_none(),
         sampling,
         format,
         stop: request.stop,
@@ -58,12 +57,11 @@ pub fn to_ask(request: GenerateRequest, default: &Sampling) -> Result<Ask, Error
         resume: request.resume_token_ids,
         cache_salt: Sha256::digest(request.cache_salt).into(),
         priority: request.priority,
-        ..Ask::default()
+        ..GenerateRequest::default()
     })
 }
 
-/// By way of OpenAI's forms, so that both fronts render the same prompt.
-pub fn to_chat(chat: v1::Chat, schemas: &Allowance) -> Result<Input, Error> {
+pub fn decode_conversation(chat: v1::Chat, schemas: &Allowance) -> Result<Input, Error> {
     let parse =
         |param: &str, json: &str| (!json.is_empty()).then(|| Format::parse_schema(param, json, schemas)).transpose();
     let tool = |(index, tool): (usize, &v1::Tool)| {
@@ -74,82 +72,93 @@ pub fn to_chat(chat: v1::Chat, schemas: &Allowance) -> Result<Input, Error> {
             ("parameters", parameters.into()),
             ("strict", tool.strict.then_some(true).into()),
         ]);
-        Tool::read(index, json!({"type": "function", "function": function}))
+        Tool::from_definition(index, json!({"type": "function", "function": function}))
     };
-    let is_required = match v1::ToolChoice::try_from(chat.tool_choice) {
-        Ok(v1::ToolChoice::Unspecified) => None,
-        Ok(choice) => Some(choice == v1::ToolChoice::Required),
+    let choice = match v1::ToolChoice::try_from(chat.tool_choice) {
+        Ok(v1::ToolChoice::Unspecified) => ToolChoice::Auto,
+        Ok(v1::ToolChoice::None) => ToolChoice::None,
+        Ok(v1::ToolChoice::Required) => ToolChoice::Required,
         Err(_) => return Err(Error::unsupported("tool_choice")),
     };
     let template_kwargs = match parse("template_kwargs_json", &chat.template_kwargs_json)? {
-        None => Message::new(),
+        None => Map::new(),
         Some(Value::Object(variables)) => variables,
         Some(_) => return Err(Error::invalid("template_kwargs_json", "template_kwargs_json must be an object")),
     };
     // One more than a limit is enough to be refused for it.
     let tools = Tools {
         all: chat.tools.iter().take(limits::TOOLS + 1).enumerate().map(tool).collect::<Result<_, _>>()?,
-        is_required,
+        choice,
         allowed: chat.allowed_tools,
         one_at_most: chat.parallel_tool_calls == Some(false),
     };
-    Ok(Input::Chat(Box::new(Chat {
-        messages: chat.messages.into_iter().take(limits::MESSAGES + 1).map(to_message).collect(),
-        allowance: Allowance::for_messages(),
+    check_message_count(chat.messages.len())?;
+    let allowance = Allowance::for_messages();
+    let message = |(index, message)| decode_message(&format!("messages[{index}]"), message, &allowance);
+    Ok(Input::Chat(Box::new(Conversation {
+        messages: chat.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?,
         tools,
         template_kwargs,
         continues_final_message: chat.continue_final_message,
         thinks: None,
-        reasoning_effort: Some(chat.reasoning_effort).filter(|effort| !effort.is_empty()),
+        reasoning_effort: present(chat.reasoning_effort),
         keeps_reasoning_inline: chat.keep_reasoning_inline,
     })))
 }
 
-fn to_message(message: v1::ChatMessage) -> Message {
-    let call = |call: v1::ToolCall| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
-    let mut fields = object([
-        ("role", message.role.into()),
-        ("name", message.name.into()),
-        ("tool_calls", message.tool_calls.into_iter().map(call).collect()),
-        ("tool_call_id", message.tool_call_id.into()),
-        ("reasoning_content", message.reasoning.into()),
-    ]);
-    fields.insert("content".into(), message.content.into());
-    fields
+fn decode_message(param: &str, message: v1::ChatMessage, allowance: &Allowance) -> Result<Message, Error> {
+    let call = |call: v1::ToolCall| {
+        let arguments = ToolCall::parse_arguments(param, &call.arguments, allowance)?;
+        Ok(ToolCall { id: Some(call.id), name: call.name, arguments, ..ToolCall::default() })
+    };
+    Ok(Message {
+        role: Role::parse(param, &message.role)?,
+        content: message.content,
+        reasoning: present(message.reasoning),
+        tool_calls: message.tool_calls.into_iter().map(call).collect::<Result<_, Error>>()?,
+        tool_call_id: present(message.tool_call_id),
+        template_fields: object([("name", message.name.into())]),
+    })
 }
 
 /// In protobuf, an empty string is an absent one.
-fn object<const N: usize>(fields: [(&str, Value); N]) -> Message {
+fn present(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+/// Of the fields that are present.
+fn object<const N: usize>(fields: [(&str, Value); N]) -> Map<String, Value> {
     let present = fields.into_iter().filter(|(_, value)| !value.is_null() && value != "");
     present.map(|(name, value)| (name.into(), value)).collect()
 }
 
-pub fn to_response(index: usize, piece: Piece, usage: Usage) -> GenerateResponse {
-    let to_token = |Placed { token, .. }| v1::Token {
+pub fn encode_chunk(index: usize, chunk: &OutputChunk, usage: Usage) -> GenerateResponse {
+    let to_token = |LocatedToken { token, .. }: &LocatedToken| v1::Token {
         id: token.id,
         logprob: token.logprob,
         top_logprobs: token.top.iter().map(|top| v1::Candidate { id: top.id, logprob: top.logprob }).collect(),
     };
-    let to_call = |CallPart { index, id_and_name, arguments }| {
-        let (id, name) = id_and_name.unwrap_or_default();
-        v1::ToolCall { index, id, name, arguments }
+    let to_call = |CallDelta { header, is_new, arguments }| {
+        let [id, name] = [&header.id, &header.name].map(|text| if is_new { text.clone() } else { String::new() });
+        v1::ToolCall { index: header.index, id, name, arguments: arguments.into() }
     };
-    let finish_reason = match piece.ending {
-        None | Some(Ending::Aborted) => v1::FinishReason::Unspecified,
-        Some(Ending::StopToken(_) | Ending::StopString(_)) => v1::FinishReason::Stop,
-        Some(Ending::Length) => v1::FinishReason::Length,
-        Some(Ending::ToolCalls) => v1::FinishReason::ToolCalls,
+    let FlatOutput { text, reasoning, calls } = FlatOutput::of(&chunk.events);
+    let finish_reason = match chunk.finish_reason {
+        None | Some(FinishReason::Aborted) => v1::FinishReason::Unspecified,
+        Some(FinishReason::StopToken(_) | FinishReason::StopString(_)) => v1::FinishReason::Stop,
+        Some(FinishReason::Length) => v1::FinishReason::Length,
+        Some(FinishReason::ToolCalls) => v1::FinishReason::ToolCalls,
     };
     let Usage { prompt_tokens, completion_tokens, cached_tokens } = usage;
     GenerateResponse {
         index: index as u32,
-        text: piece.parts.text,
-        reasoning: piece.parts.reasoning,
-        tool_calls: piece.parts.calls.into_iter().map(to_call).collect(),
-        prompt_tokens: piece.echoed.into_iter().map(to_token).collect(),
-        tokens: piece.tokens.into_iter().map(to_token).collect(),
+        text,
+        reasoning,
+        tool_calls: calls.into_iter().map(to_call).collect(),
+        prompt_tokens: chunk.echoed.iter().map(to_token).collect(),
+        tokens: chunk.tokens.iter().map(to_token).collect(),
         finish_reason: finish_reason.into(),
-        usage: piece.ending.map(|_| v1::Usage { prompt_tokens, completion_tokens, cached_tokens }),
+        usage: chunk.finish_reason.as_ref().map(|_| v1::Usage { prompt_tokens, completion_tokens, cached_tokens }),
         ..GenerateResponse::default()
     }
 }

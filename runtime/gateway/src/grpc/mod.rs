@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bulkhead_proto::v1::admin_service_server::{AdminService, AdminServiceServer};
 use bulkhead_proto::v1::inference_service_server::{InferenceService, InferenceServiceServer};
-use bulkhead_proto::v1::{self, GenerateRequest, GenerateResponse, abort_request, generate_request, tokenize_request};
+use bulkhead_proto::v1::{self, GenerateResponse, abort_request, generate_request, tokenize_request};
 use futures::stream::{self, BoxStream, StreamExt};
 pub use guard::guard;
 use prost::Message;
@@ -18,24 +18,27 @@ use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 use tonic_health::ServingStatus;
 
-use crate::ask::{self, Input};
-use crate::call::Call;
-use crate::completion::Completion;
+use crate::admission::admit;
+use crate::choice::ChoiceStream;
 use crate::error::{Error, Kind};
-use crate::front::Front;
 use crate::json_size::Allowance;
-use crate::{Config, limits};
+use crate::prepare::prepare;
+use crate::request::{GenerateRequest, Input};
+use crate::server::Server;
+use crate::tokenize::{detokenize, tokenize};
+use crate::trace::RequestTrace;
+use crate::{GatewayConfig, limits};
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub fn routes(front: &Arc<Front>) -> anyhow::Result<Routes> {
+pub fn routes(server: &Arc<Server>) -> anyhow::Result<Routes> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let (reporter, health_service) = tonic_health::server::health_reporter();
-    let mut health = front.router.health();
+    let mut health = server.router.health();
     tokio::spawn(async move {
         let mut reported = None;
         loop {
@@ -56,44 +59,48 @@ pub fn routes(front: &Arc<Front>) -> anyhow::Result<Routes> {
         }
     });
     let inference =
-        InferenceServiceServer::new(Service(Arc::clone(front))).max_decoding_message_size(limits::BODY_BYTES);
+        InferenceServiceServer::new(Service(Arc::clone(server))).max_decoding_message_size(limits::BODY_BYTES);
     let routes = Routes::new(inference)
-        .add_service(AdminServiceServer::new(Service(Arc::clone(front))))
+        .add_service(AdminServiceServer::new(Service(Arc::clone(server))))
         .add_service(health_service);
     Ok(routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?).prepare())
 }
 
-struct Service(Arc<Front>);
+struct Service(Arc<Server>);
 
 impl Service {
     /// Checks the key, and does what may take long away from the threads that serve streams.
-    async fn prepare<M: Message + 'static, T: Send + 'static>(
+    async fn off_thread<M: Message + 'static, T: Send + 'static>(
         &self,
         request: Request<M>,
-        work: impl FnOnce(M, bulkhead_core::Tenant, &Config) -> Result<T, Error> + Send + 'static,
+        work: impl FnOnce(M, bulkhead_core::Tenant, &GatewayConfig) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let front = Arc::clone(&self.0);
-        let tenant = front.config.access.identify(request.metadata().as_ref())?;
-        let (bytes, mut room) = (request.get_ref().encoded_len(), front.lanes.room());
+        let server = Arc::clone(&self.0);
+        let tenant = server.config.access.identify(request.metadata().as_ref())?;
+        let (bytes, mut room) = (request.get_ref().encoded_len(), server.lanes.room());
         room.grow_to(bytes)?;
-        self.0.lanes.run(bytes, move || work(request.into_inner(), tenant, &front.config)).await
+        self.0.lanes.run(bytes, move || work(request.into_inner(), tenant, &server.config)).await
     }
 
     async fn admit(
         &self,
-        call: &Arc<Call>,
-        request: Request<GenerateRequest>,
-    ) -> Result<(u64, Vec<Completion>), Error> {
+        trace: &Arc<RequestTrace>,
+        request: Request<v1::GenerateRequest>,
+    ) -> Result<(u64, Vec<ChoiceStream>), Error> {
         let deadline = request.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
-        let observed = Arc::clone(call);
-        let prepared = self.prepare(request, move |request, tenant, config| {
-            let _span = observed.part("tokenize");
-            let ask = ask::Ask { tenant, deadline, ..messages::to_ask(request, &config.language.default_sampling)? };
-            observed.describe(&ask);
-            Ok((ask.sampling.seed, ask::prepare(vec![ask], config)?))
+        let observed = Arc::clone(trace);
+        let prepared = self.off_thread(request, move |request, tenant, config| {
+            let _span = observed.child_span("tokenize");
+            let request = GenerateRequest {
+                tenant,
+                deadline,
+                ..messages::decode_request(request, &config.language.default_sampling)?
+            };
+            observed.describe(&request);
+            Ok((request.sampling.seed, prepare(vec![request], config)?))
         });
-        let (seed, batches) = prepared.await?;
-        Ok((seed, self.0.admit(call, batches).await?))
+        let (seed, prepared) = prepared.await?;
+        Ok((seed, admit(&self.0, trace, prepared).await?))
     }
 }
 
@@ -101,36 +108,37 @@ impl Service {
 impl InferenceService for Service {
     type GenerateStream = BoxStream<'static, Result<GenerateResponse, Status>>;
 
-    async fn generate(&self, request: Request<GenerateRequest>) -> Reply<Self::GenerateStream> {
+    async fn generate(&self, request: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
         let is_chat = matches!(request.get_ref().input, Some(generate_request::Input::Chat(_)));
-        let call = Call::begin(&self.0, if is_chat { "chat" } else { "text_completion" }, request.metadata().as_ref());
-        let (seed, choices) = self.admit(&call, request).await.inspect_err(|error| call.fail(error))?;
-        let admitted = GenerateResponse { seed: Some(seed), id: call.id(), ..GenerateResponse::default() };
+        let trace =
+            RequestTrace::begin(&self.0, if is_chat { "chat" } else { "text_completion" }, request.metadata().as_ref());
+        let (seed, choices) = self.admit(&trace, request).await.inspect_err(|error| trace.fail(error))?;
+        let admitted = GenerateResponse { seed: Some(seed), id: trace.id(), ..GenerateResponse::default() };
         let responses =
-            Completion::merge(choices).map(|(index, piece, usage)| Ok(messages::to_response(index, piece?, usage)));
+            ChoiceStream::merge(choices).map(|(index, chunk, usage)| Ok(messages::encode_chunk(index, &chunk?, usage)));
         Ok(Response::new(stream::iter([Ok(admitted)]).chain(responses).boxed()))
     }
 
     async fn tokenize(&self, request: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
-        let tokens = self.prepare(request, |request, _, config| {
+        let tokens = self.off_thread(request, |request, _, config| {
             let input = match request.input.ok_or_else(|| Error::invalid("prompt", "the input is missing"))? {
                 tokenize_request::Input::Prompt(text) => Input::Text(text),
-                tokenize_request::Input::Chat(chat) => messages::to_chat(chat, &Allowance::for_schemas())?,
+                tokenize_request::Input::Chat(chat) => messages::decode_conversation(chat, &Allowance::for_schemas())?,
             };
-            ask::tokenize(vec![input], request.add_special_tokens.unwrap_or(true), config)
+            tokenize(vec![input], request.add_special_tokens.unwrap_or(true), config)
         });
         Ok(Response::new(v1::TokenizeResponse { token_ids: tokens.await?.concat() }))
     }
 
     async fn detokenize(&self, request: Request<v1::DetokenizeRequest>) -> Reply<v1::DetokenizeResponse> {
-        let text = self.prepare(request, |request, _, config| {
-            ask::detokenize("token_ids", &[request.token_ids], request.keep_special_tokens, config)
+        let text = self.off_thread(request, |request, _, config| {
+            detokenize("token_ids", &[request.token_ids], request.keep_special_tokens, config)
         });
         Ok(Response::new(v1::DetokenizeResponse { text: text.await?.concat() }))
     }
 
     async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Reply<v1::GetModelResponse> {
-        let Config { access, model_name, language, .. } = &self.0.config;
+        let GatewayConfig { access, model_name, language, .. } = &self.0.config;
         access.identify(request.metadata().as_ref())?;
         let (name, vocabulary_size) = (model_name.clone(), language.vocabulary());
         Ok(Response::new(v1::GetModelResponse { name, max_context: self.0.config.max_context().0, vocabulary_size }))

@@ -15,11 +15,11 @@ use serde_json::{Value, json};
 use super::fields::Fields;
 use super::{Shared, body};
 use crate::error::{Error, Kind, require};
-use crate::front::Front;
+use crate::server::Server;
 
 const POLICY: &str = "default-src 'self'; img-src data:; frame-ancestors 'none'";
 
-pub fn routes() -> Router<Arc<Front>> {
+pub fn routes() -> Router<Arc<Server>> {
     let routes = Router::new()
         .route("/ui/", get(async || Redirect::permanent("../ui")))
         .route("/ui/data", get(page_data))
@@ -33,23 +33,23 @@ pub fn routes() -> Router<Arc<Front>> {
     })
 }
 
-async fn overview(front: &Front, headers: &HeaderMap) -> Result<String, Error> {
-    front.config.access.require_admin(headers)?;
+async fn overview(server: &Server, headers: &HeaderMap) -> Result<String, Error> {
+    server.config.access.require_admin(headers)?;
     let silent = Kind::Unavailable { retry_after: Duration::from_secs(1) };
-    front
+    server
         .reporter
         .overview()
         .await
         .ok_or_else(|| Error::new(silent, "unavailable", "the node supervisor does not answer"))
 }
 
-async fn page_data(State(front): Shared, headers: HeaderMap) -> Result<impl IntoResponse, Error> {
-    Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], overview(&front, &headers).await?))
+async fn page_data(State(server): Shared, headers: HeaderMap) -> Result<impl IntoResponse, Error> {
+    Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], overview(&server, &headers).await?))
 }
 
-async fn server_info(State(front): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
-    let overview: Value = serde_json::from_str(&overview(&front, &headers).await?).unwrap_or_default();
-    let mut info = front.config.server_info.clone();
+async fn server_info(State(server): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
+    let overview: Value = serde_json::from_str(&overview(&server, &headers).await?).unwrap_or_default();
+    let mut info = server.config.server_info.clone();
     info["internal_states"] = overview["now"]["groups"].clone();
     let most_running = info["max_running_requests"].clone();
     for group in info["internal_states"].as_array_mut().into_iter().flatten() {
@@ -59,19 +59,19 @@ async fn server_info(State(front): Shared, headers: HeaderMap) -> Result<Json<Va
     Ok(Json(info))
 }
 
-async fn flush_cache(State(front): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
-    front.config.access.require_admin(&headers)?;
-    front.router.flush_cache();
+async fn flush_cache(State(server): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
+    server.config.access.require_admin(&headers)?;
+    server.router.flush_cache();
     Ok(Json(json!({"status": "ok"})))
 }
 
-async fn abort(State(front): Shared, request: Request) -> Result<Json<Value>, Error> {
+async fn abort(State(server): Shared, request: Request) -> Result<Json<Value>, Error> {
     let (head, incoming) = request.into_parts();
-    let (_, json, _room) = body::read_if(front.config.access.require_admin(&head.headers), incoming, &front).await?;
+    let (_, json, _room) = body::read_if(server.config.access.require_admin(&head.headers), incoming, &server).await?;
     let mut fields = Fields::parse(&json)?;
     let id = fields.take::<String>("rid")?.filter(|id| !id.is_empty());
     let all = fields.take("abort_all")?.unwrap_or(false);
     fields.finish(&[], &[])?;
     require!(all || id.is_some(), "rid", "give a rid, or set abort_all");
-    Ok(Json(json!({"aborted": front.abort(id.filter(|_| !all)).await})))
+    Ok(Json(json!({"aborted": server.abort(id.filter(|_| !all)).await})))
 }

@@ -13,18 +13,18 @@ use serde_json::{Value, json};
 use super::fields::Fields;
 use super::json::Json as Lazy;
 use super::{Shared, params, with_body};
-use crate::ask::{self, Input};
 use crate::error::{Error, require};
-use crate::front::Front;
-use crate::{Config, limits};
+use crate::request::Input;
+use crate::server::Server;
+use crate::{GatewayConfig, limits};
 
-type Work = fn(&mut Fields, &Config) -> Result<Lazy<'static>, Error>;
+type Work = fn(&mut Fields, &GatewayConfig) -> Result<Lazy<'static>, Error>;
 
-pub fn routes() -> Router<Arc<Front>> {
-    let info = async |State(front): Shared, headers: HeaderMap| {
-        front.config.access.identify(&headers).map(|_| Json(front.config.model_info.clone()))
+pub fn routes() -> Router<Arc<Server>> {
+    let info = async |State(server): Shared, headers: HeaderMap| {
+        server.config.access.identify(&headers).map(|_| Json(server.config.model_info.clone()))
     };
-    let run = |work: Work| post(move |State(front), request| answer(front, request, work));
+    let run = |work: Work| post(move |State(server), request| answer(server, request, work));
     Router::new()
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -36,29 +36,29 @@ pub fn routes() -> Router<Arc<Front>> {
         .route("/v1/detokenize", run(detokenize))
 }
 
-fn card(front: &Front) -> Value {
+fn card(server: &Server) -> Value {
     json!({
-        "id": front.config.model_name,
+        "id": server.config.model_name,
         "object": "model",
-        "created": front.started,
+        "created": server.started,
         "owned_by": "bulkhead",
-        "max_model_len": front.config.max_context().0,
+        "max_model_len": server.config.max_context().0,
     })
 }
 
-async fn models(State(front): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
-    front.config.access.identify(&headers)?;
-    Ok(Json(json!({"object": "list", "data": [card(&front)]})))
+async fn models(State(server): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
+    server.config.access.identify(&headers)?;
+    Ok(Json(json!({"object": "list", "data": [card(&server)]})))
 }
 
-async fn model(State(front): Shared, Path(name): Path<String>, headers: HeaderMap) -> Result<Json<Value>, Error> {
-    front.config.access.identify(&headers)?;
-    params::check_model(Some(&name), &front.config).map(|()| Json(card(&front)))
+async fn model(State(server): Shared, Path(name): Path<String>, headers: HeaderMap) -> Result<Json<Value>, Error> {
+    server.config.access.identify(&headers)?;
+    params::check_model(Some(&name), &server.config).map(|()| Json(card(&server)))
 }
 
-async fn answer(front: Arc<Front>, request: Request, work: Work) -> Result<Response, Error> {
-    let shared = Arc::clone(&front);
-    let json = with_body(&front, request, move |mut fields, _, _| {
+async fn answer(server: Arc<Server>, request: Request, work: Work) -> Result<Response, Error> {
+    let shared = Arc::clone(&server);
+    let json = with_body(&server, request, move |mut fields, _, _| {
         params::check_model(fields.take::<String>("model")?.as_deref(), &shared.config)?;
         let reply = work(&mut fields, &shared.config)?;
         fields.finish(&[], &[("add_generation_prompt", &["true"])]).map(|()| reply.into_text())
@@ -71,13 +71,16 @@ fn one_or_all(mut all: impl Iterator<Item = Lazy<'static>> + 'static, is_list: b
     if is_list { Lazy::list(all) } else { all.next().unwrap_or(Value::Null.into()) }
 }
 
-fn tokenize(fields: &mut Fields, config: &Config) -> Result<Lazy<'static>, Error> {
+fn tokenize(fields: &mut Fields, config: &GatewayConfig) -> Result<Lazy<'static>, Error> {
     let add_special_tokens = fields.take("add_special_tokens")?.unwrap_or(true);
     let is_chat = fields.peek("messages").is_some();
-    let (inputs, is_list) =
-        if is_chat { (vec![params::chat(fields)?], false) } else { params::prompts(fields, "prompt")? };
+    let (inputs, is_list) = if is_chat {
+        (vec![super::openai::decode_conversation(fields)?], false)
+    } else {
+        params::prompts(fields, "prompt")?
+    };
     require!(inputs.len() <= limits::MESSAGES, "prompt", "there are more than {} prompts", limits::MESSAGES);
-    let all = ask::tokenize(inputs, add_special_tokens, config)?;
+    let all = crate::tokenize::tokenize(inputs, add_special_tokens, config)?;
     let counts = Vec::from_iter(all.iter().map(|tokens| json!(tokens.len()).into()));
     let tokens = all.into_iter().map(|tokens| Lazy::list(tokens.into_iter().map(Value::from)));
     let reply = Lazy::from(json!({})).with("tokens", one_or_all(tokens, is_list));
@@ -87,7 +90,7 @@ fn tokenize(fields: &mut Fields, config: &Config) -> Result<Lazy<'static>, Error
 }
 
 /// SGLang calls the result `text`, and vLLM calls it `prompt`.
-fn detokenize(fields: &mut Fields, config: &Config) -> Result<Lazy<'static>, Error> {
+fn detokenize(fields: &mut Fields, config: &GatewayConfig) -> Result<Lazy<'static>, Error> {
     let keeps_special_tokens = fields.take("skip_special_tokens")? == Some(false);
     let (inputs, is_list) = params::prompts(fields, "tokens")?;
     require!(inputs.len() <= limits::MESSAGES, "tokens", "there are more than {} lists", limits::MESSAGES);
@@ -96,7 +99,7 @@ fn detokenize(fields: &mut Fields, config: &Config) -> Result<Lazy<'static>, Err
         _ => Err(Error::invalid("tokens", "tokens must be token ids")),
     };
     let lists = inputs.into_iter().map(ids).collect::<Result<Vec<_>, _>>()?;
-    let texts = ask::detokenize("tokens", &lists, keeps_special_tokens, config)?;
+    let texts = crate::tokenize::detokenize("tokens", &lists, keeps_special_tokens, config)?;
     let [text, prompt] =
         [texts.clone(), texts].map(|all| one_or_all(all.into_iter().map(|it| Value::from(it).into()), is_list));
     Ok(Lazy::from(json!({})).with("text", text).with("prompt", prompt))

@@ -9,32 +9,30 @@ use serde_json::{Number, Value};
 use sha2::{Digest, Sha256};
 
 use super::fields::Fields;
-use crate::Config;
-use crate::ask::{Ask, Input};
-use crate::chat::{Chat, Message, Tool, Tools};
+use crate::GatewayConfig;
 use crate::error::{Error, Kind, require};
 use crate::grammar::{Format, NamedFormat};
-use crate::json_size::Allowance;
+use crate::request::{GenerateRequest, Input};
 
 /// "default" is what SGLang's clients send.
-pub fn check_model(name: Option<&str>, config: &Config) -> Result<(), Error> {
+pub fn check_model(name: Option<&str>, config: &GatewayConfig) -> Result<(), Error> {
     let Some(name) = name.filter(|name| ![&*config.model_name, "default", ""].contains(name)) else { return Ok(()) };
     let message = format!("this server has the model {:?}, not {name:?}", config.model_name);
     Err(Error { kind: Kind::NotFound, code: "model_not_found", ..Error::invalid("model", message) })
 }
 
 /// How tokens are picked, and when they stop.
-pub fn generation(fields: &mut Fields, config: &Config) -> Result<Ask, Error> {
-    Ok(Ask {
+pub fn generation(fields: &mut Fields, config: &GatewayConfig) -> Result<GenerateRequest, Error> {
+    Ok(GenerateRequest {
         n: fields.take("n")?,
-        is_seed_drawn: fields.peek("seed").or(fields.peek("sampling_seed")).is_none(),
+        is_seed_random: fields.peek("seed").or(fields.peek("sampling_seed")).is_none(),
         sampling: sampling(fields, &config.language.default_sampling)?,
         format: format(fields)?,
         stop: fields.take_strings("stop")?,
         stop_token_ids: fields.take("stop_token_ids")?.unwrap_or_default(),
         ignore_eos: fields.take("ignore_eos")?.unwrap_or(false),
         keeps_special_tokens: fields.take("skip_special_tokens")? == Some(false),
-        ..Ask::default()
+        ..GenerateRequest::default()
     })
 }
 
@@ -124,7 +122,7 @@ fn named_formats(
 }
 
 /// Where it goes in the queue, and whose cache it may use.
-pub fn scheduling(asks: &mut [Ask], fields: &mut Fields, headers: &HeaderMap) -> Result<(), Error> {
+pub fn scheduling(requests: &mut [GenerateRequest], fields: &mut Fields, headers: &HeaderMap) -> Result<(), Error> {
     const TIMEOUT: &str = "first_token_timeout";
     let salts = [fields.take::<String>("cache_salt")?, fields.take("extra_key")?];
     let cache_salt = Sha256::digest(Vec::from_iter(salts.into_iter().flatten()).join("\0")).into();
@@ -134,7 +132,9 @@ pub fn scheduling(asks: &mut [Ask], fields: &mut Fields, headers: &HeaderMap) ->
     // OpenAI's clients state their timeout.
     let stated = headers.get("x-stainless-read-timeout").and_then(|value| value.to_str().ok()?.parse().ok());
     let deadline = own.into_iter().chain(stated).filter_map(|seconds| Duration::try_from_secs_f64(seconds).ok()).min();
-    asks.iter_mut().for_each(|ask| (ask.cache_salt, ask.priority, ask.deadline) = (cache_salt, priority, deadline));
+    requests.iter_mut().for_each(|request| {
+        (request.cache_salt, request.priority, request.deadline) = (cache_salt, priority, deadline)
+    });
     Ok(())
 }
 
@@ -146,66 +146,5 @@ pub fn prompts(fields: &mut Fields, name: &str) -> Result<(Vec<Input>, bool), Er
         Some(Some('"')) => (fields.take::<Vec<_>>(name)?.into_iter().flatten().map(Input::Text).collect(), true),
         Some(Some('[')) => (fields.take::<Vec<_>>(name)?.into_iter().flatten().map(Input::Tokens).collect(), true),
         Some(_) => (fields.take(name)?.into_iter().map(Input::Tokens).collect(), false),
-    })
-}
-
-pub fn chat(fields: &mut Fields) -> Result<Input, Error> {
-    let allowance = Allowance::for_messages();
-    allowance.take("messages", fields.peek("messages").unwrap_or_default())?;
-    let messages: Vec<Message> =
-        fields.take("messages")?.ok_or_else(|| Error::invalid("messages", "messages is missing"))?;
-    // Mistral's and DeepSeek's way to ask for the same.
-    let prefix = messages.iter().position(|message| message.get("prefix") == Some(&true.into()));
-    let is_in_place = prefix.is_none_or(|index| index + 1 == messages.len());
-    require!(is_in_place, "messages", "only the last message can be a prefix");
-    let continues_final_message = fields.take("continue_final_message")?.unwrap_or(false) || prefix.is_some();
-    if fields.take("add_generation_prompt")? == Some(false) && !continues_final_message {
-        return Err(Error::unsupported("add_generation_prompt"));
-    }
-    Ok(Input::Chat(Box::new(Chat {
-        messages,
-        allowance,
-        tools: tools(fields)?,
-        template_kwargs: fields.take_small("chat_template_kwargs")?.unwrap_or_default(),
-        thinks: thinks(fields)?,
-        reasoning_effort: fields.take("reasoning_effort")?,
-        continues_final_message,
-        keeps_reasoning_inline: fields.take("separate_reasoning")? == Some(false),
-    })))
-}
-
-/// DeepSeek's switch, or Qwen's.
-fn thinks(fields: &mut Fields) -> Result<Option<bool>, Error> {
-    let mut thinking = fields.take_object("thinking")?;
-    let kind = thinking.take::<String>("type")?;
-    thinking.finish(&[], &[])?;
-    let is_known = matches!(kind.as_deref(), None | Some("enabled" | "disabled"));
-    require!(is_known, "thinking", "thinking.type must be enabled or disabled");
-    Ok(kind.map(|kind| kind == "enabled").or(fields.take("enable_thinking")?))
-}
-
-fn tools(fields: &mut Fields) -> Result<Tools, Error> {
-    let specs: Vec<Value> = fields.take_small("tools")?.unwrap_or_default();
-    let choice = fields.take_small("tool_choice")?.unwrap_or_else(|| Value::from("auto"));
-    let name = |tool: &Value| tool["function"]["name"].as_str().map(String::from);
-    let (mode, allowed) = match choice["type"].as_str() {
-        Some("function") => (Some("required"), name(&choice).map(|name| vec![name])),
-        Some("allowed_tools") => {
-            let listed = choice["allowed_tools"]["tools"].as_array().filter(|tools| !tools.is_empty());
-            (choice["allowed_tools"]["mode"].as_str(), listed.and_then(|tools| tools.iter().map(name).collect()))
-        }
-        _ => (choice.as_str(), Some(Vec::new())),
-    };
-    let (Some(mode @ ("auto" | "none" | "required")), Some(allowed)) = (mode, allowed) else {
-        return Err(Error::invalid(
-            "tool_choice",
-            "tool_choice must be auto, none, required, a function or allowed_tools",
-        ));
-    };
-    Ok(Tools {
-        all: specs.into_iter().enumerate().map(|(index, spec)| Tool::read(index, spec)).collect::<Result<_, _>>()?,
-        is_required: (mode != "auto").then_some(mode == "required"),
-        allowed,
-        one_at_most: fields.take("parallel_tool_calls")? == Some(false) || choice["type"] == "function",
     })
 }

@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 
 use super::Shared;
 use crate::error::{Error, Kind};
-use crate::front::Front;
-use crate::seat::{Party, Seat};
+use crate::server::Server;
+use crate::submission::{RouterSubmission, SiblingChoices};
 
 /// SGLang's too.
 const GENERATE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -26,11 +26,12 @@ const GENERATE_INTERVAL: Duration = Duration::from_secs(5);
 /// As a tenant of its own it has its share, and passes the others' backlog.
 const PROBE_TENANT: Tenant = Tenant(0);
 
-pub fn routes() -> Router<Arc<Front>> {
-    let metrics = async |State(front): Shared| ([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], front.reporter.metrics().await);
+pub fn routes() -> Router<Arc<Server>> {
+    let metrics =
+        async |State(server): Shared| ([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], server.reporter.metrics().await);
     Router::new()
-        .route("/health", get(async |State(front): Shared| answer(front.router.health().borrow().trouble.clone())))
-        .route("/ready", get(async |State(front): Shared| answer(front.router.health().borrow().not_ready.clone())))
+        .route("/health", get(async |State(server): Shared| answer(server.router.health().borrow().trouble.clone())))
+        .route("/ready", get(async |State(server): Shared| answer(server.router.health().borrow().not_ready.clone())))
         .route("/health_generate", get(health_generate))
         .route("/metrics", get(metrics))
 }
@@ -42,19 +43,19 @@ fn answer(problem: Option<String>) -> (StatusCode, Json<Value>) {
     }
 }
 
-async fn health_generate(State(front): Shared) -> (StatusCode, Json<Value>) {
-    if let problem @ Some(_) = front.router.health().borrow().problem() {
+async fn health_generate(State(server): Shared) -> (StatusCode, Json<Value>) {
+    if let problem @ Some(_) = server.router.health().borrow().problem() {
         return answer(problem);
     }
-    let mut last = front.last_probe.lock().await;
+    let mut last = server.last_probe.lock().await;
     if last.as_ref().is_none_or(|(then, _)| then.elapsed() > GENERATE_INTERVAL) {
         // It stands if the client leaves, so that leaving is no way to have the model run again.
         let standing = last.take().and_then(|(_, problem)| problem);
         *last = Some((Instant::now(), standing));
-        let problem = match tokio::time::timeout(GENERATE_TIMEOUT, generate(&front)).await {
+        let problem = match tokio::time::timeout(GENERATE_TIMEOUT, generate(&server)).await {
             Ok(Ok(())) => None,
             // Being busy is not being unwell.
-            Ok(Err(Error { kind: Kind::Overloaded { .. }, .. })) => front.router.health().borrow().trouble.clone(),
+            Ok(Err(Error { kind: Kind::Overloaded { .. }, .. })) => server.router.health().borrow().trouble.clone(),
             Ok(Err(error)) => Some(error.message),
             Err(_) => Some(format!("a short request did not finish in {GENERATE_TIMEOUT:?}")),
         };
@@ -64,22 +65,22 @@ async fn health_generate(State(front): Shared) -> (StatusCode, Json<Value>) {
 }
 
 /// It is long enough to be handed off, and no cache has it.
-async fn generate(front: &Front) -> Result<(), Error> {
-    let prompt_length = (front.config.page_tokens + 2).min(front.config.max_context().0 - 1);
+async fn generate(server: &Server) -> Result<(), Error> {
+    let prompt_length = (server.config.page_tokens + 2).min(server.config.max_context().0 - 1);
     let generation = Generation {
         tokens: vec![0; prompt_length as usize],
         prompt_length,
-        max_tokens: 2.min(front.config.max_context().0 - prompt_length),
+        max_tokens: 2.min(server.config.max_context().0 - prompt_length),
         salt: Salt(fastrand::u64(..)),
         ..Generation::default()
     };
     let (deadline, tag) = (Some(GENERATE_TIMEOUT / 2), Tag { id: "health_generate".into(), ..Tag::default() });
-    let mut seat = Seat::new(
-        front.router.clone(),
-        Party::holding(None),
+    let mut submission = RouterSubmission::new(
+        server.router.clone(),
+        SiblingChoices::holding(None),
         Submission { generation, tenant: PROBE_TENANT, deadline, tag, ..Submission::default() },
     );
-    seat.take().await?;
-    while seat.next().await.transpose()?.is_some_and(|output| output.finish.is_none()) {}
+    submission.submit().await?;
+    while submission.next().await.transpose()?.is_some_and(|output| output.finish.is_none()) {}
     Ok(())
 }

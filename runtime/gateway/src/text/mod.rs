@@ -127,8 +127,9 @@ impl Language {
     }
 
     pub fn for_grammars(&self) -> Vocabulary {
-        let text =
-            |id| Some(self.spell(id)).filter(|it| !it.is_special || crate::reader::is_tag(it)).map(|it| it.bytes);
+        let text = |id| {
+            Some(self.spell(id)).filter(|it| !it.is_special || crate::markup::is_tag(&it.bytes)).map(|it| it.bytes)
+        };
         Vocabulary { spellings: (0..self.vocabulary).map(text).collect(), end_tokens: self.end_tokens.clone() }
     }
 
@@ -184,7 +185,7 @@ fn default_sampling(config: &Value) -> anyhow::Result<Sampling> {
         repetition_penalty: number("repetition_penalty", plain.repetition_penalty),
         ..plain
     };
-    Ok(crate::ask::check_ranges(&sampling).map(|()| sampling)?)
+    Ok(crate::checks::check_ranges(&sampling).map(|()| sampling)?)
 }
 
 fn byte_tokenizer() -> String {

@@ -1,4 +1,4 @@
-//! Finds stop strings in text that comes in pieces, holding back only what may yet become one.
+//! Finds stop strings in text that comes in chunks, holding back only what may yet become one.
 //!
 //! The string that is completed first wins, however the text was cut. It is Knuth-Morris-Pratt for each string.
 
@@ -102,7 +102,7 @@ mod tests {
             };
             let first = whole.char_indices().flat_map(|(at, _)| stops_at(at)).filter(|(end, _)| *end > early_bytes).min();
             let (mut watch, mut shown) = (StopWatch::new(Arc::new(StopStrings::new(stops))), String::new());
-            let stopped = pieces.iter().enumerate().any(|(at, piece)| watch.feed(piece, at >= early, &mut shown).is_some());
+            let stopped = pieces.iter().enumerate().any(|(at, chunk)| watch.feed(chunk, at >= early, &mut shown).is_some());
             if !stopped {
                 watch.release(&mut shown);
             }

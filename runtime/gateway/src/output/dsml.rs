@@ -1,15 +1,10 @@
-//! DeepSeek's markup for tool calls. Each argument is an element of its own: a string as it is, or any JSON.
+//! Turns DeepSeek's elements into a call's JSON arguments, as they come.
 
-use bulkhead_grammar::Tags;
 use serde_json::json;
 
-/// A token of its own, in every tag.
-pub const MARK: &str = "｜DSML｜";
-pub const CALLS: [&str; 2] = ["<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>"];
-pub const INVOKE: [&str; 2] = ["<｜DSML｜invoke name=\"", "</｜DSML｜invoke>"];
-const PARAMETER: [&str; 2] = ["<｜DSML｜parameter name=\"", "</｜DSML｜parameter>"];
-const AS_STRING: &str = "\" string=\"true\">";
-const AS_JSON: &str = "\" string=\"false\">";
+use crate::markup::dsml::{AS_JSON, AS_STRING, CALLS, INVOKE, PARAMETER};
+use crate::markup::overlap;
+
 const MAX_TAG_BYTES: usize = 4096;
 
 /// Reads what is inside the block of calls, one character at a time.
@@ -68,7 +63,7 @@ impl Reader {
     }
 
     fn release_value(&mut self, is_string: bool) -> String {
-        let matched = super::split::overlap(&self.held, PARAMETER[1]);
+        let matched = overlap(&self.held, PARAMETER[1]);
         let mut value: String = self.held.drain(..self.held.len() - matched).collect();
         if is_string {
             let quoted = json!(value).to_string();
@@ -79,9 +74,4 @@ impl Reader {
         }
         value
     }
-}
-
-pub fn tags() -> Tags {
-    let [open, close] = PARAMETER.map(String::from);
-    Tags { open, as_string: AS_STRING.into(), as_json: AS_JSON.into(), close }
 }

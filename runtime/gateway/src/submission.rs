@@ -1,4 +1,4 @@
-//! One choice's place in the cluster: getting it, and the output that comes of it.
+//! Submits one choice to the router, and receives its output.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,7 +17,7 @@ const RETRIES: u32 = 600;
 
 /// What a request's choices share.
 #[derive(Default)]
-pub struct Party {
+pub struct SiblingChoices {
     /// Those that found no room go in one at a time, each when the one before has its first token.
     turn: Mutex<()>,
     /// The router can abort only those that it holds.
@@ -26,29 +26,29 @@ pub struct Party {
     _hold: Option<watch::Receiver<()>>,
 }
 
-impl Party {
+impl SiblingChoices {
     pub fn holding(hold: Option<watch::Receiver<()>>) -> Arc<Self> {
         Arc::new(Self { _hold: hold, ..Self::default() })
     }
 }
 
-pub struct Seat {
+pub struct RouterSubmission {
     router: RouterHandle,
-    party: Arc<Party>,
+    siblings: Arc<SiblingChoices>,
     waiting: Option<Submission>,
     /// Dropping it is what stops the ranks.
     ticket: Option<Ticket>,
     pub repeated_tokens: u32,
 }
 
-impl Seat {
-    pub fn new(router: RouterHandle, party: Arc<Party>, submission: Submission) -> Self {
-        Self { router, party, waiting: Some(submission), ticket: None, repeated_tokens: 0 }
+impl RouterSubmission {
+    pub fn new(router: RouterHandle, siblings: Arc<SiblingChoices>, submission: Submission) -> Self {
+        Self { router, siblings, waiting: Some(submission), ticket: None, repeated_tokens: 0 }
     }
 
-    pub async fn take(&mut self) -> Result<(), Error> {
+    pub async fn submit(&mut self) -> Result<(), Error> {
         let Some(submission) = &self.waiting else { return Ok(()) };
-        if self.party.is_aborted.load(Ordering::Relaxed) {
+        if self.siblings.is_aborted.load(Ordering::Relaxed) {
             return Err(Failure::Aborted.into());
         }
         let mut ticket = self.router.submit(submission.clone());
@@ -67,12 +67,12 @@ impl Seat {
         self.waiting.iter_mut().for_each(|submission| submission.follows = true);
     }
 
-    /// `None` once it has been left.
+    /// `None` once it has been cancelled.
     pub async fn next(&mut self) -> Option<Result<Output, Error>> {
-        let party = Arc::clone(&self.party);
-        let _turn = if self.waiting.is_some() { Some(party.turn.lock().await) } else { None };
+        let siblings = Arc::clone(&self.siblings);
+        let _turn = if self.waiting.is_some() { Some(siblings.turn.lock().await) } else { None };
         for retries_left in (0..RETRIES).rev() {
-            match self.take().await {
+            match self.submit().await {
                 Ok(()) => break,
                 Err(Error { kind: Kind::Overloaded { .. }, .. }) if retries_left > 0 => {
                     tokio::time::sleep(RETRY_AFTER).await
@@ -92,12 +92,12 @@ impl Seat {
         })
     }
 
-    pub fn leave(&mut self) {
+    pub fn cancel(&mut self) {
         (self.waiting, self.ticket) = (None, None);
     }
 
     fn fail(&self, failure: Failure) -> Error {
-        self.party.is_aborted.fetch_or(failure == Failure::Aborted, Ordering::Relaxed);
+        self.siblings.is_aborted.fetch_or(failure == Failure::Aborted, Ordering::Relaxed);
         failure.into()
     }
 }

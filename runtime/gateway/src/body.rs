@@ -7,9 +7,9 @@ use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::{Error, Kind};
-use crate::front::Front;
 use crate::lanes::Room;
 use crate::limits::{BODY_BYTES, MIN_BODY_BYTES_PER_SECOND};
+use crate::server::Server;
 
 const DISCARD_FOR: Duration = Duration::from_secs(1);
 
@@ -17,10 +17,10 @@ const DISCARD_FOR: Duration = Duration::from_secs(1);
 pub async fn read_if<T>(
     permission: Result<T, Error>,
     mut body: Body,
-    front: &Front,
+    server: &Server,
 ) -> Result<(T, Vec<u8>, Room), Error> {
     let outcome = match permission {
-        Ok(who) => collect(&mut body, front).await.map(|(bytes, room)| (who, bytes, room)),
+        Ok(who) => collect(&mut body, server).await.map(|(bytes, room)| (who, bytes, room)),
         Err(error) => Err(error),
     };
     if outcome.is_err() {
@@ -34,9 +34,9 @@ pub async fn discard(mut body: Body) {
     let _ = timeout(DISCARD_FOR, async { while let Some(Ok(_)) = body.frame().await {} }).await;
 }
 
-async fn collect(body: &mut Body, front: &Front) -> Result<(Vec<u8>, Room), Error> {
-    let (started, patience) = (Instant::now(), front.config.slow_client_timeout);
-    let (mut bytes, mut room) = (Vec::new(), front.lanes.room());
+async fn collect(body: &mut Body, server: &Server) -> Result<(Vec<u8>, Room), Error> {
+    let (started, patience) = (Instant::now(), server.config.slow_client_timeout);
+    let (mut bytes, mut room) = (Vec::new(), server.lanes.room());
     loop {
         if bytes.len() as u64 + body.size_hint().lower().min(u32::MAX.into()) > BODY_BYTES as u64 {
             let message = format!("the body is over the limit of {} MiB", BODY_BYTES >> 20);

@@ -7,29 +7,22 @@ use bulkhead_core::protocol::Output;
 use bulkhead_core::{Finish, Token};
 use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 
-use crate::ask::Job;
-use crate::call::Call;
 use crate::error::Error;
-use crate::front::Front;
 use crate::grammar::{Source, no_worker};
-use crate::reader::{Piece, Reader};
-use crate::seat::{Party, Seat};
+use crate::output::{OutputChunk, OutputDecoder, Usage};
+use crate::prepare::PreparedChoice;
+use crate::server::Server;
+use crate::submission::{RouterSubmission, SiblingChoices};
+use crate::trace::RequestTrace;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    pub prompt_tokens: u32,
-    pub completion_tokens: u32,
-    pub cached_tokens: u32,
-}
+/// A choice's index, its next chunk or its error, and its usage so far.
+pub type Progress = (usize, Result<OutputChunk, Error>, Usage);
 
-/// A choice's index, its next piece or its error, and its usage so far.
-pub type Progress = (usize, Result<Piece, Error>, Usage);
-
-pub struct Completion {
-    front: Arc<Front>,
-    call: Arc<Call>,
-    pub seat: Seat,
-    reader: Reader,
+pub struct ChoiceStream {
+    server: Arc<Server>,
+    trace: Arc<RequestTrace>,
+    pub submission: RouterSubmission,
+    decoder: OutputDecoder,
     to_echo: Option<Vec<u32>>,
     last_output: Option<Instant>,
     is_first_choice: bool,
@@ -37,31 +30,36 @@ pub struct Completion {
     pub usage: Usage,
 }
 
-impl Completion {
-    pub fn new(front: Arc<Front>, call: Arc<Call>, party: Arc<Party>, job: Job) -> Result<Self, Error> {
-        let Job { mut submission, reading, echo, is_first_choice, suspect } = job;
+impl ChoiceStream {
+    pub fn new(
+        server: Arc<Server>,
+        trace: Arc<RequestTrace>,
+        siblings: Arc<SiblingChoices>,
+        choice: PreparedChoice,
+    ) -> Result<Self, Error> {
+        let PreparedChoice { mut submission, options, echo, is_first_choice, suspect } = choice;
         let generation = &submission.generation;
         let (prompt, resumed) = generation.tokens.split_at(generation.prompt_length as usize);
-        let key = fastrand::Rng::with_seed(generation.sampling.seed ^ (prompt.len() as u64) << 40).u64(..);
+        let id_seed = fastrand::Rng::with_seed(generation.sampling.seed ^ (prompt.len() as u64) << 40).u64(..);
         // This rebuilds what was held back when the client lost its stream.
-        let (mut reader, mut seen) = (Reader::new(reading, key), Piece::default());
+        let (mut decoder, mut seen) = (OutputDecoder::new(options, id_seed), OutputChunk::default());
         let tokens = resumed.iter().map(|&id| Token { id, ..Token::default() }).collect();
         let finish = generation.finish().filter(|_| !resumed.is_empty());
-        reader.read(tokens, finish, |id| front.config.language.spell(id), &mut seen);
-        if seen.ending.is_some() {
+        decoder.read(tokens, finish, |id| server.config.language.spell(id), &mut seen);
+        if seen.finish_reason.is_some() {
             return Err(Error::invalid("resume_token_ids", "resume_token_ids is already the whole output"));
         }
         let usage =
-            Usage { prompt_tokens: generation.prompt_length, completion_tokens: reader.tokens_read, cached_tokens: 0 };
+            Usage { prompt_tokens: generation.prompt_length, completion_tokens: decoder.tokens_read, cached_tokens: 0 };
         let to_echo = echo.then(|| prompt.to_vec());
-        submission.tag = call.tag();
+        submission.tag = trace.tag();
         // The client's clock ran while its prompt was being read and tokenized.
-        submission.deadline = submission.deadline.map(|deadline| deadline.saturating_sub(call.age()));
+        submission.deadline = submission.deadline.map(|deadline| deadline.saturating_sub(trace.age()));
         Ok(Self {
-            seat: Seat::new(front.router.clone(), party, submission),
-            front,
-            call,
-            reader,
+            submission: RouterSubmission::new(server.router.clone(), siblings, submission),
+            server,
+            trace,
+            decoder,
             to_echo,
             last_output: None,
             is_first_choice,
@@ -70,7 +68,7 @@ impl Completion {
         })
     }
 
-    /// All of a request's choices, as they come. Each ends after an ending or an error.
+    /// All of a request's choices, as they come. Each ends after a finish reason or an error.
     pub fn merge(choices: Vec<Self>) -> SelectAll<BoxStream<'static, Progress>> {
         let each = choices.into_iter().enumerate().map(|(index, choice)| {
             stream::unfold(choice, move |mut choice| async move {
@@ -80,32 +78,35 @@ impl Completion {
         each.map(StreamExt::boxed).collect()
     }
 
-    async fn next(&mut self) -> Option<Result<Piece, Error>> {
-        let piece = self.seat.next().await?.and_then(|output| self.read(output));
+    async fn next(&mut self) -> Option<Result<OutputChunk, Error>> {
+        let chunk = self.submission.next().await?.and_then(|output| self.read(output));
         let gap = self.last_output.replace(Instant::now()).map(|then| then.elapsed());
-        match &piece {
-            Ok(piece) => self.call.output(piece.tokens.len(), gap, piece.ending.as_ref()),
-            Err(error) => self.call.fail(error),
+        match &chunk {
+            Ok(chunk) => self.trace.output(chunk.tokens.len(), gap, chunk.finish_reason.as_ref()),
+            Err(error) => self.trace.fail(error),
         }
-        if !matches!(piece, Ok(Piece { ending: None, .. })) {
-            self.seat.leave();
+        if !matches!(chunk, Ok(OutputChunk { finish_reason: None, .. })) {
+            self.submission.cancel();
         }
-        Some(piece)
+        Some(chunk)
     }
 
-    fn read(&mut self, Output { tokens, prompt_scores, finish, cached_tokens, .. }: Output) -> Result<Piece, Error> {
+    fn read(
+        &mut self,
+        Output { tokens, prompt_scores, finish, cached_tokens, .. }: Output,
+    ) -> Result<OutputChunk, Error> {
         finish.map_or(Ok(()), |finish| self.check_format(finish))?;
-        let spell = |id| self.front.config.language.spell(id);
-        let mut piece =
-            self.to_echo.take().map(|prompt| self.reader.echo(prompt, prompt_scores, spell)).unwrap_or_default();
+        let spell = |id| self.server.config.language.spell(id);
+        let mut chunk =
+            self.to_echo.take().map(|prompt| self.decoder.echo(prompt, prompt_scores, spell)).unwrap_or_default();
         if self.last_output.is_none() {
             self.usage.cached_tokens = cached_tokens.min(self.usage.prompt_tokens);
-            let tokens = [self.usage.prompt_tokens, self.usage.cached_tokens, self.seat.repeated_tokens];
-            self.call.first_token(tokens, self.is_first_choice);
+            let tokens = [self.usage.prompt_tokens, self.usage.cached_tokens, self.submission.repeated_tokens];
+            self.trace.first_token(tokens, self.is_first_choice);
         }
-        self.reader.read(tokens, finish, spell, &mut piece);
-        self.usage.completion_tokens = self.reader.tokens_read;
-        Ok(piece)
+        self.decoder.read(tokens, finish, spell, &mut chunk);
+        self.usage.completion_tokens = self.decoder.tokens_read;
+        Ok(chunk)
     }
 
     fn check_format(&self, finish: Finish) -> Result<(), Error> {

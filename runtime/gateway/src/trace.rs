@@ -10,11 +10,11 @@ use bulkhead_telemetry::{Meters, log};
 use hyper::HeaderMap;
 use serde_json::{Value, json};
 
-use crate::ask::{Ask, Input};
 use crate::error::{Error, Kind, require};
-use crate::front::Front;
-use crate::limits;
-use crate::reader::Ending;
+use crate::limits::{self, is_plain_id};
+use crate::output::FinishReason;
+use crate::request::{GenerateRequest, Input};
+use crate::server::Server;
 
 /// The codes of refusals and of failures that have a series from the start.
 pub const REFUSALS: [&str; 10] = [
@@ -36,7 +36,7 @@ const MOMENT: Duration = Duration::from_secs(1);
 const RECORDED_PROMPT_BYTES: usize = 4096;
 
 /// Its choices share it, and it ends when the last is dropped.
-pub struct Call {
+pub struct RequestTrace {
     traceparent: String,
     span: Span,
     meters: Arc<Meters>,
@@ -60,22 +60,22 @@ struct Progress {
     output_tokens: u64,
 }
 
-impl Call {
+impl RequestTrace {
     /// `operation` is one of the GenAI conventions' names. The id is the client's `x-request-id`, if that is plain.
-    pub fn begin(front: &Front, operation: &'static str, headers: &HeaderMap) -> Arc<Self> {
+    pub fn begin(server: &Server, operation: &'static str, headers: &HeaderMap) -> Arc<Self> {
         let header = |name: &str| headers.get(name)?.to_str().ok();
         let given = header("x-request-id").filter(|id| is_plain_id(id));
         let id = given.map_or_else(|| format!("{:032x}", fastrand::u128(..)), String::from);
-        let model = &front.config.model_name;
+        let model = &server.config.model_name;
         let span = Span::serve(&format!("{operation} {model}"), header);
         span.set("gen_ai.operation.name", operation).set("gen_ai.provider.name", "bulkhead");
         span.set("gen_ai.request.model", model.clone()).set("gen_ai.response.model", model.clone());
         Arc::new(Self {
             traceparent: span.traceparent(),
             span,
-            meters: Arc::clone(&front.reporter.meters),
+            meters: Arc::clone(&server.reporter.meters),
             arrived: Instant::now(),
-            records_prompts: front.config.records_prompts,
+            records_prompts: server.config.records_prompts,
             progress: Mutex::new(Progress { id, ..Progress::default() }),
         })
     }
@@ -104,11 +104,11 @@ impl Call {
         self.progress().reply_id = Some(id);
     }
 
-    pub fn part(&self, name: &str) -> Span {
+    pub fn child_span(&self, name: &str) -> Span {
         Span::under(&self.traceparent, name)
     }
 
-    pub fn describe(&self, Ask { sampling, max_tokens, n, inputs, .. }: &Ask) {
+    pub fn describe(&self, GenerateRequest { sampling, max_tokens, n, inputs, .. }: &GenerateRequest) {
         let span = &self.span;
         span.set("gen_ai.request.temperature", f64::from(sampling.temperature));
         span.set("gen_ai.request.top_p", f64::from(sampling.top_p));
@@ -137,11 +137,11 @@ impl Call {
         }
     }
 
-    pub fn output(&self, tokens: usize, gap: Option<Duration>, ending: Option<&Ending>) {
+    pub fn output(&self, tokens: usize, gap: Option<Duration>, finish_reason: Option<&FinishReason>) {
         self.meters.tokens(tokens, gap);
         let mut progress = self.progress();
         progress.output_tokens += tokens as u64;
-        progress.finishes.extend(ending.map(Ending::name));
+        progress.finishes.extend(finish_reason.map(FinishReason::name));
     }
 
     pub fn fail(&self, error: &Error) {
@@ -153,7 +153,7 @@ impl Call {
     }
 }
 
-impl Drop for Call {
+impl Drop for RequestTrace {
     fn drop(&mut self) {
         let Progress {
             id,
@@ -207,35 +207,18 @@ pub fn raise_alarm(error: &Error) {
     log::alarm(kind, None, Duration::ZERO, || format!("requests {what}: {error}"));
 }
 
-pub fn is_plain_id(id: &str) -> bool {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
-    (1..=limits::REQUEST_ID_BYTES).contains(&id.len()) && id.bytes().all(is_plain)
-}
-
 /// In the GenAI conventions' form. The last messages get the room first.
 fn recorded(input: &Input) -> Value {
     let mut room = RECORDED_PROMPT_BYTES;
-    let mut message = |role: &Value, text: &str| {
+    let mut message = |role: &str, text: &str| {
         let text = &text[..text.floor_char_boundary(room.checked_sub(1)?)];
         room = room.saturating_sub(text.len() + 64);
         Some(json!({"role": role, "parts": [{"type": "text", "content": text}]}))
     };
     let mut messages: Vec<_> = match input {
-        Input::Text(text) => Vec::from_iter(message(&"user".into(), text)),
-        Input::Tokens(ids) => Vec::from_iter(message(&"user".into(), &format!("{:?}", &ids[..ids.len().min(1024)]))),
-        Input::Chat(chat) => chat
-            .messages
-            .iter()
-            .rev()
-            .map_while(|it| {
-                message(
-                    it.get("role")?,
-                    &it.get("content")
-                        .map(|it| it.as_str().map_or_else(|| it.to_string(), String::from))
-                        .unwrap_or_default(),
-                )
-            })
-            .collect(),
+        Input::Text(text) => Vec::from_iter(message("user", text)),
+        Input::Tokens(ids) => Vec::from_iter(message("user", &format!("{:?}", &ids[..ids.len().min(1024)]))),
+        Input::Chat(chat) => chat.messages.iter().rev().map_while(|it| message(it.role.name(), &it.content)).collect(),
     };
     messages.reverse();
     messages.into()

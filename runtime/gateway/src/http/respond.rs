@@ -1,0 +1,120 @@
+//! Serves a request to generate, for any API: decodes it, has it admitted, and sends its output whole or as a stream.
+//!
+//! If the client leaves, all of it is dropped, and that cancels the work.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use futures::stream::{self, BoxStream, SelectAll, StreamExt};
+
+use super::api::{Api, Context, Decoded, Encoder};
+use super::errors::error_response;
+use super::with_body;
+use crate::admission::admit;
+use crate::choice::{ChoiceStream, Progress};
+use crate::error::{Error, Kind};
+use crate::limits::REPLY_ENTRIES;
+use crate::output::{FinishReason, OutputChunk, Usage};
+use crate::prepare::{prepare, reply_too_large};
+use crate::request::GenerateRequest;
+use crate::server::Server;
+use crate::trace::RequestTrace;
+
+/// Well under the idle timeouts that proxies have by default.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+/// Roughly what a token or a log-probability comes to in JSON.
+const ENTRY_BYTES: usize = 32;
+
+struct Choices {
+    progress: SelectAll<BoxStream<'static, Progress>>,
+    usages: Vec<Usage>,
+    encoder: Box<dyn Encoder>,
+    /// The entries so far, if all are kept.
+    held: Option<usize>,
+}
+
+pub async fn generate(server: Arc<Server>, api: Api, request: Request) -> Response {
+    let trace = RequestTrace::begin(&server, api.operation, request.headers());
+    let response = try_generate(&server, &trace, api, request).await.unwrap_or_else(|error| {
+        trace.fail(&error);
+        error_response(&error, (api.error_body)(&error))
+    });
+    ([("x-request-id", trace.id())], response).into_response()
+}
+
+async fn try_generate(
+    server: &Arc<Server>,
+    trace: &Arc<RequestTrace>,
+    api: Api,
+    request: Request,
+) -> Result<Response, Error> {
+    let mut context = Context { server: Arc::clone(server), trace: Arc::clone(trace), headers: Default::default() };
+    let decoding = with_body(server, request, move |fields, headers, tenant| {
+        context.headers = headers;
+        let _span = context.trace.child_span("tokenize");
+        let Decoded { requests, streams, encoder } = (api.decode)(&context, fields)?;
+        context.trace.describe(&requests[0]);
+        let is_held_whole = !streams || encoder.repeats_output();
+        let requests = requests.into_iter().map(|request| GenerateRequest { tenant, is_held_whole, ..request });
+        Ok((prepare(requests.collect(), &context.server.config)?, streams, is_held_whole, encoder))
+    });
+    let (prepared, streams, is_held_whole, encoder) = decoding.await?;
+    let admitted = admit(server, trace, prepared).await?;
+    let usages = admitted.iter().map(|choice| choice.usage).collect();
+    let choices =
+        Choices { progress: ChoiceStream::merge(admitted), usages, encoder, held: is_held_whole.then_some(0) };
+    if streams { Ok(choices.into_stream()) } else { choices.into_whole(server).await }
+}
+
+impl Choices {
+    fn into_stream(self) -> Response {
+        let events = stream::unfold(Some(self), Self::next_events).map(Ok::<_, Infallible>);
+        let headers = [
+            (CONTENT_TYPE.as_str(), "text/event-stream"),
+            (CACHE_CONTROL.as_str(), "no-cache"),
+            ("x-accel-buffering", "no"),
+        ];
+        (headers, Body::from_stream(events)).into_response()
+    }
+
+    async fn into_whole(mut self, server: &Server) -> Result<Response, Error> {
+        let mut wholes: Vec<_> = self.usages.iter().map(|_| OutputChunk::default()).collect();
+        while let Some((index, chunk)) = self.next().await? {
+            wholes[index].append(chunk);
+        }
+        let bytes = ENTRY_BYTES * self.held.unwrap_or(0);
+        let write = move || self.encoder.whole(wholes, &self.usages);
+        Ok(([(CONTENT_TYPE, "application/json")], server.lanes.write_reply(bytes, write).await?).into_response())
+    }
+
+    async fn next(&mut self) -> Result<Option<(usize, OutputChunk)>, Error> {
+        let Some((index, chunk, usage)) = self.progress.next().await else { return Ok(None) };
+        self.usages[index] = usage;
+        self.held = self.held.map(|held| held + chunk.as_ref().map_or(0, OutputChunk::entries));
+        match chunk {
+            _ if self.held > Some(REPLY_ENTRIES) => Err(reply_too_large()),
+            Err(Error { kind: Kind::Aborted, .. }) if self.encoder.reports_aborts() => {
+                Ok(Some((index, OutputChunk { finish_reason: Some(FinishReason::Aborted), ..OutputChunk::default() })))
+            }
+            chunk => Ok(Some((index, chunk?))),
+        }
+    }
+
+    async fn next_events(choices: Option<Self>) -> Option<(String, Option<Self>)> {
+        let mut choices = choices?;
+        Some(match tokio::time::timeout(KEEP_ALIVE, choices.next()).await {
+            // Not a comment, since SGLang's clients and benchmarks take every line that is not blank for JSON.
+            Err(_) => ("\n".into(), Some(choices)),
+            Ok(Ok(Some((index, chunk)))) => {
+                (choices.encoder.stream_chunk(index, chunk, &choices.usages), Some(choices))
+            }
+            Ok(Ok(None)) => (choices.encoder.stream_end(&choices.usages), None),
+            Ok(Err(error)) => (choices.encoder.stream_error(&error), None),
+        })
+    }
+}

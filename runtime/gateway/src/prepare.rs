@@ -1,0 +1,216 @@
+//! Checks and tokenizes a request, and makes each of its choices ready for the router. Nothing unchecked reaches a rank.
+
+use std::sync::Arc;
+
+use bulkhead_core::Generation;
+use bulkhead_core::router::Submission;
+
+use crate::checks::check_tokens;
+use crate::config::GatewayConfig;
+use crate::error::{Error, require};
+use crate::grammar::{GrammarSpec, Source};
+use crate::limits;
+use crate::markup::Thinking;
+use crate::output::DecodeOptions;
+use crate::prompt::{self, Prompt};
+use crate::request::{GenerateRequest, Input};
+use crate::text::{Start, StopStrings};
+
+/// One choice of a request, ready for the router.
+pub struct PreparedChoice {
+    pub submission: Submission,
+    pub options: DecodeOptions,
+    pub echo: bool,
+    /// The others share its prompt, which counts once.
+    pub is_first_choice: bool,
+    /// What an error names if its grammar fails.
+    pub suspect: Option<Source>,
+}
+
+/// Choices that lack only their grammar, which is the same for all.
+pub struct PreparedRequest {
+    pub choices: Vec<PreparedChoice>,
+    pub grammar: Option<GrammarSpec>,
+}
+
+/// What an HTTP request's parts have come to so far.
+#[derive(Default)]
+struct Totals {
+    tokens: u64,
+    entries: usize,
+}
+
+/// It tokenizes, so it may take a long time.
+pub fn prepare(requests: Vec<GenerateRequest>, config: &GatewayConfig) -> Result<Vec<PreparedRequest>, Error> {
+    let choices = requests.iter().map(GenerateRequest::choices).fold(0, usize::saturating_add);
+    let most = limits::CHOICES;
+    require!(
+        choices <= most,
+        "n",
+        "the request has {choices} choices (n times the number of prompts), and the limit is {most}"
+    );
+    let mut totals = Totals::default();
+    requests.into_iter().map(|request| request.into_choices(&mut totals, config)).collect()
+}
+
+/// The error for more than [`limits::REPLY_ENTRIES`].
+pub fn reply_too_large() -> Error {
+    let message = format!(
+        "a reply can hold {} tokens and top log-probabilities together; stream it from an OpenAI route or gRPC, or ask for fewer",
+        limits::REPLY_ENTRIES
+    );
+    Error { code: "reply_too_large", ..Error::invalid("stream", message) }
+}
+
+impl GenerateRequest {
+    fn into_choices(mut self, totals: &mut Totals, config: &GatewayConfig) -> Result<PreparedRequest, Error> {
+        self.check(config.language.vocabulary())?;
+        let stop = Arc::new(StopStrings::new(std::mem::take(&mut self.stop)));
+        if !self.ignore_eos {
+            self.stop_token_ids.extend(config.language.end_tokens());
+        }
+        let mut prepared = PreparedRequest { choices: Vec::new(), grammar: None };
+        for input in std::mem::take(&mut self.inputs) {
+            let (generation, options) = self.prepare_input(input, Arc::clone(&stop), &mut prepared.grammar, config)?;
+            for choice in 0..self.n.unwrap_or(1) {
+                self.count(&generation, totals, config)?;
+                let mut generation = generation.clone();
+                let offset = if self.is_seed_random { prepared.choices.len() } else { choice };
+                generation.sampling.seed = self.sampling.seed.wrapping_add(offset as u64);
+                let submission = Submission {
+                    generation,
+                    is_open_ended: self.max_tokens.is_none(),
+                    priority: self.priority,
+                    tenant: self.tenant,
+                    deadline: self.deadline,
+                    ..Submission::default()
+                };
+                prepared.choices.push(PreparedChoice {
+                    submission,
+                    options: options.clone(),
+                    echo: self.echo,
+                    is_first_choice: choice == 0,
+                    suspect: None,
+                });
+            }
+        }
+        let can_end = prepared.grammar.is_none() || !self.ignore_eos;
+        require!(can_end, "ignore_eos", "ignore_eos cannot be used with tools or a format, which must be able to end");
+        Ok(prepared)
+    }
+
+    fn count(&self, generation: &Generation, totals: &mut Totals, config: &GatewayConfig) -> Result<(), Error> {
+        let (length, cap, most) =
+            (u64::from(generation.length()), config.terms.borrow().max_queued_tokens, limits::REQUEST_TOKENS);
+        require!(
+            length <= cap,
+            "prompt",
+            "the prompt alone is over admission.max_queued_tokens ({cap} for this router)"
+        );
+        totals.tokens += length;
+        require!(totals.tokens <= most, "prompt", "the choices' prompts have over {most} tokens together");
+        // Only what is certain. Echoes may all come at once, and an output that may stop sooner is counted as it comes.
+        let certain = if generation.stop_tokens.is_empty() { generation.max_tokens } else { self.sampling.min_tokens };
+        let tokens = u32::from(self.echo) * generation.prompt_length + u32::from(self.is_held_whole) * certain;
+        totals.entries += tokens as usize * (1 + self.sampling.logprobs.unwrap_or(0) as usize);
+        if totals.entries > limits::REPLY_ENTRIES { Err(reply_too_large()) } else { Ok(()) }
+    }
+
+    fn prepare_input(
+        &mut self,
+        input: Input,
+        stop: Arc<StopStrings>,
+        grammar: &mut Option<GrammarSpec>,
+        config: &GatewayConfig,
+    ) -> Result<(Generation, DecodeOptions), Error> {
+        let language = &config.language;
+        let mut options = DecodeOptions {
+            start: Start::Continued,
+            stop,
+            stop_tokens: self.stop_token_ids.clone(),
+            min_tokens: self.sampling.min_tokens,
+            keeps_special_tokens: self.keeps_special_tokens,
+            thinking: Thinking::No,
+            tool_format: None,
+            tool_names: Arc::default(),
+        };
+        let (param, tokens, thinking, tools) = match input {
+            Input::Tokens(tokens) => ("prompt", tokens, Thinking::No, None),
+            Input::Text(text) => {
+                ("prompt", encode("prompt", &text, !self.omits_added_tokens, config)?, Thinking::No, None)
+            }
+            Input::Chat(mut chat) => {
+                let Prompt { text, thinking, tool_format } = prompt::render(&mut chat, language)?;
+                (options.start, options.tool_format) = (Start::Fresh, tool_format);
+                options.thinking = if chat.keeps_reasoning_inline { Thinking::No } else { thinking };
+                options.tool_names = chat.tools.callable_names().into();
+                (
+                    "messages",
+                    encode("messages", &text, false, config)?,
+                    thinking,
+                    tool_format.map(|it| (chat.tools, it)),
+                )
+            }
+        };
+        // A chat is its request's only prompt.
+        if grammar.is_none() {
+            *grammar = GrammarSpec::of(self.format.take(), thinking, tools)?;
+        }
+        Ok((self.generation(param, tokens, config)?, options))
+    }
+
+    fn generation(&self, param: &str, mut tokens: Vec<u32>, config: &GatewayConfig) -> Result<Generation, Error> {
+        require!(!tokens.is_empty(), param, "the prompt is empty");
+        check_tokens(param, &tokens, config.language.vocabulary())?;
+        let (prompt_length, context, min_tokens) =
+            (tokens.len() as u32, config.max_context().0, self.sampling.min_tokens);
+        let usual = config.language.default_max_tokens.unwrap_or(u32::MAX).max(min_tokens);
+        let max_tokens = self.max_tokens.unwrap_or(context.saturating_sub(prompt_length).min(usual).max(1));
+        if prompt_length.saturating_add(max_tokens) > context {
+            let what = format!("the prompt has {prompt_length} tokens and the output needs {max_tokens}");
+            return Err(too_long(param, &what, config));
+        }
+        require!(
+            min_tokens <= max_tokens,
+            "min_tokens",
+            "min_tokens is {min_tokens}, and the output has at most {max_tokens}"
+        );
+        require!(
+            self.resume.len() <= max_tokens as usize,
+            "resume_token_ids",
+            "resume_token_ids is longer than max_tokens"
+        );
+        tokens.extend(&self.resume);
+        Ok(Generation {
+            tokens,
+            prompt_length,
+            max_tokens,
+            stop_tokens: self.stop_token_ids.clone(),
+            sampling: self.sampling.clone(),
+            score_prompt: self.echo && self.sampling.logprobs.is_some(),
+            salt: config.access.salt(self.tenant, &self.cache_salt),
+        })
+    }
+}
+
+fn encode(param: &str, text: &str, add_special_tokens: bool, config: &GatewayConfig) -> Result<Vec<u32>, Error> {
+    let (context, fewest) = (config.max_context().0 as usize, config.language.fewest_tokens(text));
+    let tokens = match text.is_empty() || fewest > context {
+        true => Vec::new(),
+        false => {
+            config.language.encode(text, add_special_tokens, context).map_err(|error| Error::invalid(param, error))?
+        }
+    };
+    match fewest.max(tokens.len()) {
+        count if count > context => Err(too_long(param, &format!("the prompt has at least {count} tokens"), config)),
+        _ => Ok(tokens),
+    }
+}
+
+fn too_long(param: &str, what: &str, config: &GatewayConfig) -> Error {
+    let (context, setting) = config.max_context();
+    // Clients tell this error by Anthropic's phrase or by OpenAI's, and then shorten the history or change models.
+    let message =
+        format!("prompt is too long: {what}, and this model's maximum context length is {context} tokens ({setting})");
+    Error { code: "context_length_exceeded", ..Error::invalid(param, message) }
+}

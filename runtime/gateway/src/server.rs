@@ -1,0 +1,46 @@
+//! What the HTTP and gRPC handlers share.
+
+use std::time::Instant;
+
+use bulkhead_actors::router::RouterHandle;
+use bulkhead_telemetry::Reporter;
+use tokio::sync::{Mutex, watch};
+
+use crate::config::GatewayConfig;
+use crate::lanes::Lanes;
+
+pub struct Server {
+    pub config: GatewayConfig,
+    pub router: RouterHandle,
+    pub reporter: Reporter,
+    pub lanes: Lanes,
+    pub started: i64,
+    /// Each request of several choices has a receiver.
+    pub batches: watch::Sender<()>,
+    /// When `/health_generate` last sent a request through, and what came of it.
+    pub last_probe: Mutex<Option<(Instant, Option<String>)>>,
+}
+
+impl Server {
+    pub fn new(config: GatewayConfig, router: RouterHandle, reporter: Reporter) -> Self {
+        Self {
+            config,
+            router,
+            reporter,
+            lanes: Lanes::new(),
+            batches: watch::Sender::new(()),
+            last_probe: Mutex::default(),
+            started: chrono::Utc::now().timestamp(),
+        }
+    }
+
+    /// Ends the requests with this id, or all. A reply's id has a prefix before its request's.
+    pub async fn abort(&self, id: Option<String>) -> usize {
+        let bare =
+            id.as_ref().and_then(|id| id.strip_prefix("chat").unwrap_or(id).strip_prefix("cmpl-")).map(String::from);
+        match (self.router.abort(id).await, bare) {
+            (0, Some(bare)) => self.router.abort(Some(bare)).await,
+            (count, _) => count,
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Text to tokens and back, for a client that generates nothing.
+
+use crate::checks::check_tokens;
+use crate::config::GatewayConfig;
+use crate::error::{Error, require};
+use crate::request::Input;
+use crate::{limits, prompt};
+
+/// For a client that only counts tokens, so they may be longer than the context.
+pub fn tokenize(inputs: Vec<Input>, add_special_tokens: bool, config: &GatewayConfig) -> Result<Vec<Vec<u32>>, Error> {
+    let mut room = limits::CONVERTED_TOKENS;
+    let each = |input| {
+        let (text, add_special_tokens) = match input {
+            Input::Tokens(_) => return Err(Error::invalid("prompt", "prompt must be text")),
+            Input::Text(text) => (text, add_special_tokens),
+            Input::Chat(mut chat) => (prompt::render(&mut chat, &config.language)?.text, false),
+        };
+        let tokens =
+            config.language.encode(&text, add_special_tokens, room).map_err(|it| Error::invalid("prompt", it))?;
+        require!(tokens.len() <= room, "prompt", "the text has more than {} tokens", limits::CONVERTED_TOKENS);
+        room -= tokens.len();
+        Ok(tokens)
+    };
+    inputs.into_iter().map(each).collect()
+}
+
+pub fn detokenize(
+    param: &str,
+    lists: &[Vec<u32>],
+    keeps_special_tokens: bool,
+    config: &GatewayConfig,
+) -> Result<Vec<String>, Error> {
+    let (count, most, mut room) =
+        (lists.iter().map(Vec::len).sum::<usize>(), limits::CONVERTED_TOKENS, limits::BODY_BYTES);
+    require!(count <= most, param, "{param} has {count} tokens, and the limit is {most}");
+    let each = |tokens: &Vec<u32>| {
+        check_tokens(param, tokens, config.language.vocabulary())?;
+        let too_long = || Error::invalid(param, format!("the text would be over {} MiB", limits::BODY_BYTES >> 20));
+        config
+            .language
+            .decode(tokens, keeps_special_tokens, room)
+            .inspect(|text| room = room.saturating_sub(text.len()))
+            .ok_or_else(too_long)
+    };
+    lists.iter().map(each).collect()
+}
