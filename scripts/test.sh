@@ -11,7 +11,13 @@ cargo fmt --all --check
 .venv/bin/ruff format --check .
 .venv/bin/ruff check .
 .venv/bin/mypy
+.venv/bin/python scripts/import_cycles.py
 cargo clippy --locked --workspace --all-targets -- --deny warnings
+cross="${CARGO_TARGET_DIR:-$PWD/target}/tools/cross"
+if [ -d "$cross" ]; then
+    RUSTC="$cross/bin/rustc" RUSTFLAGS="--deny warnings" cargo check --locked --target-dir "$cross/target" \
+        --target aarch64-apple-darwin --package bulkhead-cpu --package bulkhead-platform
+fi
 
 cargo test --locked --workspace
 # With the same packages as above, so that nothing is compiled twice.

@@ -95,6 +95,11 @@ NESTED = [[[]]] * 600_000
         ("/v1/completions", {"prompt": "a", "json_schema": json.dumps({"enum": [0] * 70_000})}, "65536 JSON values"),
         ("/v1/completions", {**probe(4, 4000), "n": 16, "logprobs": 20, "ignore_eos": True}, "stream it"),
         ("/v1/completions", {**probe(4000, 0), "n": 16, "logprobs": 20, "echo": True}, "stream it"),
+        (
+            "/generate",
+            {"text": ["a"] * 8, "sampling_params": [{"regex": it * 99_000} for it in "abcdefgh"]},
+            "together",
+        ),
         ("/detokenize", {"tokens": [5] * (2**22 + 1)}, "limit is 4194304"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

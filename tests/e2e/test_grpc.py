@@ -58,6 +58,16 @@ def test_a_bad_request_is_an_invalid_argument(call, fields):
     assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
+def test_a_history_of_too_many_calls_and_a_second_message_are_refused_before_they_take_memory(smol, call):
+    history = [{"role": "assistant", "tool_calls": [{"name": "f"}] * 50_000}]
+    with pytest.raises(grpc.RpcError, match="262144 JSON values"):
+        next(call(GENERATE, chat={"messages": history}))
+    with grpc.insecure_channel(f"127.0.0.1:{smol.grpc_port}") as channel:
+        replies = channel.stream_stream("/bulkhead.v1.InferenceService/Generate")(iter([b"\n\x01a"] * 2))
+        with pytest.raises(grpc.RpcError, match="the call has more than one"):
+            next(replies)
+
+
 def test_a_deadline_that_cannot_be_met_is_refused_with_a_time_to_retry(call):
     with pytest.raises(grpc.RpcError) as error:
         next(call(GENERATE, timeout=1, prompt_token_ids={"ids": [7] * 8000}, max_tokens=1))

@@ -35,6 +35,7 @@ LLAMA3 = TURNS.replace("ROLE", "'ipython' if m.role == 'tool' else m.role").repl
 )
 THINKS = HERMES + "<think>{% if enable_thinking is false %}</think>{% endif %}"
 END_OF_THOUGHT = 258
+TINY_Z = 91
 
 
 @pytest.fixture
@@ -230,12 +231,13 @@ def test_reasoning_is_split_from_the_answer_and_a_format_binds_only_the_answer(s
         assert {(len(text), reasoning) for text, reasoning, *_ in chat(cluster, **request, **unthinking)} == {(4, "")}
 
 
-def continued(cluster, output, letter):
+def continued(cluster, output, letter, **fields):
     """The next two tokens of an answer that began with `output`, from a model that wants only to write `letter`."""
     *tokens, wanted = cluster.call("/tokenize", {"prompt": output + letter, "add_special_tokens": False}).json["tokens"]
     method = SERVICE.methods_by_name["Generate"]
     request, reply = map(GetMessageClass, (method.input_type, method.output_type))
-    fields = {"chat": {"messages": HI, "tools": [{"name": "weather", "parameters_json": json.dumps(CITY)}]}}
+    tools = [] if fields else [{"name": "weather", "parameters_json": json.dumps(CITY)}]
+    fields["chat"] = {"messages": HI, "tools": tools}
     fields |= {"sampling": {"logit_bias": {wanted: 100}}, "resume_token_ids": tokens, "max_tokens": len(tokens) + 2}
     with grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
         stub = channel.unary_stream(f"/{SERVICE.full_name}/Generate", request.SerializeToString, reply.FromString)
@@ -243,16 +245,31 @@ def continued(cluster, output, letter):
     return "".join(it.text for it in parts), "".join(call.arguments for it in parts for call in it.tool_calls)
 
 
-def test_a_tag_that_is_mentioned_in_a_thought_starts_no_call(start, variant):
+def test_a_thought_neither_starts_a_call_nor_meets_a_regex(start, variant):
     cluster = start(variant(chat_template=HERMES + "{# <think></think> #}"))
     assert continued(cluster, "<think>I could write <tool_call> here.</think>The answer is", "z") == ("zz", "")
     assert continued(cluster, '<think></think><tool_call>{"name": "weather", "arguments": {"own', "z") == ("", "zz")
+    assert continued(cluster, "<think>One sentence.</think>It", "z", regex=r"[^.]+\.") == ("zz", "")
 
 
 def test_llamas_compact_call_is_a_call(start, variant):
     cluster = start(variant(chat_template=LLAMA3))
     assert continued(cluster, '{"name":"weather","parameters":{"city":"', "z") == ("", "zz")
     assert continued(cluster, '{"name":"Ann","parameters":{"city":"', "z") == ("zz", "")
+
+
+def test_a_message_that_is_continued_counts_towards_its_format_and_its_reasoning(start, thinker):
+    cluster = start(thinker)
+
+    def rest_of(begun, **request):
+        return chat(cluster, messages=[*HI, {"role": "assistant", "content": begun, "prefix": True}], **request)[0]
+
+    for begun in ('{"city": ', '{\n  "days":1,"ci'):
+        assert is_city(begun + rest_of(begun, **schema(CITY))[0])
+    assert is_city(rest_of("Here it is: ", **schema(CITY))[0])
+    mismatch = [*HI, {"role": "assistant", "content": "[", "prefix": True}]
+    assert "does not match" in cluster.post({"messages": mismatch, **schema(CITY)}).json["error"]["message"]
+    assert rest_of("<think>Let me", logit_bias={TINY_Z: 100}, max_tokens=2)[:2] == ["", "zz"]
 
 
 def test_a_switch_that_a_reasoning_template_lacks_is_refused(start, variant):

@@ -6,7 +6,7 @@ use futures::future::join_all;
 
 use crate::choice::ChoiceStream;
 use crate::error::{Error, require};
-use crate::grammar::Grammar;
+use crate::grammar::{Grammar, GrammarSpec};
 use crate::limits;
 use crate::prepare::{PreparedChoice, PreparedRequest};
 use crate::server::Server;
@@ -41,20 +41,30 @@ async fn compile(
     trace: &RequestTrace,
     requests: Vec<PreparedRequest>,
 ) -> Result<Vec<PreparedChoice>, Error> {
-    let (mut all, mut bytes, most) = (Vec::new(), 0, limits::CHOICES_GRAMMAR_BYTES);
-    for PreparedRequest { mut choices, grammar } in requests {
-        if let Some(spec) = grammar {
-            let _span = trace.child_span("compile");
-            let Grammar { lark, suspect } =
-                spec.compile(&server.config.grammar_workers, choices[0].submission.tenant).await?;
-            bytes += choices.len() * lark.len();
-            require!(bytes <= most, "n", "the choices' grammars are over {} MiB together; ask for fewer", most >> 20);
-            for choice in &mut choices {
-                (choice.submission.generation.sampling.grammar, choice.suspect) =
-                    (Some(Arc::clone(&lark)), Some(suspect.clone()));
-            }
-        }
-        all.append(&mut choices);
+    let mut specs = Vec::<GrammarSpec>::new();
+    let mut choices = Vec::new();
+    for request in requests {
+        let spec_index = request.grammar.map(|spec| {
+            specs.iter().position(|known| known.is_same_as(&spec)).unwrap_or_else(|| {
+                specs.push(spec);
+                specs.len() - 1
+            })
+        });
+        choices.extend(request.choices.into_iter().map(|choice| (choice, spec_index)));
     }
-    Ok(all)
+    GrammarSpec::check_together(&specs)?;
+    let mut bytes = 0;
+    for (index, spec) in specs.into_iter().enumerate() {
+        let _span = trace.child_span("compile");
+        let Grammar { lark, suspect } =
+            spec.compile(&server.config.grammar_workers, choices[0].0.submission.tenant).await?;
+        for (choice, _) in choices.iter_mut().filter(|(_, own)| *own == Some(index)) {
+            bytes += lark.len();
+            choice.submission.generation.sampling.grammar = Some(Arc::clone(&lark));
+            choice.suspect = Some(suspect.clone());
+        }
+        let most = limits::CHOICES_GRAMMAR_BYTES;
+        require!(bytes <= most, "n", "the choices' grammars are over {} MiB together; ask for fewer", most >> 20);
+    }
+    Ok(choices.into_iter().map(|(choice, _)| choice).collect())
 }

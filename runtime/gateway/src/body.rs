@@ -3,24 +3,25 @@
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
+use bulkhead_core::Tenant;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::{Error, Kind};
-use crate::lanes::Room;
+use crate::lanes::Reservation;
 use crate::limits::{BODY_BYTES, MIN_BODY_BYTES_PER_SECOND};
 use crate::server::Server;
 
 const DISCARD_FOR: Duration = Duration::from_secs(1);
 
 /// A client that has no `permission` gets that error, and its body takes no room.
-pub async fn read_if<T>(
-    permission: Result<T, Error>,
+pub async fn read_if(
+    permission: Result<Tenant, Error>,
     mut body: Body,
     server: &Server,
-) -> Result<(T, Vec<u8>, Room), Error> {
+) -> Result<(Tenant, Vec<u8>, Reservation), Error> {
     let outcome = match permission {
-        Ok(who) => collect(&mut body, server).await.map(|(bytes, room)| (who, bytes, room)),
+        Ok(who) => collect(&mut body, who, server).await.map(|(bytes, room)| (who, bytes, room)),
         Err(error) => Err(error),
     };
     if outcome.is_err() {
@@ -34,9 +35,9 @@ pub async fn discard(mut body: Body) {
     let _ = timeout(DISCARD_FOR, async { while let Some(Ok(_)) = body.frame().await {} }).await;
 }
 
-async fn collect(body: &mut Body, server: &Server) -> Result<(Vec<u8>, Room), Error> {
+async fn collect(body: &mut Body, tenant: Tenant, server: &Server) -> Result<(Vec<u8>, Reservation), Error> {
     let (started, patience) = (Instant::now(), server.config.slow_client_timeout);
-    let (mut bytes, mut room) = (Vec::new(), server.lanes.room());
+    let (mut bytes, mut room) = (Vec::new(), server.lanes.reserve(tenant));
     loop {
         if bytes.len() as u64 + body.size_hint().lower().min(u32::MAX.into()) > BODY_BYTES as u64 {
             let message = format!("the body is over the limit of {} MiB", BODY_BYTES >> 20);

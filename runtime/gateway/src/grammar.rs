@@ -70,10 +70,11 @@ pub struct Grammar {
 }
 
 impl GrammarSpec {
-    /// `None` if the answer is free.
+    /// `None` if the answer is free. `begun` is what a message that is to be continued has of its answer.
     pub fn of(
         format: Option<NamedFormat>,
         thinking: Thinking,
+        begun: &str,
         tools: Option<(Tools, ToolFormat)>,
     ) -> Result<Option<Self>, Error> {
         let whole = match (&format, &tools) {
@@ -83,24 +84,35 @@ impl GrammarSpec {
             (None, Some(_)) => Source { param: "tools", name: "tools".into() },
         };
         let mut spec = Self { draft: Draft::default(), sources: Vec::new(), whole, bytes: 0, properties: 0 };
+        // Any other beginning is an introduction, such as "Here it is:" or a fence.
+        if matches!(format, Some((_, Format::JsonSchema(_)))) && begun.starts_with(['{', '[']) {
+            spec.draft.prefix = begun.into();
+        }
         let formatted = format.map(|(_, format)| spec.format(format)).transpose()?;
         let [open, close] = THINK.map(Value::from);
-        let (mut rules, mut preamble) = (String::new(), thinking);
+        let mut rules = format!("THINK: /\\s*/ {open}\n");
+        let mut preamble = thinking;
+        // A regex could match the start of a thought, which would then be the whole answer.
+        let formatted = formatted.map(|rule| match rule.starts_with('/') && thinking == Thinking::Maybe {
+            true => {
+                rules += &format!("FORMAT: {rule} & ~(THINK TEXT)\n");
+                "FORMAT".into()
+            }
+            false => rule,
+        });
         let answer = match tools {
             None => formatted.expect("there is one or the other"),
             Some((tools, tool_format)) => {
                 let is_required = tools.choice == ToolChoice::Required;
                 let calls = spec.calls(tools, tool_format)?;
-                rules = calls.rules;
+                rules += &calls.rules;
                 match formatted {
                     _ if is_required => calls.alone,
                     Some(formatted) => format!("{}\n | {formatted}", calls.alone),
                     // Text that opens a thought is not the answer, so a tag inside it starts no call.
                     None if thinking == Thinking::Maybe => {
                         preamble = Thinking::No;
-                        rules += &format!(
-                            "opened[lazy]: THINK TEXT {close}\nTHINK: /\\s*/ {open}\nFIRST: TEXT & ~(THINK TEXT)\n"
-                        );
+                        rules += &format!("opened[lazy]: THINK TEXT {close}\nFIRST: TEXT & ~(THINK TEXT)\n");
                         let [after, unthinking] =
                             ["TEXT", "FIRST"].map(|text| among_text(tool_format, text, calls.has_several));
                         rules += &(after.1 + &unthinking.1);
@@ -122,6 +134,30 @@ impl GrammarSpec {
         spec.draft.lark =
             format!("start: {preamble} answer\nanswer: {answer}\nthought[lazy]: TEXT {close}\n{rules}{COMMON}");
         Ok(Some(spec))
+    }
+
+    /// Prompts of one request that have the same format count and compile once.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.draft == other.draft
+    }
+
+    /// Holds the different formats of one request to the limits that one has.
+    pub fn check_together(all: &[Self]) -> Result<(), Error> {
+        let [bytes, properties] =
+            [all.iter().map(|it| it.bytes).sum::<usize>(), all.iter().map(|it| it.properties).sum()];
+        let param = all.first().map_or("", |first| first.whole.param);
+        require!(
+            bytes <= GRAMMAR_BYTES,
+            param,
+            "the formats are over the limit of {} KiB together",
+            GRAMMAR_BYTES >> 10
+        );
+        require!(
+            properties <= SCHEMA_PROPERTIES,
+            param,
+            "the schemas have over {SCHEMA_PROPERTIES} properties together"
+        );
+        Ok(())
     }
 
     pub async fn compile(mut self, workers: &Workers, tenant: Tenant) -> Result<Grammar, Error> {
@@ -161,7 +197,10 @@ impl GrammarSpec {
 
     fn format(&mut self, format: Format) -> Result<String, Error> {
         let rule = match format {
-            Format::JsonSchema(schema) => return self.slot(self.whole.clone(), schema, Layout::Line, false),
+            Format::JsonSchema(schema) => {
+                let layout = if self.draft.prefix.is_empty() { Layout::Line } else { Layout::Free };
+                return self.slot(self.whole.clone(), schema, layout, false);
+            }
             // After an empty group, since `//` would begin a comment.
             Format::Regex(regex) => format!("/(?:){}/", regex_to_lark(&regex, "dw")),
             Format::Choice(texts) => {

@@ -57,7 +57,11 @@ impl Allowance {
     }
 
     pub fn take(&self, param: &str, json: &str) -> Result<(), Error> {
-        let (values, Self { taken, limit, what }) = (JsonSize::of(json.as_bytes()).values, self);
+        self.take_values(param, JsonSize::of(json.as_bytes()).values)
+    }
+
+    pub fn take_values(&self, param: &str, values: usize) -> Result<(), Error> {
+        let Self { taken, limit, what } = self;
         let total = values + taken.fetch_add(values, Ordering::Relaxed);
         require!(total <= *limit, param, "{what} have more than {limit} JSON values together");
         Ok(())

@@ -131,30 +131,33 @@ impl GenerateRequest {
             min_tokens: self.sampling.min_tokens,
             keeps_special_tokens: self.keeps_special_tokens,
             thinking: Thinking::No,
+            keeps_reasoning_inline: false,
             tool_format: None,
             tool_names: Arc::default(),
         };
-        let (param, tokens, thinking, tools) = match input {
-            Input::Tokens(tokens) => ("prompt", tokens, Thinking::No, None),
-            Input::Text(text) => {
-                ("prompt", encode("prompt", &text, !self.omits_added_tokens, config)?, Thinking::No, None)
-            }
+        let mut tools = None;
+        let mut answer_so_far = String::new();
+        let (param, tokens) = match input {
+            Input::Tokens(tokens) => ("prompt", tokens),
+            Input::Text(text) => ("prompt", encode("prompt", &text, !self.omits_added_tokens, config)?),
             Input::Chat(mut chat) => {
-                let Prompt { text, thinking, tool_format } = prompt::render(&mut chat, language)?;
-                (options.start, options.tool_format) = (Start::Fresh, tool_format);
-                options.thinking = if chat.keeps_reasoning_inline { Thinking::No } else { thinking };
-                options.tool_names = chat.tools.callable_names().into();
-                (
-                    "messages",
-                    encode("messages", &text, false, config)?,
+                let Prompt { text, thinking, begun, tool_format } = prompt::render(&mut chat, language)?;
+                options = DecodeOptions {
+                    start: Start::Fresh,
                     thinking,
-                    tool_format.map(|it| (chat.tools, it)),
-                )
+                    keeps_reasoning_inline: chat.keeps_reasoning_inline,
+                    tool_format,
+                    tool_names: chat.tools.callable_names().into(),
+                    ..options
+                };
+                tools = tool_format.map(|format| (chat.tools, format));
+                answer_so_far = begun;
+                ("messages", encode("messages", &text, false, config)?)
             }
         };
         // A chat is its request's only prompt.
         if grammar.is_none() {
-            *grammar = GrammarSpec::of(self.format.take(), thinking, tools)?;
+            *grammar = GrammarSpec::of(self.format.take(), options.thinking, &answer_so_far, tools)?;
         }
         Ok((self.generation(param, tokens, config)?, options))
     }

@@ -16,6 +16,9 @@ pub struct Vocabulary {
     pub end_tokens: Vec<u32>,
 }
 
+/// A grammar's first line may be this comment, with a JSON string after it.
+const PREFIX_COMMENT: &str = "// prefix: ";
+
 pub struct Compiler(ParserFactory);
 
 /// One output's place in its grammar.
@@ -48,10 +51,25 @@ impl Compiler {
         Ok(Self(factory))
     }
 
+    /// A grammar for what may follow `prefix` in this one.
+    pub fn with_prefix(prefix: &str, lark: String) -> String {
+        if prefix.is_empty() { lark } else { format!("{PREFIX_COMMENT}{}\n{lark}", serde_json::Value::from(prefix)) }
+    }
+
     /// `None` if no output could match it.
     pub fn compile(&self, lark: &str) -> Result<Option<Cursor>, String> {
         let parser = self.0.create_parser(TopLevelGrammar::from_lark(lark.into()));
         let mut cursor = Cursor { matcher: Matcher::new(parser), mask: Vec::new() };
+        let prefix = lark
+            .strip_prefix(PREFIX_COMMENT)
+            .and_then(|rest| serde_json::from_str::<String>(rest.lines().next()?).ok());
+        if let Some(prefix) = prefix.filter(|_| !cursor.matcher.is_error()) {
+            let tokens = self.0.tok_env().tok_trie().greedy_tokenize(prefix.as_bytes());
+            cursor
+                .matcher
+                .consume_tokens(&tokens)
+                .map_err(|_| "the message that is to be continued does not match it")?;
+        }
         match cursor.compute_mask().map_err(|error| gist(&error.to_string())) {
             Ok(()) => Ok(Some(cursor).filter(Cursor::can_go_on)),
             Err(error) if error.contains("Unsatisfiable") || error.contains("NoExtension") => Ok(None),

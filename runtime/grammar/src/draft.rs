@@ -9,14 +9,16 @@ use crate::schema::Rules;
 /// Each choice of a request carries a copy to its group.
 const MAX_LARK_BYTES: usize = 4 << 20;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Draft {
     /// It may use `TEXT` for any text, and `WS` for white space.
     pub lark: String,
     pub slots: Vec<Slot>,
+    /// Text that has been written already. The output goes on from it.
+    pub prefix: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slot {
     /// What the Lark calls it.
     pub rule: String,
@@ -62,8 +64,9 @@ impl Draft {
         let mut rules = Rules::new(compiler, suspect);
         self.slots.iter().enumerate().try_for_each(|(index, slot)| rules.add(index, slot))?;
         let (slot, path) = rules.costliest();
-        let (lark, flaw) =
-            (format!("{}\n{}", self.lark, rules.text()), |cause| Flaw { slot, path: path.clone(), cause });
+        let (lark, flaw) = (Compiler::with_prefix(&self.prefix, format!("{}\n{}", self.lark, rules.text())), |cause| {
+            Flaw { slot, path: path.clone(), cause }
+        });
         suspect(slot, &path);
         if lark.len() > MAX_LARK_BYTES {
             return Err(flaw(format!("its grammar is over the limit of {} MiB", MAX_LARK_BYTES >> 20)));

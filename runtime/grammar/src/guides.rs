@@ -175,11 +175,11 @@ impl Request {
     }
 
     async fn run(&mut self, step: Step) -> io::Result<Answer> {
-        let _turn = if self.is_slow { Some(self.workers.slow_lane().enter(self.tenant).await) } else { None };
+        let _turn = if self.is_slow { Some(self.workers.slow_lane().acquire(self.tenant).await) } else { None };
         let worker = match &mut self.worker {
             Some(worker) => worker,
             None => {
-                let mut worker = self.workers.start()?;
+                let mut worker = self.workers.start(self.tenant)?;
                 match worker.run(Task::Compile(self.grammar.to_string()), MAX_COMPILE).await? {
                     compiled if compiled.verdict() == Verdict::Done => self.worker.insert(worker),
                     failure => return Ok(failure),

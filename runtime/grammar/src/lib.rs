@@ -6,6 +6,7 @@
 
 mod compiler;
 mod draft;
+mod fair_semaphore;
 mod guides;
 mod schema;
 mod wire;
@@ -14,6 +15,7 @@ mod workers;
 
 pub use compiler::{Compiler, Vocabulary};
 pub use draft::{Draft, Flaw, Layout, Slot, Tags};
+pub use fair_semaphore::FairSemaphore;
 pub use guides::Guides;
 pub use llguidance::regex_to_lark;
 pub use worker::serve;

@@ -1,11 +1,10 @@
 //! Starts worker processes, and shares the processor and memory among them.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream as Socket;
 use std::process::{Command, Stdio};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -14,8 +13,8 @@ use prost::Message;
 use sendfd::SendWithFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::{Semaphore, SemaphorePermit};
 
+use crate::fair_semaphore::FairSemaphore;
 use crate::wire::{Answer, Job, Task, Verdict, frame};
 use crate::{Draft, Flaw};
 
@@ -27,9 +26,10 @@ const QUICK_AT_ONCE: usize = 4;
 const SILENCE: Duration = Duration::from_secs(60);
 /// A worker that is killed from outside is replaced, this many times in a row.
 pub(crate) const TRIES: u32 = 3;
-/// Past this for all workers together, one that has more than a little is ended.
+/// Past this for all workers together, one is ended if it has more than a little and its tenant has a large part.
 const MAX_TOTAL_BYTES: u64 = 2 << 30;
 const LITTLE_BYTES: u64 = 16 << 20;
+const LARGE_PART_BYTES: u64 = MAX_TOTAL_BYTES / 8;
 
 type Launch = dyn Fn() -> io::Result<Command> + Send + Sync;
 
@@ -40,25 +40,9 @@ struct Shared {
     launch: Box<Launch>,
     /// It is started when the first grammar comes.
     forker: Mutex<Option<(Socket, tokio::process::Child)>>,
-    quick: Lane,
-    slow: Lane,
-    total_bytes: AtomicU64,
-}
-
-/// Lets a few run at once. A tenant waits in it only a few at a time, so its backlog is not everyone's.
-pub(crate) struct Lane {
-    all: Semaphore,
-    by_tenant: [Semaphore; 64],
-}
-
-impl Lane {
-    fn new(at_once: usize) -> Self {
-        Self { all: Semaphore::new(at_once), by_tenant: std::array::from_fn(|_| Semaphore::new(at_once)) }
-    }
-
-    pub async fn enter(&self, tenant: Tenant) -> [Option<SemaphorePermit<'_>>; 2] {
-        [self.by_tenant[tenant.0 as usize % self.by_tenant.len()].acquire().await.ok(), self.all.acquire().await.ok()]
-    }
+    quick: FairSemaphore,
+    slow: FairSemaphore,
+    bytes_by_tenant: Mutex<HashMap<Tenant, u64>>,
 }
 
 #[derive(Debug)]
@@ -74,20 +58,20 @@ impl Workers {
         Self(Arc::new(Shared {
             launch: Box::new(launch),
             forker: Mutex::default(),
-            quick: Lane::new(QUICK_AT_ONCE),
-            slow: Lane::new((bulkhead_platform::usable_cores() / 4).max(1)),
-            total_bytes: AtomicU64::new(0),
+            quick: FairSemaphore::new(QUICK_AT_ONCE),
+            slow: FairSemaphore::new((bulkhead_platform::usable_cores() / 4).max(1)),
+            bytes_by_tenant: Mutex::default(),
         }))
     }
 
     /// As [`Draft::write`]. Dropping the future stops the work.
     pub async fn write(&self, tenant: Tenant, draft: &Draft) -> Result<(String, Flaw), Unwritten> {
         let task = Task::Write(serde_json::to_string(draft).expect("a draft is plain data"));
-        let run = async |lane: &Lane, limit| {
-            let _turn = lane.enter(tenant).await;
+        let run = async |lane: &FairSemaphore, limit| {
+            let _turn = lane.acquire(tenant).await;
             let mut tries = 1;
             loop {
-                match async { self.start()?.run(task.clone(), limit).await }.await {
+                match async { self.start(tenant)?.run(task.clone(), limit).await }.await {
                     Err(_) if tries < TRIES => tries += 1,
                     outcome => return outcome.map_err(Unwritten::NoWorker),
                 }
@@ -101,11 +85,11 @@ impl Workers {
         if answer.verdict() == Verdict::Done { Ok((answer.lark, flaw)) } else { Err(Unwritten::Flawed(flaw)) }
     }
 
-    pub(crate) fn slow_lane(&self) -> &Lane {
+    pub(crate) fn slow_lane(&self) -> &FairSemaphore {
         &self.0.slow
     }
 
-    pub(crate) fn start(&self) -> io::Result<Worker> {
+    pub(crate) fn start(&self, tenant: Tenant) -> io::Result<Worker> {
         let (ours, theirs) = Socket::pair()?;
         let hand_over = |control: &Socket| control.send_with_fd(&[0], &[theirs.as_raw_fd()]);
         let mut forker = self.forker();
@@ -118,10 +102,15 @@ impl Workers {
         ours.set_nonblocking(true)?;
         Ok(Worker {
             workers: self.clone(),
+            tenant,
             socket: BufReader::new(UnixStream::from_std(ours)?),
             bytes: 0,
             closed: Vec::new(),
         })
+    }
+
+    fn bytes_by_tenant(&self) -> MutexGuard<'_, HashMap<Tenant, u64>> {
+        self.0.bytes_by_tenant.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn forker(&self) -> MutexGuard<'_, Option<(Socket, tokio::process::Child)>> {
@@ -132,6 +121,7 @@ impl Workers {
 /// Dropping it ends the process, whatever that is doing.
 pub(crate) struct Worker {
     workers: Workers,
+    tenant: Tenant,
     socket: BufReader<UnixStream>,
     bytes: u64,
     /// Outputs that it has not been told are over.
@@ -152,19 +142,29 @@ impl Worker {
         let mut answer =
             tokio::time::timeout(SILENCE, exchange).await.inspect_err(|_| *self.workers.forker() = None)??;
         let grown = answer.memory_bytes.saturating_sub(self.bytes);
-        self.bytes += grown;
-        let total = self.workers.0.total_bytes.fetch_add(grown, Relaxed) + grown;
-        if total > MAX_TOTAL_BYTES && grown > 0 && self.bytes > LITTLE_BYTES {
+        if grown > 0 && self.grow(grown) {
             let cause = format!("all formats together take more than {} GiB of memory", MAX_TOTAL_BYTES >> 30);
             answer.set_verdict(Verdict::OverMemory);
             answer.flaw = serde_json::to_string(&Flaw { cause, ..Flaw::default() })?;
         }
         Ok(answer)
     }
+
+    /// Returns whether it must end, to leave room for others.
+    fn grow(&mut self, bytes: u64) -> bool {
+        self.bytes += bytes;
+        let mut by_tenant = self.workers.bytes_by_tenant();
+        *by_tenant.entry(self.tenant).or_default() += bytes;
+        self.bytes > LITTLE_BYTES
+            && by_tenant[&self.tenant] > LARGE_PART_BYTES
+            && by_tenant.values().sum::<u64>() > MAX_TOTAL_BYTES
+    }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.workers.0.total_bytes.fetch_sub(self.bytes, Relaxed);
+        let mut by_tenant = self.workers.bytes_by_tenant();
+        by_tenant.entry(self.tenant).and_modify(|bytes| *bytes -= self.bytes);
+        by_tenant.retain(|_, bytes| *bytes > 0);
     }
 }

@@ -204,7 +204,10 @@ impl Scheduler {
             "this prompt needs about {:.1}s, too long for admission.first_token_budget ({budget:.1?})",
             self.alone_s(leg)
         );
-        if let Some(holder) = self.queued().find(|other| matches!(other.turn, Turn::Slice { .. })) {
+        // Keys that are checked have a lane each. Any others could be made up without end.
+        let has_the_lane =
+            |other: &&Leg| matches!(other.turn, Turn::Slice { .. }) && (other.tenant == leg.tenant || !leg.is_shared);
+        if let Some(holder) = self.queued().find(has_the_lane) {
             let why = format!("{needs}, and another has the one lane for such prompts");
             return Err(No(RefusalReason::LongLane, self.work_s(holder), why));
         }

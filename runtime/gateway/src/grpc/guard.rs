@@ -10,7 +10,7 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use tonic::Status;
 
 use crate::body;
-use crate::error::{Error, Kind};
+use crate::error::{Error, Kind, require};
 use crate::limits::MESSAGE_VALUES;
 use crate::server::Server;
 
@@ -28,6 +28,10 @@ pub async fn guard(State(server): State<Arc<Server>>, request: Request, next: Ne
     let (head, incoming) = request.into_parts();
     let checked = body::read_if(server.config.access.identify(&head.headers), incoming, &server).await;
     let checked = checked.and_then(|(_, bytes, _)| {
+        // A decoder would go on to any second message.
+        let stated =
+            bytes.get(1..).and_then(|rest| rest.first_chunk()).map_or(0, |length| u32::from_be_bytes(*length) as usize);
+        require!(bytes.len() <= HEADER_BYTES + stated, "request", "the call has more than one request message");
         let is_small = fields(bytes.get(HEADER_BYTES..).unwrap_or_default(), nested) <= MESSAGE_VALUES;
         let message = format!("the request has more than {MESSAGE_VALUES} strings and messages");
         is_small.then_some(bytes).ok_or_else(|| Error::new(Kind::TooLarge, "body_too_large", message))

@@ -13,6 +13,9 @@ use crate::limits;
 use crate::output::{CallDelta, FinishReason, FlatOutput, LocatedToken, OutputChunk, Usage};
 use crate::request::{GenerateRequest, Input};
 
+/// As a template gets it.
+const VALUES_IN_A_CALL: usize = 6;
+
 pub fn decode_request(request: v1::GenerateRequest, default: &Sampling) -> Result<GenerateRequest, Error> {
     let schemas = &Allowance::for_schemas();
     let input = request.input.map(|input| match input {
@@ -107,6 +110,7 @@ pub fn decode_conversation(chat: v1::Chat, schemas: &Allowance) -> Result<Input,
 }
 
 fn decode_message(param: &str, message: v1::ChatMessage, allowance: &Allowance) -> Result<Message, Error> {
+    allowance.take_values(param, VALUES_IN_A_CALL * message.tool_calls.len())?;
     let call = |call: v1::ToolCall| {
         let arguments = ToolCall::parse_arguments(param, &call.arguments, allowance)?;
         Ok(ToolCall { id: Some(call.id), name: call.name, arguments, ..ToolCall::default() })

@@ -77,9 +77,9 @@ impl Service {
     ) -> Result<T, Error> {
         let server = Arc::clone(&self.0);
         let tenant = server.config.access.identify(request.metadata().as_ref())?;
-        let (bytes, mut room) = (request.get_ref().encoded_len(), server.lanes.room());
+        let (bytes, mut room) = (request.get_ref().encoded_len(), server.lanes.reserve(tenant));
         room.grow_to(bytes)?;
-        self.0.lanes.run(bytes, move || work(request.into_inner(), tenant, &server.config)).await
+        self.0.lanes.run(tenant, bytes, move || work(request.into_inner(), tenant, &server.config)).await
     }
 
     async fn admit(

@@ -9,6 +9,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::response::{IntoResponse, Redirect};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use bulkhead_core::Tenant;
 use bulkhead_telemetry::PAGE;
 use serde_json::{Value, json};
 
@@ -67,7 +68,8 @@ async fn flush_cache(State(server): Shared, headers: HeaderMap) -> Result<Json<V
 
 async fn abort(State(server): Shared, request: Request) -> Result<Json<Value>, Error> {
     let (head, incoming) = request.into_parts();
-    let (_, json, _room) = body::read_if(server.config.access.require_admin(&head.headers), incoming, &server).await?;
+    let operator = server.config.access.require_admin(&head.headers).map(|()| Tenant::default());
+    let (_, json, _room) = body::read_if(operator, incoming, &server).await?;
     let mut fields = Fields::parse(&json)?;
     let id = fields.take::<String>("rid")?.filter(|id| !id.is_empty());
     let all = fields.take("abort_all")?.unwrap_or(false);

@@ -77,5 +77,5 @@ async fn with_body<T: Send + 'static>(
         fields::replace_lone_surrogates(&mut json);
         work(Fields::parse(&json)?, head.headers, tenant)
     };
-    server.lanes.run(bytes, parse_and_work).await
+    server.lanes.run(tenant, bytes, parse_and_work).await
 }

@@ -10,6 +10,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use bulkhead_core::Tenant;
 use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 
 use super::api::{Api, Context, Decoded, Encoder};
@@ -64,11 +65,12 @@ async fn try_generate(
         Ok((prepare(requests.collect(), &context.server.config)?, streams, is_held_whole, encoder))
     });
     let (prepared, streams, is_held_whole, encoder) = decoding.await?;
+    let tenant = prepared[0].choices[0].submission.tenant;
     let admitted = admit(server, trace, prepared).await?;
     let usages = admitted.iter().map(|choice| choice.usage).collect();
     let choices =
         Choices { progress: ChoiceStream::merge(admitted), usages, encoder, held: is_held_whole.then_some(0) };
-    if streams { Ok(choices.into_stream()) } else { choices.into_whole(server).await }
+    if streams { Ok(choices.into_stream()) } else { choices.into_whole(server, tenant).await }
 }
 
 impl Choices {
@@ -82,14 +84,15 @@ impl Choices {
         (headers, Body::from_stream(events)).into_response()
     }
 
-    async fn into_whole(mut self, server: &Server) -> Result<Response, Error> {
+    async fn into_whole(mut self, server: &Server, tenant: Tenant) -> Result<Response, Error> {
         let mut wholes: Vec<_> = self.usages.iter().map(|_| OutputChunk::default()).collect();
         while let Some((index, chunk)) = self.next().await? {
             wholes[index].append(chunk);
         }
         let bytes = ENTRY_BYTES * self.held.unwrap_or(0);
         let write = move || self.encoder.whole(wholes, &self.usages);
-        Ok(([(CONTENT_TYPE, "application/json")], server.lanes.write_reply(bytes, write).await?).into_response())
+        Ok(([(CONTENT_TYPE, "application/json")], server.lanes.write_reply(tenant, bytes, write).await?)
+            .into_response())
     }
 
     async fn next(&mut self) -> Result<Option<(usize, OutputChunk)>, Error> {

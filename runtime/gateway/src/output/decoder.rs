@@ -18,6 +18,7 @@ pub struct DecodeOptions {
     pub min_tokens: u32,
     pub keeps_special_tokens: bool,
     pub thinking: Thinking,
+    pub keeps_reasoning_inline: bool,
     pub tool_format: Option<ToolFormat>,
     pub tool_names: Arc<[String]>,
 }
@@ -37,7 +38,8 @@ impl OutputDecoder {
         Self {
             detokenizer: Detokenizer::new(options.start),
             stop: StopWatch::new(Arc::clone(&options.stop)),
-            parser: BlockParser::new(options.thinking, options.tool_format, Arc::clone(&options.tool_names), id_seed),
+            parser: BlockParser::new(options.thinking, options.tool_format, Arc::clone(&options.tool_names), id_seed)
+                .keeping_reasoning_inline(options.keeps_reasoning_inline),
             characters: 0,
             tokens_read: 0,
             options,
@@ -143,6 +145,7 @@ mod tests {
                 min_tokens: 0,
                 keeps_special_tokens: false,
                 thinking: Thinking::No,
+                keeps_reasoning_inline: false,
                 tool_format: None,
                 tool_names: Arc::default(),
             };

@@ -19,6 +19,8 @@ enum State {
     /// The answer may yet open with reasoning.
     Start,
     Reasoning,
+    /// Reasoning that is passed on as text, with its tags. `held` has been passed on too.
+    InlineReasoning,
     /// The text may yet turn out to be a Llama 3 call.
     TextStart,
     Text,
@@ -37,6 +39,7 @@ enum State {
 #[derive(Debug)]
 pub struct BlockParser {
     state: State,
+    keeps_reasoning_inline: bool,
     tool_format: Option<ToolFormat>,
     /// The tools that may be called.
     names: Arc<[String]>,
@@ -62,6 +65,7 @@ impl BlockParser {
         };
         Self {
             state,
+            keeps_reasoning_inline: false,
             tool_format,
             names,
             early_arguments: None,
@@ -71,6 +75,13 @@ impl BlockParser {
             calls: 0,
             id_seed,
             blocks: BlockWriter::default(),
+        }
+    }
+
+    pub fn keeping_reasoning_inline(self, keeps_reasoning_inline: bool) -> Self {
+        match self.state == State::Reasoning && keeps_reasoning_inline {
+            true => Self { state: State::InlineReasoning, follows_markup: false, ..self },
+            false => Self { keeps_reasoning_inline, ..self },
         }
     }
 
@@ -85,6 +96,7 @@ impl BlockParser {
     pub fn finish(&mut self) -> bool {
         let is_cut_off = match self.state {
             State::Header | State::Arguments { .. } => true,
+            State::InlineReasoning => false,
             State::Trailer => self.early_arguments.is_some(),
             State::Dsml => self.dsml.is_inside_call(),
             State::Start | State::Reasoning | State::TextStart | State::Text => {
@@ -108,10 +120,21 @@ impl BlockParser {
         self.follows_markup = false;
         self.held.push(letter);
         match (self.state, self.tool_format) {
+            (State::Start, _) if self.held.trim_start() == THINK[0] && self.keeps_reasoning_inline => {
+                self.take_again(State::InlineReasoning)
+            }
             (State::Start, _) if self.held.trim_start() == THINK[0] => self.pass_markup(State::Reasoning),
             (State::Start, _) if THINK[0].starts_with(self.held.trim_start()) => {}
             (State::Start, _) => self.take_again(State::TextStart),
             (State::Reasoning, _) => self.read_up_to(THINK[1], Some(Block::Reasoning), State::TextStart),
+            (State::InlineReasoning, _) => {
+                self.blocks.write(Block::Text, letter.encode_utf8(&mut [0; 4]));
+                self.held.drain(..self.held.len() - overlap(&self.held, THINK[1]));
+                if self.held == THINK[1] {
+                    self.held.clear();
+                    self.state = State::TextStart;
+                }
+            }
             (State::TextStart, Some(ToolFormat::Llama3)) => match json_call::read_opening(&self.held) {
                 Opening::Incomplete if self.held.len() <= MAX_HEADER_BYTES => {}
                 Opening::Complete { name: Some(name) } if self.names.iter().any(|it| it == name) => self.read_header(),
@@ -252,6 +275,18 @@ mod tests {
         let FlatOutput { text, reasoning, calls } = FlatOutput::of(&events);
         let calls = calls.into_iter().map(|call| call.header.name.clone() + call.arguments);
         format!("{reasoning}|{text}|{}|{is_call}", Vec::from_iter(calls).join(","))
+    }
+
+    #[test]
+    fn a_call_inside_reasoning_that_is_kept_inline_is_only_text() {
+        let thought = r#"<think>Maybe <tool_call>{"name": "g", "arguments": {}}</tool_call></think> No."#;
+        for (thinking, answer) in [(Thinking::Maybe, thought), (Thinking::Begun, &thought[THINK[0].len()..])] {
+            let parser = BlockParser::new(thinking, Some(ToolFormat::Hermes), ["g".into()].into(), 0);
+            let mut parser = parser.keeping_reasoning_inline(true);
+            parser.feed(answer);
+            assert!(!parser.finish());
+            assert_eq!(FlatOutput::of(&parser.take_events()).text, answer);
+        }
     }
 
     #[test]

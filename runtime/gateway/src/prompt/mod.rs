@@ -16,6 +16,8 @@ const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prom
 pub struct Prompt {
     pub text: String,
     pub thinking: Thinking,
+    /// What a message that is to be continued has of its answer, after any reasoning.
+    pub begun: String,
     /// How calls are written, if any may be made.
     pub tool_format: Option<ToolFormat>,
 }
@@ -44,7 +46,9 @@ pub fn render(conversation: &mut Conversation, language: &Language) -> Result<Pr
     variables.insert("add_generation_prompt".into(), (!continues).into());
     // Where it comes out shows where the template begins to close the last message.
     let end_mark = format!("{:032x}", fastrand::u128(..));
+    let mut begun = String::new();
     if let Some(last) = messages.last_mut().filter(|_| continues) {
+        begun = last.content.rsplit(THINK[1]).next().unwrap_or_default().trim_start().into();
         last.content += &end_mark;
     }
     variables.insert("messages".into(), messages.into_iter().map(message_variable).collect());
@@ -57,10 +61,16 @@ pub fn render(conversation: &mut Conversation, language: &Language) -> Result<Pr
     let thinking = match THINK.map(|tag| text.trim_end().ends_with(tag)) {
         _ if !can_reason(template) => Thinking::No,
         [true, _] => Thinking::Begun,
+        _ if begun.starts_with(THINK[0]) => Thinking::Begun,
         [_, is_over] if is_over || continues => Thinking::No,
         _ => Thinking::Maybe,
     };
-    Ok(Prompt { text, thinking, tool_format: (!offered.is_empty()).then(|| own_format.unwrap_or(ToolFormat::Hermes)) })
+    Ok(Prompt {
+        text,
+        thinking,
+        begun,
+        tool_format: (!offered.is_empty()).then(|| own_format.unwrap_or(ToolFormat::Hermes)),
+    })
 }
 
 fn can_reason(template: &ChatTemplate) -> bool {

@@ -122,10 +122,14 @@ impl Rules<'_> {
         if self.is_loose && list.is_counted() && !list.named.is_empty() {
             list.count = Count { least: count.least.min(1), most: None };
         }
+        if !self.is_loose && list.named.is_empty() && list.other.is_some() && list.count.least > 1 {
+            // A grammar cannot tell that a name has come before.
+            return Err(self.flaw(shape.path(), "a minProperties of more than 1 needs the properties to be named"));
+        }
         self.list(list, shape.path())
     }
 
-    /// One for the names of each pattern, and one for the rest. No name may match two patterns.
+    /// One for the names of each pattern, and one for the rest. Unless it is loose, no name may match two patterns.
     fn unnamed_members(
         &mut self,
         shape: &Shape,
@@ -150,6 +154,7 @@ impl Rules<'_> {
             for (index, (_, pattern, _)) in patterns.iter().enumerate() {
                 name += &match chosen == Some(index) {
                     true => format!(" & {}", pattern.to_lark(spelling)),
+                    false if self.is_loose && chosen.is_some() => continue,
                     false => format!(" & ~({})", pattern.to_lark(spelling.in_every_way())),
                 };
             }

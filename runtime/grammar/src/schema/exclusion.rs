@@ -3,7 +3,8 @@
 //! A grammar cannot subtract one language from another. So the shape is narrowed until they have nothing in common, as
 //! by requiring the property that tells two objects apart.
 
-use super::nodes::{ARRAY, Bound, Count, FRACTION, INTEGER, Id, NOTHING, Node, Nodes, OBJECT, STRING};
+use super::nodes::{ARRAY, Count, FRACTION, INTEGER, Id, NOTHING, Node, Nodes, OBJECT, STRING};
+use super::numbers::Bound;
 use super::shape::Shape;
 
 impl Nodes {
@@ -16,7 +17,7 @@ impl Nodes {
                 common &= !(INTEGER | FRACTION);
             }
             if common & STRING != 0 && other.0.iter().any(|node| node.binds_strings()) {
-                shape.add(Node { unlike: vec![other.clone()], ..Node::default() });
+                shape.add(Node { unlike: vec![other.0.clone()], ..Node::default() });
                 common &= !STRING;
             }
             let array = (common & ARRAY != 0).then(|| self.apart_as_arrays(&shape, &other)).flatten();
@@ -87,11 +88,11 @@ impl Node {
 fn is_below(low: &Shape, high: &Shape) -> bool {
     low.bounds().any(|most| {
         high.bounds().any(|least| match (most, least) {
-            (Bound::Maximum(most), Bound::Minimum(least)) => most < least,
+            (Bound::Maximum(most), Bound::Minimum(least)) => most.value < least.value,
             (
                 Bound::Maximum(most) | Bound::ExclusiveMaximum(most),
                 Bound::Minimum(least) | Bound::ExclusiveMinimum(least),
-            ) => most <= least,
+            ) => most.value <= least.value,
             _ => false,
         })
     })

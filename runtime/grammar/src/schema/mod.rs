@@ -1,13 +1,14 @@
 //! Writes JSON Schemas as Lark rules.
 //!
 //! llguidance has a compiler of its own for them, but that fixes the order of properties and leaves out escapes, and so
-//! would change what a model wrote rightly. It is still what turns a range of numbers into a regex.
+//! would change what a model wrote rightly. It is still what writes most cases of `multipleOf`.
 
 mod containers;
 mod exclusion;
 mod formats;
 mod lark;
 mod nodes;
+mod numbers;
 mod pattern;
 mod scalars;
 mod shape;
@@ -74,6 +75,7 @@ impl<'a> Rules<'a> {
             Layout::Tagged(tags) => self.any_shape(&[root], |rules, shape| rules.elements(shape, tags)),
             Layout::Line | Layout::Free => self.value(vec![root]),
         };
+        let body = self.nodes.untested.take().map_or(body, |(path, cause)| Err(self.flaw(&path, cause)));
         let body = body?.ok_or_else(|| self.flaw("", "no value could match it"))?;
         self.lark.define(&slot.rule, &body);
         Ok(())
@@ -117,7 +119,7 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// A case that cannot be enforced is left out, if another has more to offer than null.
+    /// A format leaves out a case that cannot be enforced, if another has more to offer than null. A call must not.
     fn any_shape(&mut self, ids: &[Id], mut write: impl FnMut(&mut Self, &Shape) -> Written) -> Written {
         ids.first().inspect(|first| (self.suspect)(Some(self.slot), &self.nodes[**first].path));
         let (mut cases, mut first_flaw) = (Vec::new(), None);
@@ -133,6 +135,7 @@ impl<'a> Rules<'a> {
             };
             match written {
                 Ok(case) => cases.extend(case),
+                Err(flaw) if self.is_free && shape.kinds() != 0 => return Err(flaw),
                 Err(flaw) => _ = first_flaw.get_or_insert(flaw),
             }
         }

@@ -1,11 +1,13 @@
 //! A JSON Schema, read into nodes. References are followed, and each way of combining schemas becomes all, any or not.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use serde_json::{Map, Value};
 
 use super::formats;
+use super::numbers::{Bound, Decimal};
 use super::pattern::Pattern;
 use crate::Slot;
 
@@ -34,8 +36,6 @@ const TYPES: [(&str, Kinds); 7] = [
 const UNENFORCEABLE: [&str; 5] =
     ["contains", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"];
 const COMBINERS: [&str; 6] = ["allOf", "anyOf", "oneOf", "if", "$ref", "dependentSchemas"];
-/// The largest whole number that every JSON reader keeps. Output within it also meets any wider bound.
-const WIDEST_BOUND: f64 = (1_u64 << 53) as f64;
 
 pub fn kind_of(value: &Value) -> Kinds {
     match value {
@@ -69,15 +69,6 @@ impl Count {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum Bound {
-    Minimum(f64),
-    ExclusiveMinimum(f64),
-    Maximum(f64),
-    ExclusiveMaximum(f64),
-    MultipleOf(f64),
-}
-
 /// The default allows anything.
 #[derive(Default)]
 pub struct Node {
@@ -92,8 +83,8 @@ pub struct Node {
     pub bounds: Vec<Bound>,
     pub length: Count,
     pub patterns: Vec<Rc<Pattern>>,
-    /// A string is like none of these.
-    pub unlike: Vec<super::shape::Shape>,
+    /// A string matches none of these sets of nodes.
+    pub unlike: Vec<Vec<Rc<Node>>>,
     pub prefix_items: Vec<Id>,
     pub items: Id,
     pub item_count: Count,
@@ -109,6 +100,8 @@ pub struct Node {
 pub struct Nodes {
     all: Vec<Rc<Node>>,
     negations: HashMap<Vec<Id>, Id>,
+    /// The place and the cause, if a listed value has been tested against a node that cannot be enforced.
+    pub untested: RefCell<Option<(String, String)>>,
 }
 
 impl std::ops::Index<Id> for Nodes {
@@ -122,12 +115,14 @@ impl std::ops::Index<Id> for Nodes {
 impl Nodes {
     pub fn new() -> Self {
         let nothing = Node { excluded_kinds: Kinds::MAX, ..Node::default() };
-        Self { all: vec![Rc::default(), Rc::new(nothing)], negations: HashMap::new() }
+        Self { all: vec![Rc::default(), Rc::new(nothing)], negations: HashMap::new(), untested: RefCell::default() }
     }
 
     /// `suspect` hears of each place before it is read.
     pub fn read(&mut self, slot: &Slot, suspect: &dyn Fn(&str)) -> Id {
-        Reader { nodes: self, slot, suspect, known: HashMap::new() }.read(&slot.schema, "")
+        let mut resources = HashMap::new();
+        find_resources(&slot.schema, &slot.schema, &mut resources);
+        Reader { nodes: self, slot, suspect, known: HashMap::new(), resources }.read(&slot.schema, "")
     }
 
     pub fn add(&mut self, node: Node) -> Id {
@@ -151,6 +146,8 @@ struct Reader<'a> {
     slot: &'a Slot,
     suspect: &'a dyn Fn(&str),
     known: HashMap<*const Value, Id>,
+    /// For each schema with a `$ref`, the nearest that has an `$id`, from which it counts.
+    resources: HashMap<*const Value, &'a Value>,
 }
 
 impl<'a> Reader<'a> {
@@ -219,7 +216,7 @@ impl<'a> Reader<'a> {
         if !self.enforces_patterns(node) {
             return;
         }
-        let number = |keyword: &str| schema[keyword].as_f64().map(|it| it.clamp(-WIDEST_BOUND, WIDEST_BOUND));
+        let number = |keyword: &str| schema[keyword].as_number().map(Decimal::of);
         // In the fourth draft an exclusive bound is a flag beside the other.
         let least = if schema["exclusiveMinimum"] == true { Bound::ExclusiveMinimum } else { Bound::Minimum };
         let most = if schema["exclusiveMaximum"] == true { Bound::ExclusiveMaximum } else { Bound::Maximum };
@@ -274,7 +271,10 @@ impl<'a> Reader<'a> {
     fn read_combinations(&mut self, schema: &'a Value, node: &mut Node) {
         let path = &node.path.clone();
         if let Some(reference) = schema["$ref"].as_str() {
-            match resolve(&self.slot.schema, reference) {
+            // Many schemas give every property an id, and still mean the root.
+            let nearest =
+                resolve(self.resources[&std::ptr::from_ref(schema)], reference).filter(|_| reference.starts_with("#/"));
+            match nearest.or_else(|| resolve(&self.slot.schema, reference)) {
                 Some(target) => node.all_of.push(self.read(target, path)),
                 None => node.flaw = Some(format!("its $ref {reference:?} is not in the schema")),
             }
@@ -328,6 +328,15 @@ fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
 
 fn strings(list: &Value) -> Vec<String> {
     list.as_array().into_iter().flatten().filter_map(|each| each.as_str().map(String::from)).collect()
+}
+
+fn find_resources<'a>(value: &'a Value, outer: &'a Value, found: &mut HashMap<*const Value, &'a Value>) {
+    let resource = if value["$id"].as_str().is_some_and(|id| !id.starts_with('#')) { value } else { outer };
+    if value["$ref"].is_string() {
+        found.insert(value, resource);
+    }
+    let inner = entries(value).map(|(_, member)| member).chain(value.as_array().into_iter().flatten());
+    inner.for_each(|inner| find_resources(inner, resource, found));
 }
 
 /// Only within the schema. Nothing is fetched.

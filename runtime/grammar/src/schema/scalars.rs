@@ -3,31 +3,29 @@
 use serde_json::{Value, json};
 
 use super::lark::List;
-use super::nodes::{Bound, Count, Id, STRING};
+use super::nodes::{Count, Id, STRING};
+use super::numbers::{self, Bound, Decimal};
 use super::shape::Shape;
 use super::spelling::Spelling;
 use super::{Rules, Written, any_of};
 
 impl Rules<'_> {
     pub(super) fn number(&mut self, shape: &Shape, has_fractions: bool) -> Written {
-        let lark = |bounds: Vec<Value>| {
-            let kind = if has_fractions { "number" } else { "integer" };
-            let all_of = [vec![json!({"type": kind})], bounds].concat();
-            format!("%json {}", json!({"allOf": all_of, "x-guidance": {"whitespace_flexible": false}}))
-        };
-        let keyword = |bound| match bound {
-            Bound::Minimum(bound) => json!({"minimum": bound}),
-            Bound::ExclusiveMinimum(bound) => json!({"exclusiveMinimum": bound}),
-            Bound::Maximum(bound) => json!({"maximum": bound}),
-            Bound::ExclusiveMaximum(bound) => json!({"exclusiveMaximum": bound}),
-            Bound::MultipleOf(unit) => json!({"multipleOf": unit}),
-        };
-        let (bounded, plain) = (lark(shape.bounds().map(keyword).collect()), lark(Vec::new()));
-        let body = match if bounded == plain { Ok(true) } else { self.try_alone(&bounded, shape.path()) } {
-            Err(_) if self.is_loose => Some(plain),
-            can_match => can_match?.then_some(bounded),
-        };
-        Ok(body.map(|body| self.lark.rule(body)))
+        let bounds = Vec::from_iter(shape.bounds());
+        let exact = Vec::from_iter(bounds.iter().filter_map(|bound| bound.terminal()));
+        let has_other_unit = exact.len() < bounds.len();
+        let body = [vec![numbers::any(has_fractions, !exact.is_empty())], exact].concat().join(" & ");
+        // llguidance is exact only on whole numbers, so a call that need not keep to a fraction's unit does not.
+        if has_other_unit && !(self.is_loose && has_fractions) {
+            let multiples = multiples(&bounds, has_fractions)
+                .ok_or_else(|| self.flaw(shape.path(), "multipleOf is not supported with bounds beyond 2^53"));
+            match multiples.and_then(|rule| Ok(self.try_alone(&rule, shape.path())?.then_some(rule))) {
+                Err(_) if self.is_loose => {}
+                rule => return Ok(rule?.map(|rule| self.lark.rule(rule))),
+            }
+        }
+        let can_match = bounds.is_empty() || self.try_alone(&format!("PIECE\nPIECE: {body}"), shape.path())?;
+        Ok(can_match.then(|| self.lark.terminal(body)))
     }
 
     /// The body of a terminal for its text, with no quotes.
@@ -68,7 +66,9 @@ impl Rules<'_> {
         }
         let unlike = shape.0.iter().flat_map(|node| &node.unlike);
         all.extend(
-            unlike.filter_map(|other| self.text_of(other, spelling.in_every_way())).map(|it| format!("~({it})")),
+            unlike
+                .filter_map(|other| self.text_of(&Shape(other.clone()), spelling.in_every_way()))
+                .map(|it| format!("~({it})")),
         );
         (!length.is_empty()).then(|| all.join(" & "))
     }
@@ -93,6 +93,9 @@ impl Rules<'_> {
                 {
                     self.lark.terminal(format!("\"{whole}\" \".0\"?"))
                 }
+                Value::Number(number) if self.is_free && number.is_f64() => {
+                    self.lark.terminal(Decimal::of(number).terminal())
+                }
                 Value::Null | Value::Bool(_) | Value::Number(_) => format!("\"{value}\""),
                 Value::Array(items) => {
                     let items = items.iter().map(|item| each(self, item)).collect::<Result<Vec<_>, _>>()?;
@@ -113,6 +116,29 @@ impl Rules<'_> {
         }
         Ok(any_of(cases))
     }
+}
+
+/// A rule for llguidance's own compiler. `None` if a bound could not be kept within the numbers that it gets right.
+fn multiples(bounds: &[Bound], has_fractions: bool) -> Option<String> {
+    const WIDEST: f64 = (1_u64 << 53) as f64;
+    let unit =
+        bounds.iter().find_map(|bound| if let Bound::MultipleOf(unit) = bound { Some(unit.value) } else { None })?;
+    // It lets in an exclusive bound of 0, so it is given a point short of the first multiple.
+    let past_zero =
+        |bound: Decimal, sign: f64| if bound.value == 0.0 { sign * unit.min(1.0) / 2.0 } else { bound.value };
+    let keyword = |bound: &Bound| {
+        let (name, value, sign) = match *bound {
+            Bound::Minimum(bound) => ("minimum", bound.value, 1.0),
+            Bound::ExclusiveMinimum(bound) => ("exclusiveMinimum", past_zero(bound, 1.0), 1.0),
+            Bound::Maximum(bound) => ("maximum", bound.value, -1.0),
+            Bound::ExclusiveMaximum(bound) => ("exclusiveMaximum", past_zero(bound, -1.0), -1.0),
+            Bound::MultipleOf(unit) => ("multipleOf", unit.value, 1.0),
+        };
+        (sign * value < WIDEST).then(|| json!({name: value.clamp(-WIDEST, WIDEST)}))
+    };
+    let kind = json!({"type": if has_fractions { "number" } else { "integer" }});
+    let all_of = [Some(kind)].into_iter().chain(bounds.iter().map(keyword)).collect::<Option<Vec<_>>>()?;
+    Some(format!("%json {}", json!({"allOf": all_of, "x-guidance": {"whitespace_flexible": false}})))
 }
 
 pub fn text(text: &str, spelling: Spelling) -> String {

@@ -1,11 +1,12 @@
 //! What several nodes allow together, once a case has been chosen for each of their choices.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::nodes::{ANYTHING, Bound, Count, Id, Kinds, Node, Nodes, kind_of};
+use super::nodes::{ANYTHING, Count, Id, Kinds, Node, Nodes, kind_of};
+use super::numbers::Bound;
 
 #[derive(Clone, Default)]
 pub struct Shape(pub Vec<Rc<Node>>);
@@ -104,7 +105,7 @@ impl Nodes {
                 .iter()
                 .flatten()
                 .filter(fits)
-                .filter(|it| seen.insert(it.to_string()))
+                .filter(|it| seen.insert(identity(it)))
                 .cloned()
                 .collect(),
         )
@@ -114,7 +115,7 @@ impl Nodes {
     pub fn all_values(&self, ids: &[Id]) -> Option<Vec<Value>> {
         let (mut all, mut seen) = (Vec::new(), HashSet::new());
         for shape in self.shapes(ids) {
-            all.extend(self.values(&shape)?.into_iter().filter(|value| seen.insert(value.to_string())));
+            all.extend(self.values(&shape)?.into_iter().filter(|value| seen.insert(identity(value))));
         }
         Some(all)
     }
@@ -125,6 +126,9 @@ impl Nodes {
 
     /// By the node's own keywords, all but its list of values.
     fn fits(&self, node: &Node, value: &Value) -> bool {
+        if let Some(cause) = &node.flaw {
+            self.untested.replace(Some((node.path.clone(), cause.clone())));
+        }
         let fits_its_kind = match value {
             Value::Null | Value::Bool(_) => true,
             Value::Number(number) => node.bounds.iter().all(|bound| number.as_f64().is_some_and(|it| bound.allows(it))),
@@ -158,14 +162,14 @@ fn lists(node: &Node, value: &Value) -> bool {
     node.values.as_ref().is_none_or(|all| all.iter().any(is_it))
 }
 
-impl Bound {
-    fn allows(self, number: f64) -> bool {
-        match self {
-            Self::Minimum(bound) => number >= bound,
-            Self::ExclusiveMinimum(bound) => number > bound,
-            Self::Maximum(bound) => number <= bound,
-            Self::ExclusiveMaximum(bound) => number < bound,
-            Self::MultipleOf(unit) => ((number / unit).round() - number / unit).abs() < 1e-9,
+/// Equal values have the same one, however their numbers are written.
+fn identity(value: &Value) -> String {
+    match value {
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
+        Value::Array(items) => format!("{:?}", Vec::from_iter(items.iter().map(identity))),
+        Value::Object(members) => {
+            format!("{:?}", BTreeMap::from_iter(members.iter().map(|(name, it)| (name, identity(it)))))
         }
+        _ => value.to_string(),
     }
 }

@@ -13,7 +13,7 @@ fn compiler() -> Compiler {
 
 fn matcher(schema: &Value, layout: Layout, is_loose: bool) -> Result<impl Fn(&str) -> bool + use<>, Flaw> {
     let slot = Slot { rule: "it".into(), schema: schema.clone(), layout, is_loose, unenforced: Vec::new() };
-    let (compiler, draft) = (compiler(), Draft { lark: "start: it".into(), slots: vec![slot] });
+    let (compiler, draft) = (compiler(), Draft { lark: "start: it".into(), slots: vec![slot], ..Draft::default() });
     let start = compiler.compile(&draft.write(&compiler, &|_, _| {})?.0).unwrap().unwrap();
     Ok(move |text: &str| {
         let mut cursor = start.fork();
@@ -266,5 +266,61 @@ fn a_flaw_names_its_property_and_a_loose_schema_loses_only_that_keyword() {
         let call = |odd: &str, level: u32| format!(r#"{{"list":[{{"odd":{odd},"level":{level}}}]}}"#);
         assert!(matches(&call(sample, 1)) && !matches(&call(sample, 2)) && !matches(&call("true", 1)));
     }
-    check(json!({"anyOf": [{"type": "number"}, {"type": "string", "pattern": "a(?=b)"}]}), &["1"], &["\"a\""]);
+    let either = json!({"anyOf": [{"type": "number"}, {"type": "string", "pattern": "a(?=b)"}]});
+    let format = matcher(&either, Layout::Line, false).unwrap();
+    assert!(format("1") && !format("\"a\"") && matcher(&either, Layout::Free, false).is_err());
+}
+
+#[test]
+fn what_would_let_invalid_output_through_is_refused() {
+    for schema in [
+        json!({"type": "object", "propertyNames": {"pattern": "^[a-c]$"}, "minProperties": 3}),
+        json!({"type": "array", "uniqueItems": true, "items": {"enum": ["cat", "dog"], "pattern": r"\bcat"}}),
+        json!({"enum": [[1], [2]], "contains": {"const": 1}}),
+    ] {
+        assert!(matcher(&schema, Layout::Line, false).is_err(), "{schema}");
+    }
+    check(json!({"uniqueItems": true, "items": {"enum": [1, 1.0, 2]}}), &["[2,1.0]"], &["[1,1.0]"]);
+    let inner = json!({"$id": "urn:o", "$defs": {"x": {"const": 2}}, "$ref": "#/$defs/x"});
+    check(json!({"$defs": {"x": {"const": 1}, "o": inner}, "$ref": "#/$defs/o"}), &["2"], &["1"]);
+}
+
+#[test]
+fn a_number_is_allowed_exactly_if_it_is_within_its_bounds() {
+    let numbers = "0 -0 0.0 1e-300 1e-06 0.001 0.01 0.5 0.50 1 1.5 1.7 1.75 1.751 9.99 10 99.9 99.99 100 2.5e3 2500 2.5E+10 1e308";
+    let numbers =
+        Vec::from_iter(numbers.split(' ').flat_map(|it| [it.into(), format!("-{}", it.trim_start_matches('-'))]));
+    let size = |text: &String| text.parse::<f64>().unwrap();
+    let tests: [(&str, fn(&f64, &f64) -> bool); 4] =
+        [("minimum", f64::ge), ("exclusiveMinimum", f64::gt), ("maximum", f64::le), ("exclusiveMaximum", f64::lt)];
+    for (bound, (keyword, holds)) in numbers
+        .iter()
+        .zip(tests.iter().cycle())
+        .chain(numbers.iter().skip(1).zip(tests.iter().cycle()))
+        .chain(numbers.iter().zip(tests.iter().rev().cycle()))
+    {
+        let schema = json!({"type": "number", *keyword: size(bound)});
+        let matches = matcher(&schema, Layout::Line, false).unwrap();
+        for text in numbers
+            .iter()
+            .filter(|text| !text.contains("e3") || text.contains("2.5"))
+            .filter(|text| !text.contains("e-300"))
+        {
+            assert_eq!(matches(text), holds(&size(text), &size(bound)), "{schema} on {text}");
+        }
+    }
+    let long = json!({"type": "integer", "minimum": 1_000_000_000_000_000_000_i64, "maximum": i64::MAX});
+    check(long, &["1234567890123456789", "9223372036854775807"], &["9007199254740992", "9223372036854775808"]);
+    check(json!({"enum": [1e-5, 0.5]}), &["1e-05", "1e-5", "0.00001", "0.50"], &["1e-4", "0.51"]);
+    check(json!({"type": "number", "multipleOf": 0.01, "maximum": 99.99}), &["99.9", "0.10", "3"], &["0.001", "100"]);
+    check(
+        json!({"type": "number", "multipleOf": 0.25, "exclusiveMinimum": 0, "maximum": 0.5}),
+        &["0.25"],
+        &["0", "0.3"],
+    );
+    check(
+        json!({"type": "integer", "multipleOf": 7, "minimum": -7, "maximum": i64::MAX}),
+        &["-7", "49"],
+        &["-14", "8"],
+    );
 }

@@ -90,6 +90,17 @@ fn slow_formats_pause_another_keys_streams_by_at_most_a_step() {
 }
 
 #[test]
+fn a_batch_of_very_long_prompts_leaves_another_key_a_lane_for_its_own() {
+    let mut cluster =
+        Cluster::start(&Setup { is_shared: true, first_token_budget: Some(seconds(4.0)), ..single(1, 1 << 18) }, 1);
+    for (tenant, follows) in [(Tenant(0), false), (Tenant(0), true), (Tenant(0), true), (QUIET, false)] {
+        let submission = Submission { tenant, follows, ..cluster.request(6000, 4) };
+        cluster.submit(submission);
+    }
+    assert_all_served(&mut cluster);
+}
+
+#[test]
 fn a_deadline_that_cannot_be_met_does_not_shrink_another_keys_share() {
     let served = |is_rivalled: bool| {
         let mut cluster = Cluster::start(&Setup { is_shared: true, ..single(2, 1 << 18) }, 1);
