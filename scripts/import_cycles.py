@@ -55,6 +55,9 @@ def imports(source_root: Path) -> dict[Module, set[Module]]:
                 if path[0] in ("crate", "super") or (*module, path[0]) in files:
                     passed_on[(*module, path[-1])] = absolute(path, module)
                     named[module].add(absolute(path, module))
+            for name, alias in re.findall(r"(\w+) as (\w+)", tree):
+                if (*module, name) in passed_on:
+                    passed_on[(*module, alias)] = passed_on.pop((*module, name))
         for inline in re.findall(r"(?<!use )\b(?:crate|super)(?:::\w+)+", code):
             named[module].add(absolute(inline.split("::"), module))
 
@@ -87,7 +90,7 @@ def circles(source_root: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    manifests = subprocess.check_output(["git", "ls-files", "*/Cargo.toml"], cwd=ROOT, text=True).split()
+    manifests = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard", "*/Cargo.toml"], cwd=ROOT, text=True).split()
     if found := [circle for manifest in manifests for circle in circles((ROOT / manifest).with_name("src"))]:
         sys.exit("\n".join(["These files import each other in a circle:", *found]))
 

@@ -1,4 +1,4 @@
-//! Bulkhead's protobuf messages and gRPC services.
+//! The protobuf messages and gRPC services that a cluster's processes use among themselves.
 
 mod mirror;
 pub mod transport;
@@ -8,14 +8,6 @@ pub use wire::{Malformed, Wire};
 
 /// Of the internal messages and the plan. It goes up with any change that an earlier release could not work beside.
 pub const PROTOCOL_VERSION: u32 = 1;
-
-/// The public API.
-pub mod v1 {
-    tonic::include_proto!("bulkhead.v1");
-
-    /// For the reflection service.
-    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
-}
 
 /// What a cluster's processes say to each other.
 pub mod internal {

@@ -3,6 +3,7 @@
 //! Both sides are taken apart and built in full, so a field that only one of them has does not compile.
 
 use bulkhead_core::protocol::*;
+use bulkhead_core::scheduler::{Experience as Totals, Histogram, Snapshot};
 use bulkhead_core::supervision::GroupState;
 use bulkhead_core::{Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
 
@@ -25,14 +26,14 @@ macro_rules! required {
 }
 
 macro_rules! structs {
-    ($($name:ident { $($field:ident),+ })+) => {$(
+    ($($name:ident { $($field:ident),+ $(; except $($local:ident),+)? })+) => {$(
         impl Wire<pb::$name> for $name {
             fn to_wire(self) -> pb::$name {
                 pb::$name { $($field: self.$field.to_wire()),+ }
             }
 
             fn from_wire(wire: pb::$name) -> Result<Self, Malformed> {
-                Ok(Self { $($field: Wire::from_wire(wire.$field)?),+ })
+                Ok(Self { $($field: Wire::from_wire(wire.$field)?),+ $($(, $local: Default::default())+)? })
             }
         }
         required!($name);
@@ -114,6 +115,16 @@ structs! {
     Pulse { progress, activity }
     Shard { address, heads }
     Chunk { attempt, pages, heads }
+    Snapshot {
+        queued, running, to_export, to_import, exporting, importing, pending_tokens, predicted_wait_s, used_tokens,
+        cached_tokens, host_tokens, experience
+    }
+    Totals {
+        steps, preemptions, hand_offs, failed_hand_offs, generated_tokens, guessed_tokens, rightly_guessed_tokens,
+        started_tokens, hit_tokens, sent_tokens, sending_s, hand_off_tail_s, hand_off_tails_ms, hand_off_speeds;
+        except cost, typical_output
+    }
+    Histogram { counts, sum }
 }
 
 oneofs! {

@@ -41,7 +41,7 @@ macro_rules! plain {
     };
 }
 
-plain!(bool, i32, u32, u64, f32, String);
+plain!(bool, i32, u32, u64, f32, f64, String);
 plain! {
     Duration as u64: |duration: Duration| duration.as_micros().try_into().unwrap_or(u64::MAX), Duration::from_micros;
     Arc<str> as String: |text: Arc<str>| text.to_string(), Arc::from;
@@ -63,6 +63,16 @@ impl<P, T: Wire<P>> Wire<Vec<P>> for Vec<T> {
 
     fn from_wire(wire: Vec<P>) -> Result<Self, Malformed> {
         wire.into_iter().map(T::from_wire).collect()
+    }
+}
+
+impl<const N: usize> Wire<Vec<u32>> for [u32; N] {
+    fn to_wire(self) -> Vec<u32> {
+        self.into()
+    }
+
+    fn from_wire(wire: Vec<u32>) -> Result<Self, Malformed> {
+        wire.try_into().map_err(|_| Malformed("array"))
     }
 }
 

@@ -10,8 +10,7 @@ use std::time::Instant;
 
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_ops::{
-    Backend, Batch, CacheShape, Draw, Encoding, Heads, Output, PAGE_TOKENS, PageTable, Pick, Precision, Rotation, Span,
-    Use,
+    Backend, Batch, Draw, Encoding, Heads, Output, PAGE_TOKENS, PageTable, Pick, Precision, Rotation, Span, Use,
 };
 
 const HEAD_SIZE: usize = 64;
@@ -76,7 +75,8 @@ fn main() -> std::io::Result<()> {
     let steps: Vec<_> = arguments.iter().filter_map(|argument| Step::parse(argument)).collect();
     let steps = if steps.is_empty() { &STEPS[..] } else { &steps };
 
-    let cache = CacheShape::plain(shape.layers, shape.kv_heads, HEAD_SIZE, Precision::Bf16);
+    let cache =
+        bulkhead_ops::CacheSpec::full_attention(shape.layers, shape.kv_heads, HEAD_SIZE, Precision::Bf16).map().shape;
     let page_count = steps.iter().map(|step| step.0 * step.pages_each()).max().unwrap_or(0);
     let pages = Arc::new(KvPages::new(cache, page_count)?);
     let noise: Vec<_> = (0..cache.page_bytes().max(1 << 20) / 4).map(|_| random_pair()).collect();

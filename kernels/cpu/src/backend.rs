@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Alone, Backend, Batch, Collective, Drawn, Encoding, ExpertRows, Heads, Output, ReadRows,
-    Rotation, Routing, Use,
+    Aborted, Adjustment, Alone, Backend, Batch, Choice, Collective, Drawn, Encoding, ExpertRows, Heads, Output,
+    ReadRows, Rotation, Routing, Use,
 };
 
-use crate::experts::Routes;
+use crate::experts::{self, ExpertChoice, Routes};
 use crate::matrix::{Arena, Matrix};
 use crate::rotary::{LayerCache, Prepared};
 use crate::tensor::Form;
@@ -142,6 +142,16 @@ impl Backend for Cpu {
     }
 
     fn route(&self, scores: &Tensor, routing: Routing<Self>, routes: &mut Routes) {
+        let routing = match routing {
+            Routing::Softmax { weights_sum_to_one } => experts::Routing::Softmax { weights_sum_to_one },
+            Routing::Softplus { choice, total } => {
+                let choice = match choice {
+                    Choice::Biased(biases) => ExpertChoice::Biased(biases),
+                    Choice::ByToken { table, step } => ExpertChoice::ByToken { table, tokens: &step.tokens },
+                };
+                experts::Routing::Softplus { choice, total }
+            }
+        };
         routes.choose(self.path, &self.pool, scores, routing);
     }
 

@@ -4,13 +4,23 @@ use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use bulkhead_ops::{self as ops, Routing, Use};
+use bulkhead_ops::Use;
 
-use crate::Cpu;
 use crate::pool::Pool;
 use crate::simd::math::exponentiate;
 use crate::simd::{Kernel, LANES, Path, Simd};
 use crate::tensor::{Tensor, Vector};
+
+/// [`bulkhead_ops::Routing`], with its values at hand.
+pub enum Routing<'a> {
+    Softmax { weights_sum_to_one: bool },
+    Softplus { choice: ExpertChoice<'a>, total: f32 },
+}
+
+pub enum ExpertChoice<'a> {
+    Biased(&'a [f32]),
+    ByToken { table: &'a [f32], tokens: &'a [u32] },
+}
 
 pub struct Routes {
     chosen: usize,
@@ -37,7 +47,7 @@ impl Routes {
         Self { chosen, choices: Vec::new(), sources: Vec::new(), groups: vec![0..0; experts], grouped }
     }
 
-    pub(crate) fn choose(&mut self, path: Path, pool: &Pool, scores: &Tensor, routing: Routing<Cpu>) {
+    pub(crate) fn choose(&mut self, path: Path, pool: &Pool, scores: &Tensor, routing: Routing) {
         let chosen = self.chosen;
         let choose = |row| match &routing {
             &Routing::Softmax { weights_sum_to_one } => {
@@ -75,17 +85,17 @@ fn best_of(scores: &[f32], count: usize) -> Vec<usize> {
     best
 }
 
-fn by_softplus(scores: &[f32], choice: &ops::Choice<Cpu>, row: usize, chosen: usize, total: f32) -> Vec<Choice> {
+fn by_softplus(scores: &[f32], choice: &ExpertChoice, row: usize, chosen: usize, total: f32) -> Vec<Choice> {
     // In f64, so that rounding hides any difference between one maths library and another.
     let affinity = |expert: usize| {
         let score = f64::from(scores[expert]);
         (score.max(0.0) + (-score.abs()).exp().ln_1p()).sqrt() as f32
     };
     let experts = match choice {
-        ops::Choice::ByToken { table, step } => {
-            table[step.tokens[row] as usize * chosen..][..chosen].iter().map(|expert| *expert as usize).collect()
+        ExpertChoice::ByToken { table, tokens } => {
+            table[tokens[row] as usize * chosen..][..chosen].iter().map(|expert| *expert as usize).collect()
         }
-        ops::Choice::Biased(biases) => {
+        ExpertChoice::Biased(biases) => {
             best_of(&Vec::from_iter((0..).zip(*biases).map(|(expert, bias)| affinity(expert) + bias)), chosen)
         }
     };

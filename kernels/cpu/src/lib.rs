@@ -20,6 +20,7 @@ mod rotary;
 mod sample;
 mod simd;
 mod streams;
+mod strip;
 mod tensor;
 mod tile;
 

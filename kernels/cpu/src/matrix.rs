@@ -8,10 +8,10 @@ use bulkhead_ops::{Encoding, ReadRows, SLAB_INPUTS};
 use memmap2::MmapMut;
 
 use crate::int8;
-use crate::packed::{self, Line};
+use crate::packed;
 use crate::pool::Pool;
-use crate::simd::{LANES, Path};
-use crate::tile::{LINE_BYTES, Panels};
+use crate::simd::{LANES, LINE_BYTES, Path};
+use crate::strip::Strip;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 const SLAB_BYTES: usize = 256 << 20;
@@ -123,7 +123,7 @@ impl Matrix {
     pub(crate) fn strip(&self, first: usize) -> Strip {
         let (start, lines) =
             (self.words.as_ptr().wrapping_add(LANES + first * self.panel_words), self.panel_words / LANES);
-        Strip { start, lines, pitch: lines, upcoming: start.addr() }
+        Strip::new(start, lines)
     }
 
     pub(crate) fn address(&self, panel: usize) -> usize {
@@ -150,60 +150,5 @@ fn transpose(rows: &[u32], panel: &mut [u32]) {
         for (feature, word) in line.iter_mut().enumerate() {
             *word = rows[feature * row_words + pair];
         }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Strip {
-    start: *const u32,
-    lines: usize,
-    /// The lines from one panel's start to the next one's.
-    pitch: usize,
-    /// The address of what to prefetch while the first panel is read.
-    upcoming: usize,
-}
-
-impl Strip {
-    /// Panels of this many `lines`, after one line of padding. It must not be used after they are gone.
-    pub(crate) fn of_widened(panels: &[Line], lines: usize) -> Self {
-        let start = panels.as_ptr().wrapping_add(1).cast();
-        Self { start, lines, pitch: lines, upcoming: start.addr() }
-    }
-
-    /// Only these lines of each panel.
-    pub(crate) fn narrowed(self, lines: Range<usize>) -> Self {
-        assert!(lines.start < lines.end && lines.end <= self.lines, "the lines are outside the panels");
-        Self { start: self.start.wrapping_add(lines.start * LANES), lines: lines.len(), ..self }
-    }
-
-    pub(crate) fn fetching(self, upcoming: usize) -> Self {
-        Self { upcoming, ..self }
-    }
-
-    pub(crate) fn address(self) -> usize {
-        self.start.addr()
-    }
-}
-
-// SAFETY: its panels are whole lines that follow a line of padding, and a matrix's memory is never freed.
-unsafe impl Panels for Strip {
-    #[inline(always)]
-    fn runs(&self) -> usize {
-        1
-    }
-
-    #[inline(always)]
-    fn lines(&self, _: usize) -> usize {
-        self.lines
-    }
-
-    #[inline(always)]
-    fn start(&self, panel: usize, _: usize) -> *const u32 {
-        self.start.wrapping_add(panel * self.pitch * LANES)
-    }
-
-    #[inline(always)]
-    fn upcoming(&self, panel: usize, _: usize) -> *const u8 {
-        std::ptr::without_provenance(self.upcoming + panel * self.pitch * LINE_BYTES)
     }
 }

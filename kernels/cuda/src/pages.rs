@@ -79,7 +79,11 @@ impl DevicePages {
     }
 
     pub(crate) fn layer_address(&self, layer: usize) -> u64 {
-        self.memory.address + CacheShape::plain(layer, 1, self.shape.head_size, Precision::Bf16).head_bytes as u64
+        self.memory.address
+            + bulkhead_ops::CacheSpec::full_attention(layer, 1, self.shape.head_size, Precision::Bf16)
+                .map()
+                .shape
+                .head_bytes as u64
     }
 
     pub(crate) fn page_address(&self, page: u32) -> u64 {

@@ -36,12 +36,6 @@ pub struct CacheShape {
 }
 
 impl CacheShape {
-    /// Every token's keys and values.
-    pub fn plain(layers: usize, heads: usize, head_size: usize, precision: Precision) -> Self {
-        let head_bytes = layers * precision.bf16_terms() * 2 * PAGE_TOKENS * head_size * 2;
-        Self { page_tokens: PAGE_TOKENS, state_pages: 0, heads, head_size, head_bytes, precision }
-    }
-
     pub fn page_bytes(&self) -> usize {
         self.heads * self.head_bytes
     }

@@ -5,6 +5,7 @@
 
 mod batch;
 mod cache;
+mod cache_groups;
 mod collective;
 mod compressed;
 mod draw;
@@ -18,6 +19,7 @@ use std::ops::Range;
 
 pub use batch::{Batch, PageTable, Span};
 pub use cache::{CacheShape, Entries, PAGE_TOKENS, Precision, Ring};
+pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Region, Retention};
 pub use collective::{Aborted, Alone, Collective};
 pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm};
 pub use draw::{Draw, Drawn, MAX_TOP_LOGPROBS, Pick, TokenSet, mix, random_key, temperature_scale};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bulkhead_core::GroupId;
 use bulkhead_core::scheduler::Snapshot;
+use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{ClusterView, GroupState, GroupView};
 use bulkhead_telemetry::record::{Group, Sample};
 use tokio::sync::watch;
@@ -41,7 +42,7 @@ impl Board {
             (view.cached_tokens, view.host_used_tokens) = (work.cached_tokens, work.host_tokens);
             (view.steps, view.preemptions) = (work.experience.steps, work.experience.preemptions);
             (view.hand_offs, view.failed_hand_offs) = (work.experience.hand_offs, work.experience.failed_hand_offs);
-            view.work = serde_json::to_string(&work).unwrap_or_default();
+            view.work = work.to_wire();
         }
         cluster
     }
@@ -87,15 +88,13 @@ impl Board {
 
     /// Takes a neighbour's word on its own groups.
     pub fn hear_from(&self, address: &str, theirs: ClusterView) {
-        for heard in theirs.groups.into_iter().filter(|heard| is_at(heard, address)) {
+        for mut heard in theirs.groups.into_iter().filter(|heard| is_at(heard, address)) {
             let (group, gist) =
                 (GroupId(heard.id), |it: &GroupView| (it.state, it.epoch, it.restarts, it.stalled, it.unreachable));
-            self.post_work(group, serde_json::from_str(&heard.work).unwrap_or_default());
+            self.post_work(group, Snapshot::from_wire(heard.work.take()).unwrap_or_default());
             if self.read(group, |known| gist(known) != gist(&heard) || known.rank_pids != heard.rank_pids) == Some(true)
             {
-                self.announce_of(group, |known| {
-                    *known = GroupView { terms: known.terms.take(), work: String::new(), ..heard }
-                });
+                self.announce_of(group, |known| *known = GroupView { terms: known.terms.take(), ..heard });
             }
         }
     }

@@ -13,12 +13,12 @@ mod driver;
 mod group;
 mod neighbours;
 mod node;
+mod node_message;
 mod roster;
 pub mod router;
 mod router_supervisor;
 mod services;
 
 pub use child::Launch;
-pub use group::GroupSpec;
 pub use node::{Node, NodeSpec};
-pub use roster::{Member, Neighbour, Roster, Workshop};
+pub use roster::{GroupSpec, Member, Neighbour, Roster, Workshop};

@@ -18,6 +18,7 @@ use tonic::service::Routes;
 
 use crate::board::Board;
 use crate::group::{GroupHandle, GroupSupervisor, Setting, SupervisorMessage};
+use crate::node_message::NodeMessage;
 use crate::router_supervisor::{self, RouterSupervisor};
 use crate::services::Services;
 use crate::{Neighbour, Roster, Workshop, neighbours};
@@ -69,28 +70,17 @@ impl Node {
     }
 
     pub fn follow(&self, roster: Roster) {
-        let _ = self.services.node.cast(Message::Follow(Box::new(roster)));
+        let _ = self.services.node.cast(NodeMessage::Follow(Box::new(roster)));
     }
 
     /// Refuses new requests, finishes the others, and then stops.
     pub fn drain(&self) {
-        let _ = self.services.node.cast(Message::Drain { then_stop: true });
+        let _ = self.services.node.cast(NodeMessage::Drain { then_stop: true });
     }
 
     pub fn stop_now(&self) {
-        let _ = self.services.node.cast(Message::ShutDown);
+        let _ = self.services.node.cast(NodeMessage::ShutDown);
     }
-}
-
-pub enum Message {
-    Follow(Box<Roster>),
-    Drain { then_stop: bool },
-    RouterAnswered,
-    CannotStart(String),
-    GroupCannotStart(GroupId, String),
-    TryAgain(GroupId),
-    ShutDown,
-    StopWaiting,
 }
 
 type Groups = watch::Sender<BTreeMap<GroupId, GroupHandle>>;
@@ -98,7 +88,7 @@ type Outcome = oneshot::Sender<anyhow::Result<()>>;
 
 struct State {
     spec: NodeSpec,
-    myself: ActorRef<Message>,
+    myself: ActorRef<NodeMessage>,
     board: Board,
     router: Option<ActorRef<router_supervisor::Message>>,
     /// Each stays until its supervisor has stopped.
@@ -115,13 +105,13 @@ struct State {
 struct NodeSupervisor;
 
 impl Actor for NodeSupervisor {
-    type Msg = Message;
+    type Msg = NodeMessage;
     type State = State;
     type Arguments = (NodeSpec, Board, Groups, Outcome);
 
     async fn pre_start(
         &self,
-        myself: ActorRef<Message>,
+        myself: ActorRef<NodeMessage>,
         (spec, board, groups, outcome): Self::Arguments,
     ) -> Result<State, ActorProcessingErr> {
         let mut router = None;
@@ -150,16 +140,16 @@ impl Actor for NodeSupervisor {
 
     async fn handle(
         &self,
-        myself: ActorRef<Message>,
-        message: Message,
+        myself: ActorRef<NodeMessage>,
+        message: NodeMessage,
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::RouterAnswered => {
+            NodeMessage::RouterAnswered => {
                 state.tell_router(router_supervisor::Message::Answered);
                 return Ok(());
             }
-            Message::Follow(roster) => {
+            NodeMessage::Follow(roster) => {
                 state.board.follow(&roster);
                 if roster.is_retiring {
                     state.tell_router(router_supervisor::Message::Drain);
@@ -167,21 +157,21 @@ impl Actor for NodeSupervisor {
                 (state.stops_after_router, state.spec.roster) =
                     (state.stops_after_router || roster.is_retiring, *roster);
             }
-            Message::Drain { then_stop } => {
+            NodeMessage::Drain { then_stop } => {
                 state.stops_after_router |= then_stop;
                 state.tell_router(router_supervisor::Message::Drain);
                 state.board.announce(|view| view.draining = true);
-                myself.send_after(state.spec.drain_timeout + DRAIN_GRACE, || Message::ShutDown);
+                myself.send_after(state.spec.drain_timeout + DRAIN_GRACE, || NodeMessage::ShutDown);
             }
             // Only a launch fails for that. In a running cluster the others go on, and whoever added it is told.
-            Message::GroupCannotStart(group, cause) if state.spec.roster.version > 1 => state.rest(group, cause),
-            Message::CannotStart(cause) | Message::GroupCannotStart(_, cause) => {
+            NodeMessage::GroupCannotStart(group, cause) if state.spec.roster.version > 1 => state.rest(group, cause),
+            NodeMessage::CannotStart(cause) | NodeMessage::GroupCannotStart(_, cause) => {
                 state.failure.get_or_insert(cause);
                 state.shut_down();
             }
-            Message::TryAgain(group) => _ = state.resting.remove(&group),
-            Message::ShutDown => state.shut_down(),
-            Message::StopWaiting => state.finish(),
+            NodeMessage::TryAgain(group) => _ = state.resting.remove(&group),
+            NodeMessage::ShutDown => state.shut_down(),
+            NodeMessage::StopWaiting => state.finish(),
         }
         state.converge().await
     }
@@ -189,7 +179,7 @@ impl Actor for NodeSupervisor {
     /// A supervisor stops only when it is told to. One that panics takes the node with it, loudly.
     async fn handle_supervisor_evt(
         &self,
-        _: ActorRef<Message>,
+        _: ActorRef<NodeMessage>,
         event: SupervisionEvent,
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
@@ -254,7 +244,7 @@ impl State {
                 (view.state, view.last_failure) = (GroupState::OutOfService.into(), Some(cause.clone()));
                 view.cannot_start = Some(cause);
             });
-            self.myself.send_after(TIME_OUT, move || Message::TryAgain(group));
+            self.myself.send_after(TIME_OUT, move || NodeMessage::TryAgain(group));
         }
     }
 
@@ -276,7 +266,7 @@ impl State {
             self.tell_router(router_supervisor::Message::ShutDown);
             self.groups.borrow().values().for_each(|group| _ = group.supervisor.cast(SupervisorMessage::ShutDown));
             self.neighbours.values().for_each(AbortHandle::abort);
-            self.myself.send_after(REAP_TIMEOUT, || Message::StopWaiting);
+            self.myself.send_after(REAP_TIMEOUT, || NodeMessage::StopWaiting);
         }
     }
 

@@ -4,7 +4,7 @@ use bulkhead_core::GroupId;
 use bulkhead_grammar::Workers;
 use bulkhead_proto::internal::{GroupView, Terms};
 
-use crate::{GroupSpec, Launch};
+use crate::Launch;
 
 #[derive(Clone, Default)]
 pub struct Roster {
@@ -23,6 +23,17 @@ pub struct Member {
     pub view: GroupView,
     /// Only if this supervisor is its own.
     pub spec: Option<GroupSpec>,
+}
+
+#[derive(Clone)]
+pub struct GroupSpec {
+    pub name: String,
+    pub scheduler: bulkhead_core::scheduler::Config,
+    pub kv: bulkhead_core::kv::Config,
+    pub cache: bulkhead_core::kv::CacheConfig,
+    pub supervision: bulkhead_core::supervision::Config,
+    /// For each rank that is on another node, that node supervisor's address.
+    pub hosts: Vec<Option<String>>,
 }
 
 /// Another of the cluster's node supervisors.

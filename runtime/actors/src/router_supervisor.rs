@@ -9,9 +9,10 @@ use bulkhead_telemetry::log;
 use bulkhead_telemetry::record::Kind;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
+use crate::Workshop;
 use crate::board::Board;
 use crate::child::{Child, Exit};
-use crate::{Workshop, node};
+use crate::node_message::NodeMessage;
 
 /// Silence is counted in probes, not in seconds, so that a machine's sleep is not taken for a hang.
 const PROBES_PER_LIMIT: u32 = 4;
@@ -35,7 +36,7 @@ pub struct Spec {
     pub workshop: Arc<dyn Workshop>,
     pub watchdog: Duration,
     pub max_restarts: u32,
-    pub node: ActorRef<node::Message>,
+    pub node: ActorRef<NodeMessage>,
     pub board: Board,
 }
 
@@ -143,7 +144,7 @@ impl State {
             None => format!("the router did not answer for supervision.watchdog ({:?})", self.spec.watchdog),
         };
         if !self.has_served {
-            let _ = self.spec.node.cast(node::Message::CannotStart(cause));
+            let _ = self.spec.node.cast(NodeMessage::CannotStart(cause));
             return;
         }
         let lasted = if self.patience.is_none() { self.spec.watchdog } else { Duration::ZERO };

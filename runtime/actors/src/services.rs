@@ -24,10 +24,11 @@ use tokio_stream::wrappers::{UnboundedReceiverStream, WatchStream};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::Workshop;
 use crate::board::Board;
 use crate::child::{Child, Exit};
 use crate::group::{GroupHandle, KvMessage, RankLink, RankNews, SchedulerMessage, SupervisorMessage};
-use crate::{Workshop, node};
+use crate::node_message::NodeMessage;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -36,7 +37,7 @@ const ROSTER_LAG: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Services {
-    pub node: ActorRef<node::Message>,
+    pub node: ActorRef<NodeMessage>,
     pub board: Board,
     groups: watch::Receiver<BTreeMap<GroupId, GroupHandle>>,
     workshop: Arc<dyn Workshop>,
@@ -45,7 +46,7 @@ pub struct Services {
 
 impl Services {
     pub fn new(
-        node: ActorRef<node::Message>,
+        node: ActorRef<NodeMessage>,
         groups: watch::Receiver<BTreeMap<GroupId, GroupHandle>>,
         board: Board,
         workshop: Arc<dyn Workshop>,
@@ -160,7 +161,7 @@ impl Node for Services {
         let (mut answers, node) = (request.into_inner(), self.node.clone());
         tokio::spawn(async move {
             while let Ok(Some(Empty {})) = answers.message().await {
-                let _ = node.cast(node::Message::RouterAnswered);
+                let _ = node.cast(NodeMessage::RouterAnswered);
             }
         });
         reply_with(WatchStream::new(self.board.subscribe()))
@@ -175,12 +176,12 @@ impl Node for Services {
     }
 
     async fn stop(&self, _: Request<Empty>) -> Result<Response<Empty>, Status> {
-        let _ = self.node.cast(node::Message::Drain { then_stop: true });
+        let _ = self.node.cast(NodeMessage::Drain { then_stop: true });
         Ok(Response::new(Empty {}))
     }
 
     async fn drain(&self, _: Request<Empty>) -> Result<Response<Empty>, Status> {
-        let _ = self.node.cast(node::Message::Drain { then_stop: false });
+        let _ = self.node.cast(NodeMessage::Drain { then_stop: false });
         Ok(Response::new(Empty {}))
     }
 

@@ -1,42 +1,21 @@
 //! `clusterctl`: the one binary. It runs a cluster, operates a running one, and is each of its processes.
 
-mod binary;
-mod budget;
-mod bundle;
-mod change;
-mod children;
 mod commands;
-mod config;
-mod cuda_environment;
-mod errand;
 mod grafana;
-mod hardware;
-mod hub;
 mod json_api;
-mod launcher;
-mod model;
-mod numa;
-mod peers;
-mod plan;
-mod router;
-mod run_dir;
-mod signals;
-mod site;
-mod ssh;
-mod station;
-mod survey;
-mod text_file;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use bulkhead_agent::block_on;
+use bulkhead_agent::entry::InternalCommand;
+use bulkhead_config::{Config, Flags};
 use clap::error::ContextKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
     apply, bench, chat, check, dashboard, diagnose, down, drill, kubernetes, logs, requests, status, systemd, tune, up,
     verify,
 };
-use config::{Config, Flags};
 
 /// Runs and operates a Bulkhead cluster.
 #[derive(Parser)]
@@ -112,22 +91,15 @@ enum Command {
     Kubernetes(kubernetes::Options),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
-    #[command(hide = true)]
-    Errand,
-    #[command(hide = true)]
-    Child(children::Options),
-    #[command(hide = true)]
-    Survey { question: String },
-    #[command(hide = true)]
-    Tuner,
-    #[command(hide = true)]
-    GrammarWorkers { folder: PathBuf, station: u32 },
+    #[command(flatten)]
+    Internal(InternalCommand),
 }
 
 fn main() -> ExitCode {
     let arguments = Arguments::try_parse().map_err(|error| {
         let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-        config::advice_on(&flag).map_or_else(|| error.exit(), |advice| anyhow::anyhow!("there is no {flag}: {advice}"))
+        bulkhead_config::advice_on(&flag)
+            .map_or_else(|| error.exit(), |advice| anyhow::anyhow!("there is no {flag}: {advice}"))
     });
     match arguments.and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
@@ -154,20 +126,15 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
         Command::Restart(options) => block_on(apply::restart(&name()?, &options)),
         Command::Systemd { options, flags } => systemd::run(config(flags)?, &options),
         Command::Kubernetes(options) => {
-            kubernetes::run(config(Flags::default())?, &config::read_source(file.as_deref())?.1, &options)
+            kubernetes::run(config(Flags::default())?, &bulkhead_config::read_source(file.as_deref())?.1, &options)
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "clusterctl", &mut script);
             Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
         }
-        Command::Errand => errand::run(),
         Command::Check { options, flags } => check::run(&config(flags)?, &options),
         Command::Tune { options, flags } => tune::run(&config(flags)?, &options),
-        Command::Tuner => bulkhead_rank::serve_tuning_request(),
-        Command::GrammarWorkers { folder, station } => {
-            children::fork_grammar_workers(&run_dir::RunDir(folder), station)
-        }
         Command::Down => block_on(down::run(&name()?)),
         Command::Status(options) => block_on(status::run(&name()?, &options)),
         Command::Chat(options) => block_on(chat::run(&name()?, options)),
@@ -178,16 +145,6 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
         Command::Logs(options) => block_on(logs::run(file.as_deref(), &options)),
         Command::Dashboard { options, flags } => dashboard::run(config(flags.clone())?, flags, &options),
         Command::Verify(options) => block_on(verify::run(&name()?, &options)),
-        Command::Child(child) => children::run(child),
-        Command::Survey { question } => survey::answer(&question),
+        Command::Internal(command) => command.run(),
     }
-}
-
-/// Runs everything on the calling thread.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(work);
-    // A name lookup or a disk that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    outcome
 }

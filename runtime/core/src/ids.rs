@@ -26,6 +26,8 @@ ids! {
     RequestId(u64);
     /// One placement of a request. It names both legs and the hand-off between them, and is never used again.
     AttemptId(u64);
+    /// One run of a node agent. An upgrade gives each node a new one.
+    AgentId(u32);
     /// One run of a group. A group that is restarted or changed gets a new one.
     GroupId(u32);
     /// One life of a group's scheduler, KV cache manager and communicator. Any failure in the group ends it.

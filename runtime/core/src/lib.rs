@@ -2,6 +2,7 @@
 //!
 //! The actors are thin shells round these machines, and the simulator drives the same code in virtual time.
 
+pub mod change;
 mod ids;
 pub mod kv;
 pub mod protocol;
@@ -12,7 +13,9 @@ pub mod scheduler;
 pub mod supervision;
 mod time;
 
-pub use ids::{AttemptId, Epoch, Fingerprint, GroupId, LinkId, PageId, RequestId, Salt, SequenceId, StepId, Tenant};
+pub use ids::{
+    AgentId, AttemptId, Epoch, Fingerprint, GroupId, LinkId, PageId, RequestId, Salt, SequenceId, StepId, Tenant,
+};
 pub use request::{Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
 pub use time::{AwakeClock, TICK, Time};
 

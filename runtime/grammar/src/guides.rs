@@ -26,6 +26,7 @@ type Answerer = Arc<dyn Fn(AttemptId, Guidance) + Send + Sync>;
 type Key = ((Tenant, String), Arc<str>);
 
 pub struct Guides {
+    runtime: tokio::runtime::Handle,
     workers: Workers,
     answer: Answerer,
     requests: HashMap<Key, Arc<Handle>>,
@@ -46,8 +47,13 @@ impl Drop for Handle {
 }
 
 impl Guides {
-    pub fn new(workers: Workers, answer: impl Fn(AttemptId, Guidance) + Send + Sync + 'static) -> Self {
-        Self { workers, answer: Arc::new(answer), requests: HashMap::new(), outputs: HashMap::new() }
+    /// Its tasks run on `runtime`, which must outlive `workers`: a worker dies with the thread that started it.
+    pub fn new(
+        workers: Workers,
+        runtime: tokio::runtime::Handle,
+        answer: impl Fn(AttemptId, Guidance) + Send + Sync + 'static,
+    ) -> Self {
+        Self { workers, runtime, answer: Arc::new(answer), requests: HashMap::new(), outputs: HashMap::new() }
     }
 
     pub fn obey(&mut self, order: GuideOrder) {
@@ -59,7 +65,7 @@ impl Guides {
                     Arc::new(Handle {
                         key: key.clone(),
                         orders,
-                        task: tokio::spawn(request.serve(inbox)).abort_handle(),
+                        task: self.runtime.spawn(request.serve(inbox)).abort_handle(),
                     })
                 });
                 self.outputs.insert(*attempt, Arc::clone(handle));

@@ -6,6 +6,7 @@
 
 mod compiler;
 mod draft;
+mod expand;
 mod fair_semaphore;
 mod guides;
 mod schema;

@@ -21,7 +21,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use bulkhead_proto::v1;
+pub use bulkhead_api::v1;
 pub use error::Error;
 pub use request::Request;
 use routers::Routers;

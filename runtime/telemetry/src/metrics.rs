@@ -6,7 +6,7 @@ use bulkhead_core::scheduler::{Experience, Histogram};
 use prometheus::proto::{self, MetricFamily, MetricType};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
-use crate::Observatory;
+use crate::Surroundings;
 use crate::record::{Gpu, Group, Host, Sample};
 
 pub const DEFAULT_PREFIX: &str = "bulkhead_";
@@ -217,8 +217,14 @@ impl Exposition<'_> {
     }
 }
 
-pub(crate) fn of_node(observatory: &Observatory, sample: &Sample, moving: &[Moving], dropped_records: u64) -> String {
-    let Observatory { naming, token_bytes, surroundings, .. } = observatory;
+pub(crate) fn of_node(
+    naming: &Naming,
+    token_bytes: u64,
+    surroundings: &dyn Surroundings,
+    sample: &Sample,
+    moving: &[Moving],
+    dropped_records: u64,
+) -> String {
     let all = Exposition { naming, node: None, registry: Registry::new() };
     all.add(&GROUP, BY_GROUP, &Vec::from_iter(sample.groups.iter().map(|group| (labels(group), group))));
     let moving: Vec<_> = moving.iter().map(|group| (labels(&group.now), group)).collect();
@@ -241,6 +247,6 @@ pub(crate) fn of_node(observatory: &Observatory, sample: &Sample, moving: &[Movi
     let indices: Vec<_> = sample.gpus.iter().map(|gpu| gpu.index.to_string()).collect();
     let cards = sample.gpus.iter().zip(&indices).map(|(gpu, index)| ([&**index, &gpu.uuid, &gpu.name], gpu));
     all.add(&GPU, ["gpu", "uuid", "gpu_name"], &Vec::from_iter(cards));
-    let sglangs = naming.prefix.contains(':').then(|| sglangs_histograms(naming, &sample.groups, *token_bytes));
+    let sglangs = naming.prefix.contains(':').then(|| sglangs_histograms(naming, &sample.groups, token_bytes));
     encode(&all.registry, sglangs.into_iter().flatten())
 }

@@ -1,8 +1,7 @@
 //! A node's observatory: it samples the node, keeps the journal, and answers questions, on a thread of its own.
 
-use std::collections::{HashSet, VecDeque};
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bulkhead_proto::internal::observatory_server::{self, ObservatoryServer};
@@ -19,73 +18,16 @@ use crate::hardware::Hardware;
 use crate::metrics::{self, METRICS_CONTENT_TYPE, Moving, Naming};
 use crate::overview;
 use crate::record::{Entry, Group, Record, Sample, Series, now_us};
-use crate::recorder::{self, Recorder};
 use crate::reporter::client;
+use crate::{Journal, Surroundings};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster in which nothing changes is still recorded this often, which shows that it was alive.
 const QUIET_SAMPLE_INTERVAL: Duration = Duration::from_secs(30);
-/// For each series. It is half an hour of a busy cluster's gauges.
-const REMEMBERED_RECORDS: usize = 3600;
 const RATE_WINDOW_US: u64 = 10_000_000;
 const MAX_SCRAPERS: usize = 32;
 const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(1);
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The latest records. They go to the disk too, but a diagnosis of a running cluster does not depend on that.
-#[derive(Clone)]
-pub struct Journal {
-    recent: Arc<Mutex<[VecDeque<Arc<Record>>; 3]>>,
-    recorder: Arc<Recorder>,
-    folder: PathBuf,
-}
-
-impl Journal {
-    pub fn open(folder: PathBuf, bytes: u64) -> std::io::Result<Self> {
-        Ok(Self { recent: Arc::default(), recorder: Arc::new(Recorder::start(folder.clone(), bytes)?), folder })
-    }
-
-    pub fn add(&self, record: Record) {
-        let record = Arc::new(record);
-        let series = &mut self.recent()[record.series() as usize];
-        series.drain(..usize::from(series.len() == REMEMBERED_RECORDS));
-        series.push_back(Arc::clone(&record));
-        self.recorder.write(record);
-    }
-
-    pub fn flush(&self) {
-        self.recorder.flush();
-    }
-
-    /// What is on the disk, and what has not got there, in the order of time.
-    pub fn history(&self, all: &[Series], since_us: u64) -> Vec<Record> {
-        let mut records = Vec::new();
-        for &series in all {
-            let recent = self.read(&[series]);
-            // During an upgrade the disk also has what the node's other supervisor writes.
-            let remembered = HashSet::<_>::from_iter(recent.iter().map(|record| record.at_us));
-            let stored = recorder::read(&self.folder, &[series], since_us).unwrap_or_else(|error| {
-                tracing::warn!("going by what the node has in memory, since {error:#}");
-                Vec::new()
-            });
-            records.extend(stored.into_iter().filter(|record| !remembered.contains(&record.at_us)));
-            records.extend(recent.iter().filter(|record| record.at_us >= since_us).map(|record| Record::clone(record)));
-        }
-        records.sort_by_key(|record| record.at_us);
-        records
-    }
-
-    fn read(&self, series: &[Series]) -> Vec<Arc<Record>> {
-        let mut records = Vec::new();
-        series.iter().for_each(|series| records.extend(self.recent()[*series as usize].iter().cloned()));
-        records.sort_by_key(|record| record.at_us);
-        records
-    }
-
-    fn recent(&self) -> MutexGuard<'_, [VecDeque<Arc<Record>>; 3]> {
-        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 pub struct Observatory {
     pub naming: Naming,
@@ -93,26 +35,6 @@ pub struct Observatory {
     pub token_bytes: u64,
     pub journal: Journal,
     pub surroundings: Arc<dyn Surroundings>,
-}
-
-pub trait Surroundings: Send + Sync {
-    /// How the router and the groups are now.
-    fn sample(&self) -> Sample;
-
-    /// This node's name, in a cluster that has several.
-    fn node(&self) -> Option<String>;
-
-    /// The ids of those that this node supervises.
-    fn groups_here(&self) -> Vec<u32>;
-
-    /// Those that the cluster uses here: CUDA's number for each, and its PCI address.
-    fn cards(&self) -> Vec<(u32, String)>;
-
-    /// The address of the observatory that this one is to replace.
-    fn predecessor(&self) -> Option<String>;
-
-    /// Each one's name, and its observatory's address.
-    fn other_nodes(&self) -> Vec<(String, String)>;
 }
 
 /// The observatory stops when this is dropped.
@@ -216,7 +138,8 @@ impl Service {
                 before_prompts: older().find(|(_, then)| then.started_tokens < started).unwrap_or_default().1,
             }
         });
-        metrics::of_node(&self.0, &sample, &Vec::from_iter(moving), self.0.journal.recorder.dropped())
+        let Observatory { naming, token_bytes, journal, surroundings } = &*self.0;
+        metrics::of_node(naming, *token_bytes, &**surroundings, &sample, &Vec::from_iter(moving), journal.dropped())
     }
 }
 

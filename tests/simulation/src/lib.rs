@@ -3,6 +3,7 @@
 //! Everything random comes from one seed, so a seed replays a run. A broken promise is a panic.
 //! With `SIMULATION_TRACE` set, every message and fault is printed.
 
+pub mod changes;
 pub mod chaos;
 mod client;
 mod cluster;

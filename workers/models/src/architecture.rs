@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_ops::{CacheShape, Encoding, Precision};
+use bulkhead_ops::{CacheSpec, Encoding, Precision};
 
 use crate::Place;
 
@@ -25,7 +25,7 @@ pub trait Architecture {
 
     fn kv_heads(&self, place: Place) -> Range<usize>;
 
-    fn cache_shape(&self, place: Place, precision: CachePrecision) -> CacheShape;
+    fn cache(&self, place: Place, precision: CachePrecision) -> CacheSpec;
 
     /// The values that a rank works in, for each token of a step.
     fn activations(&self) -> usize;

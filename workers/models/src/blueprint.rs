@@ -161,7 +161,7 @@ impl Blueprint {
     }
 
     pub fn cache_shape(&self, place: Place) -> CacheShape {
-        self.architecture().cache_shape(place, self.precision)
+        self.architecture().cache(place, self.precision).map().shape
     }
 
     pub fn layout(&self) -> Layout {

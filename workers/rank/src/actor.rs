@@ -1,7 +1,6 @@
 //! The rank actor. It takes its group's commands strictly in order, which is what keeps a hand-off's reads and
 //! writes off pages that have been given to someone else.
 
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
@@ -12,7 +11,7 @@ use bulkhead_ops::{Alone, Halt};
 use bulkhead_platform::SharedMemory;
 use bulkhead_proto::internal::from_rank::{Hello, Kind};
 use bulkhead_proto::internal::group_client::GroupClient;
-use bulkhead_proto::internal::{Announcement, FromRank, KvChunk, Receipt};
+use bulkhead_proto::internal::{FromRank, KvChunk, Receipt};
 use bulkhead_proto::{PROTOCOL_VERSION, Wire, transport};
 use futures::future::{Either, try_join_all};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
@@ -21,12 +20,13 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::collective::{NetworkCollective, Parts, SharedCollective};
 use crate::compute::{ComputeThread, Job, Loaded, News};
-use crate::courier::{Couriers, Line};
-use crate::host_tier::{Errand, HostTier};
+use crate::courier::Couriers;
+use crate::host_tier::Errand;
 use crate::link_retries::LinkRetries;
+use crate::message::{Cache, Message};
 use crate::pages::{Pages, Payload};
 use crate::peers::{self, Peers};
-use crate::transfers::{Fence, Transfers};
+use crate::transfers::Fence;
 use crate::vitals::Vitals;
 use crate::{Config, Device};
 
@@ -54,21 +54,6 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     }
 }
 
-pub enum Message {
-    Command(Epoch, Command),
-    Chunk(Chunk, Payload, oneshot::Sender<Result<(), String>>),
-    /// A peer wants an NCCL link.
-    Dialled(Line<Announcement, Receipt>),
-    Loaded(Box<Cache>),
-    /// These pages of a hand-off have been copied out, for each of these peers.
-    Read {
-        epoch: Epoch,
-        attempt: AttemptId,
-        first: u32,
-        chunks: Vec<(String, Chunk, Payload)>,
-    },
-}
-
 #[derive(Clone)]
 struct GroupLink(mpsc::UnboundedSender<FromRank>);
 
@@ -81,14 +66,6 @@ impl GroupLink {
     fn note(&self, epoch: Epoch, note: TransferNote) {
         self.send(epoch, Kind::Transfer(note.to_wire()));
     }
-}
-
-pub struct Cache {
-    pages: Pages,
-    heads: Range<u32>,
-    inbox: Inbox,
-    host_tier: Option<HostTier>,
-    transfers: Transfers,
 }
 
 struct RankActor;

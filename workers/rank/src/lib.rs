@@ -10,6 +10,7 @@ mod compute;
 mod courier;
 mod host_tier;
 mod link_retries;
+mod message;
 mod pages;
 mod peers;
 mod runner;

@@ -17,9 +17,9 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::actor::Message;
 use crate::collective::Parts;
 use crate::courier::Line;
+use crate::message::Message;
 use crate::pages::Payload;
 
 /// The KV cache manager gives a stalled hand-off up well before this. It only bounds the staged copy's life.

@@ -3,12 +3,11 @@
 use bulkhead_ops::PAGE_TOKENS;
 
 use super::jobs::Job;
+use super::{BLOCK_PAGES, BLOCK_TOKENS};
 use crate::rotary::LayerCache;
 use crate::simd::{LANES, Simd};
 use crate::tile::Panels;
 
-pub const BLOCK_PAGES: usize = 16;
-pub const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 const PAGE_LINES: usize = PAGE_TOKENS / 2;
 
 pub struct Block {

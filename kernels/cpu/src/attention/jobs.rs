@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bulkhead_ops::{Heads, PAGE_TOKENS};
 
-use super::block::{BLOCK_PAGES, BLOCK_TOKENS};
+use super::{BLOCK_PAGES, BLOCK_TOKENS};
 use crate::rotary::{LayerCache, Piece};
 
 /// A lone token's context is shared out if it is more than this part of one thread's work.

@@ -20,6 +20,9 @@ use crate::simd::{Kernel, LANES, Path, Simd};
 use crate::tensor::{Split, Tensor};
 use crate::tile::row_tiles;
 
+const BLOCK_PAGES: usize = 16;
+const BLOCK_TOKENS: usize = BLOCK_PAGES * bulkhead_ops::PAGE_TOKENS;
+
 pub(crate) fn attend(path: Path, pool: &Pool, cache: LayerCache, qkv: &Tensor, out: &mut Tensor) {
     thread_local!(static SPARE: Cell<Option<Tensor>> = const { Cell::new(None) });
     thread_local!(static QUERIES: RefCell<Queries> = RefCell::default());

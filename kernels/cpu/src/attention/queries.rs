@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use super::block::{BLOCK_PAGES, BLOCK_TOKENS, Block, Keys, Values};
+use super::block::{Block, Keys, Values};
+use super::{BLOCK_PAGES, BLOCK_TOKENS};
 use crate::rotary::Piece;
+use crate::simd::MAX_ROWS;
 use crate::simd::math::{exp2, exponentiate, exponentiate_to_pairs, max_of, round_row};
 use crate::simd::{LANES, Simd};
 use crate::tensor::{Aligned, Tensor, Vector, Vectors};
-use crate::tile::{MAX_ROWS, Product};
+use crate::tile::Product;
 
 /// They are its tokens' query heads, token after token.
 #[derive(Default)]

@@ -13,10 +13,11 @@ mod x86;
 
 pub use quantize::{Quantize, pack, unpack};
 
-use crate::matrix::Strip;
 use crate::simd::{LANES, Path};
+use crate::simd::{LINE_BYTES, MAX_ROWS};
+use crate::strip::Strip;
 use crate::tensor::Vector;
-use crate::tile::{LINE_BYTES, MAX_ROWS, Panels, Product};
+use crate::tile::{Panels, Product};
 
 const GROUP_INPUTS: usize = 64;
 const GROUP_LINES: usize = GROUP_INPUTS / 4;

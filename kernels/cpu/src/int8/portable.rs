@@ -3,8 +3,8 @@
 use std::array::from_fn;
 
 use super::{Dot, tile};
-use crate::matrix::Strip;
 use crate::simd::LANES;
+use crate::strip::Strip;
 use crate::tensor::Vector;
 use crate::tile::Product;
 

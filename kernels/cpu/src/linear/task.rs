@@ -8,12 +8,14 @@ use bulkhead_ops::{Encoding, Output};
 
 use super::division::{BLOCK_ROWS, MAX_STRIP, Share};
 use crate::int8;
-use crate::matrix::{Matrix, Strip};
+use crate::matrix::Matrix;
 use crate::packed::{Line, Widen};
 use crate::simd::math::swiglu;
 use crate::simd::{Kernel, LANES, Path, Simd, prefers_one_stream};
+use crate::simd::{LINE_BYTES, MAX_ROWS};
+use crate::strip::Strip;
 use crate::tensor::{Aligned, Split, Vector};
-use crate::tile::{LINE_BYTES, MAX_ROWS, Product, row_tiles};
+use crate::tile::{Product, row_tiles};
 
 /// The most inputs that all rows take before any takes more, so that the strip stays in the second-level cache.
 const CACHED_INPUTS: usize = 2048;

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Kernel, LANES, Simd};
-use crate::tile::{Lines, MAX_ROWS};
+use super::{Lines, MAX_ROWS};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());

@@ -7,6 +7,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod lines;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -15,7 +16,7 @@ mod portable;
 use std::fmt;
 use std::sync::LazyLock;
 
-use crate::tile::Lines;
+pub use lines::{LINE_BYTES, Lines, MAX_ROWS};
 
 pub const LANES: usize = 16;
 

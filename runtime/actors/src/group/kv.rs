@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use bulkhead_core::kv::{Effect, Event, KvManager};
+use bulkhead_core::kv::{Effect, KvManager};
 use bulkhead_core::{Epoch, GroupId, scheduler};
 use bulkhead_proto::internal::PeerEnvelope;
 use bulkhead_proto::internal::kv_cache_client::KvCacheClient;
@@ -13,18 +13,12 @@ use bulkhead_telemetry::record::Kind;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tonic::transport::Channel;
 
-use super::{RankLink, SchedulerMessage};
+use super::{KvMessage, RankLink, SchedulerMessage};
 use crate::board::Board;
 use crate::driver::Driver;
 
 /// Messages to peers are repeated, so one that is slow is simply dropped.
 const TELL_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub enum Message {
-    Event(Event),
-    Tick,
-    Drill,
-}
 
 pub struct Wiring {
     pub group: GroupId,
@@ -39,28 +33,28 @@ pub struct Wiring {
 pub struct KvActor;
 
 impl Actor for KvActor {
-    type Msg = Message;
+    type Msg = KvMessage;
     type State = (Driver<KvManager>, Wiring);
     type Arguments = (KvManager, Wiring);
 
     async fn pre_start(
         &self,
-        myself: ActorRef<Message>,
+        myself: ActorRef<KvMessage>,
         (manager, wiring): Self::Arguments,
     ) -> Result<Self::State, ActorProcessingErr> {
-        Ok((Driver::new(manager, myself, || Message::Tick), wiring))
+        Ok((Driver::new(manager, myself, || KvMessage::Tick), wiring))
     }
 
     async fn handle(
         &self,
-        _: ActorRef<Message>,
-        message: Message,
+        _: ActorRef<KvMessage>,
+        message: KvMessage,
         (driver, wiring): &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
         let effects = match message {
-            Message::Event(event) => driver.handle(event),
-            Message::Tick => driver.tick(),
-            Message::Drill => panic!("a drill asked for this"),
+            KvMessage::Event(event) => driver.handle(event),
+            KvMessage::Tick => driver.tick(),
+            KvMessage::Drill => panic!("a drill asked for this"),
         };
         effects.into_iter().for_each(|effect| wiring.carry_out(effect));
         Ok(())

@@ -2,30 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_core::protocol::Blame;
 use bulkhead_core::scheduler::{Effect, Event, LegView, Scheduler, Snapshot};
 use bulkhead_core::{Epoch, GroupId, LinkId, kv, supervision};
 use bulkhead_grammar::{Guides, Workers};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{Live, Reports};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use super::narrator::Narrator;
-use super::{KvMessage, RankLink, SupervisorMessage};
+use super::{KvMessage, RankLink, SchedulerMessage, SupervisorMessage};
 use crate::board::Board;
 use crate::driver::Driver;
-
-pub enum Message {
-    /// The first message. The manager is made after the scheduler, since each needs the other's address.
-    Start(ActorRef<KvMessage>),
-    Attach(LinkId, mpsc::UnboundedSender<Reports>),
-    Event(Event),
-    End(Blame),
-    Legs(oneshot::Sender<Vec<Live>>),
-    Tick,
-    Drill,
-}
 
 pub struct Wiring {
     pub group: GroupId,
@@ -35,12 +23,14 @@ pub struct Wiring {
     /// What it posts here is also what the next epoch's scheduler starts from, since this one may end in a panic.
     pub board: Board,
     pub grammar_workers: Workers,
+    /// That of the main thread, on which child processes are started.
+    pub node_runtime: tokio::runtime::Handle,
 }
 
 pub struct State {
     driver: Driver<Scheduler>,
     wiring: Wiring,
-    myself: ActorRef<Message>,
+    myself: ActorRef<SchedulerMessage>,
     guides: Guides,
     kv: Option<ActorRef<KvMessage>>,
     narrator: Narrator,
@@ -52,21 +42,22 @@ pub struct State {
 pub struct SchedulerActor;
 
 impl Actor for SchedulerActor {
-    type Msg = Message;
+    type Msg = SchedulerMessage;
     type State = State;
     type Arguments = (Scheduler, Wiring);
 
     async fn pre_start(
         &self,
-        myself: ActorRef<Message>,
+        myself: ActorRef<SchedulerMessage>,
         (scheduler, wiring): Self::Arguments,
     ) -> Result<State, ActorProcessingErr> {
-        let (driver, actor) = (Driver::new(scheduler, myself.clone(), || Message::Tick), myself.clone());
-        let answer = move |attempt, guidance| _ = actor.cast(Message::Event(Event::Guided { attempt, guidance }));
+        let (driver, actor) = (Driver::new(scheduler, myself.clone(), || SchedulerMessage::Tick), myself.clone());
+        let answer =
+            move |attempt, guidance| _ = actor.cast(SchedulerMessage::Event(Event::Guided { attempt, guidance }));
         Ok(State {
             driver,
             myself,
-            guides: Guides::new(wiring.grammar_workers.clone(), answer),
+            guides: Guides::new(wiring.grammar_workers.clone(), wiring.node_runtime.clone(), answer),
             narrator: Narrator::new(wiring.board.name(wiring.group)),
             wiring,
             kv: None,
@@ -77,39 +68,39 @@ impl Actor for SchedulerActor {
 
     async fn handle(
         &self,
-        myself: ActorRef<Message>,
-        message: Message,
+        myself: ActorRef<SchedulerMessage>,
+        message: SchedulerMessage,
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         let effects = match message {
-            Message::Start(kv) => {
+            SchedulerMessage::Start(kv) => {
                 state.kv = Some(kv);
                 state.driver.handle(Event::Start)
             }
-            Message::Attach(link, router) => {
+            SchedulerMessage::Attach(link, router) => {
                 if state.is_warm && router.send(Reports::default()).is_ok() {
                     state.routers.insert(link, router);
                 }
                 Vec::new()
             }
-            Message::Event(Event::Orders { link, .. }) if !state.routers.contains_key(&link) => Vec::new(),
-            Message::Event(event) => {
+            SchedulerMessage::Event(Event::Orders { link, .. }) if !state.routers.contains_key(&link) => Vec::new(),
+            SchedulerMessage::Event(event) => {
                 if let Event::Detached { link } = event {
                     state.routers.remove(&link);
                     state.narrator.note_orphans(&state.driver.machine, link);
                 }
                 state.driver.handle(event)
             }
-            Message::End(blame) => {
+            SchedulerMessage::End(blame) => {
                 myself.stop(None);
                 state.driver.handle(Event::EndEpoch { blame, links: state.routers.keys().copied().collect() })
             }
-            Message::Legs(reply) => {
+            SchedulerMessage::Legs(reply) => {
                 let _ = reply.send(state.list_legs());
                 Vec::new()
             }
-            Message::Tick => state.driver.tick(),
-            Message::Drill => panic!("a drill asked for this"),
+            SchedulerMessage::Tick => state.driver.tick(),
+            SchedulerMessage::Drill => panic!("a drill asked for this"),
         };
         // Posted first, so that a client who has its last token finds its pages free.
         state.post(state.driver.machine.snapshot());
@@ -136,7 +127,7 @@ impl State {
             }
             Effect::ToGuides(order) => self.guides.obey(order),
             Effect::MaskTimer { step, after } => {
-                self.myself.send_after(after, move || Message::Event(Event::MasksOverdue { step }));
+                self.myself.send_after(after, move || SchedulerMessage::Event(Event::MasksOverdue { step }));
             }
             Effect::Warm => {
                 self.is_warm = true;

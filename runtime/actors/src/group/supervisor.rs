@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_core::kv::{KvManager, Ledger};
-use bulkhead_core::protocol::{Blame, Command, Pulse};
+use bulkhead_core::protocol::{Blame, Command};
 use bulkhead_core::scheduler::Scheduler;
 use bulkhead_core::supervision::{Effect, Event, Fault, GroupState, Snapshot, Supervisor};
-use bulkhead_core::{Epoch, Fingerprint, GroupId};
+use bulkhead_core::{Epoch, GroupId};
 use bulkhead_proto::internal::from_rank::Hello;
 use bulkhead_proto::internal::{HostOrder, Receipt, Remark, fault};
 use bulkhead_proto::{PROTOCOL_VERSION, Wire};
@@ -18,46 +18,18 @@ use tokio::sync::watch;
 
 use super::kv::KvActor;
 use super::scheduler::SchedulerActor;
-use super::{Crew, GroupSpec, KvMessage, RankLink, SchedulerMessage, kv, scheduler};
+use super::thread::GroupThread;
+use super::{Crew, KvMessage, RankLink, RankNews, SchedulerMessage, SupervisorMessage, kv, scheduler};
 use crate::board::Board;
 use crate::child::{Child, Exit};
 use crate::driver::Driver;
-use crate::{Workshop, node};
-
-pub enum Message {
-    Event(Event),
-    /// It counts only if the sender is that rank's present process.
-    FromRank {
-        sender: Hello,
-        news: RankNews,
-    },
-    Exited {
-        rank: usize,
-        exit: Exit,
-    },
-    Drill {
-        fault: fault::Kind,
-        rank: usize,
-    },
-    /// Kill the ranks, and stop once they are gone.
-    ShutDown,
-    Tick,
-}
-
-pub enum RankNews {
-    Enlisted(RankLink),
-    Loaded(Fingerprint),
-    CannotLoad(String),
-    Pulse(Pulse),
-    /// Whether its NCCL links to other groups have all connected.
-    Links(Receipt),
-    Remark(Remark),
-}
+use crate::node_message::NodeMessage;
+use crate::{GroupSpec, Workshop};
 
 /// A group's place in its node.
 pub struct Setting {
     pub id: GroupId,
-    pub node: ActorRef<node::Message>,
+    pub node: ActorRef<NodeMessage>,
     pub board: Board,
     pub workshop: Arc<dyn Workshop>,
     pub crew: watch::Sender<Option<Crew>>,
@@ -66,11 +38,12 @@ pub struct Setting {
 pub struct Group {
     spec: GroupSpec,
     setting: Setting,
-    myself: ActorRef<Message>,
+    myself: ActorRef<SupervisorMessage>,
     driver: Driver<Supervisor>,
     ranks: Vec<Option<Rank>>,
     /// The last epoch's. It is what knows the host tier's contents.
     ledger: Ledger,
+    thread: GroupThread,
     announced: (Snapshot, Vec<u32>),
     is_shutting_down: bool,
 }
@@ -85,20 +58,21 @@ struct Rank {
 pub struct GroupSupervisor;
 
 impl Actor for GroupSupervisor {
-    type Msg = Message;
+    type Msg = SupervisorMessage;
     type State = Group;
     type Arguments = (GroupSpec, Setting);
 
     async fn pre_start(
         &self,
-        myself: ActorRef<Message>,
+        myself: ActorRef<SupervisorMessage>,
         (spec, setting): Self::Arguments,
     ) -> Result<Group, ActorProcessingErr> {
-        myself.cast(Message::Event(Event::Start))?;
+        myself.cast(SupervisorMessage::Event(Event::Start))?;
         Ok(Group {
-            driver: Driver::new(Supervisor::new(spec.supervision), myself.clone(), || Message::Tick),
+            driver: Driver::new(Supervisor::new(spec.supervision), myself.clone(), || SupervisorMessage::Tick),
             ranks: spec.hosts.iter().map(|_| None).collect(),
             ledger: Ledger::new(spec.cache),
+            thread: GroupThread::start()?,
             announced: Default::default(),
             is_shutting_down: false,
             spec,
@@ -109,8 +83,8 @@ impl Actor for GroupSupervisor {
 
     async fn handle(
         &self,
-        myself: ActorRef<Message>,
-        message: Message,
+        myself: ActorRef<SupervisorMessage>,
+        message: SupervisorMessage,
         group: &mut Group,
     ) -> Result<(), ActorProcessingErr> {
         let effects = group.receive(message);
@@ -127,7 +101,7 @@ impl Actor for GroupSupervisor {
 
     async fn handle_supervisor_evt(
         &self,
-        myself: ActorRef<Message>,
+        myself: ActorRef<SupervisorMessage>,
         event: SupervisionEvent,
         group: &mut Group,
     ) -> Result<(), ActorProcessingErr> {
@@ -138,27 +112,27 @@ impl Actor for GroupSupervisor {
                 _ => return Ok(()),
             };
             let cause = format!("the {name} panicked: {error}");
-            myself.cast(Message::Event(Event::ActorFailed { epoch: crew.epoch, cause }))?;
+            myself.cast(SupervisorMessage::Event(Event::ActorFailed { epoch: crew.epoch, cause }))?;
         }
         Ok(())
     }
 }
 
 impl Group {
-    fn receive(&mut self, message: Message) -> Vec<Effect> {
+    fn receive(&mut self, message: SupervisorMessage) -> Vec<Effect> {
         let event = match message {
-            Message::Tick => return self.driver.tick(),
-            Message::Event(event) => Some(event),
-            Message::FromRank { sender, news } => self.hear(sender, news),
-            Message::Exited { rank, exit: Exit { cause, blame } } => {
+            SupervisorMessage::Tick => return self.driver.tick(),
+            SupervisorMessage::Event(event) => Some(event),
+            SupervisorMessage::FromRank { sender, news } => self.hear(sender, news),
+            SupervisorMessage::Exited { rank, exit: Exit { cause, blame } } => {
                 self.ranks[rank] = None;
                 Some(Event::Exited { rank, cause, blame })
             }
-            Message::Drill { fault, rank } => {
+            SupervisorMessage::Drill { fault, rank } => {
                 self.drill(fault, rank);
                 None
             }
-            Message::ShutDown => {
+            SupervisorMessage::ShutDown => {
                 self.is_shutting_down = true;
                 self.end_epoch(Blame::Outside);
                 self.ranks.iter().flatten().for_each(|rank| rank.process.kill());
@@ -230,7 +204,7 @@ impl Group {
         match effect {
             Effect::Spawn { rank } => {
                 let myself = self.myself.clone();
-                let on_exit = move |exit| _ = myself.cast(Message::Exited { rank, exit });
+                let on_exit = move |exit| _ = myself.cast(SupervisorMessage::Exited { rank, exit });
                 let (group, life) = (self.setting.id, fastrand::u64(..));
                 let order = HostOrder { group: group.0, rank: rank as u32, life, freezes: false };
                 let process = match self.spec.hosts[rank].clone() {
@@ -257,7 +231,7 @@ impl Group {
             }
             Effect::CannotStart { cause } => {
                 let cause = format!("group {name} cannot start: {cause}");
-                self.setting.node.cast(node::Message::GroupCannotStart(self.setting.id, cause))?;
+                self.setting.node.cast(NodeMessage::GroupCannotStart(self.setting.id, cause))?;
             }
         }
         Ok(())
@@ -265,32 +239,22 @@ impl Group {
 
     async fn begin_epoch(&mut self, epoch: Epoch) -> Result<(), ActorProcessingErr> {
         self.announce();
-        self.ledger = self.ledger.successor();
-        let (Setting { id: group, board, .. }, parent) = (&self.setting, self.myself.get_cell());
         let ranks: Vec<_> = self.links().cloned().collect();
         let addresses: Vec<_> = self.spec.kv.shards.iter().map(|shard| shard.address.clone()).collect();
         ranks.iter().for_each(|rank| rank.send(epoch, Command::Join { peers: addresses.clone() }));
 
-        let manager = KvManager::new(self.spec.kv.clone());
-        let machine = Scheduler::new(self.spec.scheduler.clone(), self.ledger.clone(), board.work(*group).experience);
         let wiring = scheduler::Wiring {
-            group: *group,
-            epoch,
-            ranks: ranks.clone(),
-            supervisor: self.myself.clone(),
-            board: board.clone(),
-            grammar_workers: self.setting.workshop.grammar_workers(),
-        };
-        let (scheduler, _) = Actor::spawn_linked(None, SchedulerActor, (machine, wiring), parent.clone()).await?;
-        let wiring = kv::Wiring {
-            group: *group,
+            group: self.setting.id,
             epoch,
             ranks,
-            scheduler: scheduler.clone(),
-            peers: Default::default(),
-            board: board.clone(),
+            supervisor: self.myself.clone(),
+            board: self.setting.board.clone(),
+            grammar_workers: self.setting.workshop.grammar_workers(),
+            node_runtime: tokio::runtime::Handle::current(),
         };
-        let (kv, _) = Actor::spawn_linked(None, KvActor, (manager, wiring), parent).await?;
+        let start = start_actors(self.spec.clone(), self.ledger.clone(), wiring);
+        let (Crew { scheduler, kv, .. }, ledger) = self.thread.runtime.spawn(start).await??;
+        self.ledger = ledger;
         self.setting.crew.send_replace(Some(Crew { epoch, scheduler: scheduler.clone(), kv: kv.clone() }));
         Ok(scheduler.cast(SchedulerMessage::Start(kv))?)
     }
@@ -331,4 +295,22 @@ impl Group {
             (view.stalled, view.last_failure, view.rank_pids) = (stalled, last_failure, pids);
         });
     }
+}
+
+/// It runs on the group's thread, so the last epoch's scheduler is never halfway through a message meanwhile.
+async fn start_actors(
+    spec: GroupSpec,
+    last_ledger: Ledger,
+    wiring: scheduler::Wiring,
+) -> Result<(Crew, Ledger), ActorProcessingErr> {
+    let scheduler::Wiring { group, epoch, .. } = wiring;
+    let ranks = wiring.ranks.clone();
+    let board = wiring.board.clone();
+    let parent = wiring.supervisor.get_cell();
+    let ledger = last_ledger.successor();
+    let machine = Scheduler::new(spec.scheduler, ledger.clone(), board.work(group).experience);
+    let (scheduler, _) = Actor::spawn_linked(None, SchedulerActor, (machine, wiring), parent.clone()).await?;
+    let wiring = kv::Wiring { group, epoch, ranks, scheduler: scheduler.clone(), peers: Default::default(), board };
+    let (kv, _) = Actor::spawn_linked(None, KvActor, (KvManager::new(spec.kv), wiring), parent).await?;
+    Ok((Crew { epoch, scheduler, kv }, ledger))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bulkhead_core::kv::Layout;
 use bulkhead_core::protocol::Order;
-use bulkhead_core::router::{Availability, Config, Effect, Event, GroupConfig, Loss, RequestView, Router, Submission};
+use bulkhead_core::router::{Availability, Config, Effect, Event, GroupConfig, Loss, RequestView, Router};
 use bulkhead_core::{Fingerprint, GroupId, RequestId};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{ClusterView, Empty, GroupView, Live, Orders, Terms};
@@ -17,30 +17,12 @@ use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Health;
-use super::ticket::Client;
+use super::client::Client;
+use super::message::Message;
 use crate::driver::Driver;
 
 /// The node sends a view four times in that time, so after half of it with none, the node has stopped.
 const LOOKS_PER_WATCHDOG: u32 = 4;
-
-pub enum Message {
-    Submit {
-        request: RequestId,
-        submission: Box<Submission>,
-        client: Client,
-    },
-    Event(Event),
-    Attached(GroupId, mpsc::UnboundedSender<Orders>),
-    Detached(GroupId, Availability),
-    /// The answer shows the node that this actor is alive, and not only its process.
-    View(Box<ClusterView>, mpsc::UnboundedSender<Empty>),
-    /// The answer is how many choices it ended.
-    Abort(Option<String>, oneshot::Sender<usize>),
-    List(oneshot::Sender<Vec<Live>>),
-    Tick,
-    /// It comes [`LOOKS_PER_WATCHDOG`] times in each `supervision.watchdog`.
-    Look,
-}
 
 pub struct Wiring {
     pub drain_timeout: Duration,

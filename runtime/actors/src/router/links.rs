@@ -16,7 +16,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 use tonic::transport::Channel;
 
-use super::actor::Message;
+use super::message::Message;
 
 /// How soon a link that broke is tried again, if the view has not changed by then.
 const RETRY_AFTER: Duration = Duration::from_millis(100);

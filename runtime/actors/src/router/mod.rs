@@ -1,21 +1,24 @@
 //! The router, as its process's fronts see it: hand in a request, and get a ticket.
 
 mod actor;
+mod client;
 mod health;
 mod links;
+mod message;
 mod ticket;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use actor::Wiring;
-use actor::{Message, Outlets, RouterActor};
+use actor::{Outlets, RouterActor};
 use bulkhead_core::RequestId;
 use bulkhead_core::router::{Config, Event, Submission};
 use bulkhead_proto::internal::router_server::{self, RouterServer};
 use bulkhead_proto::internal::{Empty, LiveList, Terms};
 use bulkhead_proto::transport;
 pub use health::Health;
+use message::Message;
 use ractor::{Actor, ActorRef};
 pub use ticket::Ticket;
 use tokio::sync::{oneshot, watch};

@@ -1,49 +1,21 @@
-//! The two ends of one request's updates, with back-pressure and cancellation.
-
-use std::sync::{Arc, Mutex, MutexGuard};
+//! The gateway's end of one request's updates, with back-pressure and cancellation.
 
 use bulkhead_core::router::{Event, Failure, Update};
 use bulkhead_core::{RequestId, Tag};
-use bulkhead_telemetry::trace::Span;
 use ractor::ActorRef;
 use tokio::sync::mpsc;
 
-use super::actor::Message;
+use super::client::{Client, SharedBacklog};
+use super::message::Message;
 
-/// A stream is paused when its client is this many updates behind, and goes on when it has caught up.
-const PAUSE_AT: usize = 256;
 /// While it catches up, the router hears of its progress this often, and so does not take it for gone.
 const TELL_EVERY: usize = 16;
-
-#[derive(Default)]
-struct Backlog {
-    updates: usize,
-    paused: bool,
-}
-
-#[derive(Clone, Default)]
-struct SharedBacklog(Arc<Mutex<Backlog>>);
-
-impl SharedBacklog {
-    fn lock(&self) -> MutexGuard<'_, Backlog> {
-        self.0.lock().expect("nothing panics under this lock")
-    }
-}
 
 /// The front's end. Dropping it cancels the request.
 pub struct Ticket {
     request: RequestId,
     router: ActorRef<Message>,
     updates: mpsc::UnboundedReceiver<Update>,
-    backlog: SharedBacklog,
-}
-
-/// The router's end.
-pub struct Client {
-    pub tag: Tag,
-    /// From a loss until the next output.
-    pub recovery: Option<Span>,
-    updates: mpsc::UnboundedSender<Update>,
     backlog: SharedBacklog,
 }
 
@@ -73,16 +45,5 @@ impl Drop for Ticket {
         if !self.updates.is_closed() {
             let _ = self.router.cast(Message::Event(Event::Cancel { request: self.request }));
         }
-    }
-}
-
-impl Client {
-    /// Returns whether the stream should now be paused.
-    pub fn send(&mut self, update: Update) -> bool {
-        self.recovery = None;
-        let mut backlog = self.backlog.lock();
-        backlog.updates += 1;
-        let _ = self.updates.send(update);
-        backlog.updates >= PAUSE_AT && !std::mem::replace(&mut backlog.paused, true)
     }
 }

@@ -5,11 +5,13 @@ use std::io::IsTerminal;
 
 use anyhow::ensure;
 
-use super::up::admin_key_notice;
-use super::{Running, say};
-use crate::change::{Change, Goal, Supervisors, difference};
-use crate::config::Config;
-use crate::plan::{Plan, Station};
+use bulkhead_agent::banner::admin_key_notice;
+use bulkhead_agent::say;
+use bulkhead_config::Config;
+use bulkhead_config::difference;
+use bulkhead_control::change::{Change, Goal, Supervisors};
+use bulkhead_control::running::Running;
+use bulkhead_planner::plan::{Plan, Station};
 
 #[derive(clap::Args)]
 pub struct Options {

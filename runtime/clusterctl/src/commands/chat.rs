@@ -4,7 +4,8 @@ use std::io::{IsTerminal, Write};
 
 use bulkhead_sdk::{Client, Request};
 
-use super::{Running, say};
+use bulkhead_agent::say;
+use bulkhead_control::running::Running;
 
 #[derive(clap::Args)]
 pub struct Options {

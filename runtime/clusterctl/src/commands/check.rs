@@ -4,16 +4,16 @@ use bulkhead_models::{Blueprint, Place, Weights};
 use futures::future::try_join_all;
 use indicatif::HumanBytes;
 
-use super::say;
-use crate::budget::Budget;
-use crate::config::{Config, Node, parse_size, role_name};
-use crate::errand::{Errand, News};
-use crate::hardware::Gpus;
-use crate::model::{self, Source};
-use crate::numa::Numa;
-use crate::plan::{Plan, Station};
-use crate::site::Site;
-use crate::ssh;
+use bulkhead_agent::say;
+use bulkhead_agent::task::{Errand, News};
+use bulkhead_config::{Config, Node, parse_size, role_name};
+use bulkhead_control::ssh;
+use bulkhead_planner::budget::Budget;
+use bulkhead_planner::hardware::Gpus;
+use bulkhead_planner::inventory::Site;
+use bulkhead_planner::model::{self, Source};
+use bulkhead_planner::numa::Numa;
+use bulkhead_planner::plan::{Plan, Station};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -34,19 +34,6 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
         config.groups.iter().map(|group| format!("{} ({}, tp {})", group.name, role_name(group.role), group.tp));
     say!("The cluster {:?} is valid.\nModel: {}", config.name, config.model.path)?;
     Ok(say!("Groups: {}\n{findings}", groups.collect::<Vec<_>>().join(", "))?)
-}
-
-/// `None` if the model has not been downloaded.
-pub fn survey(config: &Config, node: &str) -> anyhow::Result<Option<(Site, Blueprint)>> {
-    let folder = match model::source(&config.model)? {
-        Source::Folder(folder) => Some(folder),
-        Source::Hub(model) => model.cached(),
-    };
-    let Some((site, blueprint)) = folder.map(|folder| Site::survey(config, node, folder)).transpose()? else {
-        return Ok(None);
-    };
-    model::language(&config.model, blueprint.vocabulary(), &site.folder)?;
-    Ok(Some((site, blueprint)))
 }
 
 fn plan(config: &Config, sites: Vec<Site>, blueprint: &Blueprint) -> anyhow::Result<Plan> {
@@ -76,9 +63,9 @@ async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Site>, Blu
 fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
     config.router.clone().read_secrets()?;
     let found = if config.has_nodes() {
-        crate::block_on(survey_by_ssh(config))?
+        bulkhead_agent::block_on(survey_by_ssh(config))?
     } else {
-        survey(config, &config.nodes[0].name)?.map(|(site, blueprint)| (vec![site], blueprint))
+        Site::survey_if_downloaded(config, &config.nodes[0].name)?.map(|(site, blueprint)| (vec![site], blueprint))
     };
     let Some((sites, blueprint)) = found else {
         return Ok("There is no such folder, and no such model has been downloaded, so it and the memory plan were not checked.".into());

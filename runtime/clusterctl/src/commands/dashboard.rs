@@ -2,9 +2,10 @@
 
 use bulkhead_telemetry::dashboard;
 
-use super::{Running, say};
-use crate::config::{Config, Flags};
 use crate::grafana::Grafana;
+use bulkhead_agent::say;
+use bulkhead_config::{Config, Flags};
+use bulkhead_control::running::Running;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -21,7 +22,7 @@ pub struct Options {
 
 pub fn run(config: Config, flags: Flags, options: &Options) -> anyhow::Result<()> {
     // A flag of `up` may have named the metrics otherwise than the file does.
-    let running = crate::block_on(Running::find(&config.name)).ok().filter(|_| flags == Flags::default());
+    let running = bulkhead_agent::block_on(Running::find(&config.name)).ok().filter(|_| flags == Flags::default());
     let naming = running.map_or(config, |cluster| cluster.plan.config).naming();
     Ok(match &options.upload {
         Some(url) => say!("{}", Grafana::new(url)?.upload(dashboard::grafana(&naming), options.folder.trim())?),

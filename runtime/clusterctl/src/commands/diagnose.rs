@@ -8,7 +8,7 @@ use bulkhead_telemetry::diagnosis::{DEFAULT_WINDOW, diagnose, diagnose_last_laun
 use bulkhead_telemetry::record::{Entry, Event, Kind, Record, Series};
 
 use super::history::{History, ago, parse_time};
-use super::say;
+use bulkhead_agent::say;
 
 const SERIES: [Series; 2] = [Series::Events, Series::Gauges];
 

@@ -6,10 +6,11 @@ use anyhow::{bail, ensure};
 use bulkhead_proto::internal::{ClusterView, Empty};
 use futures::future::join_all;
 
-use super::{Running, say};
-use crate::peers::{Absent, answer};
-use crate::plan::Station;
-use crate::run_dir::RunDir;
+use bulkhead_agent::peers::{Absent, answer};
+use bulkhead_agent::run_dir::RunDir;
+use bulkhead_agent::say;
+use bulkhead_control::running::Running;
+use bulkhead_planner::plan::Station;
 
 /// More than the node supervisor's own deadlines after the drain add up to.
 const GRACE: Duration = Duration::from_secs(20);

@@ -11,9 +11,10 @@ use bulkhead_sdk::v1::{GenerateRequest, Sampling, Token, TokenIds};
 use futures::future::try_join_all;
 use serde_json::json;
 
-use super::{Running, say};
-use crate::peers::answer;
-use crate::plan::Deployment;
+use bulkhead_agent::peers::answer;
+use bulkhead_agent::say;
+use bulkhead_control::running::Running;
+use bulkhead_planner::plan::Deployment;
 
 /// Long enough to be handed off, and short enough for the smallest pool.
 const PROMPT_TOKENS: u32 = 32;

@@ -9,12 +9,12 @@ use bulkhead_telemetry::record::{Record, Series, now_us};
 use bulkhead_telemetry::recorder;
 use futures::future::join_all;
 
-use super::Running;
-use crate::config::{Config, Node};
-use crate::errand::{Errand, News};
-use crate::peers::within;
-use crate::ssh;
-use crate::station::HistoryQuestion;
+use bulkhead_agent::peers::within;
+use bulkhead_agent::task::HistoryQuestion;
+use bulkhead_agent::task::{Errand, News};
+use bulkhead_config::{Config, Node};
+use bulkhead_control::running::Running;
+use bulkhead_control::ssh;
 
 /// For reading and sending a full recorder.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use serde_json::{Value, json};
 
-use super::say;
-use crate::bundle::{Bundle, IDENTITY_FILE, Identity};
-use crate::config::{Config, Device, GATE_PORT, Group, HostCache, Node};
+use bulkhead_agent::bundle::{Bundle, IDENTITY_FILE, Identity};
+use bulkhead_agent::say;
+use bulkhead_config::{Config, Device, GATE_PORT, Group, HostCache, Node};
 
 const HTTP_PORT: u16 = 8000;
 const GRPC_PORT: u16 = 8001;
@@ -28,13 +28,13 @@ pub struct Options {
     #[arg(long)]
     image: String,
     /// Each node's volume, for the model and the flight recorder
-    #[arg(long, value_name = "SIZE", default_value = "200GB", value_parser = crate::config::parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "200GB", value_parser = bulkhead_config::parse_size)]
     storage: u64,
     /// The cores that each pod requests [default: one, and one for each rank]
     #[arg(long, value_name = "CORES", value_parser = clap::value_parser!(u32).range(1..))]
     cpu: Option<u32>,
     /// The memory that each pod requests [default: 2 GiB, 2 GiB for each rank, and each hicache_size]
-    #[arg(long, value_name = "SIZE", value_parser = crate::config::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = bulkhead_config::parse_size)]
     memory: Option<u64>,
     /// A Secret whose keys become each pod's variables, such as HF_TOKEN [default: bulkhead-NAME-env, if there is one]
     #[arg(long, value_name = "NAME")]

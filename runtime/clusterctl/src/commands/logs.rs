@@ -7,7 +7,7 @@ use bulkhead_telemetry::log::to_line;
 use bulkhead_telemetry::record::{Event, Record, Series, timestamp};
 
 use super::history::{History, ago, parse_time};
-use super::say;
+use bulkhead_agent::say;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -12,23 +12,11 @@ mod history;
 pub mod kubernetes;
 pub mod logs;
 pub mod requests;
-mod running;
 pub mod status;
 pub mod systemd;
 pub mod tune;
 pub mod up;
 pub mod verify;
-
-pub use running::Running;
-pub use up::greeting;
-
-/// Like `println!`, but a closed pipe is an error and not a panic.
-macro_rules! say {
-    ($($text:tt)*) => {
-        std::io::Write::write_all(&mut std::io::stdout(), (format!($($text)*) + "\n").as_bytes())
-    };
-}
-pub(crate) use say;
 
 fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();

@@ -9,9 +9,11 @@ use bulkhead_proto::internal::{Empty, Live};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{Running, say, table};
-use crate::peers::answer;
-use crate::plan::Station;
+use super::table;
+use bulkhead_agent::peers::answer;
+use bulkhead_agent::say;
+use bulkhead_control::running::Running;
+use bulkhead_planner::plan::Station;
 
 #[derive(clap::Args)]
 pub struct Options {

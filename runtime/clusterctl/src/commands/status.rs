@@ -4,8 +4,10 @@ use bulkhead_core::Role;
 use bulkhead_proto::internal::{ClusterView, GroupView, Receipt};
 use serde_json::{Value, json};
 
-use super::{Running, say, table};
-use crate::plan::{Deployment, Plan, Station};
+use super::table;
+use bulkhead_agent::say;
+use bulkhead_control::running::Running;
+use bulkhead_planner::plan::{Deployment, Plan, Station};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -197,7 +199,7 @@ impl Status<'_> {
         let (kernels, hardware) = (main.site.hardware.kernels(), self.plan.describe_hardware(main));
         let mut lines = vec![format!("{}: {}, with {kernels} kernels on {hardware}", config.name, config.model.path)];
         lines.extend(self.nodes.iter().flat_map(Node::to_lines));
-        lines.extend(super::up::admin_key_notice(config));
+        lines.extend(bulkhead_agent::banner::admin_key_notice(config));
         lines.extend([String::new(), table(heading, self.groups.iter().map(row))]);
         let route = |(own, group): &(&Deployment, GroupView)| {
             Some(format!("hand-offs from {}: {}", group.name, self.hand_off_route(own, group)?))

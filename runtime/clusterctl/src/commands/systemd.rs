@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 
-use super::say;
-use crate::bundle::Bundle;
-use crate::config::{Config, Device, Node};
-use crate::run_dir::write_private;
+use bulkhead_agent::bundle::Bundle;
+use bulkhead_agent::say;
+use bulkhead_config::folders::write_private;
+use bulkhead_config::{Config, Device, Node};
 
 /// Beyond the drain: more than a node supervisor's own deadlines add up to.
 const STOP_GRACE_S: u64 = 20;

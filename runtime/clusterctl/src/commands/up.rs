@@ -1,21 +1,21 @@
 //! `clusterctl up`. On one machine it becomes the node supervisor. With nodes, it starts one on each.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use futures::future::join_all;
 
-use super::{Running, down, say};
-use crate::bundle::Bundle;
-use crate::config::{Config, Node};
-use crate::launcher::Launch;
-use crate::peers::Absent;
-use crate::plan::{Plan, Station};
-use crate::run_dir::RunDir;
-use crate::signals::Signals;
-use crate::station::{self, Orders};
+use super::down;
+use bulkhead_agent::banner::greeting;
+use bulkhead_agent::bundle::Bundle;
+use bulkhead_agent::peers::Absent;
+use bulkhead_agent::say;
+use bulkhead_agent::signals::Signals;
+use bulkhead_agent::task::Orders;
+use bulkhead_config::{Config, Node};
+use bulkhead_control::launcher::Launch;
+use bulkhead_control::running::Running;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// A node that is merely stopping with the rest is gone for less than this.
@@ -37,11 +37,11 @@ pub struct Options {
 pub fn run(config: impl FnOnce() -> anyhow::Result<Config>, options: Options) -> anyhow::Result<()> {
     let bundle = options.bundle.as_deref().map_or_else(|| Bundle::issue(config()?), Bundle::load)?;
     if options.bundle.is_none() && (options.detach || bundle.config.has_nodes()) {
-        return crate::block_on(launch(bundle, options.detach));
+        return bulkhead_agent::block_on(launch(bundle, options.detach));
     }
     let only = Some(&bundle.config.nodes).filter(|nodes| nodes.len() == 1).map(|nodes| nodes[0].name.clone());
     let node = options.node.or(only).context("the bundle has several nodes, so say which this is with --node")?;
-    station::run(Orders { bundle, node, binary: None, inheritance: None }, None)
+    bulkhead_agent::node::run(Orders { bundle, node, binary: None, inheritance: None }, None)
 }
 
 fn report(node: &Node, stage: &str) {
@@ -125,43 +125,4 @@ async fn watch(cluster: &mut Running) -> anyhow::Result<()> {
             whole_at = Instant::now();
         }
     }
-}
-
-pub fn greeting(plan: &Plan, took: Duration) -> String {
-    let (config, main, stations) = (&plan.config, plan.main_station(), plan.present_stations());
-    let (model, kernels, hardware) = (&config.model.path, main.site.hardware.kernels(), plan.describe_hardware(main));
-    let mut text = format!("Ready in {:.1}s: {model}, with {kernels} kernels on {hardware}.\n", took.as_secs_f64());
-    let routers: Vec<_> =
-        stations.iter().filter_map(|station| Some((station, station.router_ports.as_ref()?))).collect();
-    for (station, [http, grpc]) in &routers {
-        let node = if config.has_nodes() { format!("On {}, ", station.node.name) } else { String::new() };
-        text += &format!("{node}HTTP is on {http}, and gRPC on {grpc}.\n");
-    }
-    text.extend(admin_key_notice(config).map(|notice| notice + "\n"));
-    let Some((station, [http, _])) = routers.first() else { return text };
-    let url = format!("{}://{}", if config.router.tls.is_some() { "https" } else { "http" }, reachable(station, http));
-    let key = if config.router.api_keys.is_some() { " -H \"Authorization: Bearer $API_KEY\"" } else { "" };
-    let body =
-        r#"{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100, "stream": true}"#;
-    format!(
-        "{} Watch it at {url}/ui, and try:\n\ncurl -N {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n",
-        text.trim_end()
-    )
-}
-
-pub fn admin_key_notice(config: &Config) -> Option<String> {
-    config.router.admin_key_in_use()?;
-    let (file, place) =
-        (RunDir::of(&config.name).ok()?.admin_key(), if config.has_nodes() { " on each node" } else { "" });
-    Some(format!("An API key is not an admin key. One has been made, and is in {}{place}.", file.display()))
-}
-
-/// A port on every address is reached by the node's own.
-fn reachable(station: &Station, bound: &str) -> String {
-    let Some(mut address) = bound.parse::<SocketAddr>().ok().filter(|it| it.ip().is_unspecified()) else {
-        return bound.into();
-    };
-    address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-    let host = station.node.address.as_deref().and_then(|gate| gate.rsplit_once(':'));
-    host.map_or(address.to_string(), |(host, _)| format!("{host}:{}", address.port()))
 }

@@ -8,8 +8,10 @@ use bulkhead_sdk::{Client, Request};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Running, say, table};
+use super::table;
 use crate::json_api::JsonApi;
+use bulkhead_agent::say;
+use bulkhead_control::running::Running;
 
 const PASSAGES: [(&str, &str); 4] = [
     (

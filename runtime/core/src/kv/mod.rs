@@ -8,7 +8,6 @@ mod import;
 mod layout;
 mod ledger;
 mod tier;
-mod transit;
 mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,8 +16,8 @@ use std::time::Duration;
 use export::Export;
 use import::Import;
 pub use layout::Layout;
+pub use ledger::Transit;
 pub use ledger::{CacheConfig, Found, Ledger, Pages, Prefix, Usage};
-pub use transit::Transit;
 
 use crate::protocol::{Command, PeerMessage, Shard, TransferNote};
 use crate::{AttemptId, Fingerprint, GroupId, Machine, Time};

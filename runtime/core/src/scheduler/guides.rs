@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::leg::Leg;
+use super::leg::{Guide, Leg};
 use super::results::Task;
 use super::{Effect, Scheduler};
 use crate::protocol::{Command, Mask, Output, Report};
@@ -40,14 +40,6 @@ pub enum GuideOrder {
 
 /// A bit for each token that may come next, or why the output must end.
 pub type Guidance = Result<Vec<u32>, Finish>;
-
-#[derive(Debug)]
-pub(super) struct Guide {
-    /// For the token after the last known one.
-    mask: Option<Vec<u32>>,
-    asked_at: Time,
-    probation: u32,
-}
 
 impl Leg {
     pub(super) fn lacks_mask(&self) -> bool {

@@ -5,8 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::cost::Load;
-use super::guides::Guide;
-use super::speculation::Guesser;
+use super::ngram::Guesser;
 use crate::kv::{Layout, Pages, Prefix};
 use crate::protocol::{Dispatch, Duty};
 use crate::{Generation, LinkId, SequenceId, Tag, Tenant, Time, Token};
@@ -71,6 +70,16 @@ pub(super) struct Resident {
     /// Tokens that steps under way will sample.
     pub sampling: u32,
     pub prompt_scores: Vec<Token>,
+}
+
+/// What the scheduler knows of a leg's grammar matcher.
+#[derive(Debug)]
+pub(super) struct Guide {
+    /// For the token after the last known one.
+    pub mask: Option<Vec<u32>>,
+    pub asked_at: Time,
+    /// The masks that must come early before it joins a step without one again.
+    pub probation: u32,
 }
 
 /// The terms of a leg's place in the queue.

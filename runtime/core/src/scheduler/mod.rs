@@ -9,6 +9,7 @@ mod forecast;
 mod guides;
 mod insight;
 mod leg;
+mod ngram;
 mod plan;
 mod results;
 mod resume;

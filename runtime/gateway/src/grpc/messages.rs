@@ -1,7 +1,7 @@
 //! Between the public protobuf messages and the gateway's own types.
 
+use bulkhead_api::v1::{self, GenerateResponse, generate_request};
 use bulkhead_core::{Bias, Sampling};
-use bulkhead_proto::v1::{self, GenerateResponse, generate_request};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 

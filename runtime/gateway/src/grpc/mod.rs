@@ -6,9 +6,9 @@ mod messages;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_proto::v1::admin_service_server::{AdminService, AdminServiceServer};
-use bulkhead_proto::v1::inference_service_server::{InferenceService, InferenceServiceServer};
-use bulkhead_proto::v1::{self, GenerateResponse, abort_request, generate_request, tokenize_request};
+use bulkhead_api::v1::admin_service_server::{AdminService, AdminServiceServer};
+use bulkhead_api::v1::inference_service_server::{InferenceService, InferenceServiceServer};
+use bulkhead_api::v1::{self, GenerateResponse, abort_request, generate_request, tokenize_request};
 use futures::stream::{self, BoxStream, StreamExt};
 pub use guard::guard;
 use prost::Message;

@@ -3,6 +3,7 @@
 
 mod admission;
 mod cache;
+mod changes;
 mod chaos;
 mod fairness;
 mod hand_off;

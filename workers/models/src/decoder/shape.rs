@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::ops::Range;
 
 use anyhow::{bail, ensure};
-use bulkhead_ops::{CacheShape, Encoding, Heads, Rotation};
+use bulkhead_ops::{CacheSpec, Encoding, Heads, Rotation};
 use serde_json::Value;
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
@@ -161,8 +161,8 @@ impl Architecture for Shape {
         self.heads(place).kv()
     }
 
-    fn cache_shape(&self, place: Place, precision: CachePrecision) -> CacheShape {
-        CacheShape::plain(self.layers, self.kv_heads(place).len(), self.head_size, precision.values)
+    fn cache(&self, place: Place, precision: CachePrecision) -> CacheSpec {
+        CacheSpec::full_attention(self.layers, self.kv_heads(place).len(), self.head_size, precision.values)
     }
 
     fn activations(&self) -> usize {

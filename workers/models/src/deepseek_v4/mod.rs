@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use attention::Attention;
 use bulkhead_ops::{Aborted, Choice, Connection, FullBackend, Model, Output, Routing, Step, Use};
-use cache::{LayerCache, Layout};
+use cache::LayerCache;
 pub use shape::{KEYS, Shape};
 use tensors::{expert_names, shared_expert_names};
 
@@ -73,7 +73,9 @@ struct Residual<B: FullBackend> {
 
 impl<B: FullBackend> DeepSeekV4<B> {
     pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, place: Place) -> io::Result<Self> {
-        let (backend, layout) = (loader.backend, Layout::new(shape, precision));
+        let backend = loader.backend;
+        let caches: Vec<_> =
+            cache::declare(shape, precision).map().layers.iter().map(|it| LayerCache::new(it)).collect();
         let connection = |stem: &str| {
             let [weights, biases, scales] =
                 ["fn", "base", "scale"].map(|it| loader.whole_vector(&format!("{stem}_{it}")));
@@ -105,7 +107,7 @@ impl<B: FullBackend> DeepSeekV4<B> {
         Ok(Self {
             shape: shape.clone(),
             ends: Ends::load(&shape.ends, loader, place)?,
-            layers: layout.layers.iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
+            layers: caches.iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
             last_connection: connection("hc_head")?,
             attention: Attention::new(loader, shape, place)?,
             shared_expert: Dense::new(backend, shape.shared_expert, place)?,

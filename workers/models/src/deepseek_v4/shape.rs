@@ -4,12 +4,14 @@ use anyhow::{Context, bail, ensure};
 use bulkhead_ops::{Encoding, MAX_STREAMS, Rotation};
 use serde_json::{Value, json};
 
-use super::cache::PAGE_TOKENS;
 use crate::config::{only, optional, plain_layers, required, size, width, with_defaults};
 use crate::ends::EndsShape;
 use crate::network::Sizes;
 use crate::quantization::Quantization;
 use crate::rope;
+
+/// Every ratio of compression divides it.
+pub const PAGE_TOKENS: usize = 128;
 
 pub const KEYS: &str = "q_lora_rank o_groups o_lora_rank sliding_window index_n_heads index_head_dim index_topk \
     qk_rope_head_dim compress_rope_theta compress_ratios compress_rates compress_rate_csa compress_rate_hca \

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use bulkhead_ops::{CacheShape, Encoding};
+use bulkhead_ops::{CacheSpec, Encoding};
 
-use super::cache::Layout;
+use super::cache;
 use super::shape::{LayerKind, Reach, Shape};
 use crate::Place;
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
@@ -129,8 +129,8 @@ impl Architecture for Shape {
         0..1
     }
 
-    fn cache_shape(&self, _: Place, precision: CachePrecision) -> CacheShape {
-        Layout::new(self, precision).shape
+    fn cache(&self, _: Place, precision: CachePrecision) -> CacheSpec {
+        cache::declare(self, precision)
     }
 
     fn activations(&self) -> usize {

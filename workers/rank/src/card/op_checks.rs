@@ -43,7 +43,7 @@ macro_rules! check {
         Check {
             name: $name.into(),
             tolerance: $tolerance,
-            cache: CacheShape::plain(1, 1, 32, Precision::Bf16),
+            cache: bulkhead_ops::CacheSpec::full_attention(1, 1, 32, Precision::Bf16).map().shape,
             heads: None,
             on_cpu: Box::new(move |backend| $function(backend, $($argument),*)),
             on_card: Box::new(move |backend| $function(backend, $($argument),*)),
@@ -81,8 +81,11 @@ pub fn all() -> Vec<Check> {
     }
     for (size, query) in [(64, 2..20), (96, 0..1), (128, 3..9), (256, 0..2), (576, 0..2)] {
         let heads = Heads { query, queries_per_kv: if size == 64 { 20 } else { 4 }, size };
-        let (cache, own, other) =
-            (CacheShape::plain(2, heads.kv().len(), size, Precision::Bf16), heads.clone(), heads.clone());
+        let (cache, own, other) = (
+            bulkhead_ops::CacheSpec::full_attention(2, heads.kv().len(), size, Precision::Bf16).map().shape,
+            heads.clone(),
+            heads.clone(),
+        );
         let (on_cpu, on_card) =
             (Box::new(move |it: &mut Cpu| attention(it, &own)), Box::new(move |it: &mut Cuda| attention(it, &other)));
         checks.push(Check {

@@ -9,7 +9,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use serde::Serialize;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::commands::Running;
+use bulkhead_control::running::Running;
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]

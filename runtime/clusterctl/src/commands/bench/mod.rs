@@ -11,8 +11,10 @@ use anyhow::{Context, anyhow, bail, ensure};
 use load::{Level, Workload};
 use summary::{Limits, Summary};
 
-use super::{Running, say, table};
-use crate::signals::Signals;
+use super::table;
+use bulkhead_agent::say;
+use bulkhead_agent::signals::Signals;
+use bulkhead_control::running::Running;
 
 const MAX_CONCURRENCY: i64 = 10_000;
 const MAX_REQUESTS: i64 = 1_000_000;

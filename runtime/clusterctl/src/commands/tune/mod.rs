@@ -14,12 +14,12 @@ use bulkhead_rank::{TuningJob, TuningSupervisor};
 use report::{CardReport, Report};
 use serde_json::json;
 
-use super::say;
-use crate::config::{Config, Tuning};
-use crate::cuda_environment::cache_folder;
-use crate::hardware::Hardware;
-use crate::model::{self, Source};
-use crate::survey;
+use bulkhead_agent::say;
+use bulkhead_config::{Config, Tuning};
+use bulkhead_planner::cuda_environment::cache_folder;
+use bulkhead_planner::gpu_probe;
+use bulkhead_planner::hardware::Hardware;
+use bulkhead_planner::model::{self, Source};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -66,7 +66,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     let tune_card = |jobs: &Vec<TuningJob>| {
         let (card, started) = (gpus.card(jobs[0].ordinal)?.clone(), Instant::now());
         eprintln!("Tuning for {name} on cuda:{} ({}).", card.ordinal, card.name);
-        let identity = survey::tuning_identity(&gpus.environment, card.ordinal)?;
+        let identity = gpu_probe::tuning_identity(&gpus.environment, card.ordinal)?;
         let (tuning, tuning_s) = (supervisor.retune(jobs, identity.clone())?, started.elapsed().as_secs_f64());
         eprintln!("Checking each operation against the CPU's.");
         anyhow::Ok(CardReport { card, identity, tuning, tuning_s, checks: supervisor.check(&jobs[0])? })

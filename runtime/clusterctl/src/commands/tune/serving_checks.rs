@@ -13,11 +13,13 @@ use bulkhead_sdk::v1::generate_request::Input;
 use bulkhead_sdk::v1::{GenerateRequest, Sampling, Token, TokenIds};
 use futures::future::try_join_all;
 
-use crate::commands::{Running, drill};
-use crate::config::Config;
-use crate::hardware::{Gpus, cuda_list};
-use crate::run_dir::RunDir;
-use crate::signals::Signals;
+use crate::commands::drill;
+use bulkhead_agent::run_dir::RunDir;
+use bulkhead_agent::signals::Signals;
+use bulkhead_config::Config;
+use bulkhead_config::cuda_list;
+use bulkhead_control::running::Running;
+use bulkhead_planner::hardware::Gpus;
 
 /// For a start, which may tune, and for each check.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -31,7 +33,7 @@ const NAMES: [&str; 3] = ["the same bits in a crowd", "a hand-off", "a killed ra
 struct Supervisor(Child, RunDir);
 
 pub fn run(config: &Config, gpus: &Gpus, architecture: u32, real: &Blueprint) -> anyhow::Result<Vec<CheckOutcome>> {
-    crate::block_on(async {
+    bulkhead_agent::block_on(async {
         let mut signals = Signals::from_a_person()?;
         tokio::select! {
             outcomes = start_and_check(config, gpus, architecture, real) => outcomes,

@@ -4,14 +4,16 @@
 //! a cancellation or a failure can forget to give one back, and free + cached + used = total on each tier.
 
 mod pages;
+mod transit;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use pages::Pages;
+use transit::Purpose;
+pub use transit::Transit;
 
 use super::Layout;
 use super::tier::Tier;
-use super::transit::{Purpose, Transit};
 use super::tree::{Copies, Tree};
 use crate::{PageId, Salt};
 

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use super::transit::{Purpose, Transit};
 use super::{Accounts, Ledger, Prefix};
 use crate::PageId;
 use crate::kv::tier::Age;
-use crate::kv::transit::{Purpose, Transit};
 use crate::kv::tree::{Copies, NodeId, Parent};
 
 #[derive(Debug)]

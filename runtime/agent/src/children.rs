@@ -1,0 +1,74 @@
+//! The commands by which a node agent starts its children.
+
+use std::fs::File;
+use std::os::fd::RawFd;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use bulkhead_grammar::Workers;
+use serde::{Deserialize, Serialize};
+
+use crate::run_dir::RunDir;
+use bulkhead_config::Group;
+use bulkhead_planner::plan::Seat;
+
+/// It holds the child's orders, which would crowd the list of processes.
+pub const VARIABLE: &str = "BULKHEAD_CHILD";
+
+/// The supervisor puts what it reads from here in its log and its status.
+pub static LAST_WORDS: OnceLock<File> = OnceLock::new();
+
+#[derive(Serialize, Deserialize)]
+pub enum Child {
+    Router(RouterOrders),
+    Rank(Box<RankOrders>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RouterOrders {
+    pub http: RawFd,
+    pub grpc: RawFd,
+    pub has_predecessor: bool,
+    pub server_info: serde_json::Value,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RankOrders {
+    pub id: u32,
+    pub group: Group,
+    pub rank: usize,
+    pub life: u64,
+    pub seat: Seat,
+    pub pages: u32,
+    pub supervisor: String,
+    pub own_address: String,
+    pub core_board: (RawFd, usize),
+    pub segment: Option<RawFd>,
+    pub host_tier: Option<RawFd>,
+}
+
+impl Child {
+    /// The descriptors that it names must stay open in this process.
+    pub fn command(&self, label: &str, run_dir: &RunDir, station: u32) -> std::io::Result<Command> {
+        let mut command = bulkhead_platform::child_command(match self {
+            Self::Router(router) => vec![router.http, router.grpc],
+            Self::Rank(rank) => [rank.core_board.0].into_iter().chain(rank.segment).chain(rank.host_tier).collect(),
+        })?;
+        command.args(["child", "--", label]).arg(&run_dir.0).env(VARIABLE, serde_json::to_string(&(station, self))?);
+        Ok(command)
+    }
+}
+
+pub fn grammar_workers(run_dir: &RunDir, station: u32) -> Workers {
+    let folder = run_dir.0.clone();
+    Workers::new(move || {
+        let mut command = bulkhead_platform::child_command(Vec::new())?;
+        command.arg("grammar-workers").arg(&folder).arg(station.to_string());
+        Ok(command)
+    })
+}
+
+pub fn give_up(cause: &str) -> ! {
+    LAST_WORDS.get().map(|mut parent| std::io::Write::write_all(&mut parent, cause.as_bytes()));
+    bulkhead_platform::exit_at_once(1)
+}

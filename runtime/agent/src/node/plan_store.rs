@@ -1,0 +1,121 @@
+//! Holds a node's plan, and answers for it and for the node itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_proto::internal::keeper_server::{self, KeeperServer};
+use bulkhead_proto::internal::{Empty, PlanVersion, Succession, Text};
+use bulkhead_proto::transport::MAX_MESSAGE_BYTES;
+use tokio::sync::watch;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use super::{Post, succession};
+use crate::peers::{Edition, Overtaken, Peers};
+use crate::task::HistoryQuestion;
+
+const GOSSIP_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(super) struct Keeper {
+    /// Weak, so that a connection that lingers does not keep the node's ports open.
+    post: std::sync::Weak<Post>,
+    pub held: watch::Sender<Option<Arc<Edition>>>,
+}
+
+impl Keeper {
+    pub fn new(post: &Arc<Post>) -> Self {
+        Self { post: Arc::downgrade(post), held: watch::Sender::default() }
+    }
+
+    pub fn routes(&self) -> Routes {
+        Routes::new(KeeperServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+
+    pub fn edition(&self) -> Option<Arc<Edition>> {
+        self.held.borrow().clone()
+    }
+
+    pub fn take_if_later(&self, edition: Edition) {
+        if self.edition().is_none_or(|held| edition.plan.is_later_than(held.plan.edition())) {
+            self.held.send_replace(Some(Arc::new(edition)));
+        }
+    }
+
+    /// So a node that missed a change, while it was cut off, catches up.
+    pub async fn gossip(&self, own: &str) -> std::convert::Infallible {
+        let (peers, mut changes) = (Peers::default(), self.held.subscribe());
+        loop {
+            let has_others =
+                |held: &Option<Arc<Edition>>| held.as_ref().is_some_and(|it| it.plan.config.nodes.len() > 1);
+            let Some(held) = changes.wait_for(has_others).await.ok().and_then(|held| held.clone()) else { continue };
+            let others = held.plan.config.nodes.iter().filter(|node| node.name != own);
+            if let Ok(Some(later)) = peers.latest(others, held.plan.edition()).await {
+                self.take_if_later(later);
+            }
+            tokio::time::sleep(GOSSIP_INTERVAL).await;
+        }
+    }
+
+    fn post(&self) -> Result<Arc<Post>, Status> {
+        self.post.upgrade().ok_or_else(|| Status::unavailable("it has stopped"))
+    }
+}
+
+fn reply(text: anyhow::Result<String>) -> Result<Response<Text>, Status> {
+    text.map(|text| Response::new(Text { text })).map_err(|error| Status::failed_precondition(format!("{error:#}")))
+}
+
+async fn off_this_thread(
+    work: impl FnOnce() -> anyhow::Result<String> + Send + 'static,
+) -> Result<Response<Text>, Status> {
+    reply(tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into())))
+}
+
+#[tonic::async_trait]
+impl keeper_server::Keeper for Keeper {
+    async fn describe(&self, request: Request<Text>) -> Result<Response<Text>, Status> {
+        let own = &self.post()?.charter.station;
+        let mut station =
+            self.edition().and_then(|held| held.plan.find_station(own.id).cloned()).unwrap_or_else(|| own.clone());
+        off_this_thread(move || {
+            station.site.look_further(&serde_json::from_str(&request.into_inner().text)?, &station.node.name)?;
+            Ok(serde_json::to_string(&station)?)
+        })
+        .await
+    }
+
+    async fn recall(&self, request: Request<PlanVersion>) -> Result<Response<Text>, Status> {
+        let later = self.edition().filter(|held| held.plan.is_later_than(*request.get_ref()));
+        reply(Ok(later.map(|held| held.text.clone()).unwrap_or_default()))
+    }
+
+    async fn adopt(&self, request: Request<Text>) -> Result<Response<Empty>, Status> {
+        let offered =
+            Edition::parse(request.into_inner().text).map_err(|it| Status::invalid_argument(it.to_string()))?;
+        if self.edition().is_some_and(|held| held.plan.launch != offered.plan.launch) {
+            return Err(Status::failed_precondition("it is left over from another launch"));
+        }
+        let is_rival = |held: Arc<Edition>| held.plan.version >= offered.plan.version && held.text != offered.text;
+        if self.edition().is_some_and(is_rival) {
+            return Err(Status::aborted(Overtaken.to_string()));
+        }
+        self.take_if_later(offered);
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn succeed(&self, request: Request<Succession>) -> Result<Response<Text>, Status> {
+        let (post, held) = (self.post()?, self.edition().ok_or_else(|| Status::unavailable("it has no plan yet"))?);
+        let station = succession::start_successor(&post, &held.plan, self.held.subscribe(), request.into_inner()).await;
+        reply(station.and_then(|station| Ok(serde_json::to_string(&station)?)))
+    }
+
+    async fn history(&self, request: Request<Text>) -> Result<Response<Text>, Status> {
+        let journal = self.post()?.journal.clone();
+        off_this_thread(move || {
+            let HistoryQuestion { series, since_us } = serde_json::from_str(&request.into_inner().text)?;
+            Ok(journal.history(&series, since_us).iter().map(|record| record.to_line()).collect())
+        })
+        .await
+    }
+}

@@ -1,0 +1,145 @@
+//! Calls to a cluster's node supervisors, each with a deadline, and the way that a new plan reaches them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use bulkhead_proto::internal::keeper_client::KeeperClient;
+use bulkhead_proto::internal::node_client::NodeClient;
+use bulkhead_proto::internal::{ClusterView, Empty, PlanVersion, Text};
+use bulkhead_proto::transport::{self, MAX_MESSAGE_BYTES};
+use futures::future::join_all;
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
+
+use bulkhead_config::Node;
+use bulkhead_planner::plan::{Plan, Station};
+
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Whichever supervisor a node has answers to this name, even before there is a plan.
+pub const FRONT_DESK: &str = "node";
+
+/// Keeps its connections.
+#[derive(Default)]
+pub struct Peers(std::sync::Mutex<BTreeMap<String, Channel>>);
+
+/// A plan, and the text that it came as. That is what is passed on, since a later release may have added to it.
+pub struct Edition {
+    pub plan: Plan,
+    pub text: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("something else changed the cluster at the same time")]
+pub struct Overtaken;
+
+/// Its machine is there, so it has certainly stopped. Any other silence may be a partition.
+#[derive(Debug, thiserror::Error)]
+#[error("nothing is listening")]
+pub struct Absent;
+
+impl Edition {
+    pub fn of(plan: Plan) -> anyhow::Result<Self> {
+        Ok(Self { text: plan.to_text()?, plan })
+    }
+
+    pub fn parse(text: String) -> anyhow::Result<Self> {
+        Ok(Self { plan: Plan::parse(&text)?, text })
+    }
+}
+
+pub async fn within<T>(limit: Duration, call: impl Future<Output = Result<Response<T>, Status>>) -> anyhow::Result<T> {
+    let reply = tokio::time::timeout(limit, call).await.map_err(|_| anyhow!("it gave no answer in {limit:?}"))?;
+    reply.map(Response::into_inner).map_err(|status| match status.code() {
+        Code::Aborted => Overtaken.into(),
+        _ if transport::is_absent(&status) => Absent.into(),
+        _ => anyhow!(transport::cause(&status)),
+    })
+}
+
+pub async fn answer<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> anyhow::Result<T> {
+    within(ANSWER_TIMEOUT, call).await
+}
+
+impl Peers {
+    pub fn channel(&self, address: String) -> anyhow::Result<Channel> {
+        let mut channels = self.0.lock().expect("nothing panics under this lock");
+        let channel = channels.get(&address).cloned().map_or_else(|| transport::channel(&address), Ok)?;
+        Ok(channels.entry(address).or_insert(channel).clone())
+    }
+
+    pub fn keeper(&self, address: String) -> anyhow::Result<KeeperClient<Channel>> {
+        Ok(KeeperClient::new(self.channel(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+
+    pub fn node(&self, station: &Station) -> anyhow::Result<NodeClient<Channel>> {
+        Ok(NodeClient::new(self.channel(station.address())?))
+    }
+
+    pub async fn view(&self, station: &Station) -> anyhow::Result<ClusterView> {
+        answer(self.node(station)?.status(Empty {})).await
+    }
+
+    /// One for each station.
+    pub async fn views(&self, stations: &[Station]) -> Vec<anyhow::Result<ClusterView>> {
+        join_all(stations.iter().map(|station| self.view(station))).await
+    }
+
+    /// A node's plan, if it has one that is later than `known`. The outer error is that it does not answer.
+    pub async fn recall(&self, node: &Node, known: PlanVersion) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
+        self.recall_from(node.reach(FRONT_DESK), known).await
+    }
+
+    async fn recall_from(
+        &self,
+        address: String,
+        known: PlanVersion,
+    ) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
+        let Text { text } = answer(self.keeper(address)?.recall(known)).await?;
+        Ok(Some(text).filter(|text| !text.is_empty()).map(Edition::parse).transpose())
+    }
+
+    pub async fn knock(&self, node: &Node) -> anyhow::Result<()> {
+        self.recall(node, PlanVersion { version: u64::MAX, ..PlanVersion::default() }).await.map(drop)
+    }
+
+    /// The latest plan that any of these nodes has.
+    pub async fn latest(
+        &self,
+        nodes: impl Iterator<Item = &Node>,
+        known: PlanVersion,
+    ) -> anyhow::Result<Option<Edition>> {
+        self.latest_at(nodes.map(|node| node.reach(FRONT_DESK)), known).await
+    }
+
+    pub async fn latest_at(
+        &self,
+        addresses: impl Iterator<Item = String>,
+        known: PlanVersion,
+    ) -> anyhow::Result<Option<Edition>> {
+        let answers = join_all(addresses.map(|address| self.recall_from(address, known))).await.into_iter().flatten();
+        let editions = answers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten();
+        Ok(editions.reduce(|best, other| if other.plan.is_later_than(best.plan.edition()) { other } else { best }))
+    }
+
+    /// Makes it the next version. The first of `stations` that answers decides between rival changes, and those that
+    /// do not answer will hear of it from the rest.
+    pub async fn publish(&self, mut plan: Plan, stations: &[Station]) -> anyhow::Result<Edition> {
+        plan.advance();
+        let edition = Edition::of(plan)?;
+        let tell = async |station: &Station| {
+            answer(self.keeper(station.address())?.adopt(Text { text: edition.text.clone() })).await
+        };
+        for (index, station) in stations.iter().enumerate() {
+            match tell(station).await {
+                Err(error) if error.is::<Overtaken>() => return Err(error),
+                Err(_) => {}
+                Ok(Empty {}) => {
+                    join_all(stations[index + 1..].iter().map(tell)).await;
+                    return Ok(edition);
+                }
+            }
+        }
+        bail!("no node supervisor answers")
+    }
+}

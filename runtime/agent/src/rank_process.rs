@@ -1,0 +1,75 @@
+//! A rank's process.
+
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::Context;
+use bulkhead_core::GroupId;
+use bulkhead_models::Place;
+use bulkhead_rank::{Device, Gpu, TuningSupervisor};
+use bulkhead_telemetry::log;
+
+use crate::children::{RankOrders, give_up};
+use crate::spec::Charter;
+use bulkhead_config::{Group, Tuning};
+use bulkhead_planner::cuda_environment::cache_folder;
+use bulkhead_planner::hardware::{Hardware, cpu_kernels};
+use bulkhead_planner::model;
+use bulkhead_planner::numa::SYSFS;
+use bulkhead_planner::plan::Seat;
+
+pub fn run(charter: &Charter, orders: RankOrders) -> anyhow::Result<()> {
+    // A rank with a dead thread is of no use, and is better restarted.
+    std::panic::set_hook(Box::new(|panic| give_up(&panic.to_string().replace('\n', " "))));
+    let (Charter { config, station, .. }, RankOrders { group, seat, rank, .. }) = (charter, &orders);
+    model::check_unchanged(&station.site.folder, &station.site.stamps)?;
+    bind(group, seat)?;
+    let _traces = config.traces().map(|traces| log::start("rank", Some(&traces), drop)).transpose()?;
+    let device = match &station.site.hardware {
+        Hardware::Cpu { kernels, .. } => Device::Cpu(cpu_kernels(kernels)),
+        Hardware::Cuda(gpus) => Device::Cuda(Gpu {
+            ordinal: seat.card.context("it has no card")?,
+            max_rows: group.max_step_tokens(),
+            parcel_bytes: charter.send_bytes,
+            graphs: group.cuda_graphs,
+            cache: cache_folder()?,
+            watchdog: config.supervision.watchdog,
+            tuning: (config.model.tuning == Tuning::Auto)
+                .then(|| TuningSupervisor { command: Arc::new(tuner), watchdog: config.supervision.watchdog }),
+            hands_off_by_nccl: gpus.hands_off_by_nccl(group),
+        }),
+    };
+    crate::block_on(bulkhead_rank::run(bulkhead_rank::Config {
+        group: GroupId(orders.id),
+        place: Place { rank: *rank, ranks: group.tp as usize },
+        life: orders.life,
+        weights: config.model.weights,
+        is_int8: config.model.is_int8(),
+        device,
+        pages: orders.pages,
+        model: station.site.folder.clone(),
+        keeps_host_tier: seat.host_keeper == *rank,
+        node_address: orders.supervisor,
+        own_address: orders.own_address,
+        core_board: orders.core_board,
+        segment: orders.segment,
+        host_tier: orders.host_tier,
+        give_up,
+    }))
+}
+
+/// A rank's environment has been set up for the cards already.
+fn tuner() -> std::io::Result<Command> {
+    let mut command = bulkhead_platform::child_command(Vec::new())?;
+    command.arg("tuner");
+    Ok(command)
+}
+
+/// Following a card is only a default, and a container may forbid it.
+fn bind(group: &Group, seat: &Seat) -> anyhow::Result<()> {
+    let Some(id) = seat.numa_node else { return Ok(()) };
+    let node = bulkhead_platform::numa_nodes(SYSFS.as_ref()).into_iter().find(|node| node.id == id);
+    let bound = node.context("it is gone").and_then(|node| Ok(bulkhead_platform::bind_to_numa_node(&node)?));
+    let is_default = group.numa_node.is_none();
+    if is_default { Ok(()) } else { bound.with_context(|| format!("cannot bind to NUMA node {id} (group.numa_node)")) }
+}

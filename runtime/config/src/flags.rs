@@ -1,0 +1,225 @@
+//! SGLang's everyday flags. Each stands in for a key of the file, and one about a group applies to every group.
+
+use std::collections::BTreeMap;
+
+use anyhow::{anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use toml::Value;
+
+use crate::Config;
+use crate::admission::QUEUED;
+use crate::edits::{self, FileAtLaunch};
+use crate::group::{CHUNK_TOKENS, Group, HostCache, KV_TOKENS, MAX_RANKS, RUNNING, device};
+use crate::model::{CONTEXT, revision};
+use crate::router::{DEFAULT_GRPC, Keys};
+use crate::secrets::fits_a_header;
+use crate::supervision::watchdog;
+use crate::values::{count, ratio, size, text};
+
+/// SGLang's.
+const DEFAULT_HICACHE_RATIO: f64 = 2.0;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, clap::Args)]
+#[serde(default)]
+#[command(allow_negative_numbers = true)]
+pub struct Flags {
+    /// A hub id or a folder (model.path)
+    #[arg(long, visible_alias = "model-path", value_name = "ID_OR_FOLDER")]
+    model: Option<String>,
+    /// A branch, a tag or a commit on the hub (model.revision)
+    #[arg(long)]
+    revision: Option<String>,
+    /// "cpu", "cuda" or "auto" (group.device)
+    #[arg(long)]
+    device: Option<String>,
+    /// The model's name in the API (model.name)
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Option<String>,
+    /// The most tokens of prompt and output together (model.max_context)
+    #[arg(long, value_name = "TOKENS")]
+    context_length: Option<String>,
+    /// Where both ports listen
+    #[arg(long)]
+    host: Option<String>,
+    /// The HTTP port. gRPC takes the next, unless --grpc-port is given or router.grpc differs from its default
+    #[arg(long)]
+    port: Option<u16>,
+    #[arg(long, value_name = "PORT")]
+    grpc_port: Option<u16>,
+    /// The one API key. Other users can read a command line, so router.api_key_file is safer
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// The one admin key (router.admin_key_file)
+    #[arg(long, value_name = "KEY")]
+    admin_api_key: Option<String>,
+    /// The most requests with no first token yet (admission.max_queued_requests)
+    #[arg(long, value_name = "COUNT")]
+    max_queued_requests: Option<String>,
+    /// How long a rank with work may show no progress (supervision.watchdog)
+    #[arg(long, value_name = "SECONDS")]
+    watchdog_timeout: Option<String>,
+    /// The number of ranks (group.tp)
+    #[arg(long, visible_aliases = ["tp", "tensor-parallel-size"], value_name = "RANKS")]
+    tp_size: Option<String>,
+    /// The most requests that hold pages at once (group.max_running_requests)
+    #[arg(long, value_name = "COUNT")]
+    max_running_requests: Option<String>,
+    /// The most prompt tokens in a step (group.max_chunk_tokens)
+    #[arg(long, value_name = "TOKENS")]
+    chunked_prefill_size: Option<String>,
+    /// The size of the KV pool (group.kv_tokens)
+    #[arg(long, value_name = "TOKENS")]
+    max_total_tokens: Option<String>,
+    /// Add a host tier, of twice the pool unless something gives its size
+    #[arg(long)]
+    enable_hierarchical_cache: bool,
+    /// The host tier's size, in multiples of the pool (group.hicache_ratio)
+    #[arg(long, value_name = "RATIO")]
+    hicache_ratio: Option<String>,
+    /// The host tier's size for a whole group, which overrides the ratio (group.hicache_size)
+    #[arg(long, value_name = "GB")]
+    hicache_size: Option<String>,
+    /// Keep no prefixes (group.prefix_cache)
+    #[arg(long, conflicts_with_all = ["enable_hierarchical_cache", "hicache_ratio", "hicache_size"])]
+    disable_radix_cache: bool,
+    /// Name the metrics as SGLang does (telemetry.metric_prefix). They are always on
+    #[arg(long)]
+    enable_metrics: bool,
+    /// The launcher's `NCCL_*` variables, which ssh would not pass on.
+    #[arg(skip)]
+    pub nccl_environment: BTreeMap<String, String>,
+    /// And those of its `OTEL_*` variables that decide what is traced.
+    #[arg(skip)]
+    pub otel_environment: BTreeMap<String, String>,
+    #[arg(skip)]
+    pub(super) file_at_launch: FileAtLaunch,
+}
+
+/// What to do in place of one of SGLang's other flags.
+pub fn advice_on(flag: &str) -> Option<&'static str> {
+    Some(match flag {
+        "--trust-remote-code" => "a model's own code is never run, so leave it out",
+        "--dtype" | "--kv-cache-dtype" => "KV is bf16, and so are weights that are not quantized, so leave it out",
+        "--quantization" => "a checkpoint's fp8 is found by itself, and model.quantize in cluster.toml gives int8",
+        _ if flag.starts_with("--speculative") => "set model.speculation in cluster.toml to \"ngram\"",
+        "--tool-call-parser" | "--reasoning-parser" => "the parser is chosen from the chat template, so leave it out",
+        "--log-level" | "--log-requests" => "`clusterctl logs` has every request, so leave it out",
+        "--mem-fraction-static" => "the pool is sized from free memory, or by --max-total-tokens",
+        "--dp-size" | "--dp" | "--data-parallel-size" => "give cluster.toml a [[group]] for each replica",
+        "--base-gpu-id" => "set group.device in cluster.toml, such as \"cuda:4,5,6,7\"",
+        _ if flag.starts_with("--disaggregation") => "give cluster.toml a [[group]] of each role, prefill and decode",
+        _ => return None,
+    })
+}
+
+/// With the reader of the file's key, so that both take the same values.
+fn read<T>(
+    flag: &str,
+    given: Option<String>,
+    reader: impl Fn(&Value) -> Result<T, String>,
+) -> anyhow::Result<Option<T>> {
+    given.map(|text| reader(&Value::String(text)).map_err(|problem| anyhow!("--{flag} {problem}"))).transpose()
+}
+
+fn replace<T>(setting: &mut T, given: Option<T>) {
+    if let Some(value) = given {
+        *setting = value;
+    }
+}
+
+impl Flags {
+    pub fn with_environment(self) -> Self {
+        let variables = |is_wanted: fn(&str) -> bool| {
+            let all =
+                std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+            all.filter(|(name, _)| is_wanted(name)).collect()
+        };
+        // A host's id is its own.
+        let nccl_environment = variables(|name| name.starts_with("NCCL_") && name != "NCCL_HOSTID");
+        let otel_environment = variables(|name| bulkhead_telemetry::trace::VARIABLES.contains(&name));
+        Self { nccl_environment, otel_environment, ..self }
+    }
+
+    pub fn apply(self, file: Config) -> anyhow::Result<Config> {
+        let config = Self { file_at_launch: edits::digests(&file), ..self }.override_values(file)?;
+        config.groups.iter().try_for_each(check_group).map(|()| config)
+    }
+
+    /// To a later version of the file. A value that has been edited in it wins.
+    pub fn apply_again(self, file: &Config) -> anyhow::Result<Config> {
+        let config = edits::overlay(file, self.override_values(file.clone())?)?;
+        config.groups.iter().try_for_each(check_group).map(|()| config)
+    }
+
+    fn override_values(self, mut config: Config) -> anyhow::Result<Config> {
+        let Config { model, router, admission, supervision, telemetry, groups, flags, .. } = &mut config;
+        *flags = self.clone();
+        if let Some(path) = read("model", self.model, text)? {
+            (model.path, model.base) = (path, std::env::current_dir()?);
+        }
+        replace(&mut model.revision, read("revision", self.revision, revision)?.map(Some));
+        replace(&mut model.name, read("served-model-name", self.served_model_name, text)?.map(Some));
+        replace(&mut model.max_context, read("context-length", self.context_length, count(CONTEXT))?.map(Some));
+        replace(
+            &mut admission.max_queued_requests,
+            read("max-queued-requests", self.max_queued_requests, count(QUEUED))?,
+        );
+        replace(&mut supervision.watchdog, read("watchdog-timeout", self.watchdog_timeout, watchdog)?);
+        replace(&mut telemetry.metric_prefix, self.enable_metrics.then(|| "sglang:".into()));
+
+        let key = |value: &Value| {
+            Some(text(value)?)
+                .filter(|key| fits_a_header(key))
+                .map(|key| vec![key])
+                .ok_or("must be ASCII, with no spaces".into())
+        };
+        replace(&mut router.api_keys, read("api-key", self.api_key, key)?.map(Keys::Given).map(Some));
+        replace(&mut router.admin_keys, read("admin-api-key", self.admin_api_key, key)?.map(Keys::Given).map(Some));
+        let next_port = self.port.filter(|_| router.grpc == DEFAULT_GRPC).map(|port| port.wrapping_add(port.min(1)));
+        ensure!(
+            self.grpc_port.is_some() || next_port.is_none() || self.port != Some(u16::MAX),
+            "--port 65535 needs --grpc-port"
+        );
+        let host = read("host", self.host, text)?
+            .map(|it| if it.contains(':') && !it.starts_with('[') { format!("[{it}]") } else { it });
+        for (address, port) in [(&mut router.http, self.port), (&mut router.grpc, self.grpc_port.or(next_port))] {
+            let (old_host, old_port) = address.rsplit_once(':').expect("an address has a port");
+            *address = format!(
+                "{}:{}",
+                host.as_deref().unwrap_or(old_host),
+                port.map_or(old_port.into(), |it| it.to_string())
+            );
+        }
+
+        let tp = read("tp-size", self.tp_size, count(1..=MAX_RANKS))?;
+        let running = read("max-running-requests", self.max_running_requests, count(RUNNING))?;
+        let chunk = read("chunked-prefill-size", self.chunked_prefill_size, count(CHUNK_TOKENS))?;
+        let pool = read("max-total-tokens", self.max_total_tokens, count(KV_TOKENS))?;
+        // To SGLang, a size of 0 is none.
+        let by_size = read("hicache-size", self.hicache_size.filter(|size| size != "0"), size)?.map(HostCache::Bytes);
+        let host_cache = by_size.or(read("hicache-ratio", self.hicache_ratio, ratio)?.map(HostCache::Ratio));
+        let device = read("device", self.device, device)?;
+        for group in groups {
+            replace(&mut group.device, device.clone());
+            replace(&mut group.tp, tp);
+            replace(&mut group.max_running_requests, running);
+            replace(&mut group.max_chunk_tokens, chunk);
+            replace(&mut group.kv_tokens, pool.map(Some));
+            let lacks_one = self.enable_hierarchical_cache && group.host_cache == HostCache::None;
+            replace(&mut group.host_cache, host_cache.or(lacks_one.then_some(HostCache::Ratio(DEFAULT_HICACHE_RATIO))));
+            group.prefix_cache &= !self.disable_radix_cache;
+        }
+        Ok(config)
+    }
+}
+
+fn check_group(group @ Group { name, tp, .. }: &Group) -> anyhow::Result<()> {
+    ensure!(
+        group.cards().is_none_or(|cards| cards.len() == *tp as usize),
+        "--tp-size differs from the cards of {name}"
+    );
+    ensure!(group.nodes.len() <= *tp as usize, "--tp-size is less than the number of nodes of {name}");
+    let has_prefixes = group.prefix_cache || group.host_cache == HostCache::None;
+    ensure!(has_prefixes, "{name} has a host cache, which needs its prefix cache");
+    Ok(())
+}

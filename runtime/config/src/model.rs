@@ -1,0 +1,125 @@
+//! The `[model]` table.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use bulkhead_models::Weights;
+use bulkhead_rank::Kernels;
+use serde::{Deserialize, Serialize};
+use toml::Value;
+
+use crate::values::{Text, choice, count, text, value_types};
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const CONTEXT: RangeInclusive<u32> = 2..=1 << 24;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    /// A hub id or a folder, as it was written.
+    pub path: String,
+    /// A branch, a tag or a commit on the hub.
+    #[serde(default)]
+    pub revision: Option<String>,
+    pub name: Option<String>,
+    /// What a relative folder is relative to.
+    pub base: PathBuf,
+    pub weights: Weights,
+    pub max_context: Option<u32>,
+    /// The name of an instruction path. `None` takes the fastest.
+    pub kernels: Option<String>,
+    pub quantize: Option<Quantize>,
+    pub speculation: Option<Speculation>,
+    #[serde(default)]
+    pub tuning: Tuning,
+}
+
+/// Of the kernels on a card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tuning {
+    #[default]
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantize {
+    Int8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Speculation {
+    Ngram,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelTable {
+    path: Option<Text>,
+    revision: Option<Revision>,
+    name: Option<Text>,
+    weights: Option<WeightsName>,
+    max_context: Option<Context>,
+    kernels: Option<KernelsName>,
+    quantize: Option<QuantizeName>,
+    speculation: Option<SpeculationName>,
+    tuning: Option<TuningName>,
+}
+
+value_types! {
+    Revision(String) = revision;
+    WeightsName(Weights) = choice(&[("checkpoint", Weights::Checkpoint), ("random", Weights::Random)]);
+    Context(u32) = count(CONTEXT);
+    KernelsName(Option<String>) = kernels;
+    QuantizeName(Option<Quantize>) = choice(&[("none", None), ("int8", Some(Quantize::Int8))]);
+    SpeculationName(Option<Speculation>) = choice(&[("none", None), ("ngram", Some(Speculation::Ngram))]);
+    TuningName(Tuning) = choice(&[("auto", Tuning::Auto), ("off", Tuning::Off)]);
+}
+
+impl ModelTable {
+    pub fn resolve(self, base: &Path) -> Model {
+        Model {
+            path: self.path.map_or(DEFAULT_MODEL.into(), |it| it.0),
+            revision: self.revision.map(|it| it.0),
+            name: self.name.map(|it| it.0),
+            base: base.to_owned(),
+            weights: self.weights.map_or(Weights::Checkpoint, |it| it.0),
+            max_context: self.max_context.map(|it| it.0),
+            kernels: self.kernels.and_then(|it| it.0),
+            quantize: self.quantize.and_then(|it| it.0),
+            speculation: self.speculation.and_then(|it| it.0),
+            tuning: self.tuning.map_or(Tuning::Auto, |it| it.0),
+        }
+    }
+}
+
+impl Model {
+    pub fn is_int8(&self) -> bool {
+        self.quantize == Some(Quantize::Int8)
+    }
+
+    pub fn served_name(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.path)
+    }
+}
+
+fn kernels(value: &Value) -> Result<Option<String>, String> {
+    let names = Kernels::ALL.map(|kernels| kernels.to_string());
+    let named = names.iter().map(|name| (&**name, Some(name.clone())));
+    choice(&Vec::from_iter([("auto", None)].into_iter().chain(named)))(value)
+}
+
+/// It becomes part of a path.
+pub fn revision(value: &Value) -> Result<String, String> {
+    let is_plain = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && part.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.+".contains(&it))
+    };
+    match text(value)? {
+        revision if revision.split('/').all(is_plain) => Ok(revision),
+        other => Err(format!("is {other:?}, and must be a branch, a tag or a commit")),
+    }
+}

@@ -1,0 +1,194 @@
+//! Carries out a change to a running cluster. [`bulkhead_core::change`] decides each step, and this does it.
+
+mod agents;
+mod edits;
+
+use std::time::Instant;
+
+use anyhow::{anyhow, bail, ensure};
+use bulkhead_agent::peers::Overtaken;
+use bulkhead_agent::signals::Signals;
+use bulkhead_config::{Config, Group};
+use bulkhead_core::change::{self, Action, Answer, Ending, Failure, Progress, Request, Target};
+use bulkhead_core::{AgentId, GroupId, Time};
+use bulkhead_models::Blueprint;
+use bulkhead_planner::budget::Budget;
+use bulkhead_planner::plan::{Plan, Station};
+
+use crate::running::Running;
+
+pub struct Goal {
+    pub config: Config,
+    /// Groups to start anew, though they have not changed.
+    pub renewed: Vec<u32>,
+    pub supervisors: Supervisors,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Supervisors {
+    Keep,
+    /// With the binary that each has.
+    Restart,
+    /// With this binary.
+    Upgrade,
+}
+
+pub struct Change {
+    cluster: Running,
+    blueprint: Blueprint,
+    /// The stations that did not answer at the start.
+    silent: Vec<u32>,
+    before: Plan,
+    /// The plan that the cluster is moving to: at first the goal's, and in a rollback the one from before.
+    target: Plan,
+}
+
+fn report(step: &str) {
+    let _ = bulkhead_agent::say!("{step}");
+}
+
+impl Change {
+    pub async fn new(cluster: Running, goal: &Goal) -> anyhow::Result<Self> {
+        let mut silent = Vec::new();
+        for (station, view) in cluster.plan.stations.iter().zip(cluster.views().await?) {
+            if let Err(error) = view {
+                silent.push(station.id);
+                let node = &station.node.name;
+                report(&format!("A supervisor on {node} does not answer ({error}), and is not waited for."));
+            }
+        }
+        let blueprint = cluster.plan.blueprint(&goal.config)?;
+        Ok(Self { blueprint, silent, before: cluster.plan.clone(), target: cluster.plan.clone(), cluster })
+    }
+
+    /// The plan that the goal comes to, unless it needs nodes that are not running yet.
+    pub async fn foresee(&self, goal: &Goal) -> anyhow::Result<Option<Plan>> {
+        let plan = &self.cluster.plan;
+        let rolls = goal.supervisors != Supervisors::Keep;
+        let stays = |group: &Group| plan.groups.iter().any(|it| it.config == *group && !goal.renewed.contains(&it.id));
+        for Station { node, .. } in plan.present_stations().iter().filter(|it| self.silent.contains(&it.id)) {
+            ensure!(
+                goal.config.node(&node.name).is_none()
+                    || !rolls && goal.config.groups_on(&node.name).into_iter().all(stays),
+                "this change needs node {}; start it with `clusterctl up`, or take it out of the file first",
+                node.name
+            );
+        }
+        if goal.config.nodes.iter().any(|node| plan.present_station(&node.name).is_none()) {
+            return Ok(None);
+        }
+        let all = Vec::from_iter(plan.groups.iter().map(|group| group.id));
+        let renewed = if rolls { &all } else { &goal.renewed };
+        plan.revise(&goal.config, self.describe_stations(&goal.config).await?, renewed, &self.blueprint).map(Some)
+    }
+
+    pub async fn run(mut self, goal: &Goal) -> anyhow::Result<()> {
+        let mut signals = Signals::from_a_person()?;
+        let stations = self.answering(&self.before.stations);
+        let nodes = stations.iter().map(|station| &station.node);
+        let later = self.cluster.peers.latest(nodes, self.before.edition()).await?;
+        ensure!(later.is_none(), "nothing was done, since the cluster has changed meanwhile; try again");
+
+        let request = Request {
+            nodes: goal.config.nodes.iter().map(|node| node.name.clone()).collect(),
+            replaces_agents: goal.supervisors != Supervisors::Keep,
+            silent: self.silent.iter().copied().map(AgentId).collect(),
+        };
+        let mut machine = change::Change::new(request, &self.before.summary());
+        let started = Instant::now();
+        let mut outcome = Ok(Answer::Done);
+        loop {
+            let action = machine.next(outcome, &self.cluster.plan.summary(), Time(started.elapsed()));
+            if let Action::Finish(ending) = action {
+                return explain(ending).and(self.cluster.remember());
+            }
+            outcome = tokio::select! {
+                outcome = self.perform(action, goal) => outcome.map_err(classify),
+                () = signals.next() => Err(Failure::Interrupted),
+            };
+        }
+    }
+
+    async fn perform(&mut self, action: Action, goal: &Goal) -> anyhow::Result<Answer> {
+        match action {
+            Action::LaunchNodes(names) => self.launch_nodes(&names, &goal.config).await?,
+            Action::StartSuccessor { node } => self.start_successor(&node, goal).await?,
+            Action::Plan(target) => {
+                self.target = self.plan(target, goal).await?;
+                return Ok(Answer::Planned(self.target.summary()));
+            }
+            Action::FindRoom(groups) => {
+                return Ok(Answer::Fitting(groups.into_iter().filter(|group| self.fits(*group)).collect()));
+            }
+            Action::Publish(edit) => self.publish(edits::apply(&edit, &self.cluster.plan, &self.target)).await?,
+            Action::AwaitSecrets => self.await_secrets().await?,
+            Action::Observe { agents, after } => {
+                tokio::time::sleep(after).await;
+                return Ok(Answer::Observed(self.observe(&agents).await));
+            }
+            Action::Report(progress) => report(&describe(progress)),
+            Action::Finish(_) => unreachable!("`run` returns at this action"),
+        }
+        Ok(Answer::Done)
+    }
+
+    async fn plan(&mut self, target: Target, goal: &Goal) -> anyhow::Result<Plan> {
+        if target == Target::Goal {
+            let stations = self.describe_stations(&goal.config).await?;
+            return self.cluster.plan.revise(&goal.config, stations, &goal.renewed, &self.blueprint);
+        }
+        self.cluster.refresh().await?;
+        let plan = &self.cluster.plan;
+        let still_there =
+            |station: &Station| plan.find_station(station.id).or(plan.present_station(&station.node.name)).cloned();
+        let stations = self.before.present_stations().iter().filter_map(still_there).collect();
+        plan.revise(&self.before.config, stations, &[], &self.blueprint)
+    }
+
+    fn fits(&self, group: GroupId) -> bool {
+        let mut both = self.cluster.plan.clone();
+        both.groups.extend(self.target.group(group.0).cloned());
+        Budget::of(&both, &self.blueprint).check().is_ok()
+    }
+
+    async fn publish(&mut self, next: Plan) -> anyhow::Result<()> {
+        let stations = self.answering(&next.stations);
+        self.cluster.plan = self.cluster.peers.publish(next, &stations).await?.plan;
+        Ok(())
+    }
+
+    fn answering(&self, stations: &[Station]) -> Vec<Station> {
+        stations.iter().filter(|station| !self.silent.contains(&station.id)).cloned().collect()
+    }
+}
+
+fn classify(error: anyhow::Error) -> Failure {
+    if error.is::<Overtaken>() { Failure::Overtaken } else { Failure::Other(format!("{error:#}")) }
+}
+
+fn describe(progress: Progress) -> String {
+    match progress {
+        Progress::Starting { group } => format!("Starting {group}"),
+        Progress::Draining { group, to_the_last_stream: false } => format!("Draining {group}"),
+        Progress::Draining { group, to_the_last_stream: true } => {
+            format!("Draining {group} to the last stream, since no other group gives its bits")
+        }
+        Progress::Retiring { nodes } => {
+            format!("Retiring a supervisor on {}, once its streams have ended", nodes.join(", "))
+        }
+        Progress::RollingBack { cause } => format!("Rolling back, since {cause}"),
+    }
+}
+
+fn explain(ending: Ending) -> anyhow::Result<()> {
+    let what_happened = match ending {
+        Ending::Done => return Ok(()),
+        Ending::RolledBack { cause } => bail!("{cause}; the change was rolled back"),
+        Ending::Overtaken => bail!("{Overtaken}; look at `clusterctl status`, and then try again"),
+        Ending::HalfDone { cause: Failure::Interrupted }
+        | Ending::RollbackFailed { second: Failure::Interrupted, .. } => "the change was left half done".into(),
+        Ending::HalfDone { cause } => cause.to_string(),
+        Ending::RollbackFailed { cause, second } => format!("{cause}; and the rollback failed: {second}"),
+    };
+    Err(anyhow!("{what_happened}; `clusterctl apply` goes on from here"))
+}

@@ -1,0 +1,108 @@
+//! A cluster's memories, and what each group's ranks need of each.
+
+use bulkhead_cuda::Cuda;
+use bulkhead_models::{Blueprint, Place};
+use bulkhead_ops::Backend;
+
+use crate::hardware::Gpus;
+use crate::plan::{Deployment, Plan, Seat, Station};
+use bulkhead_config::Group;
+
+/// The node supervisor and the router, with their requests.
+const NODE_BYTES: u64 = 96 << 20;
+/// A rank's code, stacks and logits, and the KV that it has in flight.
+const RANK_BYTES: u64 = 32 << 20;
+/// For a rank on a card: the driver, NCCL and pinned memory on the host, and on the card its context, its group's
+/// communicator, graphs, and the room for collectives and hand-offs.
+const GPU_RANK_HOST_BYTES: u64 = 1 << 30;
+const GPU_RANK_CARD_BYTES: u64 = 2 << 30;
+/// NCCL's buffers for one link to a rank of another group.
+const LINK_BYTES: u64 = 96 << 20;
+/// Pools with no stated size share this much of what is left. The rest is for everything else.
+const HOST_POOLS_SHARE: f64 = 0.6;
+const CARD_POOLS_SHARE: f64 = 0.95;
+
+#[derive(Clone)]
+pub(super) struct Memory {
+    pub name: String,
+    pub available: u64,
+    pub pools_share: f64,
+    /// What belongs to no group.
+    pub overhead: u64,
+    pub demands: Vec<Demand>,
+}
+
+/// What one group's ranks need of one memory. Some of them may hold the same head.
+#[derive(Clone)]
+pub(super) struct Demand {
+    pub group: usize,
+    pub weights: u64,
+    pub workspace: u64,
+    pub page_bytes: u64,
+    pub host_page_bytes: u64,
+}
+
+/// Ranks with the same heads share one copy.
+pub(super) fn host_page_bytes(group: &Deployment, place: Place, blueprint: &Blueprint) -> u64 {
+    if group.ranks[place.rank].host_keeper == place.rank { blueprint.cache_shape(place).page_bytes() as u64 } else { 0 }
+}
+
+pub(super) fn of_node(plan: &Plan, Station { node, site, .. }: &Station, blueprint: &Blueprint) -> Vec<Memory> {
+    let gpus = site.hardware.gpus();
+    let demands = |is_card: bool, is_here: &dyn Fn(&Seat) -> bool| {
+        let demand = |(index, group): (usize, &Deployment)| {
+            let is_here = |seat: &Seat| plan.station(seat.station).node.name == node.name && is_here(seat);
+            let places: Vec<_> = Place::all(group.ranks.len()).filter(|it| is_here(&group.ranks[it.rank])).collect();
+            let computes_here = is_card == gpus.is_some();
+            let activations = group.config.max_step_tokens() as u64 * blueprint.activation_bytes_per_token();
+            let workspace = match gpus {
+                Some(gpus) if is_card => card_workspace(plan, gpus, &group.config, blueprint) + activations,
+                Some(_) => GPU_RANK_HOST_BYTES,
+                None => RANK_BYTES + activations,
+            };
+            let page_bytes = places.iter().map(|place| blueprint.cache_shape(*place).page_bytes() as u64).sum();
+            (!places.is_empty()).then(|| Demand {
+                group: index,
+                weights: places.iter().filter(|_| computes_here).map(|place| blueprint.weight_bytes(*place)).sum(),
+                workspace: places.len() as u64 * workspace,
+                page_bytes: if computes_here { page_bytes } else { 0 },
+                host_page_bytes: places
+                    .iter()
+                    .filter(|_| !is_card)
+                    .map(|it| host_page_bytes(group, *it, blueprint))
+                    .sum(),
+            })
+        };
+        plan.groups.iter().enumerate().filter_map(demand).collect()
+    };
+    let owner = if plan.config.has_nodes() { format!(" of {}", node.name) } else { String::new() };
+    let memory = |name: String, available, pools_share, demands| Memory {
+        name: name + &owner,
+        available,
+        pools_share,
+        overhead: 0,
+        demands,
+    };
+    let mut memories = Vec::new();
+    for card in gpus.iter().flat_map(|gpus| gpus.usable()) {
+        let demands = demands(true, &|seat| seat.card == Some(card.ordinal));
+        memories.push(memory(format!("cuda:{}", card.ordinal), card.free_bytes, CARD_POOLS_SHARE, demands));
+    }
+    for (&id, &available) in &site.numa.available_bytes {
+        let demands = demands(false, &|seat| seat.numa_node == Some(id));
+        memories.push(memory(format!("NUMA node {id}"), available, HOST_POOLS_SHARE, demands));
+    }
+    memories.retain(|memory| !memory.demands.is_empty());
+    let host = memory("the host".into(), site.available_bytes, HOST_POOLS_SHARE, demands(false, &|_| true));
+    memories.push(Memory { overhead: NODE_BYTES, ..host });
+    memories
+}
+
+fn card_workspace(plan: &Plan, gpus: &Gpus, own: &Group, blueprint: &Blueprint) -> u64 {
+    let peers = plan.config.groups.iter().filter(|other| gpus.hands_off_by_nccl(other) != gpus.hands_off_by_nccl(own));
+    // A rank's heads overlap those of at most this many of another group's.
+    let links: u32 = peers.map(|other| other.tp.div_ceil(own.tp) + 1).sum();
+    // The sampler has a list as large as the logits.
+    let logits = 2 * 4 * Cuda::DRAW_ROWS as u64 * u64::from(blueprint.vocabulary());
+    GPU_RANK_CARD_BYTES + logits + LINK_BYTES * u64::from(links)
+}

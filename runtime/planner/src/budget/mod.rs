@@ -1,0 +1,200 @@
+//! A budget for each card, each NUMA node and each host, worked out before anything is allocated.
+
+mod memories;
+
+use std::fmt;
+
+use anyhow::ensure;
+use bulkhead_core::kv::Layout;
+use bulkhead_models::{Blueprint, Place};
+use indicatif::HumanBytes;
+use memories::{Demand, Memory, host_page_bytes};
+
+use crate::plan::{Deployment, Plan};
+use bulkhead_config::{Group, HostCache, MIN_KV_TOKENS};
+
+/// On either tier. The ledger's own tables would grow large beyond it.
+const MAX_PAGES: u32 = 1 << 26;
+const MAX_DEFAULT_PAGES: u32 = 1 << 20;
+
+#[derive(Clone)]
+pub struct Budget {
+    memories: Vec<Memory>,
+    groups: Vec<Group>,
+    layout: Layout,
+    /// One page of each group on the host, over all its ranks.
+    page_bytes: Vec<u64>,
+    /// The size of each group's pool.
+    pages: Vec<u32>,
+}
+
+/// Sizes the caches of the groups from `first_new` on, in what the earlier ones leave.
+pub fn size_pools(plan: &mut Plan, first_new: usize, blueprint: &Blueprint) -> anyhow::Result<()> {
+    let layout = blueprint.layout();
+    for group in &mut plan.groups[first_new..] {
+        group.pages = layout.pool_for(group.config.kv_tokens.unwrap_or(MIN_KV_TOKENS));
+    }
+    let mut budget = Budget::of(plan, blueprint);
+    budget.grow_default_pools(first_new, crate::model::context(&plan.config.model, blueprint)?);
+    budget.check()?;
+    for (index, group) in plan.groups.iter_mut().enumerate().skip(first_new) {
+        let (Group { name, host_cache, .. }, host_pages) = (&group.config, budget.host_pages(index));
+        ensure!(
+            *host_cache == HostCache::None || (1..=MAX_PAGES.into()).contains(&host_pages),
+            "the host cache of {name} must hold from 1 to {MAX_PAGES} pages of {} tokens",
+            layout.page_tokens
+        );
+        (group.pages, group.host_pages) = (budget.pages[index], host_pages as u32);
+    }
+    Ok(())
+}
+
+impl Budget {
+    pub fn of(plan: &Plan, blueprint: &Blueprint) -> Self {
+        let page_bytes =
+            |group: &Deployment| Place::all(group.ranks.len()).map(|it| host_page_bytes(group, it, blueprint)).sum();
+        Self {
+            memories: plan.present_stations().iter().flat_map(|it| memories::of_node(plan, it, blueprint)).collect(),
+            groups: plan.groups.iter().map(|group| group.config.clone()).collect(),
+            layout: blueprint.layout(),
+            page_bytes: plan.groups.iter().map(page_bytes).collect(),
+            pages: plan.groups.iter().map(|group| group.pages).collect(),
+        }
+    }
+
+    pub fn check(&self) -> anyhow::Result<()> {
+        for memory in &self.memories {
+            let fits = self.total(memory) <= memory.available;
+            ensure!(fits, "there is too little memory on {}; {}\n{self}", memory.name, self.remedy(memory));
+        }
+        Ok(())
+    }
+
+    fn host_pages(&self, group: usize) -> u64 {
+        match self.groups[group].host_cache {
+            HostCache::None => 0,
+            HostCache::Ratio(ratio) => (ratio * f64::from(self.pages[group])) as u64,
+            HostCache::Bytes(bytes) => bytes / self.page_bytes[group],
+        }
+    }
+
+    /// Pools with no stated size share what is left wherever they lie. A card's never shrinks for its host cache.
+    fn grow_default_pools(&mut self, first_new: usize, context: u32) {
+        let usable = |group: &Group| self.layout.pool_for(context).saturating_mul(group.max_running_requests);
+        let mut most: Vec<_> = self.groups.iter().map(|group| usable(group).min(MAX_DEFAULT_PAGES)).collect();
+        let is_default = |group: usize| group >= first_new && self.groups[group].kv_tokens.is_none();
+        for memory in &self.memories {
+            let pools = || memory.demands.iter().filter(|demand| demand.page_bytes > 0 && is_default(demand.group));
+            let bytes_per_page = |demand: &Demand| match self.groups[demand.group].host_cache {
+                HostCache::Ratio(ratio) => demand.page_bytes as f64 + ratio * demand.host_page_bytes as f64,
+                HostCache::None | HostCache::Bytes(_) => demand.page_bytes as f64,
+            };
+            let spare = memory.available.saturating_sub(self.total(memory)) as f64 * memory.pools_share;
+            let extra = (spare / pools().map(bytes_per_page).sum::<f64>()) as u32;
+            for &Demand { group, .. } in pools() {
+                most[group] = most[group].min(self.pages[group].saturating_add(extra));
+            }
+        }
+        for group in (first_new..most.len()).filter(|group| self.groups[*group].kv_tokens.is_none()) {
+            self.pages[group] = self.pages[group].max(most[group]);
+        }
+    }
+
+    fn pool_bytes(&self, demand: &Demand) -> u64 {
+        u64::from(self.pages[demand.group]) * demand.page_bytes
+    }
+
+    fn host_cache_bytes(&self, demand: &Demand) -> u64 {
+        self.host_pages(demand.group) * demand.host_page_bytes
+    }
+
+    fn total(&self, memory: &Memory) -> u64 {
+        let bytes = |it: &Demand| it.weights + it.workspace + self.pool_bytes(it) + self.host_cache_bytes(it);
+        memory.overhead + memory.demands.iter().map(bytes).sum::<u64>()
+    }
+
+    /// The one size to which the largest host caches would all have to shrink, for every memory to have room.
+    fn host_cache_remedy(&self) -> Option<String> {
+        const TENTH_GIB: f64 = (1 << 30) as f64 / 10.0;
+        let is_over = |group: &usize, bytes: u64| self.host_pages(*group) * self.page_bytes[*group] > bytes;
+        let fits = |bytes: u64| {
+            let mut capped = self.clone();
+            (0..self.groups.len())
+                .filter(|it| is_over(it, bytes))
+                .for_each(|it| capped.groups[it].host_cache = HostCache::Bytes(bytes));
+            let has_room = |memory: &Memory| capped.total(memory) <= memory.available;
+            self.memories.iter().filter(|memory| memory.demands.iter().any(|it| it.host_page_bytes > 0)).all(has_room)
+        };
+        let bytes = fits(0).then(|| {
+            (0..52).rev().fold(0, |bytes, bit| if fits(bytes | 1 << bit) { bytes | 1 << bit } else { bytes })
+        })?;
+        // Rounded down, so that they can be pasted.
+        let size = format!("hicache_size = \"{}GiB\"", (bytes as f64 / TENTH_GIB).floor() / 10.0);
+        let name = |group: &usize| &*self.groups[*group].name;
+        Some(match &Vec::from_iter((0..self.groups.len()).filter(|group| is_over(group, bytes)))[..] {
+            [only] => {
+                let ratio =
+                    ((bytes / self.page_bytes[*only]) as f64 / f64::from(self.pages[*only]) * 100.0).floor() / 100.0;
+                format!("the most that {} can have is {size} (hicache_ratio = {ratio})", name(only))
+            }
+            several => format!(
+                "the most that {} can each have is {size}",
+                Vec::from_iter(several.iter().map(name)).join(" and ")
+            ),
+        })
+    }
+
+    /// The size to which the largest cache here would have to shrink.
+    fn remedy(&self, memory: &Memory) -> String {
+        let excess = self.total(memory) - memory.available;
+        let largest =
+            memory.demands.iter().max_by_key(|demand| self.pool_bytes(demand).max(self.host_cache_bytes(demand)));
+        let advice = largest.and_then(|demand| {
+            let name = &self.groups[demand.group].name;
+            if self.host_cache_bytes(demand) > self.pool_bytes(demand) {
+                return self.host_cache_remedy();
+            }
+            let pages = self.pool_bytes(demand).checked_sub(excess)?.checked_div(demand.page_bytes)?;
+            let tokens = Some(self.layout.longest(pages as u32)).filter(|tokens| *tokens >= MIN_KV_TOKENS)?;
+            Some(format!("the most kv_tokens that {name} can have is {tokens}"))
+        });
+        advice.unwrap_or_else(|| "use fewer groups, smaller caches or a smaller model".into())
+    }
+}
+
+impl fmt::Display for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut lines = Vec::new();
+        for memory in &self.memories {
+            let (total, available) = (HumanBytes(self.total(memory)), HumanBytes(memory.available));
+            lines.push(format!("  on {}: {total}, of {available} available", memory.name));
+            for demand in &memory.demands {
+                let tokens = |pages: u64| pages * u64::from(self.layout.page_tokens);
+                let parts = [
+                    (demand.weights, "of weights".into()),
+                    (demand.workspace, "to work in".into()),
+                    (
+                        self.pool_bytes(demand),
+                        format!("of KV cache ({} tokens)", self.layout.longest(self.pages[demand.group])),
+                    ),
+                    (
+                        self.host_cache_bytes(demand),
+                        format!("of host cache ({} tokens)", tokens(self.host_pages(demand.group))),
+                    ),
+                ];
+                let parts = parts
+                    .iter()
+                    .filter(|(bytes, _)| *bytes > 0)
+                    .map(|(bytes, what)| format!("{} {what}", HumanBytes(*bytes)));
+                lines.push(format!("    {}: {}", self.groups[demand.group].name, Vec::from_iter(parts).join(" + ")));
+            }
+            lines.extend(
+                (memory.overhead > 0).then(|| format!("    router and supervisor: {}", HumanBytes(memory.overhead))),
+            );
+        }
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,97 @@
+//! What a node has: its copy of the model, its devices and its memory. A plan is made from every node's.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use bulkhead_models::Blueprint;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::hardware::{Gpus, Hardware};
+use crate::model::{self, Source, Stamps, stamps};
+use crate::numa::{Numa, SYSFS};
+use bulkhead_config::Config;
+
+/// Its memory is what was free before the cluster took any, so that a change is budgeted as a launch is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub folder: PathBuf,
+    pub stamps: Stamps,
+    /// The model's config.json, which is enough to plan from.
+    pub model: Value,
+    pub checkpoint: u64,
+    pub fingerprint: u64,
+    pub hardware: Hardware,
+    pub numa: Numa,
+    /// Within the cgroup's limit.
+    pub available_bytes: u64,
+}
+
+impl Site {
+    pub fn survey(config: &Config, node: &str, folder: PathBuf) -> anyhow::Result<(Self, Blueprint)> {
+        let blueprint = Blueprint::open(&folder, config.model.weights)?.with_int8(config.model.is_int8())?;
+        let hardware = Hardware::choose(config, node, &blueprint)?;
+        let site = Self {
+            stamps: stamps(&folder)?,
+            model: blueprint.config().clone(),
+            checkpoint: blueprint.digest(),
+            fingerprint: bulkhead_rank::fingerprint(blueprint.numerics_digest(), &hardware.arithmetic()).0,
+            numa: Numa::read(SYSFS.as_ref(), &hardware.gpus().map(Gpus::usable).unwrap_or_default()),
+            available_bytes: bulkhead_platform::available_memory_bytes()
+                .context("cannot tell how much memory is free")?,
+            hardware,
+            folder,
+        };
+        Ok((site, blueprint))
+    }
+
+    /// `None` if the model has not been downloaded.
+    pub fn survey_if_downloaded(config: &Config, node: &str) -> anyhow::Result<Option<(Self, Blueprint)>> {
+        let folder = match model::source(&config.model)? {
+            Source::Folder(folder) => Some(folder),
+            Source::Hub(model) => model.cached(),
+        };
+        let Some((site, blueprint)) = folder.map(|folder| Self::survey(config, node, folder)).transpose()? else {
+            return Ok(None);
+        };
+        model::language(&config.model, blueprint.vocabulary(), &site.folder)?;
+        Ok(Some((site, blueprint)))
+    }
+
+    pub fn imagine(gpus: Gpus, numa: Numa, available_bytes: u64) -> Self {
+        let (folder, stamps, model) = Default::default();
+        Self {
+            folder,
+            stamps,
+            model,
+            checkpoint: 0,
+            fingerprint: 0,
+            hardware: Hardware::Cuda(gpus),
+            numa,
+            available_bytes,
+        }
+    }
+
+    /// For a survey that was made while the cluster was running here.
+    pub fn remember_memory(&mut self, earlier: &Self) {
+        (self.available_bytes, self.numa.available_bytes) =
+            (earlier.available_bytes, earlier.numa.available_bytes.clone());
+        if let (Hardware::Cuda(gpus), Hardware::Cuda(known)) = (&mut self.hardware, &earlier.hardware) {
+            gpus.cards
+                .iter_mut()
+                .zip(&known.cards)
+                .filter(|(_, known)| known.is_ok())
+                .for_each(|(it, known)| it.clone_from(known));
+            gpus.nccl_problem = gpus.nccl_problem.take().or(known.nccl_problem.clone());
+            self.numa.locate(SYSFS.as_ref(), &gpus.usable());
+        }
+    }
+
+    pub fn look_further(&mut self, config: &Config, node: &str) -> anyhow::Result<()> {
+        if let Hardware::Cuda(gpus) = &mut self.hardware {
+            gpus.look_further(&config.groups_on(node), node)?;
+            self.numa.locate(SYSFS.as_ref(), &gpus.usable());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,13 @@
+//! Turns a configuration and what each node has into a plan: which card and NUMA node each rank gets, and how large
+//! each KV pool is.
+
+pub mod budget;
+pub mod cuda_environment;
+pub mod gpu_probe;
+pub mod hardware;
+pub mod inventory;
+pub mod model;
+pub mod numa;
+mod placement;
+pub mod plan;
+mod topology;

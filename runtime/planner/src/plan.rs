@@ -1,0 +1,245 @@
+//! A cluster with everything decided. Every node holds the latest plan that it has heard of, and works towards it.
+//!
+//! A plan is never edited in place: a change is a new version, and a group that is changed is a new deployment.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use bulkhead_core::change::{AgentSummary, GroupSummary, PlanSummary};
+use bulkhead_core::{AgentId, Fingerprint, GroupId};
+use bulkhead_models::{Blueprint, Place};
+use bulkhead_proto::PROTOCOL_VERSION;
+use bulkhead_proto::internal::PlanVersion;
+use serde::{Deserialize, Serialize};
+
+use crate::hardware::Hardware;
+use crate::inventory::Site;
+use bulkhead_config::{Config, Group, Node, Settings, cuda_list};
+
+/// One send of a hand-off, unless a single page is more.
+const CPU_SEND_BYTES: usize = 2 << 20;
+const GPU_SEND_BYTES: usize = 32 << 20;
+
+/// The names that it is serialized under are part of the protocol.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub protocol: u32,
+    pub version: u64,
+    pub(crate) stamp: u64,
+    /// A node that an earlier launch left behind has the same credentials, and perhaps a higher version.
+    pub launch: u64,
+    pub config: Config,
+    /// A node has two during an upgrade, the newer one last.
+    #[serde(rename = "stations")]
+    pub stations: Vec<Station>,
+    pub groups: Vec<Deployment>,
+    /// The pages of the largest pool, counting one that is being replaced.
+    pub largest_pool: u32,
+}
+
+/// One run of a node's supervisor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Station {
+    pub id: u32,
+    pub node: Node,
+    #[serde(rename = "site")]
+    pub site: Site,
+    pub settings: Settings,
+    pub pid: u32,
+    pub release: String,
+    /// The SHA-256 under which its binary was installed, if it was.
+    pub binary: Option<String>,
+    /// HTTP's and gRPC's, as they were bound.
+    pub router_ports: Option<[String; 2]>,
+    pub metrics_port: String,
+    pub recorder: PathBuf,
+    pub is_retiring: bool,
+}
+
+/// One run of a group.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Deployment {
+    pub id: u32,
+    pub config: Group,
+    pub pages: u32,
+    pub host_pages: u32,
+    pub ranks: Vec<Seat>,
+    pub is_draining: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Seat {
+    #[serde(rename = "station")]
+    pub station: u32,
+    pub card: Option<usize>,
+    pub numa_node: Option<u32>,
+    /// The first rank on its node with the same heads. That one alone writes their host copies, and all read them.
+    #[serde(rename = "host_keeper")]
+    pub host_keeper: usize,
+}
+
+impl Plan {
+    /// It has no groups until it is revised.
+    pub fn empty(config: Config, stations: Vec<Station>) -> Self {
+        Self {
+            protocol: PROTOCOL_VERSION,
+            version: 0,
+            stamp: 0,
+            launch: fastrand::u64(..),
+            config,
+            stations,
+            groups: Vec::new(),
+            largest_pool: 0,
+        }
+    }
+
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            protocol: u32,
+        }
+        let Head { protocol } = serde_json::from_str(text)?;
+        ensure!(
+            protocol == PROTOCOL_VERSION,
+            "the running cluster speaks version {protocol} of the protocol, and this binary speaks {PROTOCOL_VERSION}"
+        );
+        Ok(serde_json::from_str(text)?)
+    }
+
+    pub fn to_text(&self) -> anyhow::Result<String> {
+        Ok(serde_json::to_string(self)?)
+    }
+
+    /// Makes it the next version.
+    pub fn advance(&mut self) {
+        (self.version, self.stamp) = (self.version + 1, fastrand::u64(..));
+    }
+
+    pub fn edition(&self) -> PlanVersion {
+        PlanVersion { version: self.version, stamp: self.stamp, launch: Some(self.launch) }
+    }
+
+    pub fn is_later_than(&self, other: PlanVersion) -> bool {
+        other.launch.is_none_or(|launch| launch == self.launch)
+            && (self.version, self.stamp) > (other.version, other.stamp)
+    }
+
+    pub fn summary(&self) -> PlanSummary {
+        let agent = |station: &Station| AgentSummary {
+            id: AgentId(station.id),
+            node: station.node.name.clone(),
+            is_retiring: station.is_retiring,
+        };
+        let group = |group: &Deployment| GroupSummary {
+            id: GroupId(group.id),
+            name: group.config.name.clone(),
+            agent: AgentId(self.supervisor_of(group).id),
+            fingerprint: Fingerprint(self.supervisor_of(group).site.fingerprint),
+            is_draining: group.is_draining,
+        };
+        PlanSummary {
+            version: self.version,
+            agents: self.stations.iter().map(agent).collect(),
+            groups: self.groups.iter().map(group).collect(),
+            drain_timeout: self.config.supervision.drain_timeout,
+        }
+    }
+
+    pub fn find_station(&self, id: u32) -> Option<&Station> {
+        self.stations.iter().find(|station| station.id == id)
+    }
+
+    pub fn station(&self, id: u32) -> &Station {
+        self.find_station(id).expect("a plan has the station of each of its ranks")
+    }
+
+    /// The one that new groups go to.
+    pub fn present_station(&self, node: &str) -> Option<&Station> {
+        self.stations.iter().rfind(|station| station.node.name == node && !station.is_retiring)
+    }
+
+    pub fn present_stations(&self) -> Vec<Station> {
+        self.config.nodes.iter().filter_map(|node| self.present_station(&node.name)).cloned().collect()
+    }
+
+    pub fn group(&self, id: u32) -> Option<&Deployment> {
+        self.groups.iter().find(|group| group.id == id)
+    }
+
+    pub fn supervisor_of(&self, group: &Deployment) -> &Station {
+        self.station(group.ranks[0].station)
+    }
+
+    pub fn rank_address(&self, group: &Deployment, rank: usize) -> String {
+        self.station(group.ranks[rank].station).node.reach(&format!("{}-{rank}", group.id))
+    }
+
+    /// A card for each rank that has one on this node.
+    pub fn cards_taken(&self, node: &str) -> Vec<usize> {
+        let seats = self.groups.iter().flat_map(|group| &group.ranks);
+        seats.filter(|seat| self.station(seat.station).node.name == node).filter_map(|seat| seat.card).collect()
+    }
+
+    /// The first group's, which stands for the cluster's.
+    pub fn main_station(&self) -> &Station {
+        self.groups.first().map_or(&self.stations[0], |group| self.supervisor_of(group))
+    }
+
+    pub fn describe_hardware(&self, station: &Station) -> String {
+        station.site.hardware.describe(&BTreeSet::from_iter(self.cards_taken(&station.node.name)))
+    }
+
+    /// The model's shape, for a machine that may not have its weights. It is of the larger of the two forms that the
+    /// weights have during a change to `next`.
+    pub fn blueprint(&self, next: &Config) -> anyhow::Result<Blueprint> {
+        let blueprint =
+            Blueprint::random(&self.stations[0].site.model).context("this release cannot serve the running model")?;
+        blueprint.with_int8(self.config.model.is_int8() && next.model.is_int8())
+    }
+}
+
+impl Station {
+    /// With no ports yet.
+    pub fn new(config: &Config, node: Node, site: Site) -> Self {
+        Self {
+            id: fastrand::u32(..),
+            node,
+            site,
+            settings: config.settings(),
+            pid: std::process::id(),
+            release: env!("CARGO_PKG_VERSION").into(),
+            binary: None,
+            router_ports: None,
+            metrics_port: String::new(),
+            recorder: PathBuf::new(),
+            is_retiring: false,
+        }
+    }
+
+    /// Of one of its listeners: `station`, `router`, `api` or `watch`.
+    pub fn address_of(&self, listener: &str) -> String {
+        self.node.reach(&format!("{listener}-{}", self.id))
+    }
+
+    pub fn address(&self) -> String {
+        self.address_of("station")
+    }
+
+    /// No chunk of a hand-off is larger.
+    pub fn send_bytes(&self, blueprint: &Blueprint) -> usize {
+        let usual = if matches!(self.site.hardware, Hardware::Cuda(_)) { GPU_SEND_BYTES } else { CPU_SEND_BYTES };
+        usual.max(blueprint.cache_shape(Place::ALONE).page_bytes())
+    }
+}
+
+impl Deployment {
+    /// As cluster.toml would say it.
+    pub fn device(&self) -> String {
+        if self.ranks[0].card.is_some() {
+            cuda_list(self.ranks.iter().filter_map(|seat| seat.card))
+        } else {
+            "cpu".into()
+        }
+    }
+}

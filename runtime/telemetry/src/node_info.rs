@@ -1,0 +1,23 @@
+//! What telemetry needs to know of the node that it runs on.
+
+use crate::record::Sample;
+
+pub trait Surroundings: Send + Sync {
+    /// How the router and the groups are now.
+    fn sample(&self) -> Sample;
+
+    /// This node's name, in a cluster that has several.
+    fn node(&self) -> Option<String>;
+
+    /// The ids of those that this node supervises.
+    fn groups_here(&self) -> Vec<u32>;
+
+    /// Those that the cluster uses here: CUDA's number for each, and its PCI address.
+    fn cards(&self) -> Vec<(u32, String)>;
+
+    /// The address of the observatory that this one is to replace.
+    fn predecessor(&self) -> Option<String>;
+
+    /// Each one's name, and its observatory's address.
+    fn other_nodes(&self) -> Vec<(String, String)>;
+}
