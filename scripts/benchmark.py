@@ -147,7 +147,9 @@ def telemetry(program: Path) -> None:
     ):
         runs: dict[Cluster, list[tuple[float, float]]] = {plain: [], watched: []}
         for cluster in [plain, watched, watched, plain] * 2:
-            load, is_over, before = Load(cluster.port), threading.Event(), busy_s(cluster)
+            load = Load(cluster.port)
+            is_over = threading.Event()
+            before = busy_s(cluster)
             if cluster is watched:
                 threading.Thread(target=watch, args=(cluster, is_over), daemon=True).start()
             rate = load.batch()
@@ -172,7 +174,8 @@ def split(program: Path) -> None:
             load = Load(cluster.port)
             rates = " | ".join(f"{workload():.4g}" for workload in (load.decode, load.prefill, load.batch, load.chat))
             stream = cluster.stream(probe(16, 4000, 0)).read(1)
-            prompts, times = pool.submit(load.prefill), []
+            prompts = pool.submit(load.prefill)
+            times = []
             while not prompts.done():
                 times.append((stream.read(1), time.perf_counter())[1])
             stream.close()
@@ -233,20 +236,24 @@ def overhead(program: Path) -> None:
     print(f"\nOne stream: {outside / whole:.1%} of the CPU time is outside the compute threads")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(EMPTY))
-        group, admission = {"max_running_requests": 1000}, {"max_queued_requests": 1000}
+        group = {"max_running_requests": 1000}
+        admission = {"max_queued_requests": 1000}
         with Cluster(program, folder, [group], model={"weights": "random"}, admission=admission) as cluster:
             for streams, tokens in ((1, 2000), (1000, 300)):
                 sizes = ["--concurrency", str(streams), "--prompt-tokens", "8", "--output-tokens", str(tokens)]
                 (run,) = cluster.ask_json("bench", *sizes)["runs"]
-                rate, lost = run["output_tokens_per_s"], run["refused"] + run["failed"]
+                rate = run["output_tokens_per_s"]
+                lost = run["refused"] + run["failed"]
                 print(f"A model that computes next to nothing, {streams} at once: {rate:.0f} tokens/s, {lost} lost")
                 if streams == 1:
                     print(f"Its whole step is {1 / rate / gap_s:.1%} of SmolLM2's")
 
 
 def long_context(program: Path) -> None:
-    short, long = 4000, 40_000
-    group, held = {"kv_tokens": 1 << 21}, []
+    short = 4000
+    long = 40_000
+    group = {"kv_tokens": 1 << 21}
+    held = []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SMALL_V4))
         tables: Json = {"model": {"weights": "random"}, "admission": {"first_token_budget": "off"}}
@@ -267,7 +274,8 @@ def long_context(program: Path) -> None:
 
             # In turn and from the cache, since the machine's speed drifts by more than the difference.
             pairs = [(step_s(short), step_s(long)) for _ in range(3 * REPEATS)]
-    short_s, added_s = statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs)
+    short_s = statistics.median(a for a, _ in pairs)
+    added_s = statistics.median(b - a for a, b in pairs)
     token_bytes = 2 * (512 + 128) * 2 // 4 + 2 * 512 * 2 // 128
     print(
         f"\nBytes for each further token: {(held[1] - held[0]) / (long - short):.0f}, and {token_bytes} by arithmetic"

@@ -16,11 +16,13 @@ SERIES = [
 
 
 def main() -> None:
-    program, figure = build_release(), Figure(figsize=(6.4, 3.8), layout="constrained")
+    program = build_release()
+    figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
     for label, groups, budget in SERIES:
         with Cluster(program, SMOLLM2, groups, admission={"first_token_budget": budget}) as cluster:
-            load, runs = Load(cluster.port), []
+            load = Load(cluster.port)
+            runs = []
             capacity = load.prefill()
             for overload in OVERLOADS:
                 runs.append(load.incident(capacity, overload, PATIENCE_S))

@@ -94,11 +94,13 @@ def the_qwen_family_has_parity_and_the_same_bits(configure: Configure, _: list[A
 
 def deepseek_v4_has_parity_and_the_same_bits(configure: Configure, _: list[Answer]) -> None:
     """From a resume point too, which a hand-off and the host tier have each carried."""
-    folder, requests = str(REFERENCES / "deepseek_v4"), [probe(30, 5), probe(134, 5)]
+    folder = str(REFERENCES / "deepseek_v4")
+    requests = [probe(30, 5), probe(134, 5)]
     with configure(folder, [CARD]) as cluster:
         case = reference("deepseek_v4/expected.json")["cases"][-1]
         pairs = zip(scores(cluster, case["ids"][:200])[1:], case["logprobs"], strict=False)
-        error, limit = mean(abs(got - it) for got, it in pairs), reference("deepseek_v4/expected.json")["bf16_error"]
+        error = mean(abs(got - it) for got, it in pairs)
+        limit = reference("deepseek_v4/expected.json")["bf16_error"]
         require(error <= limit, f"the mean error is {error}, and the limit is {limit}")
         plain = [cluster.answer(request) for request in requests]
     with configure(
@@ -163,7 +165,8 @@ def masks_and_penalties_hold_on_the_card(configure: Configure, _: list[Answer]) 
 
 
 def guesses_change_no_bit(configure: Configure, _: list[Answer]) -> None:
-    request, runs = {**probe(8, 40), "logit_bias": {"70": 50}}, []
+    request = {**probe(8, 40), "logit_bias": {"70": 50}}
+    runs = []
     for speculation in ("none", "ngram"):
         with configure(TINY, [CARD], model={"speculation": speculation}) as cluster:
             runs.append(cluster.answer(request))

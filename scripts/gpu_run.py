@@ -34,7 +34,9 @@ LLAMA_8B = {
 }
 PROMPT_TOKENS = 2048
 # Seconds from the start. The whole stays under eight minutes, and checks that hang leave the benchmarks their time.
-CHECKS_END_S, OWN_SPEED_ENDS_S, PEER_SPEED_ENDS_S = 320, 400, 470
+CHECKS_END_S = 320
+OWN_SPEED_ENDS_S = 400
+PEER_SPEED_ENDS_S = 470
 LONGEST_PART_S = 120
 STARTED = time.monotonic()
 
@@ -72,7 +74,8 @@ def time_pytorch(folder: str, device: str) -> Json:
 
 
 def report(shape: Json, own: Json, peer: Json, options: argparse.Namespace) -> None:
-    hidden, layers = shape["hidden_size"], shape["num_hidden_layers"]
+    hidden = shape["hidden_size"]
+    layers = shape["num_hidden_layers"]
     keys = hidden * shape["num_key_value_heads"] // shape["num_attention_heads"]
     weights = layers * hidden * (2 * hidden + 2 * keys + 3 * shape["intermediate_size"])
     gb_per_token = 2 * (weights + shape["vocab_size"] * hidden) / 1e9

@@ -40,7 +40,8 @@ def hand_off_s(cluster: Cluster) -> float:
 
 
 def receive(listener: socket.socket, pem: Path) -> None:
-    context, room = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), bytearray(BLOCK)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    room = bytearray(BLOCK)
     context.load_cert_chain(pem)
     with context.wrap_socket(listener.accept()[0], server_side=True) as link:
         left = KV_BYTES
@@ -51,13 +52,12 @@ def receive(listener: socket.socket, pem: Path) -> None:
 
 def plain_s(hosts: Hosts, pem: Path) -> float:
     with inside(hosts.namespace("b")), socket.create_server((hosts.addresses["b"], 0)) as listener:
-        address, receiver = (
-            listener.getsockname(),
-            multiprocessing.get_context("fork").Process(target=receive, args=(listener, pem)),
-        )
+        address = listener.getsockname()
+        receiver = multiprocessing.get_context("fork").Process(target=receive, args=(listener, pem))
         receiver.start()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
     with inside(hosts.namespace("a")), context.wrap_socket(socket.create_connection(address)) as link:
         started = time.perf_counter()
         for _ in range(KV_BYTES // len(BLOCK)):

@@ -89,7 +89,8 @@ class Stream:
     """A streamed completion that has been admitted."""
 
     def __init__(self, link: http.client.HTTPConnection) -> None:
-        self.link, self.response = link, link.getresponse()
+        self.link = link
+        self.response = link.getresponse()
         if self.response.status != 200:
             raise RuntimeError(f"{self.response.status}: {self.response.read().decode()}")
         self.events: list[Json] = []
@@ -131,7 +132,8 @@ class Cluster:
         """Each of `tables` is a table of cluster.toml, or a list of them."""
         # Not under TMPDIR, which can be too long for a socket's path.
         self.temporary = tempfile.TemporaryDirectory(dir="/tmp")
-        self.program, self.folder = program, Path(self.temporary.name)
+        self.program = program
+        self.folder = Path(self.temporary.name)
         self.env = {**os.environ, "BULKHEAD_RUN_DIR": str(self.folder), "XDG_STATE_HOME": str(self.folder), **env}
         tables["model"] = {"path": path, **tables.get("model", {})}
         tables["router"] = {"http": "127.0.0.1:0", "grpc": "127.0.0.1:0", **tables.get("router", {})}
@@ -170,7 +172,8 @@ class Cluster:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
-            self.last_log, self.process = self.log(), None
+            self.last_log = self.log()
+            self.process = None
         self.temporary.cleanup()
 
     def __enter__(self) -> Self:

@@ -60,7 +60,8 @@ class Hosts:
         """Each letter is a host, which ssh knows by that name. It may have more variables in its environment."""
         self.environments = environments
         self.addresses = {name: f"{SUBNET}.{number}" for number, name in enumerate(names, 2)}
-        self.stack, self.prefix = contextlib.ExitStack(), f"bulkhead-{os.urandom(4).hex()}"
+        self.stack = contextlib.ExitStack()
+        self.prefix = f"bulkhead-{os.urandom(4).hex()}"
         self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
 
     def __enter__(self) -> Self:
@@ -110,7 +111,8 @@ class Hosts:
 
     def start_sshd(self, name: str) -> subprocess.Popen[bytes]:
         """It sees accounts of its own, in which root's home is this host's folder."""
-        home, sshd = self.folder / name, Path(tools.find("sshd") or "sshd").resolve()
+        home = self.folder / name
+        sshd = Path(tools.find("sshd") or "sshd").resolve()
         home.mkdir()
         (home / "passwd").write_text(f"root:x:0:0::{home}:/bin/sh\nsshd:*:100:65534::/run/sshd:/bin/false\n")
         (home / "shadow").write_text("root:*:::::::\n")
@@ -175,7 +177,9 @@ class Hosts:
         env = {"PATH": f"{self.folder}/bin{os.pathsep}{os.environ['PATH']}"}
         ports = {"http": "0.0.0.0:8000", "grpc": "0.0.0.0:8001"}
         cluster = Cluster(program, path, groups, env, **{"node": nodes, "router": ports, **tables})
-        cluster.host, cluster.port, cluster.grpc_port = self.addresses[routers[0]], 8000, 8001
+        cluster.host = self.addresses[routers[0]]
+        cluster.port = 8000
+        cluster.grpc_port = 8001
         self.stack.callback(cluster.stop)
         return cluster
 

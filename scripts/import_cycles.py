@@ -25,7 +25,8 @@ def expand(tree: str) -> Iterator[list[str]]:
     if not brace:
         yield head
         return
-    depth, start = 0, 0
+    depth = 0
+    start = 0
     for index, letter in enumerate(rest):
         depth += (letter == "{") - (letter == "}")
         if depth < 0 or (depth == 0 and letter == ","):
@@ -90,7 +91,9 @@ def circles(source_root: Path) -> Iterator[str]:
 
 
 def main() -> None:
-    manifests = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard", "*/Cargo.toml"], cwd=ROOT, text=True).split()
+    manifests = subprocess.check_output(
+        ["git", "ls-files", "-co", "--exclude-standard", "*/Cargo.toml"], cwd=ROOT, text=True
+    ).split()
     if found := [circle for manifest in manifests for circle in circles((ROOT / manifest).with_name("src"))]:
         sys.exit("\n".join(["These files import each other in a circle:", *found]))
 

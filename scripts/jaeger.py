@@ -91,13 +91,15 @@ def is_listening(port: int) -> bool:
 @contextlib.contextmanager
 def jaeger() -> Iterator[tuple[str, str]]:
     """Yields the URLs of the OTLP endpoint and of Jaeger's page."""
-    zipkin, page = free_port(), free_port()
+    zipkin = free_port()
+    page = free_port()
     ports = {"collector.zipkin.host-port": zipkin, "query.http-server.host-port": page}
     ports |= {name: free_port() for name in OTHER_LISTENERS}
     flags = [f"--{name}=127.0.0.1:{port}" for name, port in ports.items()]
 
     def forward(spans: list[Json]) -> None:
-        url, headers = f"http://127.0.0.1:{zipkin}/api/v2/spans", {"content-type": "application/json"}
+        url = f"http://127.0.0.1:{zipkin}/api/v2/spans"
+        headers = {"content-type": "application/json"}
         urllib.request.urlopen(urllib.request.Request(url, json.dumps(spans).encode(), headers), timeout=30).close()
 
     with subprocess.Popen([str(tools.find("jaeger-all-in-one")), *flags, "--log-level=error"]) as process:

@@ -26,7 +26,10 @@ class Reply:
 
 class Load:
     def __init__(self, port: int, vocabulary: int = 49000, context: int = 128) -> None:
-        self.port, self.vocabulary, self.context, self.rng = port, vocabulary, context, random.Random()
+        self.port = port
+        self.vocabulary = vocabulary
+        self.context = context
+        self.rng = random.Random()
         link = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
         link.request("GET", "/v1/models")
         self.model = json.load(link.getresponse())["data"][0]["id"]
@@ -39,11 +42,13 @@ class Load:
         """The client gives up after `patience_s` with no first token."""
         body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        reply, has_token = Reply("broken", len(prompt), time.perf_counter()), False
+        reply = Reply("broken", len(prompt), time.perf_counter())
+        has_token = False
         link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience_s)
         try:
             link.request("POST", "/v1/completions", json.dumps(body), {"content-type": "application/json"})
-            connection, response = link.sock, link.getresponse()
+            connection = link.sock
+            response = link.getresponse()
             if response.status in (429, 503) and response.getheader("retry-after"):
                 reply.outcome = "refused"
             while response.status == 200 and reply.outcome != "ok":
@@ -107,7 +112,9 @@ class Load:
     def incident(self, capacity: float, overload: float, patience_s: float) -> dict[str, float]:
         """A minute of long prompts at `overload` times `capacity`. Arrivals do not wait for answers."""
         with ThreadPoolExecutor(512) as pool:
-            start, due, pending = time.perf_counter(), 0.0, []
+            start = time.perf_counter()
+            due = 0.0
+            pending = []
             while due < INCIDENT_S:
                 prompt = self.prompt(self.rng.randrange(1024, 3072))
                 time.sleep(max(0.0, start + due - time.perf_counter()))

@@ -75,7 +75,9 @@ def load(name: str) -> Any:
 
 
 def score(name: str, cases: list[Json]) -> Json:
-    exact, rounded, errors = load(name), load(name), []
+    exact = load(name)
+    rounded = load(name)
+    errors = []
     for weight in rounded.parameters():
         weight.data = weight.data.bfloat16()
     for case in cases:
@@ -121,9 +123,11 @@ def as_deepseek_publishes(tensors: Json, has_fp4: bool) -> Json:
 
 
 def quantize(folder: Path, shape: Json) -> None:
-    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    tensors = load_file(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
     if config["model_type"] == "deepseek_v4":
-        tensors, config = as_deepseek_publishes(tensors, shape["expert_dtype"] == "fp4"), shape
+        tensors = as_deepseek_publishes(tensors, shape["expert_dtype"] == "fp4")
+        config = shape
     else:
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             values, tensors[f"{name}_scale_inv"] = pack(tensors[name], (128, 128), 448, False)
@@ -167,16 +171,16 @@ def variant(file: Path) -> None:
 
 
 def real(file: Path) -> None:
-    old, cases = json.loads(file.read_text()), []
-    tokenizer, model = AutoTokenizer.from_pretrained(old["model"]), load(old["model"])
+    old = json.loads(file.read_text())
+    cases = []
+    tokenizer = AutoTokenizer.from_pretrained(old["model"])
+    model = load(old["model"])
     for messages in (case["messages"] for case in old["cases"]):
         prompt = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
         )
-        ids, length = (
-            model.generate(**prompt, max_new_tokens=48, do_sample=False)[0].tolist(),
-            len(prompt["input_ids"][0]),
-        )
+        ids = model.generate(**prompt, max_new_tokens=48, do_sample=False)[0].tolist()
+        length = len(prompt["input_ids"][0])
         text = tokenizer.decode(ids[length:], skip_special_tokens=True)
         cases.append({"messages": messages, "prompt_tokens": length, "ids": ids, "greedy_text": text})
     file.write_text(json.dumps({"model": old["model"], **score(old["model"], cases)}, ensure_ascii=False))

@@ -19,7 +19,8 @@ import psutil
 from harness import BOTH, SMOLLM2, TINY, Cluster, Json, build_release
 from probes import probe
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HI = [{"role": "user", "content": "Hi"}]
 NEARLY_A_BODY = 15 << 20
 
@@ -85,7 +86,9 @@ def status_bytes(pid: int, name: str) -> int:
 @contextlib.contextmanager
 def growth(cluster: Cluster) -> Iterator[dict[int, int]]:
     """By process, the most that its memory has grown. A process that is started meanwhile grows from nothing."""
-    node, before, grown = cluster.processes()[0], {}, dict[int, int]()
+    node = cluster.processes()[0]
+    before = {}
+    grown = dict[int, int]()
     for process in (node, *node.children(recursive=True)):
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")
         before[process.pid] = status_bytes(process.pid, "VmRSS")
@@ -118,7 +121,8 @@ def repeatedly(work: Callable[[], object], pause_s: float) -> Iterator[None]:
 
 
 def measure(cluster: Cluster, path: str, body: Json) -> str:
-    data, times = json.dumps(body, separators=(",", ":")).encode(), list[float]()
+    data = json.dumps(body, separators=(",", ":")).encode()
+    times = list[float]()
     stream = cluster.stream(probe(8, 4000)).read(8)
 
     def time_a_token() -> None:
@@ -128,7 +132,8 @@ def measure(cluster: Cluster, path: str, body: Json) -> str:
     with contextlib.closing(stream), growth(cluster) as grown, repeatedly(time_a_token, 0):
         started = time.perf_counter()
         response = cluster.send("POST", path, data).getresponse()
-        reply, took_s = response.read(), time.perf_counter() - started
+        reply = response.read()
+        took_s = time.perf_counter() - started
         time.sleep(0.2)
     outcome = "served" if response.status == 200 else json.loads(reply)["error"]["code"]
     pause_s = max(later - earlier for earlier, later in itertools.pairwise(times))

@@ -23,7 +23,8 @@ def converse(load: Load) -> None:
 
 def main() -> None:
     with jaeger() as (otlp, jaeger_url), Cluster(build_release(), SMOLLM2, GROUPS, telemetry={"otlp": otlp}) as cluster:
-        load, (victim,) = Load(cluster.port), cluster.pids(1)
+        load = Load(cluster.port)
+        (victim,) = cluster.pids(1)
         converse(load)
         request = {"prompt": load.prompt(300), "max_tokens": 80}
         stream = cluster.stream(request, {"traceparent": f"00-{TRACE}-00f067aa0ba902b7-01"}).read(40)

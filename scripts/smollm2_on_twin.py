@@ -23,14 +23,16 @@ def check(cluster: Cluster) -> None:
     expected = reference("smollm2-135m.json")
     cases = [case for case in expected["cases"] if len(case["ids"]) <= LONGEST_CASE_TOKENS]
     pairs = [pair for case in cases for pair in zip(scores(cluster, case["ids"])[1:], case["logprobs"], strict=True)]
-    error, limit = mean(abs(got - wanted) for got, wanted in pairs), expected["bf16_error"]
+    error = mean(abs(got - wanted) for got, wanted in pairs)
+    limit = expected["bf16_error"]
     print(
         f"parity: off by {error:.4f} over {len(pairs)} tokens of {len(cases)} cases; the limit is {limit:.4f}",
         flush=True,
     )
     require(error <= limit, "parity")
 
-    request, others = probe(9, 8, 1), [probe(3, 8, 2), probe(18, 6, 3)]
+    request = probe(9, 8, 1)
+    others = [probe(3, 8, 2), probe(18, 6, 3)]
     alone = cluster.answer(request)
     with ThreadPoolExecutor() as pool:
         require(next(pool.map(cluster.answer, [request, *others])) == alone, "the output differs in a crowd")
@@ -44,7 +46,9 @@ def check(cluster: Cluster) -> None:
 
 
 def main() -> None:
-    program, started, harness.TIMEOUT_S = build_release(), time.monotonic(), 3600
+    program = build_release()
+    started = time.monotonic()
+    harness.TIMEOUT_S = 3600
     with tempfile.TemporaryDirectory() as name:
         twin.build(folder := Path(name))
         slow = {"admission": {"first_token_budget": "off"}, "supervision": {"watchdog": "1h", "recovery_timeout": "1h"}}

@@ -32,7 +32,8 @@ def strike(cluster: Cluster, rng: random.Random) -> None:
 
 
 def stream(cluster: Cluster, cases: list[tuple[Json, Answer]], is_over: threading.Event, seed: int) -> int:
-    rng, served = random.Random(seed), 0
+    rng = random.Random(seed)
+    served = 0
     try:
         while not is_over.is_set():
             request, quiet = rng.choice(cases)
@@ -60,12 +61,14 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    rng, marks = random.Random(options.seed), []
+    rng = random.Random(options.seed)
+    marks = []
     requests = [probe(length, 48, seed) for seed, length in enumerate((5, 20, 33, 64, 100, 150))]
     with Cluster(build_release(), SMOLLM2, GROUPS, supervision={"max_restarts": 1000, "watchdog": "1s"}) as cluster:
         cases = [(request, cluster.answer(request)) for request in requests]
         for number in range(ROUNDS):
-            is_over, faults = threading.Event(), len(range(number, options.faults, ROUNDS))
+            is_over = threading.Event()
+            faults = len(range(number, options.faults, ROUNDS))
             with ThreadPoolExecutor(CLIENTS) as pool:
                 clients = [pool.submit(stream, cluster, cases, is_over, rng.getrandbits(32)) for _ in range(CLIENTS)]
                 try:
@@ -78,7 +81,8 @@ def main() -> None:
             marks.append(measure(cluster, cases))
             print(f"{faults} faults, {served} identical streams; at rest {marks[-1][0]:.0f} MB, {marks[-1][1]} files")
         print(f"{sum(group['restarts'] for group in cluster.settle())} restarts, and no page in use")
-    (first_mb, first_files), (last_mb, last_files) = marks[0], marks[-1]
+    (first_mb, first_files) = marks[0]
+    (last_mb, last_files) = marks[-1]
     if last_mb > first_mb + MEMORY_SLACK_MB or last_files > first_files:
         sys.exit("memory or open files grew")
 

@@ -21,7 +21,8 @@ SETTLE_S = 2
 
 def machine_limits(march: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("limits.c"), f"{folder}/limits"
+        source = Path(__file__).with_name("limits.c")
+        program = f"{folder}/limits"
         flags = ["-O3", f"-march={march}", "-fopenmp", "-ffp-contract=fast"]
         subprocess.run(["cc", *flags, source, "-o", program], check=True)
         time.sleep(SETTLE_S)
@@ -36,14 +37,19 @@ def settled_rate(load: Load, workload: str) -> float:
 
 def ceilings(limits: dict[str, float], config: dict[str, Any], context: int) -> dict[str, float]:
     """The most that a machine could do for a dense model in bf16, from its bandwidth and its arithmetic rate."""
-    bandwidth, flops = limits["read_gb_s"] * 1e9, max(limits["f32_gflop_s"], limits["bf16_gflop_s"]) * 1e9
-    layers, hidden, heads = config["num_hidden_layers"], config["hidden_size"], config["num_attention_heads"]
+    bandwidth = limits["read_gb_s"] * 1e9
+    flops = max(limits["f32_gflop_s"], limits["bf16_gflop_s"]) * 1e9
+    layers = config["num_hidden_layers"]
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or hidden // heads
-    queries, keys = heads * head_size, config.get("num_key_value_heads", heads) * head_size
+    queries = heads * head_size
+    keys = config.get("num_key_value_heads", heads) * head_size
     # A weight is two bytes to read, and two operations for each token.
     body = 2 * layers * hidden * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
     whole = body + 2 * hidden * config["vocab_size"]
-    position_flop, position_bytes = 4 * layers * queries, 4 * layers * keys
+    position_flop = 4 * layers * queries
+    position_bytes = 4 * layers * keys
 
     def prompt_s(tokens: int, mean_position: int) -> float:
         return float(tokens * (body + position_flop * mean_position) / flops)
@@ -77,7 +83,8 @@ def report(
         samples = list(zip(*(rates for _, rates in turns), strict=True))
         rates = " | ".join(f"{statistics.median(it):.4g} ({min(it):.4g} to {max(it):.4g})" for it in samples)
         ceiling = ceilings(limits, config, loads[0].context)[name]
-        share, flops = statistics.median(samples[0]) / ceiling, max(limits["f32_gflop_s"], limits["bf16_gflop_s"])
+        share = statistics.median(samples[0]) / ceiling
+        flops = max(limits["f32_gflop_s"], limits["bf16_gflop_s"])
         print(f"| {name} | {rates} | {ceiling:.4g} | {share:.0%} | {limits['read_gb_s']:.1f} | {flops} |", flush=True)
 
 

@@ -10,8 +10,11 @@ from harness import Answer, Cluster, Json, wait_for
 
 class Traffic:
     def __init__(self, cluster: Cluster, cases: list[tuple[Json, Answer]]) -> None:
-        self.cluster, self.cases, self.is_over = cluster, cases, threading.Event()
-        self.served, self.pool = [0] * len(cases), ThreadPoolExecutor(len(cases))
+        self.cluster = cluster
+        self.cases = cases
+        self.is_over = threading.Event()
+        self.served = [0] * len(cases)
+        self.pool = ThreadPoolExecutor(len(cases))
 
     def __enter__(self) -> Self:
         self.clients = [self.pool.submit(self.keep_asking, index) for index in range(len(self.cases))]

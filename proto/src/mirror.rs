@@ -3,7 +3,7 @@
 //! Both sides are taken apart and built in full, so a field that only one of them has does not compile.
 
 use bulkhead_core::protocol::*;
-use bulkhead_core::scheduler::{Experience as Totals, Histogram, Snapshot};
+use bulkhead_core::scheduler::{GroupStats, Histogram, Snapshot};
 use bulkhead_core::supervision::GroupState;
 use bulkhead_core::{Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
 
@@ -101,26 +101,26 @@ structs! {
     Bias { token, bias }
     Token { id, logprob, top }
     Candidate { id, logprob }
-    Dispatch { serial, attempt, generation, duty, claim, priority, tenant, is_shared, solo, tag }
+    Dispatch { serial, attempt, generation, role, claim, priority, tenant, is_shared, solo, tag }
     Tag { id, trace }
     Output { position, tokens, prompt_scores, finish, cached_tokens }
     Presence { attempt, paused }
     Refusal { reason, retry_after, message }
     Plan { step, forget, begin, work }
     Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state }
-    Work { sequence, start, end, new_pages, restore, save, guesses, is_masked }
+    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked }
     Mask { allowed, sequences }
     StepResult { step, produced }
     Produced { prompt_scores, tokens }
-    Pulse { progress, activity }
-    Shard { address, heads }
+    Heartbeat { progress, activity }
+    RankHeads { address, heads }
     Chunk { attempt, pages, heads }
     Snapshot {
         queued, running, to_export, to_import, exporting, importing, pending_tokens, predicted_wait_s, used_tokens,
-        cached_tokens, host_tokens, experience
+        cached_tokens, host_tokens, stats
     }
-    Totals {
-        steps, preemptions, hand_offs, failed_hand_offs, generated_tokens, guessed_tokens, rightly_guessed_tokens,
+    GroupStats {
+        steps, preemptions, hand_offs, failed_hand_offs, generated_tokens, draft_tokens, accepted_draft_tokens,
         started_tokens, hit_tokens, sent_tokens, sending_s, hand_off_tail_s, hand_off_tails_ms, hand_off_speeds;
         except cost, typical_output
     }
@@ -129,15 +129,15 @@ structs! {
 
 oneofs! {
     Order in order { Dispatch { dispatch } Cancel { attempt } Pause { attempt, paused } Flush {} }
-    Duty in duty { Whole {} Prefill { to } Decode {} }
-    Claim in claim { Ask { budget, deadline, queued } Follow { budget } Unchecked {} Replay {} }
+    SubRequestRole in sub_request_role { Whole {} Prefill { to } Decode {} }
+    Claim in claim { Checked { budget, deadline, queued } Follow { budget } Unchecked {} Replay {} }
     Report in report {
         Accepted { attempt, predicted_wait, is_busy }
         Refused { attempt, refusal }
         Output { attempt, output }
         HandedOff { attempt }
         HandOffFailed { attempt, cause }
-        RollCall { legs }
+        Reconcile { sub_requests }
         EpochEnded { suspects, blame }
     }
     Command in command {
@@ -150,13 +150,13 @@ oneofs! {
         Expect { attempt, pages }
         Close { attempt }
         Send { attempt, first, pages, routes }
-        Copy { ticket, to_host, pages, slots }
+        Copy { copy_id, to_host, pages, slots }
     }
     TransferNote in transfer_note {
         Expecting { attempt }
         Received { attempt }
         Sent { attempt, first, error }
-        Copied { ticket }
+        Copied { copy_id }
     }
     PeerMessage in peer_message {
         Offer { fingerprint, cached_pages }
@@ -169,7 +169,7 @@ oneofs! {
 }
 
 enums! {
-    Finish { Stop, Length, Stuck, TooCostly, Unguided }
+    Finish { Stop, Length, Stuck, TooCostly, MatcherLost }
     Blame { Outside, Fault }
     RefusalReason { Backlog, KvFull, Deadline, LongLane, FairShare, QueueCap, Unavailable, Draining }
     Activity { Idle, Computing, WaitingForPeers }

@@ -122,7 +122,8 @@ def test_a_listed_origin_and_a_listed_name_are_served(start):
 
 
 def test_tls_covers_both_ports_and_the_commands_still_work(configure, tiny, tmp_path):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    certificate = tmp_path / "certificate.pem"
+    key = tmp_path / "key.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     make = [*make.split(), "-out", certificate, "-keyout", key]
     subprocess.run(make, check=True, capture_output=True)

@@ -12,14 +12,16 @@ import pytest
 from harness import SPLIT, TINY, wait_for
 from probes import probe
 
-REQUEST, EVICTOR = probe(600, 12), probe(1000, 2, 2)
+REQUEST = probe(600, 12)
+EVICTOR = probe(1000, 2, 2)
 
 
 @pytest.mark.parametrize("policy", ["write-through", "write-back"])
 @pytest.mark.parametrize("groups", [[{"tp": 3}], [{"role": "prefill", "tp": 2}, {"role": "decode"}]], ids=str)
 def test_a_recompute_a_device_hit_and_a_host_hit_give_the_same_bits(start, tiny, groups, policy):
     tiers = {"kv_tokens": 1024, "hicache_ratio": 4, "hicache_write_policy": policy}
-    cluster, plain = start(TINY, [{**group, **tiers} for group in groups]), tiny.answer(REQUEST)
+    cluster = start(TINY, [{**group, **tiers} for group in groups])
+    plain = tiny.answer(REQUEST)
     assert [cluster.answer_from_cache(REQUEST) for _ in range(2)] == [(plain, 0), (plain, 592)]
     cluster.answer(EVICTOR)
     assert all(group["host_cache"]["used_tokens"] >= 560 for group in cluster.settle())

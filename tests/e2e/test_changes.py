@@ -112,8 +112,10 @@ def test_rolling_restarts_replace_every_process_and_the_first_still_stands_for_a
 
 def test_across_fingerprints_a_stream_drains_and_the_old_router_finishes_it(configure):
     tables = {"model": {"kernels": "portable"}, "supervision": {"drain_timeout": 0, "watchdog": "1h"}}
-    cluster, request = configure(TINY, [POOL], **tables).start(), probe(40, 400)
-    before, (rank,) = cluster.answer(request), cluster.pids(0)
+    cluster = configure(TINY, [POOL], **tables).start()
+    request = probe(40, 400)
+    before = cluster.answer(request)
+    (rank,) = cluster.pids(0)
     stream = cluster.stream(request).read(1)
     cluster.signal(rank, SIGSTOP)
     cluster.edit(model={"path": TINY, "kernels": "portable-bf16"})
@@ -135,7 +137,8 @@ def start_change(cluster, *arguments, until, stdin=None):
 
 
 def test_a_change_that_was_overtaken_at_its_question_undoes_nothing(start):
-    cluster, (keyboard, terminal) = start(TINY, PAIR), os.openpty()
+    cluster = start(TINY, PAIR)
+    (keyboard, terminal) = os.openpty()
     slow = start_change(cluster, "restart", "decode-0", until="is restarted", stdin=terminal)
     cluster.edit(group=[*PAIR, POOL])
     cluster.ask("apply", "--yes")

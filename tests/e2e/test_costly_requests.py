@@ -59,7 +59,8 @@ def test_work_on_a_format_blocks_no_other_request_and_ends_when_its_client_leave
 
 
 def test_a_mask_that_does_not_come_holds_up_no_other_stream_and_a_killed_worker_changes_nothing(start, tiny):
-    cluster, request = start(), {**probe(8, 1000), "regex": "(ab|cde){300}", "ignore_eos": False}
+    cluster = start()
+    request = {**probe(8, 1000), "regex": "(ab|cde){300}", "ignore_eos": False}
     stream = cluster.stream(request).read(5)
     (worker,) = wait_for(lambda: len(found := grammar_workers(cluster)) == 1 and found)
     worker.send_signal(SIGSTOP)
@@ -77,7 +78,8 @@ def test_choices_whose_masks_take_too_much_end_with_an_error_that_names_the_patt
 def test_a_kill_never_makes_a_format_fail(start):
     cluster = start(SMOLLM2)
     request = {"prompt": "Once upon", "regex": r"(.{1,80}\n?){1,20}", "seed": 1, "max_tokens": 90, "ignore_eos": False}
-    quiet, (rank,) = cluster.answer(request), cluster.pids(0)
+    quiet = cluster.answer(request)
+    (rank,) = cluster.pids(0)
     stream = cluster.stream(request).read(65)
     cluster.signal(rank, SIGKILL)
     assert stream.finish() == quiet

@@ -42,7 +42,8 @@ def test_steps_with_collectives_and_hand_offs_take_turns_at_nccl(on_twin, plain,
 
 
 def test_cancellations_never_leave_a_send_without_its_receive(on_twin, plain, tmp_path):
-    cluster, rng = on_twin(groups=[{**SPLIT[0], "max_chunk_tokens": 16}, SPLIT[1]]).start(), random.Random(1)
+    cluster = on_twin(groups=[{**SPLIT[0], "max_chunk_tokens": 16}, SPLIT[1]]).start()
+    rng = random.Random(1)
     connect_nccl(cluster)
     for _ in range(40):
         stream = cluster.stream(probe(200, 5))

@@ -60,7 +60,8 @@ def test_sglangs_names_have_the_right_values_also_while_a_rank_is_frozen(start):
 
 
 def test_prometheus_scrapes_it_and_has_data_for_every_panel_and_alert(start, tool, tmp_path):
-    cluster, port = start(TINY, CACHED), free_port()
+    cluster = start(TINY, CACHED)
+    port = free_port()
     targets = [f"127.0.0.1:{cluster.port}", cluster.status()["node_metrics"]]
     (tmp_path / "rules.yml").write_text(cluster.run("dashboard", "--alerts").stdout)
     subprocess.run([tool("promtool"), "check", "rules", "--lint-fatal", tmp_path / "rules.yml"], check=True)
@@ -112,7 +113,8 @@ def test_the_dashboard_and_alerts_ask_for_the_names_that_the_running_cluster_has
 
 
 def test_an_incident_in_which_clients_give_up_and_none_is_refused_fires_an_alert(start, tool, tmp_path):
-    cluster, scrapes = start(SMOLLM2, admission={"first_token_budget": "off"}), []
+    cluster = start(SMOLLM2, admission={"first_token_budget": "off"})
+    scrapes = []
 
     def scrape():
         lines = (line.rpartition(" ") for line in fetch(cluster.url("/metrics")).splitlines() if line[0] != "#")
@@ -140,7 +142,8 @@ def test_an_incident_in_which_clients_give_up_and_none_is_refused_fires_an_alert
 
 
 def test_counters_never_go_back_and_forth_during_a_rolling_restart(start):
-    cluster, readings = start(), []
+    cluster = start()
+    readings = []
     cluster.answer(probe(4, 100))
     with subprocess.Popen(
         [cluster.program, "restart", "--rolling", "--yes"], cwd=cluster.folder, env=cluster.env
@@ -160,7 +163,8 @@ class Grafana(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
     def route(self):
-        state, (_, _, path, query, _) = self.server, urlsplit(self.path)
+        state = self.server
+        (_, _, path, query, _) = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))) or "{}")
         if self.headers["authorization"] != "Bearer token":
             return 401, {"message": "Unauthorized"}
@@ -172,7 +176,8 @@ class Grafana(BaseHTTPRequestHandler):
                 state.folders.append({"id": len(state.folders) + 1, "uid": "made", "title": body["title"]})
                 return 200, state.folders[-1]
             case "POST", ["dashboards", "db"]:
-                uid, folder = body["dashboard"]["uid"], body.get(state.folder_field, "")
+                uid = body["dashboard"]["uid"]
+                folder = body.get(state.folder_field, "")
                 if uid in state.dashboards and not body.get("overwrite"):
                     return 412, {"status": "version-mismatch"}
                 state.dashboards[uid] = {
@@ -194,7 +199,8 @@ class Grafana(BaseHTTPRequestHandler):
 def grafana():
     with HTTPServer(("127.0.0.1", 0), Grafana) as server:
         server.folders = [{"id": n, "uid": f"u{n}", "title": f"Team {n}"} for n in range(1500)]
-        server.dashboards, server.folder_field = {}, "folderUid"
+        server.dashboards = {}
+        server.folder_field = "folderUid"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()

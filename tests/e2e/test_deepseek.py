@@ -158,7 +158,8 @@ def prompt_of(cluster, messages, **request):
 
 
 def test_a_checkpoint_with_no_template_gets_deepseeks_format(chatty):
-    begin, end = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+    begin = "<｜begin▁of▁sentence｜>"
+    end = "<｜end▁of▁sentence｜>"
     talk = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Hi"},

@@ -114,7 +114,8 @@ def test_a_pod_requests_only_the_cards_that_it_uses_and_also_cores_and_memory(co
 
 def test_a_pod_needs_a_key_and_keeps_its_identity_when_another_machine_writes_the_manifests(configure):
     first, second = (manifests(configure(TINY, [{"device": "cpu"}])) for _ in range(2))
-    identity, pod = first["-identitySecret"], configure()
+    identity = first["-identitySecret"]
+    pod = configure()
     assert identity["immutable"] and identity != second["-identitySecret"]
     for name, text in (second["Secret"]["stringData"] | identity["stringData"]).items():
         (pod.folder / name).write_text(text)
@@ -131,7 +132,8 @@ def test_a_pod_needs_a_key_and_keeps_its_identity_when_another_machine_writes_th
 
 
 def test_the_archive_serves_a_model_outside_the_checkout(configure, program, cases, tmp_path):
-    command, env = [ROOT / "scripts/release.sh", tmp_path], {**configure().env, "CLUSTERCTL": str(program)}
+    command = [ROOT / "scripts/release.sh", tmp_path]
+    env = {**configure().env, "CLUSTERCTL": str(program)}
     with tarfile.open(subprocess.check_output(command, env=env, text=True).strip()) as archive:
         archive.extractall(tmp_path, filter="data")
     cluster = configure()

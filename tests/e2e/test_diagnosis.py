@@ -213,7 +213,8 @@ def test_a_full_disk_stops_nothing_and_recording_resumes_when_there_is_room(conf
 
 
 def test_a_log_pipe_that_nobody_reads_stalls_no_actor(configure, tiny):
-    cluster, (reading, writing) = configure(supervision={"max_restarts": 100}), os.pipe()
+    cluster = configure(supervision={"max_restarts": 100})
+    (reading, writing) = os.pipe()
     os.set_blocking(writing, False)
     with pytest.raises(BlockingIOError):
         while True:

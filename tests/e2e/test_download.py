@@ -18,7 +18,8 @@ COMMITS = {"main": "c" * 40, "c" * 40: "c" * 40, "refs%2Fpr%2F1": "d" * 40, "d" 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.name = self.path.rpartition("/")[2]
-        path, revision = Path(TINY, self.name), self.path.split("/")[-2]
+        path = Path(TINY, self.name)
+        revision = self.path.split("/")[-2]
         if self.server.refusals or self.path.startswith("/owner/moved/"):
             self.send_response(self.server.refusals.pop() if self.server.refusals else 307)
             self.send_header("location", self.server.env["HF_ENDPOINT"] + self.path.replace("moved", "tiny"))
@@ -47,7 +48,9 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.requests, server.refusals, server.damage = [], [], lambda body: body
+        server.requests = []
+        server.refusals = []
+        server.damage = lambda body: body
         server.cache = tmp_path / "hub"
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(server.cache)}
         server.env |= {"HF_TOKEN": "secret", "HF_HUB_OFFLINE": "0"}

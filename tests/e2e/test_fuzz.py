@@ -62,7 +62,8 @@ def broken(rng, request):
     request = copy.deepcopy(request)
     for _ in range(rng.randint(1, 3)):
         if places := list(slots(request)):
-            (parent, key), (other, other_key) = rng.choice(places), rng.choice(places)
+            (parent, key) = rng.choice(places)
+            (other, other_key) = rng.choice(places)
             parent[key] = copy.deepcopy(rng.choice([rng.choice(ODD)] * 4 + [other[other_key], [parent[key]] * 2]))
     body = bytearray(json.dumps(request).encode())
     if rng.random() < 0.15:
@@ -72,7 +73,9 @@ def broken(rng, request):
 
 
 def test_ten_thousand_bad_requests_get_clear_errors_and_harm_nothing(start):
-    cluster, rng, statuses = start(TINY, SPLIT, model={"max_context": 640}), random.Random(1), Counter()
+    cluster = start(TINY, SPLIT, model={"max_context": 640})
+    rng = random.Random(1)
+    statuses = Counter()
     assert {cluster.send("POST", *request).getresponse().status for request in VALID} == {200}
     while statuses[400] < 10_000:
         path, request = rng.choice(VALID)

@@ -67,7 +67,8 @@ def test_nvrtc_compiles_every_variant_with_no_spill_and_no_serialised_wgmma(
         # Only the maths library's slow paths have a stack.
         most_stack = 0 if unit.startswith(("Linear", "Attention")) else 32
         assert max(map(int, re.findall(r"(\d+) bytes stack frame", unit))) <= most_stack, unit
-        dynamic, declared = re.search(r"(\d+) bytes of dynamic", unit)[1], re.findall(r"(\d+) bytes smem", unit)
+        dynamic = re.search(r"(\d+) bytes of dynamic", unit)[1]
+        declared = re.findall(r"(\d+) bytes smem", unit)
         assert int(dynamic) + max(map(int, declared), default=0) <= shared_kib << 10, unit
 
 

@@ -96,7 +96,8 @@ def test_chat_keeps_the_conversation(smol):
 
 @pytest.mark.parametrize("number", [SIGTERM, SIGINT], ids=lambda number: number.name)
 def test_a_drain_finishes_admitted_requests_and_refuses_new_ones(start, tiny, number):
-    cluster, request = start(supervision={"watchdog": "1h", "drain_timeout": "1h"}), probe(40, 48)
+    cluster = start(supervision={"watchdog": "1h", "drain_timeout": "1h"})
+    request = probe(40, 48)
     (rank,) = cluster.pids(0)
     cluster.signal(rank, SIGSTOP)
     stream = cluster.stream(request)
@@ -159,14 +160,16 @@ def test_a_signal_at_any_moment_from_launch_on_leaves_nothing(configure):
 
 def test_ranks_restart_from_the_running_image_after_its_file_is_gone(configure, tmp_path):
     cluster = configure()
-    program, cluster.program = cluster.program, Path(shutil.copy(cluster.program, tmp_path))
+    program = cluster.program
+    cluster.program = Path(shutil.copy(cluster.program, tmp_path))
     cluster.start().program.unlink()
     cluster.program = program
     assert cluster.ask_json("drill")["identical"]
 
 
 def test_serving_outlives_whoever_read_the_launchers_output(configure, tiny):
-    cluster, request = configure(TINY, SPLIT), probe(40, 48)
+    cluster = configure(TINY, SPLIT)
+    request = probe(40, 48)
     cluster.process = psutil.Popen([cluster.program, "up"], cwd=cluster.folder, env=cluster.env, stdout=-1, stderr=-1)
     (cluster.folder / "log").write_bytes(cluster.process.stdout.readline())
     cluster.process.stdout.close(), cluster.process.stderr.close()

@@ -19,7 +19,8 @@ PAIR = [{**group, **POOL} for group in SPLIT]
 def page(tool):
     expect.set_options(timeout=1000 * TIMEOUT_S)
     with sync_playwright() as playwright:
-        page, errors = playwright.chromium.launch(executable_path=tool("chromium")).new_page(), []
+        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
+        errors = []
         page.on("pageerror", lambda error: errors.append(error))
         yield page
         assert errors == []
@@ -33,7 +34,9 @@ def refreshes(page):
 
 def test_it_follows_a_failure_and_its_end_and_loads_nothing_from_elsewhere(start, page, tmp_path):
     (model := tmp_path / f"<img src=x>{'long' * 40}").symlink_to(TINY)
-    cluster, fetched, complaints = start(model, PAIR), [], []
+    cluster = start(model, PAIR)
+    fetched = []
+    complaints = []
     page.on("request", lambda request: fetched.append(request.url))
     page.on("console", lambda message: complaints.append(message.text))
     page.set_viewport_size({"width": 360, "height": 700})

@@ -22,7 +22,8 @@ def test_a_family_agrees_with_transformers_and_with_itself_however_it_is_served(
     assert error <= limit
 
     groups = [{"role": "prefill", "tp": 4, "max_chunk_tokens": 100, **TIERS}, {"role": "decode", "tp": 3, **TIERS}]
-    cluster, expected = start(REFERENCES / family, groups), [plain.answer(request) for request in probes()]
+    cluster = start(REFERENCES / family, groups)
+    expected = [plain.answer(request) for request in probes()]
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(cluster.answer, probes())) == expected
 
@@ -80,7 +81,8 @@ def test_check_refuses_a_modelopt_checkpoint_by_the_file_beside_its_config(confi
 def rewrite(path, dtype, code):
     data = path.read_bytes()
     (length,) = struct.unpack_from("<Q", data)
-    header, count = json.loads(data[8 : 8 + length]), (len(data) - 8 - length) // 2
+    header = json.loads(data[8 : 8 + length])
+    count = (len(data) - 8 - length) // 2
     words = struct.unpack_from(f"<{count}H", data, 8 + length)
     values = struct.unpack(f"<{count}f", struct.pack(f"<{count}I", *(word << 16 for word in words)))
     header.pop("__metadata__", None)

@@ -43,7 +43,8 @@ def says(cluster, text):
 def greet(hosts, name, credentials=None):
     """Opens HTTP/2 to one of a node's listeners, and returns what comes back."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     if credentials:
         (hosts.folder / "peer.pem").write_text(credentials["certificate"] + credentials["key"])
@@ -158,9 +159,11 @@ def test_changes_and_an_upgrade_lose_no_request_and_change_no_output(hosts, prog
 def test_an_sdk_stream_moves_to_another_router_when_its_node_is_lost(hosts, program):
     cluster = hosts.cluster(program, TINY, [{"node": "c"}], "ab")
     cluster.ask("up", "--detach")
-    prompt, options = probe(40, 1)["prompt"], {"max_tokens": 800, "ignore_eos": True, "seed": 5}
+    prompt = probe(40, 1)["prompt"]
+    options = {"max_tokens": 800, "ignore_eos": True, "seed": 5}
     with bulkhead.Client(",".join(f"{hosts.addresses[name]}:8001" for name in "ab")) as client:
-        quiet, stream = client.generate(prompt, **options), client.stream(prompt, **options)
+        quiet = client.generate(prompt, **options)
+        stream = client.stream(prompt, **options)
         parts = [next(iter(stream))]
         hosts.kill("a")
         assert [token.id for part in [*parts, *stream] for token in part.tokens] == [token.id for token in quiet.tokens]

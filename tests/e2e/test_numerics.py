@@ -52,7 +52,8 @@ def test_the_portable_kernels_agree_with_transformers(start, kernels):
     ids=str,
 )
 def test_every_layout_gives_the_same_bits_alone_and_in_a_crowd(start, tiny, groups):
-    cluster, plain = start(TINY, groups), [tiny.answer(request) for request in probes()]
+    cluster = start(TINY, groups)
+    plain = [tiny.answer(request) for request in probes()]
     assert at_once(cluster, probes()) == plain
     assert [cluster.answer(request) for request in probes()] == plain
     after = cluster.settle()

@@ -43,7 +43,8 @@ def samples(cluster, route, copies, n, **sampling):
 
 @pytest.mark.parametrize("route", ["completions", "chat", "generate", "generate with a list", "grpc"])
 def test_samples_are_independent_on_every_route_unless_there_is_a_seed(tiny, route):
-    rng, drawn = random.Random(route), []
+    rng = random.Random(route)
+    drawn = []
     for copies, n in ((rng.randint(2, 4), rng.randint(1, 4)) for _ in range(4)):
         drawn += samples(tiny, route, copies, n)
         assert len(set(drawn)) == len(drawn) >= copies * n
@@ -127,7 +128,8 @@ def test_vllms_formats_are_enforced(tiny, format_, pattern):
 
 
 def test_minus_one_is_the_rest_of_the_context(start):
-    cluster, request = start(TINY, model={"max_context": 200}), {"ignore_eos": True, "max_tokens": -1}
+    cluster = start(TINY, model={"max_context": 200})
+    request = {"ignore_eos": True, "max_tokens": -1}
     for body in ({"prompt": [5, 6]}, {"messages": HI}):
         assert cluster.post({**body, **request}).json["usage"]["total_tokens"] == 200
     native = {"input_ids": [5, 6], "sampling_params": {"ignore_eos": True, "max_new_tokens": -1}}

@@ -27,7 +27,8 @@ def refusal(cluster, request):
 @pytest.mark.parametrize("groups", [BOTH, SPLIT], ids=["both", "split"])
 @pytest.mark.parametrize("cap", [{"max_queued_requests": 3}, {"max_queued_tokens": 350}], ids=str)
 def test_the_caps_refuse_at_the_door_and_what_was_admitted_is_served(start, tiny, groups, cap):
-    cluster, request = start(TINY, groups, admission=cap, supervision=PATIENT), probe(100, 4)
+    cluster = start(TINY, groups, admission=cap, supervision=PATIENT)
+    request = probe(100, 4)
     cluster.signal(cluster.pids(0)[0], SIGSTOP)
     streams = [cluster.stream(request) for _ in range(3)]
     message = refusal(cluster, request)["message"]
@@ -38,7 +39,8 @@ def test_the_caps_refuse_at_the_door_and_what_was_admitted_is_served(start, tiny
 
 @pytest.mark.parametrize("groups", [BOTH, SPLIT], ids=["both", "split"])
 def test_a_few_long_prompts_fill_the_budget_long_before_the_cap(start, groups):
-    cluster, streams = start(SMOLLM2, groups, admission={"first_token_budget": "20s"}, supervision=PATIENT), []
+    cluster = start(SMOLLM2, groups, admission={"first_token_budget": "20s"}, supervision=PATIENT)
+    streams = []
     cluster.signal(cluster.pids(0)[0], SIGSTOP)
     with pytest.raises(RuntimeError, match=r"503.*admission\.first_token_budget.*prompt tokens are queued"):
         while len(streams) < 200:
@@ -78,7 +80,8 @@ def test_a_disconnect_in_any_state_frees_everything_without_a_word(smol, streame
         request["cache_salt"] = os.urandom(8).hex()
         links.callback(smol.send("POST", "/v1/completions", request).close)
 
-    before, log = smol.settle(), smol.log()
+    before = smol.settle()
+    log = smol.log()
     with contextlib.ExitStack() as links:
         send(20)
         wait_for(lambda: smol.groups()[1]["hand_offs"] > before[1]["hand_offs"])
@@ -103,7 +106,8 @@ def test_2000_cancellations_leak_nothing_and_change_no_other_stream(start, tiny,
         link.close()
 
     with ThreadPoolExecutor(24) as pool:
-        storm, rounds = [pool.submit(cancel, seed) for seed in range(2000)], 0
+        storm = [pool.submit(cancel, seed) for seed in range(2000)]
+        rounds = 0
         while not rounds or not storm[-1].done():
             assert [cluster.answer(request) for request in probes()] == quiet
             rounds += 1

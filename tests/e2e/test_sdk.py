@@ -37,7 +37,8 @@ def essence(outputs):
 @pytest.fixture
 def flaky_link():
     """Makes a relay to a cluster that cuts each connection once it has passed on so many bytes."""
-    listener, cuts = socket.create_server(("127.0.0.1", 0)), []
+    listener = socket.create_server(("127.0.0.1", 0))
+    cuts = []
 
     def pump(source, sink, budget):
         with suppress(OSError):
@@ -102,7 +103,8 @@ def test_grpc_gives_what_http_does(smol):
 
 
 def test_python_streams_lose_and_repeat_nothing_over_a_link_that_keeps_breaking(tiny, flaky_link):
-    direct, flaky = bulkhead.Client(address(tiny)), flaky_link(tiny, 15_000)
+    direct = bulkhead.Client(address(tiny))
+    flaky = flaky_link(tiny, 15_000)
     request = {**LONG, "echo": True}
     quiet = essence(direct.stream("Hello", **request).collect())
     assert essence(bulkhead.Client(flaky).stream("Hello", **request).collect()) == quiet
@@ -121,7 +123,8 @@ def test_python_streams_lose_and_repeat_nothing_over_a_link_that_keeps_breaking(
 
 def test_a_python_stream_outlives_the_router(start, tiny):
     cluster = start()
-    rank, router = cluster.pids(0)[0], cluster.status()["router"]["pid"]
+    rank = cluster.pids(0)[0]
+    router = cluster.status()["router"]["pid"]
     cluster.signal(rank, SIGSTOP)
     stream = bulkhead.Client(address(cluster)).stream("Hello", **LONG)
     cluster.signal(router, SIGKILL)
@@ -131,7 +134,8 @@ def test_a_python_stream_outlives_the_router(start, tiny):
 
 def test_errors_are_typed_a_refusal_is_retried_and_closing_cancels(start):
     cluster = start(admission={"max_queued_requests": 1}, supervision={"watchdog": "1h"})
-    client, rank = bulkhead.Client(address(cluster), retries=0), cluster.pids(0)[0]
+    client = bulkhead.Client(address(cluster), retries=0)
+    rank = cluster.pids(0)[0]
     with pytest.raises(bulkhead.InvalidRequest, match="top_p"):
         client.generate("a", top_p=2)
     with pytest.raises(bulkhead.InvalidRequest, match=r"messages\[0\]\.content"):

@@ -89,7 +89,8 @@ def test_generate_keeps_a_stream_alive_with_blank_lines_and_takes_null_for_no_li
 
 
 def test_each_flag_takes_effect(configure):
-    cluster, port = configure("/nowhere"), free_port()
+    cluster = configure("/nowhere")
+    port = free_port()
     flags = f"""--model-path {TINY} --tp-size 2 --host 127.0.0.1 --port {port} --context-length 512 --api-key k
         --max-queued-requests 7 --max-running-requests 5 --chunked-prefill-size 64 --watchdog-timeout 33
         --enable-hierarchical-cache --hicache-ratio 3 --max-total-tokens 1024 --served-model-name tiny"""

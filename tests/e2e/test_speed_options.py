@@ -67,13 +67,13 @@ def test_a_real_model_that_copies_text_takes_fewer_steps_and_stops_in_the_same_p
 
 
 def test_int8_has_the_same_bits_however_it_is_served_and_is_near_bf16(start):
-    int8, requests = {"quantize": "int8"}, probes(16)
-    plain, split = (
-        start(model=int8),
-        start(TINY, [{"role": "prefill", "tp": 3}, {"role": "decode", "tp": 2}], model={**int8, **NGRAM}),
-    )
+    int8 = {"quantize": "int8"}
+    requests = probes(16)
+    plain = start(model=int8)
+    split = start(TINY, [{"role": "prefill", "tp": 3}, {"role": "decode", "tp": 2}], model={**int8, **NGRAM})
     assert [plain.answer(request) for request in requests] == at_once(split, requests)
-    real, cases = start(SMOLLM2, model=int8), reference("smollm2-135m.json")["cases"][:2]
+    real = start(SMOLLM2, model=int8)
+    cases = reference("smollm2-135m.json")["cases"][:2]
     errors = [
         got - wanted for it in cases for got, wanted in zip(scores(real, it["ids"])[1:], it["logprobs"], strict=True)
     ]
@@ -87,7 +87,8 @@ def test_what_cannot_be_quantized_or_guessed_is_refused(configure):
 
 
 def test_bench_reports_what_the_cluster_did(start):
-    cluster, sizes = start(), ["--prompt-tokens", "20", "--output-tokens", "9", "--requests", "6"]
+    cluster = start()
+    sizes = ["--prompt-tokens", "20", "--output-tokens", "9", "--requests", "6"]
     patient = ["--first-token-limit", "1h", "--gap-limit", "1h"]
     runs = json.loads(cluster.ask("bench", *sizes, *patient, "--concurrency", "1,3", "--json", "--plot", "plot.svg"))[
         "runs"

@@ -56,7 +56,8 @@ def joined(stream):
     assert stream.is_done
     choices = {}
     for choice in (choice for event in stream.events for choice in event["choices"]):
-        whole, delta = choices.setdefault(choice["index"], ["", "", [], None]), choice["delta"]
+        whole = choices.setdefault(choice["index"], ["", "", [], None])
+        delta = choice["delta"]
         whole[0] += delta["content"] or ""
         whole[1] += delta.get("reasoning_content", "")
         for call in delta.get("tool_calls", []):
@@ -220,7 +221,8 @@ def test_one_answer_may_have_several_calls(tiny):
 
 
 def test_reasoning_is_split_from_the_answer_and_a_format_binds_only_the_answer(start, thinker):
-    cluster, request = start(thinker), {"logit_bias": {END_OF_THOUGHT: 3, 1: -100}, "n": 8, "regex": "[0-9]{4}"}
+    cluster = start(thinker)
+    request = {"logit_bias": {END_OF_THOUGHT: 3, 1: -100}, "n": 8, "regex": "[0-9]{4}"}
     choices = chat(cluster, **request)
     assert all(re.fullmatch("[0-9]{4}", text) and "</think>" not in reasoning for text, reasoning, *_ in choices)
     assert any(reasoning for _, reasoning, *_ in choices)

@@ -10,7 +10,8 @@ import pytest
 from harness import SMOLLM2, SPLIT, TINY, read_reply, wait_for
 from probes import probe
 
-SAMPLED, GREEDY = probe(40, 48, 1), probe(40, 48, 2)
+SAMPLED = probe(40, 48, 1)
+GREEDY = probe(40, 48, 2)
 LENIENT = {"max_restarts": 100, "watchdog": "2s"}
 
 
@@ -36,7 +37,8 @@ def test_any_rank_can_die_inside_a_collective_and_is_restarted_alone(start, tiny
 
 
 def test_streams_of_the_real_model_pause_and_go_on_unchanged(start, smol):
-    cluster, quiet = start(SMOLLM2, SPLIT), [smol.answer(SAMPLED), smol.answer(GREEDY)]
+    cluster = start(SMOLLM2, SPLIT)
+    quiet = [smol.answer(SAMPLED), smol.answer(GREEDY)]
     decode = cluster.pids(1)[0]
     streams = [cluster.stream(SAMPLED), cluster.stream(GREEDY)]
     [stream.read(3) for stream in streams]
@@ -48,7 +50,8 @@ def test_streams_of_the_real_model_pause_and_go_on_unchanged(start, smol):
 @pytest.mark.parametrize("group", [0, 1], ids=["prefill", "decode"])
 @pytest.mark.parametrize("number", [SIGKILL, SIGSTOP], ids=lambda number: number.name)
 def test_a_hand_off_that_loses_either_end_is_computed_again(start, tiny, group, number):
-    cluster, request = start(TINY, SPLIT, supervision=LENIENT), probe(600, 16)
+    cluster = start(TINY, SPLIT, supervision=LENIENT)
+    request = probe(600, 16)
     (pid,) = cluster.pids(group)
     cluster.signal(pid, SIGSTOP)
     stream = cluster.stream(request)
@@ -82,7 +85,8 @@ def test_a_drill_reports_identical_output(start, fault):
 @pytest.mark.parametrize("number", [SIGKILL, SIGSTOP], ids=lambda number: number.name)
 def test_a_new_connection_waits_for_a_dead_routers_successor(start, tiny, number):
     cluster = start(supervision=LENIENT)
-    router, ranks = cluster.status()["router"]["pid"], cluster.pids(0)
+    router = cluster.status()["router"]["pid"]
+    ranks = cluster.pids(0)
     cluster.signal(router, SIGSTOP)
     link = cluster.send("POST", "/v1/completions", GREEDY)
     cluster.signal(router, number)
@@ -93,7 +97,8 @@ def test_a_new_connection_waits_for_a_dead_routers_successor(start, tiny, number
 def test_a_dead_router_ends_http_streams_and_the_sdk_resumes_its_own(start):
     cluster = start(SMOLLM2)
     arguments = ["chat", "--seed", "3", "--max-tokens", "64", "Tell me a long story"]
-    quiet, router = cluster.run(*arguments).stdout, cluster.status()["router"]["pid"]
+    quiet = cluster.run(*arguments).stdout
+    router = cluster.status()["router"]["pid"]
     http = cluster.stream(probe(4, 8000)).read(1)
     with subprocess.Popen([cluster.program, *arguments], cwd=cluster.folder, env=cluster.env, stdout=-1) as chat:
         begun = chat.stdout.read(8)
@@ -156,7 +161,8 @@ def test_a_request_that_crashes_a_rank_again_when_it_runs_alone_is_poison(start)
 
 def test_files_that_change_under_a_running_cluster_never_change_its_output(start, tiny, tmp_path):
     model = shutil.copytree(TINY, tmp_path / "model")
-    cluster, request = start(model, SPLIT), {"prompt": "Once upon", "temperature": 0}
+    cluster = start(model, SPLIT)
+    request = {"prompt": "Once upon", "temperature": 0}
     (model / "tokenizer.json").write_text("{}")
     with (model / "model-00002-of-00003.safetensors").open("r+b") as weights:
         weights.seek(-5000, 2)
@@ -189,7 +195,8 @@ def test_health_and_readiness_fail_while_the_node_supervisor_is_frozen(start):
 
 
 def test_a_deleted_run_folder_is_put_back(start, tiny):
-    cluster, request = start(TINY, SPLIT), {**probe(40, 8), "regex": "[a-z]+", "ignore_eos": False}
+    cluster = start(TINY, SPLIT)
+    request = {**probe(40, 8), "regex": "[a-z]+", "ignore_eos": False}
     (root,) = cluster.folder.glob("bulkhead-*")
     wait_for(lambda: shutil.rmtree(root, ignore_errors=True) or not root.exists())
     assert cluster.answer(request) == tiny.answer(request)

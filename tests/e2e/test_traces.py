@@ -11,14 +11,16 @@ from harness import SMOLLM2, SPLIT, fetch, wait_for
 from jaeger import collector, jaeger
 from probes import probe
 
-TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
+CALLER = "00f067aa0ba902b7"
 
 
 def test_jaeger_shows_a_request_that_survived_a_killed_rank_as_one_trace(start, tool):
     tool("jaeger-all-in-one")
     with jaeger() as (otlp, page):
         cluster = start(SMOLLM2, SPLIT, telemetry={"otlp": otlp})
-        victim, request = cluster.pids(1)[0], {"prompt": "My secret is " * 30, "max_tokens": 100, "temperature": 0}
+        victim = cluster.pids(1)[0]
+        request = {"prompt": "My secret is " * 30, "max_tokens": 100, "temperature": 0}
         stream = cluster.stream(request, {"traceparent": f"00-{TRACE}-{CALLER}-01"}).read(3)
         cluster.signal(victim, SIGKILL)
         stream.finish()

@@ -68,7 +68,8 @@ def test_every_variant_of_an_architecture_gives_the_plain_bits(on_twin, built, p
 
 
 def test_fp8_and_fp4_give_the_plain_bits_without_wgmma_too(on_twin):
-    folder, group = REFERENCES / "deepseek_v4", {**CARD, "max_chunk_tokens": 56}
+    folder = REFERENCES / "deepseek_v4"
+    group = {**CARD, "max_chunk_tokens": 56}
     clusters = [on_twin(folder, [group], cards="120", model=model).start() for model in (UNTUNED, {})]
     assert clusters[0].answer(probe(40, 3)) == clusters[1].answer(probe(40, 3)) and not dropped(clusters[1])
 
@@ -94,7 +95,8 @@ def test_a_case_that_cannot_be_set_up_takes_the_plain_variant_and_the_rest_is_tu
 
 
 def test_the_twin_catches_a_kernel_that_reads_before_it_waits(on_twin, plain, tmp_path):
-    wait, load = "if (!begin_row(a.live_rows, blockIdx.x)) return;", "load(values, a.x + (u64)blockIdx.x * QUADS);"
+    wait = "if (!begin_row(a.live_rows, blockIdx.x)) return;"
+    load = "load(values, a.x + (u64)blockIdx.x * QUADS);"
     cluster = on_twin(**plant(tmp_path, ("KERNEL(rms_norm", f"{wait}~    {load}", load + wait))).start()
     assert "twin: rms_norm reads an earlier kernel's output before it waits" in cluster.log()
     assert [variant.partition(" (")[0] for variant in dropped(cluster)] == ["dependent launches failed"]
@@ -143,7 +145,8 @@ def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_
     on_twin(TINY, other, **settings).start().stop()
     cluster = on_twin(TINY, [SMALL], **settings)
     report = cluster.ask_json("tune")
-    checks, (card,) = {check["name"]: check for check in report["checks"]}, report["cards"]
+    checks = {check["name"]: check for check in report["checks"]}
+    (card,) = report["cards"]
     assert report["passed"] and len(checks) == 28 and not card["dropped"]
     assert checks["a hand-off"]["detail"] == "the same bits over NCCL" and checks["a killed rank"]["passed"]
     products = [case for case in card["cases"] if case["case"].startswith("bf16")]
@@ -155,7 +158,7 @@ def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_
 def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
     bugs = {
         "embedding": ("KERNEL(embed", "to[quad] = quad < a.quads ?", "to[quad] = quad + 1 < a.quads ?"),
-        "tokens from the step before": ("KERNEL(lay_out", "span.previous_draw >= 0", "span.previous_draw > 0"),
+        "tokens from the step before": ("KERNEL(lay_out", "span.previous_sample >= 0", "span.previous_sample > 0"),
         "norm": ("KERNEL(rms_norm", "(float)(4 * QUADS) + a.epsilon", "(float)(4 * QUADS)"),
         "fp8 product, scales near 1e-3": ("KERNEL(pack", "to_bf16(scale - from_bf16_pair(high).x)", "0"),
         "experts, by softplus": ("KERNEL(choose_by", "affinity(expert) + a.biases[expert]", "affinity(expert)"),
@@ -164,7 +167,7 @@ def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
             "key > positions[",
             "key > 1 + positions[",
         ),
-        "sampling": ("KERNEL(scan", "draw.top_k - edge.count_before", "draw.top_k + 9 - edge.count_before"),
+        "sampling": ("KERNEL(scan", "spec.top_k - edge.count_before", "spec.top_k + 9 - edge.count_before"),
         "hyper-connections": ("KERNEL(project", "turn < 2 * a.rounds", "turn < 2"),
         "compressed attention": ("KERNEL(compress,", "if (first < row.start) even = saved[0], odd = saved[1];", ""),
     }

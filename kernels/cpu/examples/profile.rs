@@ -10,12 +10,12 @@ use std::time::Instant;
 
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_ops::{
-    Backend, Batch, Draw, Encoding, Heads, Output, PAGE_TOKENS, PageTable, Pick, Precision, Rotation, Span, Use,
+    Backend, Batch, Encoding, Heads, Output, PAGE_TOKENS, PageTable, Pick, Precision, Rotation, SampleSpec, Span, Use,
 };
 
 const HEAD_SIZE: usize = 64;
 const MEASURED_S: f64 = 1.0;
-const OPERATIONS: [&str; 9] = ["norms", "qkv", "rotate", "attend", "out", "gate, up", "down", "logits", "draw"];
+const OPERATIONS: [&str; 9] = ["norms", "qkv", "rotate", "attend", "out", "gate, up", "down", "logits", "sample"];
 /// Like those of the workloads `decode`, `prefill`, `batch` and `chat`.
 const STEPS: [Step; 4] = [Step(1, 1, 192), Step(1, 256, 896), Step(16, 1, 320), Step(8, 1, 770)];
 
@@ -93,7 +93,8 @@ fn main() -> std::io::Result<()> {
     };
     let heads =
         Heads { query: 0..shape.query_heads, queries_per_kv: shape.query_heads / shape.kv_heads, size: HEAD_SIZE };
-    let (hidden, inner) = (shape.query_heads * HEAD_SIZE, shape.intermediate);
+    let hidden = shape.query_heads * HEAD_SIZE;
+    let inner = shape.intermediate;
     let layer = |_| {
         Ok([
             matrix(heads.qkv_columns(), hidden)?,
@@ -103,16 +104,24 @@ fn main() -> std::io::Result<()> {
         ])
     };
     let layers = (0..shape.layers).map(layer).collect::<std::io::Result<Vec<_>>>()?;
-    let (table, norm) = (matrix(shape.vocabulary, hidden)?, vec![1.0; hidden]);
+    let table = matrix(shape.vocabulary, hidden)?;
+    let norm = vec![1.0; hidden];
     let rotation = Rotation { frequencies: vec![0.01; HEAD_SIZE / 2], magnitude: 1.0 };
-    let (exact, operand) = (|size| cpu.tensor(1, size, Use::Exact), |size| cpu.tensor(1, size, Use::Operand));
-    let (mut residual, mut qkv, mut logits) = (exact(hidden)?, exact(heads.qkv_columns())?, exact(shape.vocabulary)?);
-    let (mut normed, mut attended) = (operand(hidden)?, operand(hidden)?);
-    let (mut gated, mut kept) = (operand(inner)?, operand(hidden)?);
+    let exact = |size| cpu.tensor(1, size, Use::Exact);
+    let operand = |size| cpu.tensor(1, size, Use::Operand);
+    let mut residual = exact(hidden)?;
+    let mut qkv = exact(heads.qkv_columns())?;
+    let mut logits = exact(shape.vocabulary)?;
+    let mut normed = operand(hidden)?;
+    let mut attended = operand(hidden)?;
+    let mut gated = operand(inner)?;
+    let mut kept = operand(hidden)?;
 
     println!("| {path}, ms | {} | in all |\n{}|", OPERATIONS.join(" | "), "|---".repeat(OPERATIONS.len() + 2));
     for &step @ Step(streams, tokens, position) in steps {
-        let (mut runs, mut times, began) = (0, OPERATIONS.map(|_| Vec::new()), Instant::now());
+        let mut runs = 0;
+        let mut times = OPERATIONS.map(|_| Vec::new());
+        let began = Instant::now();
         while runs < 3 || began.elapsed().as_secs_f64() < MEASURED_S {
             let batch = step.batch(shape.vocabulary);
             let prepared = cpu.prepare(&batch, &rotation);
@@ -146,7 +155,7 @@ fn main() -> std::io::Result<()> {
             lap(0);
             cpu.linear(&kept, &table, Output::Store(0), &mut logits);
             lap(7);
-            cpu.draw(&logits, &vec![Draw::plain(Pick::Likeliest, None); streams]);
+            cpu.sample_rows(&logits, &vec![SampleSpec::plain(Pick::Likeliest, None); streams]);
             lap(8);
             runs += 1;
         }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Alone, Backend, Batch, Choice, Collective, Drawn, Encoding, ExpertRows, Heads, Output,
-    ReadRows, Rotation, Routing, Use,
+    Aborted, Adjustment, Alone, Backend, Batch, Choice, Collective, Encoding, ExpertRows, Heads, Output, ReadRows,
+    Rotation, Routing, Sampled, Use,
 };
 
 use crate::experts::{self, ExpertChoice, Routes};
@@ -28,7 +28,7 @@ pub struct Cpu {
     rank: usize,
     pub(crate) collective: RefCell<Box<dyn Collective>>,
     /// By the latest step.
-    pub(crate) drawn: Vec<Drawn>,
+    pub(crate) sampled: Vec<Sampled>,
 }
 
 impl Cpu {
@@ -47,7 +47,7 @@ impl Cpu {
             has_int8: Cell::new(false),
             rank,
             collective,
-            drawn: Vec::new(),
+            sampled: Vec::new(),
         })
     }
 
@@ -98,7 +98,7 @@ impl Backend for Cpu {
     type Step = Batch;
     type Prepared = Prepared;
     type Routes = Routes;
-    const DRAW_ROWS: usize = 48;
+    const SAMPLE_ROWS: usize = 48;
 
     fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, read: ReadRows) -> io::Result<Matrix> {
         self.has_int8.update(|has| has || encoding == Encoding::Int8);

@@ -2,16 +2,17 @@
 
 use std::cell::RefCell;
 
-use bulkhead_ops::{Backend, Batch, Collective, Draw, Drawn, Executor, Halt, Inspect, Model};
+use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, Inspect, Model, SampleSpec, Sampled};
 
 use crate::tensor::Form;
 use crate::{Cpu, Tensor, sample};
 
 impl Cpu {
-    /// Makes one draw from each row of `logits`.
-    pub fn draw(&self, logits: &Tensor, draws: &[Draw]) -> Vec<Drawn> {
+    /// Makes one sample from each row of `logits`.
+    pub fn sample_rows(&self, logits: &Tensor, samples: &[SampleSpec]) -> Vec<Sampled> {
         let path = self.path;
-        self.pool.map(draws.iter().enumerate().collect(), |(row, draw)| sample::draw(path, logits.row(row), draw))
+        self.pool
+            .map(samples.iter().enumerate().collect(), |(row, spec)| sample::sample_row(path, logits.row(row), spec))
     }
 
     fn copy_pages(&self, pairs: &[(u32, u32)]) {
@@ -34,8 +35,8 @@ impl Executor for Cpu {
     fn forward(&mut self, model: &mut dyn Model<Self>, mut batch: Batch) -> Result<(), Halt> {
         let mut row = 0;
         for span in &batch.spans {
-            if let Some(draw) = span.previous_draw {
-                batch.tokens[row] = self.drawn[draw].token;
+            if let Some(spec) = span.previous_sample {
+                batch.tokens[row] = self.sampled[spec].token;
             }
             row += span.positions.len();
         }
@@ -45,17 +46,17 @@ impl Executor for Cpu {
         Ok(())
     }
 
-    fn sample(&mut self, model: &mut dyn Model<Self>, draws: &[Draw]) -> Result<(), Halt> {
-        self.drawn.clear();
-        for draws in draws.chunks(Self::DRAW_ROWS) {
-            let logits = model.logits(self, self.drawn.len()..self.drawn.len() + draws.len())?;
-            self.drawn.extend(self.draw(logits, draws));
+    fn sample(&mut self, model: &mut dyn Model<Self>, samples: &[SampleSpec]) -> Result<(), Halt> {
+        self.sampled.clear();
+        for samples in samples.chunks(Self::SAMPLE_ROWS) {
+            let logits = model.logits(self, self.sampled.len()..self.sampled.len() + samples.len())?;
+            self.sampled.extend(self.sample_rows(logits, samples));
         }
         Ok(())
     }
 
-    fn collect(&mut self, _: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Drawn>>, Halt> {
-        Ok(Some(self.drawn.clone()))
+    fn collect(&mut self, _: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Sampled>>, Halt> {
+        Ok(Some(self.sampled.clone()))
     }
 }
 

@@ -121,7 +121,8 @@ impl Kernel for BySoftmax<'_> {
         let best = best_of(scores, chosen);
         let mut powers = vec![[f32::NEG_INFINITY; LANES]; scores.len().div_ceil(LANES)];
         powers.as_flattened_mut()[..scores.len()].copy_from_slice(scores);
-        let (of_all, powers) = (exponentiate(simd, &mut powers, scores[best[0]], LOG2_E), powers.as_flattened());
+        let of_all = exponentiate(simd, &mut powers, scores[best[0]], LOG2_E);
+        let powers = powers.as_flattened();
         let total = if weights_sum_to_one { best.iter().map(|&expert| powers[expert]).sum() } else { of_all };
         best.into_iter().map(|expert| Choice { expert, weight: powers[expert] / total, grouped_row: 0 }).collect()
     }

@@ -1,8 +1,8 @@
 //! The CPU back end.
 //!
-//! Every product with weights or with plain attention's pages goes through `tile`, or for int8 weights through `int8`. Both
-//! vectorise across output features and add along the inputs in order, so an element's sum is the same whatever else is in
-//! the batch.
+//! Every product with weights or with plain attention's pages goes through `tile`, or for int8 weights through `int8`.
+//! Both vectorise across output features and add along the inputs in order, so an element's sum is the same whatever
+//! else is in the batch.
 
 mod attention;
 mod backend;

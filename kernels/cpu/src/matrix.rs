@@ -121,8 +121,8 @@ impl Matrix {
 
     /// The panels from `first` on.
     pub(crate) fn strip(&self, first: usize) -> Strip {
-        let (start, lines) =
-            (self.words.as_ptr().wrapping_add(LANES + first * self.panel_words), self.panel_words / LANES);
+        let start = self.words.as_ptr().wrapping_add(LANES + first * self.panel_words);
+        let lines = self.panel_words / LANES;
         Strip::new(start, lines)
     }
 

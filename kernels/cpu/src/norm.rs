@@ -71,12 +71,14 @@ impl Kernel for Adjust<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (Adjustment { bias, norms, epsilon }, heads) = (self.adjustment, self.heads);
+        let Adjustment { bias, norms, epsilon } = self.adjustment;
+        let heads = self.heads;
         if let Some(bias) = bias {
             self.qkv.as_flattened_mut().iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
         }
         let Some(norms) = norms else { return };
-        let (width, queries) = (heads.size / LANES, heads.query.len());
+        let width = heads.size / LANES;
+        let queries = heads.query.len();
         for (index, head) in self.qkv.chunks_exact_mut(width).take(queries + heads.kv().len()).enumerate() {
             let scale = inverse_rms(simd, head, *epsilon);
             for (x, weight) in head.iter_mut().zip(&norms.as_chunks().0[usize::from(index >= queries) * width..]) {

@@ -23,7 +23,8 @@ pub const fn slab_words(encoding: Encoding) -> usize {
 
 /// `rows` has [`LANES`] rows as they are loaded.
 pub fn pack(encoding: Encoding, rows: &[u32], panel: &mut [u32]) {
-    let (row_words, words) = (rows.len() / LANES, encoding.slab_words());
+    let row_words = rows.len() / LANES;
+    let words = encoding.slab_words();
     for (index, slab) in panel.chunks_exact_mut(slab_words(encoding)).enumerate() {
         let given = |feature: usize, word: usize| rows[feature * row_words + index * (words + 1) + word];
         let (codes, scales) = slab.split_at_mut(LANES * words);

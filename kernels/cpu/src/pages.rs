@@ -10,7 +10,7 @@ use std::ops::Range;
 use bulkhead_ops::CacheShape;
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
-/// Steps and transfers use it from different threads. The scheduler's ledger keeps them on different pages.
+/// Steps and transfers use it from different threads. The scheduler's page pool keeps them on different pages.
 pub struct KvPages {
     memory: MmapRaw,
     /// Padding before the first page, which [`crate::tile::Panels`] asks for.
@@ -76,7 +76,8 @@ impl KvPages {
     /// Nothing may be using the pages.
     pub unsafe fn discard(&self, pages: Range<u32>) {
         assert!(pages.end as usize <= self.count, "page {} is outside the pool", pages.end);
-        let (unit, bytes) = (bulkhead_platform::page_bytes(), self.shape.page_bytes());
+        let unit = bulkhead_platform::page_bytes();
+        let bytes = self.shape.page_bytes();
         let start = (pages.start as usize * bytes).next_multiple_of(unit);
         let end = pages.end as usize * bytes / unit * unit;
         if start < end {

@@ -33,7 +33,7 @@ struct Shared {
     /// Written only while the gate is shut and empty, and read only from inside it.
     task: UnsafeCell<Option<Task<'static>>>,
     threads: AtomicUsize,
-    seats: Vec<Seat>,
+    slots: Vec<Worker>,
     stopping: AtomicBool,
 }
 
@@ -44,13 +44,13 @@ unsafe impl Sync for Shared {}
 /// half of another's.
 #[derive(Default)]
 #[repr(align(128))]
-struct Seat {
+struct Worker {
     /// The next task in the lower half, and the end of the run in the upper.
     run: AtomicU64,
     parked: AtomicBool,
 }
 
-impl Seat {
+impl Worker {
     fn give(&self, tasks: Range<usize>) {
         self.run.store(tasks.start as u64 | (tasks.end as u64) << 32, Relaxed);
     }
@@ -59,7 +59,7 @@ impl Seat {
         run as u32 as usize..(run >> 32) as usize
     }
 
-    /// Only for the seat's own thread.
+    /// Only for the slot's own thread.
     fn take_next(&self) -> Option<usize> {
         Self::tasks(self.run.fetch_add(1, Relaxed)).next()
     }
@@ -80,15 +80,15 @@ impl Pool {
             gate: AtomicU64::new(0),
             task: UnsafeCell::new(None),
             threads: AtomicUsize::new(1),
-            seats: (0..threads.max(1)).map(|_| Seat::default()).collect(),
+            slots: (0..threads.max(1)).map(|_| Worker::default()).collect(),
             stopping: AtomicBool::new(false),
         });
-        let start = |seat| {
+        let start = |slot| {
             let shared = Arc::clone(&shared);
-            thread::Builder::new().name(format!("compute-{seat}")).spawn(move || shared.serve(seat))
+            thread::Builder::new().name(format!("compute-{slot}")).spawn(move || shared.serve(slot))
         };
         // A thread that the system refuses is one fewer to use.
-        let workers = (1..threads).map_while(|seat| start(seat).ok()).collect();
+        let workers = (1..threads).map_while(|slot| start(slot).ok()).collect();
         Self { shared, workers, allowance: Box::new(allowance), jobs_done }
     }
 
@@ -125,16 +125,16 @@ impl Pool {
 
     fn run_on(&self, threads: usize, count: usize, task: Task) {
         let shared = &*self.shared;
-        for (index, seat) in shared.seats[..threads].iter().enumerate() {
-            seat.give(index * count / threads..(index + 1) * count / threads);
+        for (index, slot) in shared.slots[..threads].iter().enumerate() {
+            slot.give(index * count / threads..(index + 1) * count / threads);
         }
         shared.threads.store(threads, Relaxed);
         // SAFETY: the gate is shut and empty, since a pool is not `Sync` and the last job waited for that. This
         // job waits too, and aborts on a panic, so no worker uses the borrow after it ends.
         unsafe { *shared.task.get() = Some(std::mem::transmute::<Task, Task<'static>>(task)) };
         shared.gate.fetch_add(JOB + OPEN, SeqCst);
-        for (seat, worker) in shared.seats[1..threads].iter().zip(&self.workers) {
-            if seat.parked.load(SeqCst) {
+        for (slot, worker) in shared.slots[1..threads].iter().zip(&self.workers) {
+            if slot.parked.load(SeqCst) {
                 worker.thread().unpark();
             }
         }
@@ -161,24 +161,26 @@ impl Drop for Pool {
 }
 
 impl Shared {
-    fn serve(&self, seat: usize) {
-        let (mut last_job, mut patience) = (0, Patience::default());
+    fn serve(&self, slot: usize) {
+        let mut last_job = 0;
+        let mut patience = Patience::default();
         while !self.stopping.load(Relaxed) {
             let gate = self.gate.load(SeqCst);
-            if gate & OPEN != 0 && gate / JOB != last_job && seat < self.threads.load(Relaxed) {
+            if gate & OPEN != 0 && gate / JOB != last_job && slot < self.threads.load(Relaxed) {
                 if self.gate.compare_exchange(gate, gate + 1, Acquire, Relaxed).is_ok() {
                     // SAFETY: this thread is inside the gate.
-                    self.work(seat, unsafe { *self.task.get() }.expect("an open gate has a task"));
+                    self.work(slot, unsafe { *self.task.get() }.expect("an open gate has a task"));
                     self.gate.fetch_sub(1, Release);
-                    (last_job, patience) = (gate / JOB, Patience::default());
+                    last_job = gate / JOB;
+                    patience = Patience::default();
                 }
             } else if !patience.spin() {
-                self.seats[seat].parked.store(true, SeqCst);
+                self.slots[slot].parked.store(true, SeqCst);
                 if self.gate.load(SeqCst) == gate {
                     thread::park();
                     patience = Patience::default();
                 }
-                self.seats[seat].parked.store(false, Relaxed);
+                self.slots[slot].parked.store(false, Relaxed);
             }
         }
     }
@@ -191,12 +193,12 @@ impl Shared {
             }
         }
         let guard = AbortOnPanic;
-        let seats = &self.seats[..self.threads.load(Relaxed)];
-        if let Some((before, [seat, after @ ..])) = seats.split_at_checked(own) {
+        let slots = &self.slots[..self.threads.load(Relaxed)];
+        if let Some((before, [slot, after @ ..])) = slots.split_at_checked(own) {
             loop {
-                std::iter::from_fn(|| seat.take_next()).for_each(task);
-                let Some(tasks) = after.iter().chain(before).find_map(Seat::take_far_half) else { break };
-                seat.give(tasks);
+                std::iter::from_fn(|| slot.take_next()).for_each(task);
+                let Some(tasks) = after.iter().chain(before).find_map(Worker::take_far_half) else { break };
+                slot.give(tasks);
             }
         }
         std::mem::forget(guard);

@@ -33,7 +33,9 @@ impl Piece {
 
 impl Prepared {
     pub(crate) fn new(batch: &Batch, Rotation { frequencies, magnitude }: &Rotation) -> Self {
-        let (mut pieces, mut angles, mut row) = (Vec::new(), Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut angles = Vec::new();
+        let mut row = 0;
         for (index, span) in batch.spans.iter().enumerate() {
             let mut start = span.positions.start;
             while start < span.positions.end {
@@ -82,8 +84,10 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) {
         let LayerCache { pages, heads, layer, prepared } = self.cache;
-        let (size, kv_heads) = (heads.size, heads.kv().len());
-        let (terms, words) = (pages.shape().precision.bf16_terms(), 2 * pages.panel_words());
+        let size = heads.size;
+        let kv_heads = heads.kv().len();
+        let terms = pages.shape().precision.bf16_terms();
+        let words = 2 * pages.panel_words();
         let page = prepared.spans[self.piece.span].table.pages()[self.piece.positions.start / PAGE_TOKENS];
         for (row, position) in self.piece.rows().zip(self.piece.positions.clone()) {
             // SAFETY: each row is in one piece.

@@ -3,26 +3,26 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use bulkhead_ops::{Draw, Drawn, Pick, mix, random_key, temperature_scale};
+use bulkhead_ops::{Pick, SampleSpec, Sampled, mix, random_key, temperature_scale};
 
 use crate::simd::math::{exponentiate, max_of};
 use crate::simd::{Kernel, LANES, Path, Simd};
 
-pub fn draw(path: Path, logits: &[f32], draw: &Draw) -> Drawn {
+pub fn sample_row(path: Path, logits: &[f32], spec: &SampleSpec) -> Sampled {
     let mut biased = Cow::Borrowed(logits);
-    for &(token, bias) in &draw.bias {
+    for &(token, bias) in &spec.bias {
         biased.to_mut()[token as usize] += bias;
     }
-    if let Some((tokens, penalty)) = &draw.repeated {
+    if let Some((tokens, penalty)) = &spec.repeated {
         for (_, logit) in (0..).zip(biased.to_mut()).filter(|(token, _)| tokens.contains(*token)) {
             *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
         }
     }
-    if let Some(allowed) = &draw.allowed {
+    if let Some(allowed) = &spec.allowed {
         let barred = (0..).zip(biased.to_mut()).filter(|(token, _)| !allowed.contains(*token));
         barred.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
     }
-    let token = match draw.pick {
+    let token = match spec.pick {
         Pick::Given(token) => token,
         Pick::Likeliest => path.run(Argmax(&biased)),
         Pick::Sample { temperature, top_k, top_p, min_p, seed, position } => {
@@ -30,12 +30,12 @@ pub fn draw(path: Path, logits: &[f32], draw: &Draw) -> Drawn {
             race(candidates(&weights, top_k, top_p, min_p), random_key(seed, position))
         }
     };
-    let Some(count) = draw.logprobs else { return Drawn { token, ..Drawn::default() } };
+    let Some(count) = spec.logprobs else { return Sampled { token, ..Sampled::default() } };
     let Softmax { largest, total, .. } = path.run(Weigh { logits, temperature: 1.0 });
     let log_total = f64::from(total).ln() as f32;
     let logprob = |logit: f32| logit - largest - log_total;
     let top = likeliest(logits, count).into_iter().map(|(token, logit)| (token, logprob(logit))).collect();
-    Drawn { token, logprob: Some(logprob(logits[token as usize])), top }
+    Sampled { token, logprob: Some(logprob(logits[token as usize])), top }
 }
 
 type Scored = (u32, f32);
@@ -49,7 +49,8 @@ fn likeliest(values: &[f32], count: usize) -> Vec<Scored> {
     if count == 0 {
         return Vec::new();
     }
-    let (mut best, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+    let mut best = Vec::new();
+    let mut floor = f32::NEG_INFINITY;
     for (token, &value) in (0..).zip(values) {
         if value > floor {
             best.push((token, value));
@@ -90,14 +91,16 @@ fn candidates(weights: &[f32], top_k: Option<usize>, top_p: f32, min_p: f32) -> 
 /// Each token draws an exponential time, divided by its weight, and the earliest wins. That picks in proportion to
 /// the weights, and a token's time does not depend on which others take part.
 fn race(candidates: Vec<Scored>, key: u64) -> u32 {
-    let (mut winner, mut earliest) = (0, f64::INFINITY);
+    let mut winner = 0;
+    let mut earliest = f64::INFINITY;
     for (token, weight) in candidates {
         let uniform = ((mix(key ^ u64::from(token)) >> 12) as f64 + 0.5) / (1_u64 << 52) as f64;
         // -ln(1 - u) is at least u, so most tokens lose without a logarithm being taken.
         if uniform < earliest * f64::from(weight) {
             let time = -(-uniform).ln_1p() / f64::from(weight);
             if time < earliest {
-                (winner, earliest) = (token, time);
+                winner = token;
+                earliest = time;
             }
         }
     }
@@ -156,8 +159,8 @@ mod tests {
         let mut shares = [0.0; 5];
         for position in 0..20_000 {
             let pick = Pick::Sample { temperature, top_k, top_p, min_p, seed: 7, position };
-            let drawn = draw(Path::best(), &PROBABILITIES.map(f32::ln), &Draw::plain(pick, None));
-            shares[drawn.token as usize] += 1.0 / 20_000.0;
+            let sampled = sample_row(Path::best(), &PROBABILITIES.map(f32::ln), &SampleSpec::plain(pick, None));
+            shares[sampled.token as usize] += 1.0 / 20_000.0;
         }
         shares
     }
@@ -189,9 +192,14 @@ mod tests {
     #[test]
     fn a_mask_bars_tokens_and_a_repetition_penalty_lowers_logits_of_either_sign() {
         let pick = |logits: [f32; 3], repeated: &[u32], allowed: &[u32]| {
-            let (repeated, allowed) =
-                (Some((repeated.iter().copied().collect(), 2.0)), Some(allowed.iter().copied().collect()));
-            draw(Path::best(), &logits, &Draw { repeated, allowed, ..Draw::plain(Pick::Likeliest, None) }).token
+            let repeated = Some((repeated.iter().copied().collect(), 2.0));
+            let allowed = Some(allowed.iter().copied().collect());
+            sample_row(
+                Path::best(),
+                &logits,
+                &SampleSpec { repeated, allowed, ..SampleSpec::plain(Pick::Likeliest, None) },
+            )
+            .token
         };
         assert_eq!([pick([4.0, 3.0, 1.9], &[0], &[0, 1, 2]), pick([4.0, 3.0, 1.9], &[0], &[0, 2])], [1, 0]);
         assert_eq!([pick([-1.0, -1.5, -3.0], &[0], &[0, 1, 2]), pick([-1.0, -1.5, -3.0], &[], &[2])], [1, 2]);
@@ -200,9 +208,13 @@ mod tests {
     #[test]
     fn ties_go_to_the_lower_id_and_log_probabilities_ignore_bias() {
         let mut logits = [0.0; 40];
-        (logits[20], logits[37]) = (2.0, 2.0);
-        let greedy = |bias| draw(Path::best(), &logits, &Draw { bias, ..Draw::plain(Pick::Likeliest, Some(3)) });
-        let (plain, biased) = (greedy(vec![]), greedy(vec![(39, 5.0)]));
+        logits[20] = 2.0;
+        logits[37] = 2.0;
+        let greedy = |bias| {
+            sample_row(Path::best(), &logits, &SampleSpec { bias, ..SampleSpec::plain(Pick::Likeliest, Some(3)) })
+        };
+        let plain = greedy(vec![]);
+        let biased = greedy(vec![(39, 5.0)]);
         assert_eq!((plain.token, biased.token), (20, 39));
         assert_eq!(plain.top.iter().map(|top| top.0).collect::<Vec<_>>(), [20, 37, 0]);
         assert_eq!(plain.top, biased.top);

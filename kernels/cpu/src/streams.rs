@@ -111,7 +111,8 @@ impl Kernel for Write<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (width, count) = (self.x.len(), self.streams.len() / self.x.len());
+        let width = self.x.len();
+        let count = self.streams.len() / self.x.len();
         let (writes, between) = self.gates[count..].split_at(count);
         let mut old = [simd.splat(0.0); MAX_STREAMS];
         for (at, x) in self.x.iter().enumerate() {

@@ -98,12 +98,14 @@ impl Tensor {
 
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
         assert_eq!(self.form, Form::F32, "only a product reads bf16");
-        let (width, columns) = (self.width(), self.columns);
+        let width = self.width();
+        let columns = self.columns;
         &mut self.vectors[row * width..][..width].as_flattened_mut()[..columns]
     }
 
     pub(crate) fn bytes_mut(&mut self, row: usize, columns: Range<usize>) -> &mut [u8] {
-        let (width, bytes) = (self.width(), self.form.value_bytes());
+        let width = self.width();
+        let bytes = self.form.value_bytes();
         let row = bytemuck::cast_slice_mut(&mut self.vectors[row * width..][..width]);
         &mut row[columns.start * bytes..columns.end * bytes]
     }
@@ -123,14 +125,16 @@ impl Tensor {
 
     /// Makes it a copy of `count` rows of `x`.
     pub(crate) fn copy_rows(&mut self, pool: &Pool, x: &Self, count: usize, source: impl Fn(usize) -> usize + Sync) {
-        (self.form, self.columns) = (x.form, x.columns);
+        self.form = x.form;
+        self.columns = x.columns;
         self.fill_rows(pool, count, |row, out| out.copy_from_slice(x.row_vectors(source(row))));
     }
 
     /// Gives it `rows` rows, and has the pool call `fill` on each.
     pub(crate) fn fill_rows(&mut self, pool: &Pool, rows: usize, fill: impl Fn(usize, &mut [Vector]) + Sync) {
         self.set_rows(rows);
-        let (width, all) = (self.width(), self.split());
+        let width = self.width();
+        let all = self.split();
         pool.run(rows.div_ceil(ROWS_PER_TASK), &|task| {
             for row in task * ROWS_PER_TASK..rows.min((task + 1) * ROWS_PER_TASK) {
                 // SAFETY: each row belongs to one task.

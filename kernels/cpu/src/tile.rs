@@ -80,7 +80,8 @@ impl<P: Panels> Product<P> {
 #[inline(always)]
 pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let count = rows.div_ceil(MAX_ROWS);
-    let (size, larger) = (rows / count.max(1), rows % count.max(1));
+    let size = rows / count.max(1);
+    let larger = rows % count.max(1);
     (0..count).map(move |tile| tile * size + tile.min(larger)..(tile + 1) * size + (tile + 1).min(larger))
 }
 
@@ -108,7 +109,8 @@ impl<P: Panels, const ROWS: usize, const WIDTH: usize> Kernel for Tile<'_, P, RO
         }
         for run in 0..panels.runs() {
             let count = panels.lines(run);
-            let (mut starts, mut fetch) = ([std::ptr::null(); WIDTH], [std::ptr::null(); WIDTH]);
+            let mut starts = [std::ptr::null(); WIDTH];
+            let mut fetch = [std::ptr::null(); WIDTH];
             for column in 0..WIDTH {
                 starts[column] = panels.start(self.first_panel + column, run);
                 fetch[column] = panels.upcoming(self.first_panel + column, run).wrapping_add(pass * count * fetch_step);

@@ -6,7 +6,7 @@
 //   scan_logits   finds each slice's likeliest. That is all that a greedy pick or a log-probability needs.
 //   bin_logits    counts and weighs the tokens in bins of falling weight, for top-k and top-p.
 //   race_logits   races the tokens whose bins surely pass, and lists those in the bins where a filter's edge may be.
-//   finish_draws  finds the edge exactly among those listed, and races the ones within it.
+//   finish_samples  finds the edge exactly among those listed, and races the ones within it.
 //
 // Weights are added as integers, so no result depends on the order in which blocks run.
 
@@ -17,15 +17,15 @@ enum Pick { GIVEN, LIKELIEST, SAMPLE };
 
 // One row, in the block that has some of its tokens.
 struct Logits {
-    const Draws& a;
+    const Samples& a;
     int row;
-    StagedDraw draw;
+    StagedSample spec;
     // Those of this block's tokens, in rising order.
     const Scored *biases, *biases_end;
 
-    DEVICE Logits(const Draws& a, int row, int first, int end) : a(a), row(row), draw(a.draws[row]) {
-        biases = a.biases + draw.first_bias;
-        biases_end = biases + draw.biases;
+    DEVICE Logits(const Samples& a, int row, int first, int end) : a(a), row(row), spec(a.samples[row]) {
+        biases = a.biases + spec.first_bias;
+        biases_end = biases + spec.biases;
         biases = find_bias(first);
         biases_end = find_bias(end);
     }
@@ -49,12 +49,12 @@ struct Logits {
     DEVICE float shape(int token, float logit) const {
         const Scored* bias = find_bias(token);
         if (bias < biases_end && bias->token == token) logit += bias->value;
-        if (draw.repeated >= 0 && is_in(draw.repeated, token))
-            logit = logit > 0.0f ? logit / draw.penalty : logit * draw.penalty;
-        return draw.allowed >= 0 && !is_in(draw.allowed, token) ? minus_infinity() : logit;
+        if (spec.repeated >= 0 && is_in(spec.repeated, token))
+            logit = logit > 0.0f ? logit / spec.penalty : logit * spec.penalty;
+        return spec.allowed >= 0 && !is_in(spec.allowed, token) ? minus_infinity() : logit;
     }
 
-    DEVICE bool is_filtered() const { return draw.top_k || draw.top_p < 1.0f; }
+    DEVICE bool is_filtered() const { return spec.top_k || spec.top_p < 1.0f; }
 
     DEVICE SliceSummary& summary(int slice) const { return a.summaries[(u64)row * a.slices + slice]; }
 
@@ -72,7 +72,8 @@ struct Logits {
 struct Slice : Logits {
     float values[EACH];
 
-    DEVICE Slice(const Draws& a) : Logits(a, blockIdx.y, blockIdx.x * SLICE_TOKENS, (blockIdx.x + 1) * SLICE_TOKENS) {}
+    DEVICE Slice(const Samples& a)
+        : Logits(a, blockIdx.y, blockIdx.x * SLICE_TOKENS, (blockIdx.x + 1) * SLICE_TOKENS) {}
 
     DEVICE int token(int turn) const { return blockIdx.x * SLICE_TOKENS + turn * THREADS + threadIdx.x; }
 
@@ -94,8 +95,8 @@ struct Candidate {
     // In powers of two.
     float distance, weight;
 
-    DEVICE Candidate(const StagedDraw& draw, float largest, float logit)
-        : distance((largest - logit) * draw.scale), weight(exp2f(-distance)) {}
+    DEVICE Candidate(const StagedSample& spec, float largest, float logit)
+        : distance((largest - logit) * spec.scale), weight(exp2f(-distance)) {}
 
     // Nobody takes part if the logits are not numbers, as after an aborted collective.
     DEVICE bool takes_part() const { return weight > 0.0f; }
@@ -108,15 +109,15 @@ struct Candidate {
     DEVICE u64 mass() const { return (u64)(weight * (float)(1ull << MASS_BITS)); }
 
     // The higher, the earlier. It is 0 for a token that min-p cuts.
-    DEVICE u64 race(const StagedDraw& draw, int token) const {
-        float uniform = ((float)(mix(draw.key ^ (u64)token) >> 12) + 0.5f) * 0x1p-52f;
-        return weight >= draw.min_p ? rank_of(log1pf(-uniform) / weight, token) : 0;
+    DEVICE u64 race(const StagedSample& spec, int token) const {
+        float uniform = ((float)(mix(spec.key ^ (u64)token) >> 12) + 0.5f) * 0x1p-52f;
+        return weight >= spec.min_p ? rank_of(log1pf(-uniform) / weight, token) : 0;
     }
 };
 
 // The least mass that top-p keeps.
-DEVICE u64 nucleus(const StagedDraw& draw, u64 total) {
-    return larger((u64)ceil((double)draw.top_p * (double)total), 1);
+DEVICE u64 nucleus(const StagedSample& spec, u64 total) {
+    return larger((u64)ceil((double)spec.top_p * (double)total), 1);
 }
 
 // Each thread has a bin. This is the first through which they add up to `wanted`, or else the last.
@@ -130,17 +131,17 @@ struct Edge {
     DEVICE Edge(const Logits& logits) {
         if (!logits.is_filtered()) return;
         __shared__ u64 counts[BINS + 1], masses[BINS + 1];
-        const StagedDraw& draw = logits.draw;
+        const StagedSample& spec = logits.spec;
         Bin own = logits.a.bins[logits.row * BINS + threadIdx.x];
         u64 count = sum_before(own.count) + own.count, mass = sum_before(own.mass) + own.mass;
         counts[threadIdx.x + 1] = count;
         masses[threadIdx.x + 1] = mass;
         if (threadIdx.x == 0) counts[0] = masses[0] = 0;
-        first = last = bin_reaching(count, draw.top_k ? draw.top_k : ~0ull);
-        if (draw.top_p < 1.0f) {
+        first = last = bin_reaching(count, spec.top_k ? spec.top_k : ~0ull);
+        if (spec.top_p < 1.0f) {
             // Top-p takes its share of what top-k keeps, which is not known exactly yet.
-            first = min(last, bin_reaching(mass, nucleus(draw, masses[draw.top_k ? last : BINS])));
-            if (!draw.top_k) last = first;
+            first = min(last, bin_reaching(mass, nucleus(spec, masses[spec.top_k ? last : BINS])));
+            if (!spec.top_k) last = first;
         }
         count_before = counts[first];
         mass_before = masses[first];
@@ -150,17 +151,17 @@ struct Edge {
 
 KERNEL(scan_logits, THREADS, ScanLogits) {
     follow_earlier_kernels();
-    Slice slice(a.draws);
+    Slice slice(a.samples);
     slice.load();
     SliceSummary summary = {};
-    if (slice.draw.pick != GIVEN) {
+    if (slice.spec.pick != GIVEN) {
         slice.each([&](int token, float logit) {
             summary.best_shaped = larger(summary.best_shaped, rank_of(slice.shape(token, logit), token));
         });
         summary.best_shaped = max_block(summary.best_shaped);
     }
     u64 ceiling = ~0ull;
-    for (int place = 0; slice.draw.logprobs >= 0 && place < max(slice.draw.logprobs, 1); place++) {
+    for (int place = 0; slice.spec.logprobs >= 0 && place < max(slice.spec.logprobs, 1); place++) {
         u64 next = 0;
         slice.each([&](int token, float logit) {
             next = rank_of(logit, token) < ceiling ? larger(next, rank_of(logit, token)) : next;
@@ -174,29 +175,29 @@ KERNEL(scan_logits, THREADS, ScanLogits) {
     }
     if (threadIdx.x == 0) slice.summary(blockIdx.x) = summary;
     if (blockIdx.x > 0) return;
-    a.draws.bins[slice.row * BINS + threadIdx.x] = {};
-    if (threadIdx.x == 0) a.draws.races[slice.row] = {};
+    a.samples.bins[slice.row * BINS + threadIdx.x] = {};
+    if (threadIdx.x == 0) a.samples.races[slice.row] = {};
 }
 
 KERNEL(bin_logits, THREADS, BinLogits) {
     // Shared memory adds 32 bits at a time, so a mass has two halves.
     __shared__ int counts[BINS], highs[BINS], lows[BINS];
     follow_earlier_kernels();
-    Slice slice(a.draws);
-    if (slice.draw.pick != SAMPLE || !slice.is_filtered()) return;
+    Slice slice(a.samples);
+    if (slice.spec.pick != SAMPLE || !slice.is_filtered()) return;
     slice.load();
     counts[threadIdx.x] = highs[threadIdx.x] = lows[threadIdx.x] = 0;
     float largest = value_of(slice.best_shaped());
     slice.each([&](int token, float logit) {
-        Candidate own(slice.draw, largest, slice.shape(token, logit));
+        Candidate own(slice.spec, largest, slice.shape(token, logit));
         if (!own.takes_part()) return;
-        if (slice.draw.top_k) atomicAdd(&counts[own.bin()], 1);
-        if (slice.draw.top_p >= 1.0f) return;
+        if (slice.spec.top_k) atomicAdd(&counts[own.bin()], 1);
+        if (slice.spec.top_p >= 1.0f) return;
         atomicAdd(&highs[own.bin()], (int)(own.mass() >> MASS_BITS / 2));
         atomicAdd(&lows[own.bin()], (int)(own.mass() % (1 << MASS_BITS / 2)));
     });
     __syncthreads();
-    Bin& bin = a.draws.bins[slice.row * BINS + threadIdx.x];
+    Bin& bin = a.samples.bins[slice.row * BINS + threadIdx.x];
     u64 mass = ((u64)highs[threadIdx.x] << MASS_BITS / 2) + lows[threadIdx.x];
     if (counts[threadIdx.x]) atomicAdd(&bin.count, (u64)counts[threadIdx.x]);
     if (mass) atomicAdd(&bin.mass, mass);
@@ -204,18 +205,18 @@ KERNEL(bin_logits, THREADS, BinLogits) {
 
 KERNEL(race_logits, THREADS, RaceLogits) {
     follow_earlier_kernels();
-    Slice slice(a.draws);
-    if (slice.draw.pick != SAMPLE) return;
+    Slice slice(a.samples);
+    if (slice.spec.pick != SAMPLE) return;
     slice.load();
     float largest = value_of(slice.best_shaped());
     Edge edge(slice);
-    Race& race = a.draws.races[slice.row];
-    int* listed = a.draws.listed + (u64)slice.row * a.draws.vocabulary;
+    Race& race = a.samples.races[slice.row];
+    int* listed = a.samples.listed + (u64)slice.row * a.samples.vocabulary;
     u64 earliest = 0;
     slice.each([&](int token, float logit) {
-        Candidate own(slice.draw, largest, slice.shape(token, logit));
+        Candidate own(slice.spec, largest, slice.shape(token, logit));
         if (!own.takes_part() || own.bin() > edge.last) return;
-        if (own.bin() < edge.first) earliest = larger(earliest, own.race(slice.draw, token));
+        if (own.bin() < edge.first) earliest = larger(earliest, own.race(slice.spec, token));
         else listed[atomicAdd(&race.listed, 1ull)] = token;
     });
     earliest = max_block(earliest);
@@ -233,7 +234,7 @@ struct Listed {
 #pragma unroll 2
         for (int index = threadIdx.x; index < count; index += THREADS) {
             float logit = logits.shape(tokens[index], logits.raw(tokens[index]));
-            visit(rank_of(logit, tokens[index]), Candidate(logits.draw, largest, logit));
+            visit(rank_of(logit, tokens[index]), Candidate(logits.spec, largest, logit));
         }
     }
 
@@ -272,43 +273,43 @@ struct Listed {
     }
 
     DEVICE u64 race() const {
-        const StagedDraw& draw = logits.draw;
+        const StagedSample& spec = logits.spec;
         Edge edge(logits);
-        u64 floor = draw.top_k ? floor_reaching(draw.top_k - edge.count_before, false) : 0;
-        if (draw.top_p < 1.0f) {
+        u64 floor = spec.top_k ? floor_reaching(spec.top_k - edge.count_before, false) : 0;
+        if (spec.top_p < 1.0f) {
             u64 kept = 0;
-            if (draw.top_k) each([&](u64 rank, Candidate own) { kept += rank >= floor ? own.mass() : 0; });
-            u64 total = draw.top_k ? edge.mass_before + sum_block(kept) : edge.total_mass;
-            floor = larger(floor, floor_reaching(nucleus(draw, total) - edge.mass_before, true));
+            if (spec.top_k) each([&](u64 rank, Candidate own) { kept += rank >= floor ? own.mass() : 0; });
+            u64 total = spec.top_k ? edge.mass_before + sum_block(kept) : edge.total_mass;
+            floor = larger(floor, floor_reaching(nucleus(spec, total) - edge.mass_before, true));
         }
         u64 earliest = 0;
         each([&](u64 rank, Candidate own) {
-            earliest = rank >= floor ? larger(earliest, own.race(draw, index_of(rank))) : earliest;
+            earliest = rank >= floor ? larger(earliest, own.race(spec, index_of(rank))) : earliest;
         });
         return max_block(earliest);
     }
 };
 
 // A block for each row. It writes the token, and then the likeliest.
-KERNEL(finish_draws, THREADS, FinishDraws) {
+KERNEL(finish_samples, THREADS, FinishSamples) {
     follow_earlier_kernels();
-    Logits logits(a.draws, blockIdx.x, 0, a.draws.vocabulary);
-    const StagedDraw& draw = logits.draw;
+    Logits logits(a.samples, blockIdx.x, 0, a.samples.vocabulary);
+    const StagedSample& spec = logits.spec;
     Scored* out = a.out + blockIdx.x * RESULT_PLACES;
-    u64 best = draw.pick == GIVEN ? 0 : logits.best_shaped();
-    int token = draw.pick == GIVEN ? draw.given : index_of(best);
-    if (draw.pick == SAMPLE) {
-        u64 earliest = a.draws.races[blockIdx.x].earliest;
+    u64 best = spec.pick == GIVEN ? 0 : logits.best_shaped();
+    int token = spec.pick == GIVEN ? spec.given : index_of(best);
+    if (spec.pick == SAMPLE) {
+        u64 earliest = a.samples.races[blockIdx.x].earliest;
         if (logits.is_filtered()) earliest = larger(earliest, Listed{logits, value_of(best)}.race());
         if (earliest) token = index_of(earliest);
     }
     if (threadIdx.x == 0) out[0].token = token;
-    if (draw.logprobs < 0) return;
+    if (spec.logprobs < 0) return;
 
-    int places = max(draw.logprobs, 1);
+    int places = max(spec.logprobs, 1);
     auto best_below = [&](u64 ceiling) {
         u64 next = 0;
-        for (int index = threadIdx.x; index < a.draws.slices * places; index += THREADS) {
+        for (int index = threadIdx.x; index < a.samples.slices * places; index += THREADS) {
             u64 rank = logits.top(index / places)[index % places];
             if (rank < ceiling) next = larger(next, rank);
         }
@@ -316,13 +317,13 @@ KERNEL(finish_draws, THREADS, FinishDraws) {
     };
     u64 next = best_below(~0ull);
     float largest = value_of(next), total = 0.0f;
-    for (int slice = threadIdx.x; slice < a.draws.slices; slice += THREADS) {
+    for (int slice = threadIdx.x; slice < a.samples.slices; slice += THREADS) {
         SliceSummary own = logits.summary(slice);
         total += own.total * exp2f((own.largest - largest) * LOG2_E);
     }
     float log_total = logf(sum_block(total));
     if (threadIdx.x == 0) out[0].value = logits.raw(token) - largest - log_total;
-    for (int place = 1; place <= draw.logprobs; place++) {
+    for (int place = 1; place <= spec.logprobs; place++) {
         if (place > 1) next = best_below(next);
         if (threadIdx.x == 0) out[place] = {index_of(next), value_of(next) - largest - log_total};
     }

@@ -16,8 +16,9 @@ KERNEL(lay_out_step, 128, LayOutStep) {
     }
     int *pages = span.table + a.state_pages, tokens = span.end - span.start;
     for (int index = threadIdx.x; index < tokens; index += blockDim.x) {
-        bool was_drawn = index == 0 && span.previous_draw >= 0;
-        int token = was_drawn ? a.drawn[span.previous_draw * RESULT_PLACES].token : a.tokens[span.first_row + index];
+        bool was_sampled = index == 0 && span.previous_sample >= 0;
+        int token =
+            was_sampled ? a.sampled[span.previous_sample * RESULT_PLACES].token : a.tokens[span.first_row + index];
         a.rows[span.first_row + index] = {pages, span.start + index, span.start, span.end, token};
     }
     for (int index = threadIdx.x; index < span.chunks * span.splits; index += blockDim.x) {

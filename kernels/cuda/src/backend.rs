@@ -115,7 +115,7 @@ impl Backend for Cuda {
     type Step = Step;
     type Prepared = Prepared;
     type Routes = Routes;
-    const DRAW_ROWS: usize = 256;
+    const SAMPLE_ROWS: usize = 256;
 
     fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, read: ReadRows) -> io::Result<Matrix> {
         self.loader.borrow_mut().matrix(&self.recorder.kernels, outputs, inputs, encoding, read)
@@ -126,9 +126,10 @@ impl Backend for Cuda {
     }
 
     fn tensor(&self, rows_per_token: usize, columns: usize, usage: Use) -> io::Result<Tensor> {
-        let (device, mut rows) = (self.pages.device(), self.settings.max_rows);
+        let device = self.pages.device();
+        let mut rows = self.settings.max_rows;
         if usage == Use::Logits {
-            rows = rows.min(Self::DRAW_ROWS);
+            rows = rows.min(Self::SAMPLE_ROWS);
             self.sampler.replace(Some(Sampler::new(device, rows, columns)?));
         }
         Ok(Tensor::new(device, rows * rows_per_token, columns, usage)?)
@@ -159,7 +160,8 @@ impl Backend for Cuda {
     }
 
     fn route(&self, scores: &Tensor, routing: Routing<Self>, routes: &mut Routes) {
-        let (recorder, rows) = (&self.recorder, self.tables.rows());
+        let recorder = &self.recorder;
+        let rows = self.tables.rows();
         match routing {
             Routing::Softmax { weights_sum_to_one } => routes.by_softmax(recorder, scores, weights_sum_to_one),
             Routing::Softplus { choice: Choice::Biased(biases), total } => {

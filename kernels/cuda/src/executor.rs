@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
-use bulkhead_ops::{Backend, Batch, Collective, Draw, Drawn, Executor, Halt, Inspect, Model, Use};
+use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, Inspect, Model, SampleSpec, Sampled, Use};
 use half::bf16;
 
 use crate::Result;
@@ -18,7 +18,8 @@ use crate::tensor::Tensor;
 use crate::variants::{LaunchMode, MAX_BUCKET_ROWS, StepSize, size_class};
 
 impl Cuda {
-    /// Records a step of every class of sizes, without running it. That compiles and loads every kernel that serving needs.
+    /// Records a step of every class of sizes, without running it. That compiles and loads every kernel that serving
+    /// needs.
     pub fn preload(&mut self, model: &mut dyn Model<Self>) -> Result<()> {
         let Self { recorder, settings, .. } = &*self;
         recorder.kernels.function::<LayOutStep>(&File::Step.unit())?;
@@ -31,7 +32,7 @@ impl Cuda {
             for is_narrow in [true, false] {
                 model.forward(self, &self.step_of(Bucket { rows, is_narrow }))?;
             }
-            model.logits(self, 0..rows.min(Self::DRAW_ROWS))?;
+            model.logits(self, 0..rows.min(Self::SAMPLE_ROWS))?;
             // cuBLASLt loads a kernel at its first use. The activations are garbage, and so are the results.
             for item in recorder.take()? {
                 if let Item::CublasLt(_, algorithm) = item
@@ -97,9 +98,10 @@ impl Cuda {
 
     fn record_page_copies(&mut self, pairs: &[(u32, u32)]) -> Result<()> {
         if !pairs.is_empty() {
-            let (staging, bytes) = (&mut self.in_flight.batches[0], self.pages.shape().page_bytes());
-            let (pool, (from, to)) =
-                (Rows::new(self.pages.page_address(0), bytes), pairs.iter().copied().collect::<(Vec<_>, Vec<_>)>());
+            let staging = &mut self.in_flight.batches[0];
+            let bytes = self.pages.shape().page_bytes();
+            let pool = Rows::new(self.pages.page_address(0), bytes);
+            let (from, to) = pairs.iter().copied().collect::<(Vec<_>, Vec<_>)>();
             let copy = pool.listed(staging.put(&from)?).copy_to(pool.listed(staging.put(&to)?), bytes);
             self.recorder.copy(copy, pairs.len());
         }
@@ -108,7 +110,8 @@ impl Cuda {
 
     /// NCCL needs every rank to capture the same calls, so a step is a graph only if all ranks have chosen that.
     fn connect(&mut self, epoch: Box<dyn Collective>) -> Result<()> {
-        let (settings, wants_graphs) = (&self.settings, self.mode(1).graphs && self.mode(MAX_BUCKET_ROWS).graphs);
+        let settings = &self.settings;
+        let wants_graphs = self.mode(1).graphs && self.mode(MAX_BUCKET_ROWS).graphs;
         let progress = || _ = settings.progress.fetch_add(1, Ordering::Relaxed);
         self.settings.graphs = self.queue.connect(epoch, (settings.rank, settings.ranks), wants_graphs, &progress)?;
         Ok(())
@@ -144,21 +147,22 @@ impl Cuda {
         self.queue.run(&saves, false)
     }
 
-    fn try_sample(&mut self, model: &mut dyn Model<Self>, draws: &[Draw]) -> Result<()> {
+    fn try_sample(&mut self, model: &mut dyn Model<Self>, samples: &[SampleSpec]) -> Result<()> {
         self.in_flight.reported.clear();
-        for (first, draws) in (0..).step_by(Self::DRAW_ROWS).zip(draws.chunks(Self::DRAW_ROWS)) {
-            let logits = model.logits(self, first..first + draws.len())?;
-            let (sampler, out) = (self.sampler.borrow(), self.tables.drawn.pointer().add(first * RESULT_PLACES));
+        for (first, samples) in (0..).step_by(Self::SAMPLE_ROWS).zip(samples.chunks(Self::SAMPLE_ROWS)) {
+            let logits = model.logits(self, first..first + samples.len())?;
+            let sampler = self.sampler.borrow();
+            let out = self.tables.sampled.pointer().add(first * RESULT_PLACES);
             let sampler = sampler.as_ref().expect("it was made with the logits");
-            sampler.record(&self.recorder, &mut self.in_flight.draws, logits, draws, out)?;
-            self.in_flight.reported.extend(draws.iter().map(|draw| reported(draw, logits.columns)));
+            sampler.record(&self.recorder, &mut self.in_flight.samples, logits, samples, out)?;
+            self.in_flight.reported.extend(samples.iter().map(|spec| reported(spec, logits.columns)));
         }
         // SAFETY: the staging and the results are next used when this step has been collected or aborted.
         unsafe {
-            self.queue.upload(&mut self.in_flight.draws)?;
+            self.queue.upload(&mut self.in_flight.samples)?;
             self.queue.run(&self.recorder.take()?, self.in_flight.is_dependent)?;
-            let bytes = draws.len() * size_of::<[Scored; RESULT_PLACES]>();
-            self.queue.download(self.tables.drawn.address, &mut self.in_flight.results[..bytes])
+            let bytes = samples.len() * size_of::<[Scored; RESULT_PLACES]>();
+            self.queue.download(self.tables.sampled.address, &mut self.in_flight.results[..bytes])
         }
     }
 
@@ -192,11 +196,11 @@ impl Executor for Cuda {
         self.try_forward(model, &batch).map_err(|halt| self.give_up(halt))
     }
 
-    fn sample(&mut self, model: &mut dyn Model<Self>, draws: &[Draw]) -> Result<()> {
-        self.try_sample(model, draws).map_err(|halt| self.give_up(halt))
+    fn sample(&mut self, model: &mut dyn Model<Self>, samples: &[SampleSpec]) -> Result<()> {
+        self.try_sample(model, samples).map_err(|halt| self.give_up(halt))
     }
 
-    fn collect(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Drawn>>> {
+    fn collect(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Sampled>>> {
         if !self.queue.await_download(is_interrupted).map_err(|halt| self.give_up(halt))? {
             return Ok(None);
         }
@@ -227,7 +231,9 @@ impl Inspect for Cuda {
     }
 
     fn values(&self, tensor: &Tensor, rows: usize) -> Result<Vec<f32>> {
-        let (stream, from, count) = (&self.queue.compute, tensor.memory.address, rows * tensor.width());
+        let stream = &self.queue.compute;
+        let from = tensor.memory.address;
+        let count = rows * tensor.width();
         let padded = match tensor.usage {
             Use::Operand => stream.read(from, count)?.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect(),
             Use::Exact | Use::Logits => stream.read::<f32>(from, count)?,

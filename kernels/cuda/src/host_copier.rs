@@ -27,7 +27,8 @@ impl HostCopier {
     pub fn copy(&self, pairs: impl Iterator<Item = (u32, u32)>, to_host: bool) -> Result<()> {
         let bytes = self.pages.shape().page_bytes();
         for (page, slot) in pairs {
-            let (page, offset) = (self.pages.page_address(page), slot as usize * bytes);
+            let page = self.pages.page_address(page);
+            let offset = slot as usize * bytes;
             assert!(offset + bytes <= self.host.1, "slot {slot} is outside the host tier");
             // SAFETY: the slot is inside memory that is this copier's alone, and the stream is finished below. If
             // that fails, the rank exits.

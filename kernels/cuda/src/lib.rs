@@ -30,7 +30,7 @@ pub use kernels::{Kernels, Unit, replace_file};
 pub use libraries::{prepare_environment, set_default};
 pub use link::Link;
 pub use ops::gather::Peers;
-pub use pages::{DevicePages, Parcel};
+pub use pages::{DevicePages, TransferBuffer};
 pub use preflight::{Preflight, preflight};
 pub use tensor::WIDTH_UNIT;
 pub use tuning::{Ceilings, Dropped, Fault, Timing, Trial, Tuner, Tuning, TuningEvent, measure_ceilings, pages_needed};
@@ -53,7 +53,8 @@ pub fn arithmetic(architecture: u32, (major, minor): (i32, i32)) -> String {
 pub fn tuning_identity(card: &Card) -> Result<String> {
     // It names the driver's own build, which the version of CUDA does not.
     let build = std::fs::read_to_string("/proc/driver/nvidia/version").unwrap_or_default();
-    let (Card { name, multiprocessors, .. }, (major, minor)) = (card, driver_version()?);
+    let Card { name, multiprocessors, .. } = card;
+    let (major, minor) = driver_version()?;
     let parts = [
         format!("{name}, {multiprocessors} multiprocessors, driver for CUDA {major}.{minor}"),
         build.lines().next().unwrap_or_default().into(),

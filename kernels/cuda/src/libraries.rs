@@ -37,7 +37,8 @@ pub fn prepare_environment(command: &mut Command, links: &Path, driver_major: i3
             folders.iter().flat_map(|folder| versions.iter().map(move |it| folder.join(format!("{stem}.so.{it}"))));
         files.find(|file| file.exists()).map(std::path::absolute).transpose()
     };
-    let (mut first, mut last) = (Vec::new(), Vec::new());
+    let mut first = Vec::new();
+    let mut last = Vec::new();
     for (stem, versions) in [("libnvrtc", &majors[..]), ("libcublasLt", &majors), ("libnccl", &[2])] {
         if let Some(library) = find(stem, versions)? {
             first.push(link(links, &library, &format!("{stem}.so"))?);
@@ -64,7 +65,8 @@ pub fn set_default(command: &mut Command, name: &str, value: impl AsRef<OsStr>) 
     }
 }
 
-/// Returns the link's folder, which is named after its target so that clusters with different libraries can share `links`.
+/// Returns the link's folder, which is named after its target so that clusters with different libraries can share
+/// `links`.
 fn link(links: &Path, library: &Path, name: &str) -> io::Result<PathBuf> {
     let folder = links.join(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(library.as_os_str().as_bytes())));
     std::fs::create_dir_all(&folder)?;

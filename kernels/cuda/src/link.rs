@@ -1,7 +1,7 @@
 //! A communicator of two, over which one rank hands KV to a rank of another group.
 
 use crate::driver::{Communicator, Device, NcclId, Stream, Wait};
-use crate::{Parcel, Result};
+use crate::{Result, TransferBuffer};
 
 const SENDER: usize = 0;
 const RECEIVER: usize = 1;
@@ -23,15 +23,16 @@ impl Link {
 
     /// Waits until this card's other communicators are at rest, and keeps them so until the next `carry` is over.
     ///
-    /// A sender locks before it announces a chunk, and a receiver only after it has heard that. So a receiver never holds
-    /// a lock for a peer that is still waiting for one.
+    /// A sender locks before it announces a chunk, and a receiver only after it has heard that. So a receiver never
+    /// holds a lock for a peer that is still waiting for one.
     pub fn lock(&self, wait: Wait) -> Result<()> {
         self.communicator.iter().try_for_each(|communicator| communicator.lock(wait))
     }
 
-    /// Sends the parcel or fills it, and returns when that is over. An error uses the link up.
-    pub fn carry(self, parcel: &Parcel, wait: Wait) -> Result<Self> {
-        let (address, bytes) = (parcel.memory().address, parcel.bytes);
+    /// Sends the transfer buffer or fills it, and returns when that is over. An error uses the link up.
+    pub fn carry(self, transfer_buffer: &TransferBuffer, wait: Wait) -> Result<Self> {
+        let address = transfer_buffer.memory().address;
+        let bytes = transfer_buffer.bytes;
         let communicator = self.communicator.as_ref().expect("it is taken only by `drop`");
         if self.sends {
             communicator.send(address, bytes, RECEIVER, &self.stream, wait)?;
@@ -45,7 +46,7 @@ impl Link {
 }
 
 impl Drop for Link {
-    /// An aborted receive must be over before its parcel is used for another.
+    /// An aborted receive must be over before its transfer buffer is used for another.
     fn drop(&mut self) {
         self.communicator = None;
         let _ = self.stream.finish();

@@ -1,7 +1,7 @@
-//! A rank's KV cache on its card, and the parcels in which pages travel.
+//! A rank's KV cache on its card, and the transfer buffers in which pages travel.
 //!
 //! A page holds each head's layers together, so a range of heads is one run of bytes. Pages are gathered and
-//! scattered on a stream of their own, beside the steps. The scheduler's ledger keeps the two on different pages.
+//! scattered on a stream of their own, beside the steps. The scheduler's page pool keeps the two on different pages.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -14,7 +14,7 @@ use crate::kernels::Kernels;
 use crate::kernels::arguments::Rows;
 
 /// How many can be on their way at once. More go through host memory.
-const PARCELS: usize = 6;
+const TRANSFER_BUFFERS: usize = 6;
 
 pub struct DevicePages {
     kernels: Kernels,
@@ -34,30 +34,30 @@ struct Dock {
 }
 
 /// Some pages' bytes, on the card. Dropping it makes its room free again.
-pub struct Parcel {
+pub struct TransferBuffer {
     memory: Option<Memory>,
     pub bytes: usize,
     spare: Arc<Mutex<Vec<Memory>>>,
 }
 
 impl DevicePages {
-    /// No chunk of a hand-off is larger than `parcel_bytes`.
-    pub fn new(kernels: &Kernels, shape: CacheShape, count: usize, parcel_bytes: usize) -> Result<Self> {
+    /// No chunk of a hand-off is larger than `transfer_buffer_bytes`.
+    pub fn new(kernels: &Kernels, shape: CacheShape, count: usize, transfer_buffer_bytes: usize) -> Result<Self> {
         assert_eq!(shape.precision, Precision::Bf16, "the kernels know no other");
         let device = kernels.device;
-        let parcel = || Memory::new(device, parcel_bytes, "hand-offs");
+        let transfer_buffer = || Memory::new(device, transfer_buffer_bytes, "hand-offs");
         let dock = Dock {
             stream: Stream::new(device, true)?,
-            list: Memory::new(device, parcel_bytes / shape.head_bytes * size_of::<u32>(), "hand-offs")?,
-            card: parcel()?,
-            host: Pinned::new(device, parcel_bytes.max(1))?,
+            list: Memory::new(device, transfer_buffer_bytes / shape.head_bytes * size_of::<u32>(), "hand-offs")?,
+            card: transfer_buffer()?,
+            host: Pinned::new(device, transfer_buffer_bytes.max(1))?,
         };
         Ok(Self {
             kernels: kernels.clone(),
             memory: Memory::new(device, count * shape.page_bytes(), "the KV cache")?,
             shape,
             count,
-            spare: Arc::new(Mutex::new((0..PARCELS).map(|_| parcel()).collect::<Result<_>>()?)),
+            spare: Arc::new(Mutex::new((0..TRANSFER_BUFFERS).map(|_| transfer_buffer()).collect::<Result<_>>()?)),
             dock: Mutex::new(dock),
         })
     }
@@ -92,20 +92,20 @@ impl DevicePages {
     }
 
     /// `None` if all are in use, or if none is that large.
-    pub fn parcel(&self, bytes: usize) -> Option<Parcel> {
+    pub fn transfer_buffer(&self, bytes: usize) -> Option<TransferBuffer> {
         let memory = lock(&self.spare).pop_if(|memory| bytes <= memory.bytes)?;
-        Some(Parcel { memory: Some(memory), bytes, spare: Arc::clone(&self.spare) })
+        Some(TransferBuffer { memory: Some(memory), bytes, spare: Arc::clone(&self.spare) })
     }
 
-    pub fn gather(&self, pages: &[u32], heads: Range<usize>, parcel: &Parcel) -> Result<()> {
+    pub fn gather(&self, pages: &[u32], heads: Range<usize>, transfer_buffer: &TransferBuffer) -> Result<()> {
         let dock = lock(&self.dock);
-        self.copy(&dock, pages, heads, parcel.memory(), |pool, packed| (pool, packed))?;
+        self.copy(&dock, pages, heads, transfer_buffer.memory(), |pool, packed| (pool, packed))?;
         dock.stream.finish()
     }
 
-    pub fn scatter(&self, pages: &[u32], heads: Range<usize>, parcel: &Parcel) -> Result<()> {
+    pub fn scatter(&self, pages: &[u32], heads: Range<usize>, transfer_buffer: &TransferBuffer) -> Result<()> {
         let dock = lock(&self.dock);
-        self.copy(&dock, pages, heads, parcel.memory(), |pool, packed| (packed, pool))?;
+        self.copy(&dock, pages, heads, transfer_buffer.memory(), |pool, packed| (packed, pool))?;
         dock.stream.finish()
     }
 
@@ -135,9 +135,13 @@ impl DevicePages {
         packed: &Memory,
         direct: fn(Rows, Rows) -> (Rows, Rows),
     ) -> Result<usize> {
-        let (head_bytes, row_bytes) = (self.shape.head_bytes, heads.len() * self.shape.head_bytes);
+        let head_bytes = self.shape.head_bytes;
+        let row_bytes = heads.len() * self.shape.head_bytes;
         let is_inside = heads.end <= self.shape.heads && pages.iter().all(|page| (*page as usize) < self.count);
-        assert!(is_inside && pages.len() * row_bytes <= packed.bytes, "a chunk lies outside the pool or its parcel");
+        assert!(
+            is_inside && pages.len() * row_bytes <= packed.bytes,
+            "a chunk lies outside the pool or its transfer buffer"
+        );
         // SAFETY: the list is not pinned.
         unsafe { dock.stream.upload(bytemuck::cast_slice(pages), dock.list.address) }?;
         let pool = Rows::new(self.memory.address + (heads.start * head_bytes) as u64, self.shape.page_bytes());
@@ -147,13 +151,13 @@ impl DevicePages {
     }
 }
 
-impl Parcel {
+impl TransferBuffer {
     pub(crate) fn memory(&self) -> &Memory {
         self.memory.as_ref().expect("it is taken only by `drop`")
     }
 }
 
-impl Drop for Parcel {
+impl Drop for TransferBuffer {
     fn drop(&mut self) {
         lock(&self.spare).extend(self.memory.take());
     }

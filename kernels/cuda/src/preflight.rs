@@ -35,8 +35,10 @@ struct Member<'a> {
 
 /// `cards` are two or more different ones.
 pub fn preflight(cards: &[usize], timeout: Duration) -> Result<Preflight> {
-    let (nccl, id, deadline, has_failed) =
-        (nccl_version()?, NcclId::new()?, Instant::now() + timeout, AtomicBool::new(false));
+    let nccl = nccl_version()?;
+    let id = NcclId::new()?;
+    let deadline = Instant::now() + timeout;
+    let has_failed = AtomicBool::new(false);
     let take_part = |rank: usize| {
         let wait: Wait = &|is_over| loop {
             match is_over() {
@@ -47,8 +49,8 @@ pub fn preflight(cards: &[usize], timeout: Duration) -> Result<Preflight> {
             }
         };
         let device = Device::open(cards[rank])?;
-        let (stream, buffer) =
-            (&Stream::new(device, false)?, &Memory::new(device, cards.len() * BYTES, "the preflight")?);
+        let stream = &Stream::new(device, false)?;
+        let buffer = &Memory::new(device, cards.len() * BYTES, "the preflight")?;
         let communicator =
             Communicator::join(device, id, (rank, cards.len()), None, wait).map_err(during("connecting"))?;
         communicator.lock(wait)?;
@@ -56,7 +58,8 @@ pub fn preflight(cards: &[usize], timeout: Duration) -> Result<Preflight> {
     };
     let outcomes: Vec<_> = std::thread::scope(|scope| {
         let start = |rank| {
-            let (take_part, has_failed) = (&take_part, &has_failed);
+            let take_part = &take_part;
+            let has_failed = &has_failed;
             scope.spawn(move || take_part(rank).inspect_err(|_| has_failed.store(true, Ordering::Relaxed)))
         };
         let threads: Vec<_> = (0..cards.len()).map(start).collect();
@@ -76,10 +79,12 @@ impl Member<'_> {
         let Self { rank, cards, ref communicator, stream, buffer, wait } = *self;
         let all = 0..cards.len();
         let gather = self.time(all.clone(), || communicator.all_gather(buffer.address, BYTES, stream, wait));
-        let (gather, mut slowest) = (gather.map_err(during("an all-gather"))?, Default::default());
+        let gather = gather.map_err(during("an all-gather"))?;
+        let mut slowest = Default::default();
         // Everyone takes the pairs in one order, so each send meets its receive.
         for (from, to) in all.clone().flat_map(|from| all.clone().map(move |to| (from, to))) {
-            let (slot, pair) = (buffer.address + (from * BYTES) as u64, (cards[from], cards[to]));
+            let slot = buffer.address + (from * BYTES) as u64;
+            let pair = (cards[from], cards[to]);
             let explain = during(format!("a send from cuda:{} to cuda:{}", pair.0, pair.1));
             if from == rank && to != rank {
                 self.time(0..0, || communicator.send(slot, BYTES, to, stream, wait)).map_err(explain)?;
@@ -93,7 +98,8 @@ impl Member<'_> {
 
     /// The first run connects, and the second is timed. Then the slots of the ranks `filled` must be theirs.
     fn time(&self, filled: std::ops::Range<usize>, start: impl Fn() -> Result<()>) -> Result<Duration> {
-        let (slot, mark) = (|rank: usize| self.buffer.address + (rank * BYTES) as u64, |rank: usize| rank as u8 | 0x80);
+        let slot = |rank: usize| self.buffer.address + (rank * BYTES) as u64;
+        let mark = |rank: usize| rank as u8 | 0x80;
         for rank in filled.clone().chain([self.rank]) {
             self.stream.write(&vec![if rank == self.rank { mark(rank) } else { 0 }; BYTES], slot(rank))?;
         }

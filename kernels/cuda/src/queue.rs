@@ -1,4 +1,5 @@
-//! Puts recorded launches on the card's streams, directly or as graphs, and waits in a way that an epoch's end can stop.
+//! Puts recorded launches on the card's streams, directly or as graphs, and waits in a way that an epoch's end can
+//! stop.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
@@ -84,8 +85,8 @@ impl Queue {
         let own = [&[wants_graphs.into()], &id.0[..]].concat();
         let mut all = vec![own.clone(); ranks];
         self.epoch.all_gather(&own, &mut all)?;
-        let (id, deadline) =
-            (all[0][1..].try_into().expect("it is as long as this rank's"), Instant::now() + CONNECT_TIMEOUT);
+        let id = all[0][1..].try_into().expect("it is as long as this rank's");
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
         let wait: Wait = &|is_over| {
             self.epoch.wait(&mut || {
                 progress();

@@ -30,7 +30,8 @@ impl Tensor {
 
     pub(crate) fn set_rows(&mut self, rows: usize, live_rows: Pointer<i32>) {
         assert!(rows <= self.max_rows, "a step of {rows} rows is more than was planned for");
-        (self.rows, self.live_rows) = (rows, live_rows);
+        self.rows = rows;
+        self.live_rows = live_rows;
     }
 
     pub(crate) fn take_rows_of(&mut self, other: &Self) {

@@ -23,13 +23,13 @@ pub struct Span {
     pub positions: Range<usize>,
     /// It reaches at least to the end of the span.
     pub table: Arc<PageTable>,
-    /// The first token is not known yet: it is whatever this draw of the step before picks.
-    pub previous_draw: Option<usize>,
+    /// The first token is not known yet: it is whatever this sample of the step before picks.
+    pub previous_sample: Option<usize>,
 }
 
 impl Span {
     pub fn new(positions: Range<usize>, table: &Arc<PageTable>) -> Self {
-        Self { positions, table: Arc::clone(table), previous_draw: None }
+        Self { positions, table: Arc::clone(table), previous_sample: None }
     }
 }
 

@@ -70,7 +70,8 @@ impl Ring {
 
     /// Which of the state's pages a row is in, and at which byte.
     pub fn locate(self, row: usize, page_bytes: usize) -> (usize, usize) {
-        let (slot, per_page) = (self.first_slot + row % self.rows, page_bytes / self.row_bytes());
+        let slot = self.first_slot + row % self.rows;
+        let per_page = page_bytes / self.row_bytes();
         (slot / per_page, slot % per_page * self.row_bytes())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Aborted, Backend, Batch, Collective, Draw, Drawn, Halt};
+use crate::{Aborted, Backend, Batch, Collective, Halt, SampleSpec, Sampled};
 
 /// All that a model may know of a step. The rest reaches only the operations, so a device can record a forward pass
 /// once and replay it for other tokens.
@@ -21,7 +21,7 @@ pub trait Model<B: Backend> {
     /// Computes a step and writes its KV. Only the wanted rows are carried to the end.
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted>;
 
-    /// For some of the last forward pass's wanted rows, and at most [`Backend::DRAW_ROWS`].
+    /// For some of the last forward pass's wanted rows, and at most [`Backend::SAMPLE_ROWS`].
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted>;
 }
 
@@ -37,17 +37,17 @@ pub trait Executor: Backend + Sized {
 
     fn forward(&mut self, model: &mut dyn Model<Self>, batch: Batch) -> Result<(), Halt>;
 
-    /// There is a draw for each wanted row.
-    fn sample(&mut self, model: &mut dyn Model<Self>, draws: &[Draw]) -> Result<(), Halt>;
+    /// There is a sample for each wanted row.
+    fn sample(&mut self, model: &mut dyn Model<Self>, samples: &[SampleSpec]) -> Result<(), Halt>;
 
     /// Waits until the step's tokens are picked and its pages written. It is `None` if `is_interrupted` comes true
     /// first, and can then be called again.
-    fn collect(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Drawn>>, Halt>;
+    fn collect(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Sampled>>, Halt>;
 
     /// One whole step, with nothing beside it.
-    fn run(&mut self, model: &mut dyn Model<Self>, batch: Batch, draws: &[Draw]) -> Result<Vec<Drawn>, Halt> {
+    fn run(&mut self, model: &mut dyn Model<Self>, batch: Batch, samples: &[SampleSpec]) -> Result<Vec<Sampled>, Halt> {
         self.forward(model, batch)?;
-        self.sample(model, draws)?;
+        self.sample(model, samples)?;
         Ok(self.collect(&mut || false)?.expect("nothing interrupts it"))
     }
 }

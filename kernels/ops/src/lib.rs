@@ -8,10 +8,10 @@ mod cache;
 mod cache_groups;
 mod collective;
 mod compressed;
-mod draw;
 mod encoding;
 mod execute;
 mod heads;
+mod sample;
 mod streams;
 
 use std::io;
@@ -22,16 +22,17 @@ pub use cache::{CacheShape, Entries, PAGE_TOKENS, Precision, Ring};
 pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Region, Retention};
 pub use collective::{Aborted, Alone, Collective};
 pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm};
-pub use draw::{Draw, Drawn, MAX_TOP_LOGPROBS, Pick, TokenSet, mix, random_key, temperature_scale};
 pub use encoding::{Encoding, SLAB_INPUTS};
 pub use execute::{Executor, Inspect, Model, Step};
 pub use heads::{Adjustment, Heads, Rotation};
+pub use sample::{MAX_TOP_LOGPROBS, Pick, SampleSpec, Sampled, TokenSet, mix, random_key, temperature_scale};
 pub use streams::{Connection, HyperConnections, MAX_STREAMS};
 
 /// A matrix's output columns are divided among ranks at multiples of this, and a head's size is one.
 pub const COLUMN_UNIT: usize = 16;
 
-/// Fills a buffer with a range of a weight matrix's rows, one output feature after another: see [`Encoding::row_words`].
+/// Fills a buffer with a range of a weight matrix's rows, one output feature after another: see
+/// [`Encoding::row_words`].
 pub type ReadRows<'a> = &'a (dyn Fn(Range<usize>, &mut [u32]) -> io::Result<()> + Sync);
 
 /// What [`Backend::linear`] does with its products.
@@ -77,7 +78,7 @@ pub enum Use {
     Exact,
     /// It is only ever the input of a product, so it may be rounded to bf16.
     Operand,
-    /// It is kept in f32, and has at most [`Backend::DRAW_ROWS`] rows.
+    /// It is kept in f32, and has at most [`Backend::SAMPLE_ROWS`] rows.
     Logits,
 }
 
@@ -118,7 +119,7 @@ pub trait Backend {
     /// Which experts each row goes to, and with what weights.
     type Routes;
     /// Logits are made this many rows at a time, so that scoring a long prompt takes little memory.
-    const DRAW_ROWS: usize;
+    const SAMPLE_ROWS: usize;
 
     fn load_matrix(
         &self,

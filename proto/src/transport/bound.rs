@@ -59,8 +59,8 @@ impl<T> Bound<T> {
             // It fails until the folder is back.
             Err(_) => {
                 if let Ok(socket) = (self.bind)(&self.path) {
-                    (self.socket, self.inode) =
-                        (socket, self.path.metadata().map(|file| file.ino()).ok().or(self.inode));
+                    self.socket = socket;
+                    self.inode = self.path.metadata().map(|file| file.ino()).ok().or(self.inode);
                 }
             }
         }

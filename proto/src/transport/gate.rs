@@ -36,8 +36,8 @@ pub async fn keep_gate(listener: TcpListener) {
 async fn direct(socket: TcpStream) -> Option<()> {
     let mut greeting = vec![0; MAX_GREETING_BYTES];
     let wanted = loop {
-        let (length, mut acceptor) =
-            (socket.peek(&mut greeting).await.ok().filter(|length| *length > 0)?, Acceptor::default());
+        let length = socket.peek(&mut greeting).await.ok().filter(|length| *length > 0)?;
+        let mut acceptor = Acceptor::default();
         let mut unread = &greeting[..length];
         while !unread.is_empty() {
             acceptor.read_tls(&mut unread).ok()?;
@@ -49,30 +49,30 @@ async fn direct(socket: TcpStream) -> Option<()> {
     };
     let is_plain = |name: &&str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     let name = wanted.strip_suffix(DOMAIN)?.strip_suffix('.').filter(is_plain)?;
-    let door = UnixDatagram::unbound().ok()?;
-    door.connect(path(name, "door")).ok()?;
+    let receiver = UnixDatagram::unbound().ok()?;
+    receiver.connect(path(name, "door")).ok()?;
     loop {
-        door.writable().await.ok()?;
-        match door.send_with_fd(&[0], &[socket.as_raw_fd()]) {
+        receiver.writable().await.ok()?;
+        match receiver.send_with_fd(&[0], &[socket.as_raw_fd()]) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             sent => return sent.ok().map(drop),
         }
     }
 }
 
-/// The connections that the gate hands to this door.
-pub(super) fn arrivals(door: super::Bound<UnixDatagram>) -> impl Stream<Item = io::Result<TcpStream>> {
-    futures::stream::unfold(door, |mut door| async {
+/// The connections that the gate hands to this listener.
+pub(super) fn arrivals(receiver: super::Bound<UnixDatagram>) -> impl Stream<Item = io::Result<TcpStream>> {
+    futures::stream::unfold(receiver, |mut receiver| async {
         loop {
-            door.wait(UnixDatagram::poll_recv_ready).await.ok()?;
+            receiver.wait(UnixDatagram::poll_recv_ready).await.ok()?;
             let mut descriptors = [-1];
-            if let Ok((_, 1)) = door.socket().recv_with_fd(&mut [0], &mut descriptors) {
+            if let Ok((_, 1)) = receiver.socket().recv_with_fd(&mut [0], &mut descriptors) {
                 // SAFETY: the descriptor has just been received, so nothing else owns it.
                 let received = unsafe { std::net::TcpStream::from_raw_fd(descriptors[0]) };
                 // The copy is closed on exec, so that no child keeps a dead connection open.
                 let adopted = received.try_clone().and_then(TcpStream::from_std);
                 if let Ok(socket) = adopted.and_then(|socket| socket.set_nodelay(true).map(|()| socket)) {
-                    return Some((Ok(socket), door));
+                    return Some((Ok(socket), receiver));
                 }
             }
         }

@@ -9,28 +9,30 @@ use bulkhead_proto::internal::{ClusterView, GroupState, GroupView};
 use bulkhead_telemetry::record::{Group, Sample};
 use tokio::sync::watch;
 
-use crate::Roster;
+use crate::Topology;
 
 #[derive(Clone)]
-pub struct Board {
+pub struct StatusBoard {
     own_address: String,
     view: watch::Sender<ClusterView>,
     work: watch::Sender<BTreeMap<u32, Snapshot>>,
 }
 
-impl Board {
+impl StatusBoard {
     pub fn new(own_address: String) -> Self {
         Self { own_address, view: watch::Sender::default(), work: watch::Sender::default() }
     }
 
     /// A group that was there before keeps its state.
-    pub fn follow(&self, roster: &Roster) {
-        let ids: BTreeSet<_> = roster.groups.iter().map(|member| member.view.id).collect();
+    pub fn follow(&self, topology: &Topology) {
+        let ids: BTreeSet<_> = topology.groups.iter().map(|member| member.view.id).collect();
         self.work.send_modify(|work| work.retain(|id, _| ids.contains(id)));
         self.announce(|view| {
             let known = |new: &GroupView| view.groups.iter().find(|old| old.id == new.id).unwrap_or(new).clone();
-            let groups = roster.groups.iter().map(|it| GroupView { terms: it.view.terms.clone(), ..known(&it.view) });
-            (view.groups, view.terms, view.retiring) = (groups.collect(), Some(roster.terms), roster.is_retiring);
+            let groups = topology.groups.iter().map(|it| GroupView { terms: it.view.terms.clone(), ..known(&it.view) });
+            view.groups = groups.collect();
+            view.terms = Some(topology.terms);
+            view.retiring = topology.is_retiring;
         });
     }
 
@@ -38,10 +40,15 @@ impl Board {
         let mut cluster = self.view.borrow().clone();
         for view in &mut cluster.groups {
             let work = self.work(GroupId(view.id));
-            (view.queued, view.running, view.used_tokens) = (work.queued, work.running, work.used_tokens);
-            (view.cached_tokens, view.host_used_tokens) = (work.cached_tokens, work.host_tokens);
-            (view.steps, view.preemptions) = (work.experience.steps, work.experience.preemptions);
-            (view.hand_offs, view.failed_hand_offs) = (work.experience.hand_offs, work.experience.failed_hand_offs);
+            view.queued = work.queued;
+            view.running = work.running;
+            view.used_tokens = work.used_tokens;
+            view.cached_tokens = work.cached_tokens;
+            view.host_used_tokens = work.host_tokens;
+            view.steps = work.stats.steps;
+            view.preemptions = work.stats.preemptions;
+            view.hand_offs = work.stats.hand_offs;
+            view.failed_hand_offs = work.stats.failed_hand_offs;
             view.work = work.to_wire();
         }
         cluster
@@ -81,7 +88,7 @@ impl Board {
         self.view.send_modify(change);
     }
 
-    /// The same, unless the group has left the roster.
+    /// The same, unless the group has left the topology.
     pub fn announce_of(&self, group: GroupId, change: impl FnOnce(&mut GroupView)) {
         self.announce(|view| view.groups.iter_mut().find(|view| view.id == group.0).map_or((), change));
     }
@@ -89,8 +96,8 @@ impl Board {
     /// Takes a neighbour's word on its own groups.
     pub fn hear_from(&self, address: &str, theirs: ClusterView) {
         for mut heard in theirs.groups.into_iter().filter(|heard| is_at(heard, address)) {
-            let (group, gist) =
-                (GroupId(heard.id), |it: &GroupView| (it.state, it.epoch, it.restarts, it.stalled, it.unreachable));
+            let group = GroupId(heard.id);
+            let gist = |it: &GroupView| (it.state, it.epoch, it.restarts, it.stalled, it.unreachable);
             self.post_work(group, Snapshot::from_wire(heard.work.take()).unwrap_or_default());
             if self.read(group, |known| gist(known) != gist(&heard) || known.rank_pids != heard.rank_pids) == Some(true)
             {
@@ -103,9 +110,11 @@ impl Board {
         let is_new_loss = |view: &&GroupView| is_at(view, address) && !view.unreachable;
         let lost: Vec<_> = self.view.borrow().groups.iter().filter(is_new_loss).map(|view| GroupId(view.id)).collect();
         for group in lost {
-            self.post_work(group, Snapshot { experience: self.work(group).experience, ..Snapshot::default() });
+            self.post_work(group, Snapshot { stats: self.work(group).stats, ..Snapshot::default() });
             self.announce_of(group, |view| {
-                (view.state, view.unreachable, view.stalled) = (GroupState::OutOfService.into(), true, false);
+                view.state = GroupState::OutOfService.into();
+                view.unreachable = true;
+                view.stalled = false;
             });
         }
     }

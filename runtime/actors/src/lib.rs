@@ -14,11 +14,11 @@ mod group;
 mod neighbours;
 mod node;
 mod node_message;
-mod roster;
 pub mod router;
 mod router_supervisor;
 mod services;
+mod topology;
 
 pub use child::Launch;
 pub use node::{Node, NodeSpec};
-pub use roster::{GroupSpec, Member, Neighbour, Roster, Workshop};
+pub use topology::{ChildFactory, GroupSpec, Member, Neighbour, Topology};

@@ -10,15 +10,17 @@ use bulkhead_telemetry::record::Kind;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Neighbour;
-use crate::board::Board;
+use crate::board::StatusBoard;
 
 const ASK_INTERVAL: Duration = Duration::from_millis(250);
 /// Failures are counted, and not time alone, so that this machine's own sleep loses it no neighbour.
 const FAILURES_UNTIL_LOST: u32 = 3;
 
-pub async fn follow(Neighbour { address, node }: Neighbour, board: Board) -> std::io::Result<()> {
+pub async fn follow(Neighbour { address, node }: Neighbour, board: StatusBoard) -> std::io::Result<()> {
     let mut client = NodeClient::new(transport::channel(&address)?);
-    let (mut heard_at, mut failures, mut is_lost) = (Instant::now(), 0, false);
+    let mut heard_at = Instant::now();
+    let mut failures = 0;
+    let mut is_lost = false;
     let note = |kind, lasted, what: &str| {
         node.iter().for_each(|node| log::notable(kind, None, lasted, &format!("node {node} {what}")));
     };
@@ -27,7 +29,8 @@ pub async fn follow(Neighbour { address, node }: Neighbour, board: Board) -> std
         match answer.and_then(|answer| answer.map_err(|status| transport::cause(&status))) {
             Ok(view) => {
                 board.hear_from(&address, view.into_inner());
-                (heard_at, failures) = (Instant::now(), 0);
+                heard_at = Instant::now();
+                failures = 0;
                 if std::mem::take(&mut is_lost) {
                     note(Kind::Recovered, Duration::ZERO, "answers again");
                 }

@@ -1,4 +1,4 @@
-//! The node supervisor: the root of the tree. It makes its groups match the roster, and stops everything in order.
+//! The node supervisor: the root of the tree. It makes its groups match the topology, and stops everything in order.
 //!
 //! The router drains first, since it needs the groups. Every phase of stopping has a deadline.
 
@@ -16,12 +16,12 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::AbortHandle;
 use tonic::service::Routes;
 
-use crate::board::Board;
-use crate::group::{GroupHandle, GroupSupervisor, Setting, SupervisorMessage};
+use crate::board::StatusBoard;
+use crate::group::{GroupContext, GroupHandle, GroupSupervisor, SupervisorMessage};
 use crate::node_message::NodeMessage;
 use crate::router_supervisor::{self, RouterSupervisor};
 use crate::services::Services;
-use crate::{Neighbour, Roster, Workshop, neighbours};
+use crate::{ChildFactory, Neighbour, Topology, neighbours};
 
 /// Beyond the drain's own timeout, for the router to send its last bytes.
 const DRAIN_GRACE: Duration = Duration::from_secs(3);
@@ -31,8 +31,8 @@ const REAP_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct NodeSpec {
     /// Where its services are served.
     pub address: String,
-    pub roster: Roster,
-    pub workshop: Arc<dyn Workshop>,
+    pub topology: Topology,
+    pub factory: Arc<dyn ChildFactory>,
     pub has_router: bool,
     pub watchdog: Duration,
     pub max_restarts: u32,
@@ -47,11 +47,13 @@ pub struct Node {
 impl Node {
     /// Also returns a future that ends when everything has stopped, with the reason if nobody asked for that.
     pub async fn start(spec: NodeSpec) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>>)> {
-        let (board, workshop) = (Board::new(spec.address.clone()), Arc::clone(&spec.workshop));
-        let ((outcome, ended), (post_groups, groups)) = (oneshot::channel(), watch::channel(BTreeMap::new()));
-        board.follow(&spec.roster);
+        let board = StatusBoard::new(spec.address.clone());
+        let factory = Arc::clone(&spec.factory);
+        let (outcome, ended) = oneshot::channel();
+        let (post_groups, groups) = watch::channel(BTreeMap::new());
+        board.follow(&spec.topology);
         let (node, _) = Actor::spawn(None, NodeSupervisor, (spec, board.clone(), post_groups, outcome)).await?;
-        let services = Services::new(node, groups, board, workshop);
+        let services = Services::new(node, groups, board, factory);
         Ok((Self { services }, async { ended.await.context("the node supervisor panicked")? }))
     }
 
@@ -69,8 +71,8 @@ impl Node {
         move || board.sample()
     }
 
-    pub fn follow(&self, roster: Roster) {
-        let _ = self.services.node.cast(NodeMessage::Follow(Box::new(roster)));
+    pub fn follow(&self, topology: Topology) {
+        let _ = self.services.node.cast(NodeMessage::Follow(Box::new(topology)));
     }
 
     /// Refuses new requests, finishes the others, and then stops.
@@ -89,7 +91,7 @@ type Outcome = oneshot::Sender<anyhow::Result<()>>;
 struct State {
     spec: NodeSpec,
     myself: ActorRef<NodeMessage>,
-    board: Board,
+    board: StatusBoard,
     router: Option<ActorRef<router_supervisor::Message>>,
     /// Each stays until its supervisor has stopped.
     groups: Groups,
@@ -107,7 +109,7 @@ struct NodeSupervisor;
 impl Actor for NodeSupervisor {
     type Msg = NodeMessage;
     type State = State;
-    type Arguments = (NodeSpec, Board, Groups, Outcome);
+    type Arguments = (NodeSpec, StatusBoard, Groups, Outcome);
 
     async fn pre_start(
         &self,
@@ -115,13 +117,19 @@ impl Actor for NodeSupervisor {
         (spec, board, groups, outcome): Self::Arguments,
     ) -> Result<State, ActorProcessingErr> {
         let mut router = None;
-        if let NodeSpec { has_router: true, watchdog, max_restarts, ref workshop, .. } = spec {
-            let (workshop, node, board) = (Arc::clone(workshop), myself.clone(), board.clone());
-            let spec = router_supervisor::Spec { workshop, watchdog, max_restarts, node, board };
+        if let NodeSpec { has_router: true, watchdog, max_restarts, ref factory, .. } = spec {
+            let factory = Arc::clone(factory);
+            let node = myself.clone();
+            let board = board.clone();
+            let spec = router_supervisor::Spec { factory, watchdog, max_restarts, node, board };
             router = Some(Actor::spawn_linked(None, RouterSupervisor, spec, myself.get_cell()).await?.0);
         }
-        let (resting, neighbours, failure, outcome) = (BTreeSet::new(), BTreeMap::new(), None, Some(outcome));
-        let (stops_after_router, is_shutting_down) = (false, false);
+        let resting = BTreeSet::new();
+        let neighbours = BTreeMap::new();
+        let failure = None;
+        let outcome = Some(outcome);
+        let stops_after_router = false;
+        let is_shutting_down = false;
         let mut state = State {
             spec,
             myself,
@@ -149,13 +157,13 @@ impl Actor for NodeSupervisor {
                 state.tell_router(router_supervisor::Message::Answered);
                 return Ok(());
             }
-            NodeMessage::Follow(roster) => {
-                state.board.follow(&roster);
-                if roster.is_retiring {
+            NodeMessage::Follow(topology) => {
+                state.board.follow(&topology);
+                if topology.is_retiring {
                     state.tell_router(router_supervisor::Message::Drain);
                 }
-                (state.stops_after_router, state.spec.roster) =
-                    (state.stops_after_router || roster.is_retiring, *roster);
+                state.stops_after_router = state.stops_after_router || topology.is_retiring;
+                state.spec.topology = *topology;
             }
             NodeMessage::Drain { then_stop } => {
                 state.stops_after_router |= then_stop;
@@ -164,7 +172,7 @@ impl Actor for NodeSupervisor {
                 myself.send_after(state.spec.drain_timeout + DRAIN_GRACE, || NodeMessage::ShutDown);
             }
             // Only a launch fails for that. In a running cluster the others go on, and whoever added it is told.
-            NodeMessage::GroupCannotStart(group, cause) if state.spec.roster.version > 1 => state.rest(group, cause),
+            NodeMessage::GroupCannotStart(group, cause) if state.spec.topology.version > 1 => state.rest(group, cause),
             NodeMessage::CannotStart(cause) | NodeMessage::GroupCannotStart(_, cause) => {
                 state.failure.get_or_insert(cause);
                 state.shut_down();
@@ -208,27 +216,29 @@ impl State {
             return Ok(());
         }
         self.follow_neighbours();
-        let roster = &self.spec.roster;
-        let leaving: Vec<_> = self.groups.borrow().keys().copied().filter(|id| roster.member(*id).is_none()).collect();
+        let topology = &self.spec.topology;
+        let leaving: Vec<_> =
+            self.groups.borrow().keys().copied().filter(|id| topology.member(*id).is_none()).collect();
         leaving.iter().for_each(|group| self.stop_group(*group));
         if leaving.is_empty() {
-            self.board.announce(|view| view.plan_version = roster.version);
+            self.board.announce(|view| view.plan_version = topology.version);
         }
-        for (id, spec) in roster.groups.iter().filter_map(|it| Some((GroupId(it.view.id), it.spec.as_ref()?))) {
+        for (id, spec) in topology.groups.iter().filter_map(|it| Some((GroupId(it.view.id), it.spec.as_ref()?))) {
             if !self.groups.borrow().contains_key(&id) && !self.resting.contains(&id) {
-                let ((post, crew), workshop) = (watch::channel(None), Arc::clone(&self.spec.workshop));
-                let setting =
-                    Setting { id, node: self.myself.clone(), board: self.board.clone(), workshop, crew: post };
+                let (post, actors) = watch::channel(None);
+                let factory = Arc::clone(&self.spec.factory);
+                let context =
+                    GroupContext { id, node: self.myself.clone(), board: self.board.clone(), factory, actors: post };
                 let (supervisor, _) =
-                    Actor::spawn_linked(None, GroupSupervisor, (spec.clone(), setting), self.myself.get_cell()).await?;
-                self.groups.send_modify(|groups| _ = groups.insert(id, GroupHandle { supervisor, crew }));
+                    Actor::spawn_linked(None, GroupSupervisor, (spec.clone(), context), self.myself.get_cell()).await?;
+                self.groups.send_modify(|groups| _ = groups.insert(id, GroupHandle { supervisor, actors }));
             }
         }
         Ok(())
     }
 
     fn follow_neighbours(&mut self) {
-        let wanted = &self.spec.roster.neighbours;
+        let wanted = &self.spec.topology.neighbours;
         self.neighbours.extract_if(.., |neighbour, _| !wanted.contains(neighbour)).for_each(|(_, task)| task.abort());
         for neighbour in wanted {
             let follow = || tokio::spawn(neighbours::follow(neighbour.clone(), self.board.clone())).abort_handle();
@@ -241,7 +251,8 @@ impl State {
             tracing::error!("{cause}");
             self.stop_group(group);
             self.board.announce_of(group, |view| {
-                (view.state, view.last_failure) = (GroupState::OutOfService.into(), Some(cause.clone()));
+                view.state = GroupState::OutOfService.into();
+                view.last_failure = Some(cause.clone());
                 view.cannot_start = Some(cause);
             });
             self.myself.send_after(TIME_OUT, move || NodeMessage::TryAgain(group));

@@ -2,10 +2,10 @@
 
 use bulkhead_core::GroupId;
 
-use crate::Roster;
+use crate::Topology;
 
 pub enum NodeMessage {
-    Follow(Box<Roster>),
+    Follow(Box<Topology>),
     Drain { then_stop: bool },
     RouterAnswered,
     CannotStart(String),

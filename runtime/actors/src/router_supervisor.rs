@@ -9,8 +9,8 @@ use bulkhead_telemetry::log;
 use bulkhead_telemetry::record::Kind;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
-use crate::Workshop;
-use crate::board::Board;
+use crate::ChildFactory;
+use crate::board::StatusBoard;
 use crate::child::{Child, Exit};
 use crate::node_message::NodeMessage;
 
@@ -33,11 +33,11 @@ pub enum Message {
 }
 
 pub struct Spec {
-    pub workshop: Arc<dyn Workshop>,
+    pub factory: Arc<dyn ChildFactory>,
     pub watchdog: Duration,
     pub max_restarts: u32,
     pub node: ActorRef<NodeMessage>,
-    pub board: Board,
+    pub board: StatusBoard,
 }
 
 pub struct State {
@@ -101,7 +101,7 @@ impl Actor for RouterSupervisor {
 
 impl State {
     fn start(&mut self, myself: ActorRef<Message>) {
-        self.process = Child::start(self.spec.workshop.router(), move |exit| _ = myself.cast(Message::Exited(exit)));
+        self.process = Child::start(self.spec.factory.router(), move |exit| _ = myself.cast(Message::Exited(exit)));
         self.patience = Some(self.spec.watchdog + START_GRACE);
         self.announce();
     }
@@ -128,14 +128,16 @@ impl State {
             if self.has_served {
                 log::notable(Kind::Recovered, None, Duration::ZERO, "the router serves again");
             }
-            (self.is_ready, self.has_served) = (true, true);
+            self.is_ready = true;
+            self.has_served = true;
             self.budget.recovered();
             self.announce();
         }
     }
 
     fn exited(&mut self, exit: Exit, myself: &ActorRef<Message>) {
-        (self.process, self.is_ready) = (None, false);
+        self.process = None;
+        self.is_ready = false;
         if self.is_stopping {
             return self.announce();
         }

@@ -24,23 +24,23 @@ use tokio_stream::wrappers::{UnboundedReceiverStream, WatchStream};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::Workshop;
-use crate::board::Board;
+use crate::ChildFactory;
+use crate::board::StatusBoard;
 use crate::child::{Child, Exit};
-use crate::group::{GroupHandle, KvMessage, RankLink, RankNews, SchedulerMessage, SupervisorMessage};
+use crate::group::{GroupHandle, KvMessage, RankLink, RankReport, SchedulerMessage, SupervisorMessage};
 use crate::node_message::NodeMessage;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 /// A group's own node may hear of a new plan a moment before a node that is to host one of its ranks.
-const ROSTER_LAG: Duration = Duration::from_secs(2);
+const TOPOLOGY_LAG: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Services {
     pub node: ActorRef<NodeMessage>,
-    pub board: Board,
+    pub board: StatusBoard,
     groups: watch::Receiver<BTreeMap<GroupId, GroupHandle>>,
-    workshop: Arc<dyn Workshop>,
+    factory: Arc<dyn ChildFactory>,
     next_link: Arc<AtomicU64>,
 }
 
@@ -48,10 +48,10 @@ impl Services {
     pub fn new(
         node: ActorRef<NodeMessage>,
         groups: watch::Receiver<BTreeMap<GroupId, GroupHandle>>,
-        board: Board,
-        workshop: Arc<dyn Workshop>,
+        board: StatusBoard,
+        factory: Arc<dyn ChildFactory>,
     ) -> Self {
-        Self { node, board, groups, workshop, next_link: Arc::default() }
+        Self { node, board, groups, factory, next_link: Arc::default() }
     }
 
     pub fn add_to(&self, routes: Routes) -> Routes {
@@ -79,12 +79,12 @@ impl Scheduler for Services {
     async fn attach(&self, request: Request<Streaming<Orders>>) -> Result<Response<Replies<Reports>>, Status> {
         let mut incoming = request.into_inner();
         let group = incoming.message().await?.ok_or(Malformed("Orders"))?.group;
-        let crew = self.group(group)?.crew().ok_or_else(|| Status::unavailable("the group is between epochs"))?;
+        let actors = self.group(group)?.actors().ok_or_else(|| Status::unavailable("the group is between epochs"))?;
         let link = LinkId(self.next_link.fetch_add(1, Ordering::Relaxed));
         let (reports, outgoing) = mpsc::unbounded_channel();
-        let _ = crew.scheduler.cast(SchedulerMessage::Attach(link, reports));
+        let _ = actors.scheduler.cast(SchedulerMessage::Attach(link, reports));
         tokio::spawn(async move {
-            let tell = |event| crew.scheduler.cast(SchedulerMessage::Event(event)).is_ok();
+            let tell = |event| actors.scheduler.cast(SchedulerMessage::Event(event)).is_ok();
             while let Ok(Some(message)) = incoming.message().await
                 && let Ok(orders) = Wire::from_wire(message.orders)
                 && tell(scheduler::Event::Orders { link, orders })
@@ -101,8 +101,8 @@ impl KvCache for Services {
         let PeerEnvelope { from, to, attempt, message } = request.into_inner();
         let event =
             kv::Event::Peer { from: GroupId(from), attempt: AttemptId(attempt), message: Wire::from_wire(message)? };
-        if let Some(crew) = self.group(to)?.crew() {
-            let _ = crew.kv.cast(KvMessage::Event(event));
+        if let Some(actors) = self.group(to)?.actors() {
+            let _ = actors.kv.cast(KvMessage::Event(event));
         }
         Ok(Response::new(Empty {}))
     }
@@ -119,7 +119,7 @@ impl Group for Services {
         };
         let group = self.group(hello.group)?;
         let (commands, outgoing) = mpsc::unbounded_channel();
-        tell_supervisor(&group, hello, RankNews::Enlisted(RankLink(commands)));
+        tell_supervisor(&group, hello, RankReport::Enlisted(RankLink(commands)));
         tokio::spawn(async move {
             while let Ok(Some(message)) = incoming.message().await
                 && relay(&group, hello, message).is_ok()
@@ -130,27 +130,30 @@ impl Group for Services {
 }
 
 fn relay(group: &GroupHandle, sender: Hello, FromRank { epoch, kind }: FromRank) -> Result<(), Malformed> {
-    let (rank, crew) = (sender.rank as usize, group.crew().filter(|crew| crew.epoch.0 == epoch));
-    match (kind.ok_or(Malformed("FromRank"))?, crew) {
-        (Kind::Stepped(result), Some(crew)) => {
+    let rank = sender.rank as usize;
+    let actors = group.actors().filter(|actors| actors.epoch.0 == epoch);
+    match (kind.ok_or(Malformed("FromRank"))?, actors) {
+        (Kind::Stepped(result), Some(actors)) => {
             let event = scheduler::Event::Stepped { rank, result: Wire::from_wire(result)? };
-            let _ = crew.scheduler.cast(SchedulerMessage::Event(event));
+            let _ = actors.scheduler.cast(SchedulerMessage::Event(event));
         }
-        (Kind::Transfer(note), Some(crew)) => {
-            let _ = crew.kv.cast(KvMessage::Event(kv::Event::Rank { rank, note: Wire::from_wire(note)? }));
+        (Kind::Transfer(note), Some(actors)) => {
+            let _ = actors.kv.cast(KvMessage::Event(kv::Event::Rank { rank, note: Wire::from_wire(note)? }));
         }
-        (Kind::Links(links), Some(_)) => tell_supervisor(group, sender, RankNews::Links(links)),
+        (Kind::Links(links), Some(_)) => tell_supervisor(group, sender, RankReport::Links(links)),
         (Kind::Stepped(_) | Kind::Transfer(_) | Kind::Links(_), None) | (Kind::Hello(_), _) => {}
-        (Kind::Loaded(fingerprint), _) => tell_supervisor(group, sender, RankNews::Loaded(Fingerprint(fingerprint))),
-        (Kind::Remark(remark), _) => tell_supervisor(group, sender, RankNews::Remark(remark)),
-        (Kind::CannotLoad(cause), _) => tell_supervisor(group, sender, RankNews::CannotLoad(cause)),
-        (Kind::Pulse(pulse), _) => tell_supervisor(group, sender, RankNews::Pulse(Wire::from_wire(pulse)?)),
+        (Kind::Loaded(fingerprint), _) => tell_supervisor(group, sender, RankReport::Loaded(Fingerprint(fingerprint))),
+        (Kind::Remark(remark), _) => tell_supervisor(group, sender, RankReport::Remark(remark)),
+        (Kind::CannotLoad(cause), _) => tell_supervisor(group, sender, RankReport::CannotLoad(cause)),
+        (Kind::Heartbeat(heartbeat), _) => {
+            tell_supervisor(group, sender, RankReport::Heartbeat(Wire::from_wire(heartbeat)?))
+        }
     }
     Ok(())
 }
 
-fn tell_supervisor(group: &GroupHandle, sender: Hello, news: RankNews) {
-    let _ = group.supervisor.cast(SupervisorMessage::FromRank { sender, news });
+fn tell_supervisor(group: &GroupHandle, sender: Hello, report: RankReport) {
+    let _ = group.supervisor.cast(SupervisorMessage::FromRank { sender, report });
 }
 
 #[tonic::async_trait]
@@ -158,7 +161,8 @@ impl Node for Services {
     type WatchStream = Replies<ClusterView>;
 
     async fn watch(&self, request: Request<Streaming<Empty>>) -> Result<Response<Replies<ClusterView>>, Status> {
-        let (mut answers, node) = (request.into_inner(), self.node.clone());
+        let mut answers = request.into_inner();
+        let node = self.node.clone();
         tokio::spawn(async move {
             while let Ok(Some(Empty {})) = answers.message().await {
                 let _ = node.cast(NodeMessage::RouterAnswered);
@@ -186,12 +190,13 @@ impl Node for Services {
     }
 
     async fn host(&self, request: Request<Streaming<HostOrder>>) -> Result<Response<HostedExit>, Status> {
-        let (mut orders, mut views) = (request.into_inner(), self.board.subscribe());
+        let mut orders = request.into_inner();
+        let mut views = self.board.subscribe();
         let HostOrder { group, rank, life, .. } = orders.message().await?.ok_or(Malformed("HostOrder"))?;
         let is_known = views.wait_for(|view| view.groups.iter().any(|known| known.id == group));
-        let _ = tokio::time::timeout(ROSTER_LAG, is_known).await.map(drop);
+        let _ = tokio::time::timeout(TOPOLOGY_LAG, is_known).await.map(drop);
         let (on_exit, mut exited) = oneshot::channel();
-        let launch = self.workshop.rank(GroupId(group), rank as usize, life);
+        let launch = self.factory.rank(GroupId(group), rank as usize, life);
         let process = Child::start(launch, |exit| _ = on_exit.send(exit));
         loop {
             tokio::select! {
@@ -207,13 +212,13 @@ impl Node for Services {
         }
     }
 
-    async fn legs(&self, _: Request<Empty>) -> Result<Response<LiveList>, Status> {
+    async fn sub_requests(&self, _: Request<Empty>) -> Result<Response<LiveList>, Status> {
         let mut entries = Vec::new();
-        let crews: Vec<_> = self.groups.borrow().values().filter_map(GroupHandle::crew).collect();
-        for crew in crews {
-            let (reply, legs) = oneshot::channel();
-            let _ = crew.scheduler.cast(SchedulerMessage::Legs(reply));
-            entries.extend(legs.await.unwrap_or_default());
+        let crews: Vec<_> = self.groups.borrow().values().filter_map(GroupHandle::actors).collect();
+        for actors in crews {
+            let (reply, sub_requests) = oneshot::channel();
+            let _ = actors.scheduler.cast(SchedulerMessage::SubRequests(reply));
+            entries.extend(sub_requests.await.unwrap_or_default());
         }
         Ok(Response::new(LiveList { entries }))
     }

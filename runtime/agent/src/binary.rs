@@ -21,7 +21,9 @@ pub fn digest() -> anyhow::Result<&'static str> {
     if let Some(digest) = DIGEST.get() {
         return Ok(digest);
     }
-    let (mut file, mut hasher, mut block) = (open()?, Sha256::new(), vec![0; 1 << 20]);
+    let mut file = open()?;
+    let mut hasher = Sha256::new();
+    let mut block = vec![0; 1 << 20];
     while let length @ 1.. = file.read(&mut block)? {
         hasher.update(&block[..length]);
     }

@@ -26,8 +26,8 @@ pub struct Bundle {
     pub has_made_api_key: bool,
 }
 
-/// What must stay the same whichever machine writes a bundle, or its nodes and clients would be shut out. Where a file of
-/// this name is beside a bundle, it takes the place of the bundle's own.
+/// What must stay the same whichever machine writes a bundle, or its nodes and clients would be shut out. Where a file
+/// of this name is beside a bundle, it takes the place of the bundle's own.
 pub const IDENTITY_FILE: &str = "identity.json";
 
 #[derive(Serialize, Deserialize)]
@@ -84,8 +84,8 @@ impl Bundle {
         let known = in_use.or(earlier.as_ref().and_then(|bundle| bundle.credentials.clone()));
         let bundle = Self::new(config, Some(known.map_or_else(make_credentials, Ok)?));
         // The cluster may still be running where it was.
-        let (mut record, is_new) =
-            (bundle.clone(), |node: &Node| bundle.config.nodes.iter().all(|it| it.address != node.address));
+        let mut record = bundle.clone();
+        let is_new = |node: &Node| bundle.config.nodes.iter().all(|it| it.address != node.address);
         record.config.nodes.extend(earlier.into_iter().flat_map(|earlier| earlier.config.nodes).filter(is_new));
         record.remember().map(|()| bundle)
     }
@@ -139,7 +139,8 @@ fn make_credentials() -> anyhow::Result<Credentials> {
     authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     authority.distinguished_name.push(DnType::CommonName, "Bulkhead cluster authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
-    let (mut member, key) = (CertificateParams::new([format!("*.{DOMAIN}")])?, KeyPair::generate()?);
+    let mut member = CertificateParams::new([format!("*.{DOMAIN}")])?;
+    let key = KeyPair::generate()?;
     member.distinguished_name.push(DnType::CommonName, "Bulkhead cluster member");
     member.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
     Ok(Credentials {

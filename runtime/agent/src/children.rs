@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::run_dir::RunDir;
 use bulkhead_config::Group;
-use bulkhead_planner::plan::Seat;
+use bulkhead_planner::plan::RankPlacement;
 
 /// It holds the child's orders, which would crowd the list of processes.
 pub const VARIABLE: &str = "BULKHEAD_CHILD";
@@ -38,7 +38,7 @@ pub struct RankOrders {
     pub group: Group,
     pub rank: usize,
     pub life: u64,
-    pub seat: Seat,
+    pub placement: RankPlacement,
     pub pages: u32,
     pub supervisor: String,
     pub own_address: String,
@@ -49,21 +49,21 @@ pub struct RankOrders {
 
 impl Child {
     /// The descriptors that it names must stay open in this process.
-    pub fn command(&self, label: &str, run_dir: &RunDir, station: u32) -> std::io::Result<Command> {
+    pub fn command(&self, label: &str, run_dir: &RunDir, agent: u32) -> std::io::Result<Command> {
         let mut command = bulkhead_platform::child_command(match self {
             Self::Router(router) => vec![router.http, router.grpc],
             Self::Rank(rank) => [rank.core_board.0].into_iter().chain(rank.segment).chain(rank.host_tier).collect(),
         })?;
-        command.args(["child", "--", label]).arg(&run_dir.0).env(VARIABLE, serde_json::to_string(&(station, self))?);
+        command.args(["child", "--", label]).arg(&run_dir.0).env(VARIABLE, serde_json::to_string(&(agent, self))?);
         Ok(command)
     }
 }
 
-pub fn grammar_workers(run_dir: &RunDir, station: u32) -> Workers {
+pub fn grammar_workers(run_dir: &RunDir, agent: u32) -> Workers {
     let folder = run_dir.0.clone();
     Workers::new(move || {
         let mut command = bulkhead_platform::child_command(Vec::new())?;
-        command.arg("grammar-workers").arg(&folder).arg(station.to_string());
+        command.arg("grammar-workers").arg(&folder).arg(agent.to_string());
         Ok(command)
     })
 }

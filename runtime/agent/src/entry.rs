@@ -7,10 +7,10 @@ use bulkhead_telemetry::recorder;
 
 use crate::children::{Child, LAST_WORDS, VARIABLE, give_up};
 use crate::run_dir::RunDir;
-use crate::spec::Charter;
-use crate::task::{Errand, News, tell};
+use crate::spec::AgentSpec;
+use crate::task::{Task, TaskEvent, tell};
 use crate::{node, rank_process, router_process};
-use bulkhead_planner::inventory::Site;
+use bulkhead_planner::inventory::Inventory;
 
 /// They are hidden subcommands.
 #[derive(clap::Subcommand)]
@@ -29,7 +29,7 @@ pub enum InternalCommand {
     #[command(hide = true)]
     Tuner,
     #[command(hide = true)]
-    GrammarWorkers { run_dir: PathBuf, station: u32 },
+    GrammarWorkers { run_dir: PathBuf, agent: u32 },
 }
 
 impl InternalCommand {
@@ -39,41 +39,41 @@ impl InternalCommand {
             Self::Child { run_dir, .. } => run_child(&RunDir(run_dir)),
             Self::GpuProbe { question } => bulkhead_planner::gpu_probe::answer(&question),
             Self::Tuner => bulkhead_rank::serve_tuning_request(),
-            Self::GrammarWorkers { run_dir, station } => fork_grammar_workers(&RunDir(run_dir), station),
+            Self::GrammarWorkers { run_dir, agent } => fork_grammar_workers(&RunDir(run_dir), agent),
         }
     }
 }
 
 fn run_task() -> anyhow::Result<()> {
     bulkhead_platform::name_process();
-    let line = std::io::stdin().lines().next().context("there is no errand")??;
+    let line = std::io::stdin().lines().next().context("there is no task")??;
     let outcome =
-        serde_json::from_str(&line).context("this release cannot read the errand").and_then(|errand| match errand {
-            Errand::Serve(orders) => node::run(*orders, Some(tell)),
-            Errand::Survey { config, node } => Site::survey_if_downloaded(&config, &node).map(|found| {
-                tell(&News::Site(found.map(|(site, _)| Box::new(site))));
+        serde_json::from_str(&line).context("this release cannot read the task").and_then(|task| match task {
+            Task::Serve(task) => node::run(*task, Some(tell)),
+            Task::Survey { config, node } => Inventory::survey_if_downloaded(&config, &node).map(|found| {
+                tell(&TaskEvent::Inventory(found.map(|(inventory, _)| Box::new(inventory))));
             }),
-            Errand::History { config, question } => {
+            Task::History { config, question } => {
                 recorder::read(&config.recorder_folder(), &question.series, question.since_us)
-                    .map(|all| tell(&News::Records(all)))
+                    .map(|all| tell(&TaskEvent::Records(all)))
             }
         });
-    outcome.inspect_err(|error| tell(&News::Failed(format!("{error:#}"))))
+    outcome.inspect_err(|error| tell(&TaskEvent::Failed(format!("{error:#}"))))
 }
 
 fn run_child(run_dir: &RunDir) -> anyhow::Result<()> {
     let _ = LAST_WORDS.set(bulkhead_platform::become_child()?);
-    let (station, child) = serde_json::from_str(&std::env::var(VARIABLE)?)?;
+    let (agent, child) = serde_json::from_str(&std::env::var(VARIABLE)?)?;
     run_dir.wait_for_repair();
-    let charter = run_dir.move_in().and_then(|()| run_dir.read(&Charter::file(station)));
-    let outcome = charter.and_then(|charter| match child {
-        Child::Router(orders) => router_process::run(run_dir, &charter, orders),
-        Child::Rank(orders) => rank_process::run(&charter, *orders),
+    let agent_spec = run_dir.move_in().and_then(|()| run_dir.read(&AgentSpec::file(agent)));
+    let outcome = agent_spec.and_then(|agent_spec| match child {
+        Child::Router(task) => router_process::run(run_dir, &agent_spec, task),
+        Child::Rank(task) => rank_process::run(&agent_spec, *task),
     });
     outcome.or_else(|error| give_up(&format!("{error:#}")))
 }
 
-fn fork_grammar_workers(run_dir: &RunDir, station: u32) -> anyhow::Result<()> {
+fn fork_grammar_workers(run_dir: &RunDir, agent: u32) -> anyhow::Result<()> {
     run_dir.wait_for_repair();
-    bulkhead_grammar::serve(&run_dir.vocabulary(station))
+    bulkhead_grammar::serve(&run_dir.vocabulary(agent))
 }

@@ -1,4 +1,5 @@
-//! The node agent: the process that users know as the node supervisor, and the router and rank processes that it starts.
+//! The node agent: the process that users know as the node supervisor, and the router and rank processes that it
+//! starts.
 
 pub mod banner;
 pub mod binary;

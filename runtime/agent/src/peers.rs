@@ -13,11 +13,11 @@ use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use bulkhead_config::Node;
-use bulkhead_planner::plan::{Plan, Station};
+use bulkhead_planner::plan::{Agent, Plan};
 
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Whichever supervisor a node has answers to this name, even before there is a plan.
-pub const FRONT_DESK: &str = "node";
+pub const NODE_LISTENER: &str = "node";
 
 /// Keeps its connections.
 #[derive(Default)]
@@ -68,26 +68,26 @@ impl Peers {
         Ok(channels.entry(address).or_insert(channel).clone())
     }
 
-    pub fn keeper(&self, address: String) -> anyhow::Result<KeeperClient<Channel>> {
+    pub fn plan_store(&self, address: String) -> anyhow::Result<KeeperClient<Channel>> {
         Ok(KeeperClient::new(self.channel(address)?).max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
 
-    pub fn node(&self, station: &Station) -> anyhow::Result<NodeClient<Channel>> {
-        Ok(NodeClient::new(self.channel(station.address())?))
+    pub fn node(&self, agent: &Agent) -> anyhow::Result<NodeClient<Channel>> {
+        Ok(NodeClient::new(self.channel(agent.address())?))
     }
 
-    pub async fn view(&self, station: &Station) -> anyhow::Result<ClusterView> {
-        answer(self.node(station)?.status(Empty {})).await
+    pub async fn view(&self, agent: &Agent) -> anyhow::Result<ClusterView> {
+        answer(self.node(agent)?.status(Empty {})).await
     }
 
-    /// One for each station.
-    pub async fn views(&self, stations: &[Station]) -> Vec<anyhow::Result<ClusterView>> {
-        join_all(stations.iter().map(|station| self.view(station))).await
+    /// One for each agent.
+    pub async fn views(&self, agents: &[Agent]) -> Vec<anyhow::Result<ClusterView>> {
+        join_all(agents.iter().map(|agent| self.view(agent))).await
     }
 
     /// A node's plan, if it has one that is later than `known`. The outer error is that it does not answer.
     pub async fn recall(&self, node: &Node, known: PlanVersion) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
-        self.recall_from(node.reach(FRONT_DESK), known).await
+        self.recall_from(node.reach(NODE_LISTENER), known).await
     }
 
     async fn recall_from(
@@ -95,7 +95,7 @@ impl Peers {
         address: String,
         known: PlanVersion,
     ) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
-        let Text { text } = answer(self.keeper(address)?.recall(known)).await?;
+        let Text { text } = answer(self.plan_store(address)?.recall(known)).await?;
         Ok(Some(text).filter(|text| !text.is_empty()).map(Edition::parse).transpose())
     }
 
@@ -109,7 +109,7 @@ impl Peers {
         nodes: impl Iterator<Item = &Node>,
         known: PlanVersion,
     ) -> anyhow::Result<Option<Edition>> {
-        self.latest_at(nodes.map(|node| node.reach(FRONT_DESK)), known).await
+        self.latest_at(nodes.map(|node| node.reach(NODE_LISTENER)), known).await
     }
 
     pub async fn latest_at(
@@ -122,20 +122,20 @@ impl Peers {
         Ok(editions.reduce(|best, other| if other.plan.is_later_than(best.plan.edition()) { other } else { best }))
     }
 
-    /// Makes it the next version. The first of `stations` that answers decides between rival changes, and those that
+    /// Makes it the next version. The first of `agents` that answers decides between rival changes, and those that
     /// do not answer will hear of it from the rest.
-    pub async fn publish(&self, mut plan: Plan, stations: &[Station]) -> anyhow::Result<Edition> {
+    pub async fn publish(&self, mut plan: Plan, agents: &[Agent]) -> anyhow::Result<Edition> {
         plan.advance();
         let edition = Edition::of(plan)?;
-        let tell = async |station: &Station| {
-            answer(self.keeper(station.address())?.adopt(Text { text: edition.text.clone() })).await
+        let tell = async |agent: &Agent| {
+            answer(self.plan_store(agent.address())?.adopt(Text { text: edition.text.clone() })).await
         };
-        for (index, station) in stations.iter().enumerate() {
-            match tell(station).await {
+        for (index, agent) in agents.iter().enumerate() {
+            match tell(agent).await {
                 Err(error) if error.is::<Overtaken>() => return Err(error),
                 Err(_) => {}
                 Ok(Empty {}) => {
-                    join_all(stations[index + 1..].iter().map(tell)).await;
+                    join_all(agents[index + 1..].iter().map(tell)).await;
                     return Ok(edition);
                 }
             }

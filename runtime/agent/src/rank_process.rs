@@ -5,32 +5,33 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use bulkhead_core::GroupId;
-use bulkhead_models::Place;
+use bulkhead_models::Shard;
 use bulkhead_rank::{Device, Gpu, TuningSupervisor};
 use bulkhead_telemetry::log;
 
 use crate::children::{RankOrders, give_up};
-use crate::spec::Charter;
+use crate::spec::AgentSpec;
 use bulkhead_config::{Group, Tuning};
 use bulkhead_planner::cuda_environment::cache_folder;
 use bulkhead_planner::hardware::{Hardware, cpu_kernels};
 use bulkhead_planner::model;
 use bulkhead_planner::numa::SYSFS;
-use bulkhead_planner::plan::Seat;
+use bulkhead_planner::plan::RankPlacement;
 
-pub fn run(charter: &Charter, orders: RankOrders) -> anyhow::Result<()> {
+pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
     // A rank with a dead thread is of no use, and is better restarted.
     std::panic::set_hook(Box::new(|panic| give_up(&panic.to_string().replace('\n', " "))));
-    let (Charter { config, station, .. }, RankOrders { group, seat, rank, .. }) = (charter, &orders);
-    model::check_unchanged(&station.site.folder, &station.site.stamps)?;
-    bind(group, seat)?;
+    let AgentSpec { config, agent, .. } = agent_spec;
+    let RankOrders { group, placement, rank, .. } = &task;
+    model::check_unchanged(&agent.inventory.folder, &agent.inventory.stamps)?;
+    bind(group, placement)?;
     let _traces = config.traces().map(|traces| log::start("rank", Some(&traces), drop)).transpose()?;
-    let device = match &station.site.hardware {
+    let device = match &agent.inventory.hardware {
         Hardware::Cpu { kernels, .. } => Device::Cpu(cpu_kernels(kernels)),
         Hardware::Cuda(gpus) => Device::Cuda(Gpu {
-            ordinal: seat.card.context("it has no card")?,
+            ordinal: placement.card.context("it has no card")?,
             max_rows: group.max_step_tokens(),
-            parcel_bytes: charter.send_bytes,
+            transfer_buffer_bytes: agent_spec.send_bytes,
             graphs: group.cuda_graphs,
             cache: cache_folder()?,
             watchdog: config.supervision.watchdog,
@@ -39,21 +40,21 @@ pub fn run(charter: &Charter, orders: RankOrders) -> anyhow::Result<()> {
             hands_off_by_nccl: gpus.hands_off_by_nccl(group),
         }),
     };
-    crate::block_on(bulkhead_rank::run(bulkhead_rank::Config {
-        group: GroupId(orders.id),
-        place: Place { rank: *rank, ranks: group.tp as usize },
-        life: orders.life,
+    crate::block_on(bulkhead_rank::run(bulkhead_rank::RankConfig {
+        group: GroupId(task.id),
+        shard: Shard { rank: *rank, ranks: group.tp as usize },
+        life: task.life,
         weights: config.model.weights,
         is_int8: config.model.is_int8(),
         device,
-        pages: orders.pages,
-        model: station.site.folder.clone(),
-        keeps_host_tier: seat.host_keeper == *rank,
-        node_address: orders.supervisor,
-        own_address: orders.own_address,
-        core_board: orders.core_board,
-        segment: orders.segment,
-        host_tier: orders.host_tier,
+        pages: task.pages,
+        model: agent.inventory.folder.clone(),
+        keeps_host_tier: placement.host_writer == *rank,
+        node_address: task.supervisor,
+        own_address: task.own_address,
+        core_board: task.core_board,
+        segment: task.segment,
+        host_tier: task.host_tier,
         give_up,
     }))
 }
@@ -66,8 +67,8 @@ fn tuner() -> std::io::Result<Command> {
 }
 
 /// Following a card is only a default, and a container may forbid it.
-fn bind(group: &Group, seat: &Seat) -> anyhow::Result<()> {
-    let Some(id) = seat.numa_node else { return Ok(()) };
+fn bind(group: &Group, placement: &RankPlacement) -> anyhow::Result<()> {
+    let Some(id) = placement.numa_node else { return Ok(()) };
     let node = bulkhead_platform::numa_nodes(SYSFS.as_ref()).into_iter().find(|node| node.id == id);
     let bound = node.context("it is gone").and_then(|node| Ok(bulkhead_platform::bind_to_numa_node(&node)?));
     let is_default = group.numa_node.is_none();

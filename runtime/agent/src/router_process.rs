@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bulkhead_actors::router::{RouterHandle, Wiring};
 use bulkhead_core::{AttemptId, router};
 use bulkhead_gateway::{Access, FAILURES, REFUSALS};
-use bulkhead_models::Blueprint;
+use bulkhead_models::ModelConfig;
 use bulkhead_proto::internal::Terms;
 use bulkhead_telemetry::{Meters, Reporter, log};
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::children::{RouterOrders, grammar_workers};
 use crate::run_dir::RunDir;
-use crate::spec::Charter;
+use crate::spec::AgentSpec;
 use bulkhead_config::{Config, HostCache, Secrets, Supervision};
 use bulkhead_planner::plan::Plan;
 
@@ -23,25 +23,28 @@ use bulkhead_planner::plan::Plan;
 const SPARE_DESCRIPTORS: u64 = 320;
 const MAX_THREADS: usize = 8;
 
-pub fn run(run_dir: &RunDir, charter: &Charter, orders: RouterOrders) -> anyhow::Result<()> {
-    let (Charter { config, station, .. }, RouterOrders { http, grpc, .. }) = (charter, &orders);
+pub fn run(run_dir: &RunDir, agent_spec: &AgentSpec, task: RouterOrders) -> anyhow::Result<()> {
+    let AgentSpec { config, agent, .. } = agent_spec;
+    let RouterOrders { http, grpc, .. } = &task;
     let threads = (bulkhead_platform::usable_cores() / 4).clamp(1, MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let meters = Meters::open(&run_dir.0.join("meters"), config.naming(), &REFUSALS, &FAILURES)?;
-    let (reporter, reporting) = runtime.block_on(async { Reporter::start(&station.address_of("watch"), meters) })?;
+    let (reporter, reporting) = runtime.block_on(async { Reporter::start(&agent.address_of("watch"), meters) })?;
     let sink = reporter.clone();
     let _log = log::start("router", config.traces().as_ref(), move |record| sink.record(record))?;
     let (post_terms, mut terms) = watch::channel(Terms::default());
-    let (folder, file) = (run_dir.clone(), RunDir::secrets_file(station.id));
+    let folder = run_dir.clone();
+    let file = RunDir::secrets_file(agent.id);
     let read_secrets = move || folder.read::<Secrets>(&file)?.open();
     let (post_secrets, secrets) = watch::channel(read_secrets()?);
-    let gateway = gateway(charter, run_dir, &orders, (terms.clone(), secrets))?;
+    let gateway = gateway(agent_spec, run_dir, &task, (terms.clone(), secrets))?;
     // It must not go on with a key that has been revoked.
     let take_secrets =
         Box::new(move || _ = post_secrets.send_replace(read_secrets().expect("the node has written them")));
     let outcome = runtime.block_on(async {
         let adopt = |fd| TcpListener::from_std(bulkhead_platform::inherited(fd)?.into());
-        let (addresses, meters) = ((&*station.address(), &*station.address_of("router")), Arc::clone(&reporter.meters));
+        let addresses = (&*agent.address(), &*agent.address_of("router"));
+        let meters = Arc::clone(&reporter.meters);
         let Supervision { drain_timeout, watchdog, .. } = config.supervision;
         let wiring = Wiring { drain_timeout, watchdog, meters, take_secrets, terms: post_terms };
         let (router, ended) = RouterHandle::start(policy(config), addresses, wiring).await?;
@@ -56,12 +59,12 @@ pub fn run(run_dir: &RunDir, charter: &Charter, orders: RouterOrders) -> anyhow:
 }
 
 fn gateway(
-    charter: &Charter,
+    agent_spec: &AgentSpec,
     run_dir: &RunDir,
-    orders: &RouterOrders,
+    task: &RouterOrders,
     (terms, secrets): (watch::Receiver<Terms>, watch::Receiver<bulkhead_gateway::Secrets>),
 ) -> anyhow::Result<bulkhead_gateway::GatewayConfig> {
-    let Charter { config, station, .. } = charter;
+    let AgentSpec { config, agent, .. } = agent_spec;
     let wanted = u64::from(config.router.max_connections);
     let descriptors = bulkhead_platform::raise_open_file_limit(2 * wanted + SPARE_DESCRIPTORS);
     let max_connections = wanted.min((descriptors - SPARE_DESCRIPTORS.min(descriptors / 2)) / 2).max(1);
@@ -70,20 +73,20 @@ fn gateway(
     }
     Ok(bulkhead_gateway::GatewayConfig {
         model_name: config.model.served_name().into(),
-        language: charter.language(run_dir)?,
+        language: agent_spec.language(run_dir)?,
         terms,
-        has_predecessor: orders.has_predecessor,
+        has_predecessor: task.has_predecessor,
         access: Access {
             secrets,
             is_local: config.router.is_local(),
             allowed_origins: config.router.allowed_origins.clone(),
             allowed_hosts: config.router.allowed_hosts.clone(),
         },
-        grammar_workers: grammar_workers(run_dir, station.id),
-        private_address: station.address_of("api"),
-        model_info: model_info(config, &station.site.model),
-        server_info: orders.server_info.clone(),
-        page_tokens: charter.page_tokens,
+        grammar_workers: grammar_workers(run_dir, agent.id),
+        private_address: agent.address_of("api"),
+        model_info: model_info(config, &agent.inventory.model),
+        server_info: task.server_info.clone(),
+        page_tokens: agent_spec.page_tokens,
         max_connections: max_connections as usize,
         slow_client_timeout: config.router.slow_client_timeout,
         records_prompts: config.telemetry.record_prompts,
@@ -91,8 +94,8 @@ fn gateway(
 }
 
 /// The groups and the terms of admission then follow the node's view.
-fn policy(Config { router, admission, supervision, .. }: &Config) -> router::Config {
-    router::Config {
+fn policy(Config { router, admission, supervision, .. }: &Config) -> router::RouterConfig {
+    router::RouterConfig {
         groups: Vec::new(),
         routing: router.routing,
         first_token_budget: admission.first_token_budget,
@@ -119,8 +122,9 @@ fn model_info(config: &Config, checkpoint: &Value) -> Value {
 }
 
 /// SGLang has one group, so this tells of the first, as it is when the router starts.
-pub fn server_info(plan: &Plan, config: &Config, blueprint: &Blueprint) -> Value {
-    let (first, layout) = (plan.groups.first(), blueprint.layout());
+pub fn server_info(plan: &Plan, config: &Config, model_config: &ModelConfig) -> Value {
+    let first = plan.groups.first();
+    let layout = model_config.layout();
     let group = first.map_or(&config.groups[0], |first| &first.config);
     json!({
         "version": env!("CARGO_PKG_VERSION"),
@@ -128,8 +132,8 @@ pub fn server_info(plan: &Plan, config: &Config, blueprint: &Blueprint) -> Value
         "tokenizer_path": config.model.path,
         "served_model_name": config.model.served_name(),
         "device": first.map(|first| first.device()),
-        "context_length": config.model.max_context.unwrap_or(blueprint.max_context()),
-        "max_req_input_len": plan.terms(blueprint).longest_request - 1,
+        "context_length": config.model.max_context.unwrap_or(model_config.max_context()),
+        "max_req_input_len": plan.terms(model_config).longest_request - 1,
         "max_queued_requests": config.admission.max_queued_requests,
         "watchdog_timeout": config.supervision.watchdog.as_secs_f64(),
         "page_size": layout.page_tokens,

@@ -87,21 +87,21 @@ impl RunDir {
         self.read::<(Option<String>, _)>("home.json").map(|(_, credentials)| credentials)
     }
 
-    pub fn vocabulary(&self, station: u32) -> PathBuf {
-        self.0.join(format!("spellings-{station}.json"))
+    pub fn vocabulary(&self, agent: u32) -> PathBuf {
+        self.0.join(format!("spellings-{agent}.json"))
     }
 
-    pub fn secrets_file(station: u32) -> String {
-        format!("secrets-{station}.json")
+    pub fn secrets_file(agent: u32) -> String {
+        format!("secrets-{agent}.json")
     }
 
     pub fn admin_key(&self) -> PathBuf {
         self.0.join("admin.key")
     }
 
-    pub fn save_secrets(&self, station: u32, router: &Router) -> anyhow::Result<()> {
+    pub fn save_secrets(&self, agent: u32, router: &Router) -> anyhow::Result<()> {
         create_private(&run_root().map(|_| self.0.clone())?)?;
-        write_private(&self.0.join(Self::secrets_file(station)), router.secrets()?.to_text())?;
+        write_private(&self.0.join(Self::secrets_file(agent)), router.secrets()?.to_text())?;
         router.admin_key_in_use().map_or(Ok(()), |key| write_private(&self.admin_key(), format!("{key}\n")))
     }
 
@@ -117,7 +117,7 @@ impl RunDir {
         Ok(serde_json::from_value(bulkhead_models::read_json(&self.0.join(name))?)?)
     }
 
-    /// Removes the files of a group or a station that is gone. Their names have its id before a `-` or after one.
+    /// Removes the files of a group or an agent that is gone. Their names have its id before a `-` or after one.
     pub fn sweep(&self, is_gone: impl Fn(&str, &str) -> bool) {
         for path in fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path()) {
             if path.file_stem().and_then(|stem| stem.to_str()?.split_once('-')).is_some_and(|(a, b)| is_gone(a, b)) {

@@ -1,6 +1,6 @@
 //! What one `clusterctl` asks of another that it has started, here or through ssh.
 //!
-//! The errand is the first line of standard input, so nothing from cluster.toml is ever on a command line. News comes
+//! The task is the first line of standard input, so nothing from cluster.toml is ever on a command line. Events come
 //! back on standard output. A node that loses its input before a second line commits it stops again.
 
 use std::io::Write;
@@ -18,21 +18,21 @@ use tokio::process::{Child, ChildStdout, Command};
 use crate::bundle::Bundle;
 use crate::ports::Ports;
 use bulkhead_config::Config;
-use bulkhead_planner::inventory::Site;
-use bulkhead_planner::plan::Station;
+use bulkhead_planner::inventory::Inventory;
+use bulkhead_planner::plan::Agent;
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_COMPLAINT_BYTES: u64 = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
-pub enum Errand {
-    Serve(Box<Orders>),
+pub enum Task {
+    Serve(Box<ServeTask>),
     Survey { config: Box<Config>, node: String },
     History { config: Box<Config>, question: HistoryQuestion },
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Orders {
+pub struct ServeTask {
     pub bundle: Bundle,
     pub node: String,
     pub binary: Option<String>,
@@ -46,7 +46,7 @@ pub struct Inheritance {
     pub(crate) cores: RawFd,
     pub(crate) lifeline: RawFd,
     #[serde(rename = "site")]
-    pub(crate) site: Site,
+    pub(crate) inventory: Inventory,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,61 +56,61 @@ pub struct HistoryQuestion {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum News {
+pub enum TaskEvent {
     Stage(String),
     /// It has all that it needs but the other nodes.
     Waiting,
     /// What keeps it from them, if anything still does.
     Hindered(Option<String>),
     Planned,
-    Ready(Box<Station>),
+    Ready(Box<Agent>),
     Committed,
     Failed(String),
     /// `None` if the model is not there yet.
     #[serde(rename = "Site")]
-    Site(Option<Box<Site>>),
+    Inventory(Option<Box<Inventory>>),
     Records(Vec<Record>),
 }
 
 /// Whoever started this may be long gone. The first newline ends whatever a login script left unfinished.
-pub(crate) fn tell(news: &News) {
-    let _ = serde_json::to_string(news).map(|line| writeln!(std::io::stdout(), "\n{line}"));
+pub(crate) fn tell(event: &TaskEvent) {
+    let _ = serde_json::to_string(event).map(|line| writeln!(std::io::stdout(), "\n{line}"));
 }
 
 pub fn stop_unless_committed() {
     std::thread::spawn(|| match std::io::stdin().lines().next() {
-        Some(Ok(_)) => tell(&News::Committed),
+        Some(Ok(_)) => tell(&TaskEvent::Committed),
         _ => bulkhead_platform::send_signal(std::process::id(), libc::SIGTERM),
     });
 }
 
 /// The starter's side.
-pub struct Runner {
+pub struct TaskProcess {
     pub process: Child,
-    news: Lines<BufReader<ChildStdout>>,
+    event: Lines<BufReader<ChildStdout>>,
 }
 
-impl Runner {
-    pub async fn start(command: &mut Command, errand: &Errand) -> anyhow::Result<Self> {
+impl TaskProcess {
+    pub async fn start(command: &mut Command, task: &Task) -> anyhow::Result<Self> {
         let mut process =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start a process")?;
-        let news = BufReader::new(process.stdout.take().expect("it was piped")).lines();
-        let mut runner = Self { process, news };
+        let event = BufReader::new(process.stdout.take().expect("it was piped")).lines();
+        let mut process = Self { process, event };
         // If it has ended already, its news says why.
-        let _ = runner.say(&serde_json::to_string(errand)?).await;
-        Ok(runner)
+        let _ = process.say(&serde_json::to_string(task)?).await;
+        Ok(process)
     }
 
     async fn say(&mut self, line: &str) -> std::io::Result<()> {
         self.process.stdin.as_mut().expect("it was piped").write_all(format!("{line}\n").as_bytes()).await
     }
 
-    pub async fn next(&mut self) -> anyhow::Result<News> {
+    pub async fn next(&mut self) -> anyhow::Result<TaskEvent> {
         loop {
             // A login script may print anything, in any encoding.
-            match self.news.next_line().await.transpose().map(|line| serde_json::from_str(&line.unwrap_or_default())) {
-                Some(Ok(News::Failed(cause))) => bail!(cause),
-                Some(Ok(news)) => return Ok(news),
+            match self.event.next_line().await.transpose().map(|line| serde_json::from_str(&line.unwrap_or_default())) {
+                Some(Ok(TaskEvent::Failed(cause))) => bail!(cause),
+                Some(Ok(event)) => return Ok(event),
                 Some(Err(_)) => {}
                 None => return Err(complaint(&mut self.process).await),
             }
@@ -119,7 +119,7 @@ impl Runner {
 
     pub async fn commit(&mut self) -> anyhow::Result<()> {
         self.say("commit").await?;
-        while !matches!(self.next().await?, News::Committed) {}
+        while !matches!(self.next().await?, TaskEvent::Committed) {}
         Ok(())
     }
 

@@ -21,19 +21,20 @@ impl Grafana {
     pub fn upload(&self, dashboard: Value, folder: &str) -> anyhow::Result<String> {
         ensure!(!folder.is_empty(), "--folder is empty");
         let found =
-            self.find_folder(folder)?.map_or_else(|| self.0.post("/api/folders", &json!({"title": folder})), Ok)?;
+            self.find_folder(folder)?.map_or_else(|| self.0.state("/api/folders", &json!({"title": folder})), Ok)?;
         let folder_uid = found["uid"].as_str().context("Grafana gave the folder no uid")?;
         let path = format!("/api/dashboards/uid/{}", dashboard["uid"].as_str().unwrap_or_default());
         let message = "from clusterctl dashboard";
         let body = json!({"dashboard": dashboard, "folderUid": folder_uid, "overwrite": true, "message": message});
-        self.0.post("/api/dashboards/db", &body)?;
+        self.0.state("/api/dashboards/db", &body)?;
         let meta = &self.0.get(&path)?["meta"];
         ensure!(
             meta["folderUid"] == folder_uid,
             "Grafana took the dashboard, but has it in the folder with the uid {}, and not in {folder:?} ({folder_uid:?})",
             meta["folderUid"]
         );
-        let (title, url) = (&found["title"], meta["url"].as_str().unwrap_or_default());
+        let title = &found["title"];
+        let url = meta["url"].as_str().unwrap_or_default();
         Ok(printable(&format!("The dashboard is in the folder {title} (uid {folder_uid}), at {url}")))
     }
 

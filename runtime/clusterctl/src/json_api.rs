@@ -39,19 +39,20 @@ impl JsonApi {
         self.send("GET", path, String::new())
     }
 
-    pub fn post(&self, path: &str, body: &Value) -> anyhow::Result<Value> {
+    pub fn state(&self, path: &str, body: &Value) -> anyhow::Result<Value> {
         self.send("POST", path, body.to_string())
     }
 
     fn send(&self, method: &str, path: &str, body: String) -> anyhow::Result<Value> {
-        let (url, (variable, token)) = (format!("{}{path}", self.base), &self.token);
+        let url = format!("{}{path}", self.base);
+        let (variable, token) = &self.token;
         let mut request = Request::builder().method(method).uri(&url).header("content-type", "application/json");
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let mut response = self.agent.run(request.body(body)?).with_context(|| format!("{method} {url}"))?;
-        let (status, text) =
-            (response.status(), response.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string()?);
+        let status = response.status();
+        let text = response.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string()?;
         let hint = if matches!(status.as_u16(), 401 | 403) { format!("; check {variable}") } else { String::new() };
         let quoted = printable(text[..text.floor_char_boundary(300)].trim());
         ensure!(status.is_success(), "{method} {url} got {status}: {quoted}{hint}");

@@ -36,7 +36,8 @@ pub fn between(running: &Config, wanted: &Config) -> anyhow::Result<Vec<String>>
         running.has_nodes() == wanted.has_nodes(),
         "adding the first [[node]], or removing the last, needs `down` and `up`"
     );
-    let (mut all, both) = (Lines::default(), [running, wanted]);
+    let mut all = Lines::default();
+    let both = [running, wanted];
     all.compare("model", None, both.map(|it| fields(&it.model)))?;
     all.compare("router", None, both.map(|it| fields(&it.router)))?;
     all.compare("supervision", None, both.map(|it| fields(&it.supervision)))?;

@@ -25,11 +25,14 @@ pub fn digests(file: &Config) -> FileAtLaunch {
 
 /// The file under the flags, but for the values that have been edited in it.
 pub fn overlay(file: &Config, flagged: Config) -> anyhow::Result<Config> {
-    let (mut at_launch, now) = (flagged.flags.file_at_launch.clone(), digests(file));
-    let (mut own, mut merged) = (to_json(file), to_json(&flagged));
+    let mut at_launch = flagged.flags.file_at_launch.clone();
+    let now = digests(file);
+    let mut own = to_json(file);
+    let mut merged = to_json(&flagged);
     for ((name, value), (_, in_file)) in fields(&mut merged).zip(fields(&mut own)) {
         if let Some(then) = at_launch.get_mut(&name).filter(|then| **then != now[&name]) {
-            (*value, *then) = (in_file.take(), EDITED.into());
+            *value = in_file.take();
+            *then = EDITED.into();
         }
     }
     let mut config: Config = serde_json::from_value(merged)?;

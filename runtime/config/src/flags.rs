@@ -155,7 +155,8 @@ impl Flags {
         let Config { model, router, admission, supervision, telemetry, groups, flags, .. } = &mut config;
         *flags = self.clone();
         if let Some(path) = read("model", self.model, text)? {
-            (model.path, model.base) = (path, std::env::current_dir()?);
+            model.path = path;
+            model.base = std::env::current_dir()?;
         }
         replace(&mut model.revision, read("revision", self.revision, revision)?.map(Some));
         replace(&mut model.name, read("served-model-name", self.served_model_name, text)?.map(Some));

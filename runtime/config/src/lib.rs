@@ -194,10 +194,10 @@ impl Config {
         }
     }
 
-    pub fn traces(&self) -> Option<trace::Config> {
+    pub fn traces(&self) -> Option<trace::TraceConfig> {
         let Telemetry { otlp, sample_ratio, .. } = self.telemetry.clone();
         let variable = |name: &str| std::env::var(name).ok().or_else(|| self.flags.otel_environment.get(name).cloned());
-        trace::Config::new(self.name.clone(), otlp?, sample_ratio, variable)
+        trace::TraceConfig::new(self.name.clone(), otlp?, sample_ratio, variable)
     }
 
     pub fn recorder_folder(&self) -> PathBuf {

@@ -90,7 +90,8 @@ impl Keys {
             Self::Given(keys) => return Ok(keys.clone()),
             Self::File(path) => path,
         };
-        let (text, mut keys) = (text_file::read(path)?, Vec::new());
+        let text = text_file::read(path)?;
+        let mut keys = Vec::new();
         for (number, line) in (1..).zip(text.lines()) {
             match Vec::from_iter(line.split_whitespace().take_while(|word| !word.starts_with('#')))[..] {
                 [] => {}

@@ -73,7 +73,8 @@ pub fn count(range: RangeInclusive<u32>) -> impl Fn(&Value) -> Result<u32, Strin
             Value::String(text) => text.trim().parse().ok(),
             _ => None,
         };
-        let (least, most) = (range.start(), range.end());
+        let least = range.start();
+        let most = range.end();
         count
             .filter(|count| range.contains(count))
             .ok_or_else(|| format!("is {}, and must be a whole number from {least} to {most}", show(value)))

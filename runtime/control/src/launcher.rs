@@ -10,8 +10,8 @@ use tokio::process::Command;
 use crate::ssh;
 use bulkhead_agent::bundle::Bundle;
 use bulkhead_agent::peers::Peers;
-use bulkhead_agent::task::Orders;
-use bulkhead_agent::task::{Errand, News, Runner};
+use bulkhead_agent::task::ServeTask;
+use bulkhead_agent::task::{Task, TaskEvent, TaskProcess};
 use bulkhead_config::Node;
 
 /// From when every node has the model, until they must have found each other.
@@ -29,9 +29,10 @@ pub struct Launch<'a> {
 impl Launch<'_> {
     /// If `interrupted` ends first, it fails.
     pub async fn run(&self, nodes: &[&Node], interrupted: impl Future) -> anyhow::Result<()> {
-        let (mut runners, preparing) = (Vec::from_iter(nodes.iter().map(|_| None)), Cell::new(nodes.len()));
-        let each = nodes.iter().zip(&mut runners).map(async |(node, runner)| {
-            let outcome = self.bring_up(node, runner, &preparing).await;
+        let mut processes = Vec::from_iter(nodes.iter().map(|_| None));
+        let preparing = Cell::new(nodes.len());
+        let each = nodes.iter().zip(&mut processes).map(async |(node, process)| {
+            let outcome = self.bring_up(node, process, &preparing).await;
             if node.address.is_some() { outcome.with_context(|| format!("node {}", node.name)) } else { outcome }
         });
         let outcome = tokio::select! {
@@ -39,11 +40,11 @@ impl Launch<'_> {
             _ = interrupted => Err(anyhow!("the launch was interrupted")),
         };
         if let Err(error) = outcome {
-            join_all(runners.into_iter().flatten().map(Runner::dismiss)).await;
+            join_all(processes.into_iter().flatten().map(TaskProcess::dismiss)).await;
             return Err(error);
         }
-        let commits = nodes.iter().zip(runners.iter_mut().flatten()).map(async |(node, runner)| {
-            runner
+        let commits = nodes.iter().zip(processes.iter_mut().flatten()).map(async |(node, process)| {
+            process
                 .commit()
                 .await
                 .with_context(|| format!("node {} was lost at the last moment; run `up` again", node.name))
@@ -51,16 +52,18 @@ impl Launch<'_> {
         join_all(commits).await.into_iter().collect()
     }
 
-    async fn start(&self, node: &Node) -> anyhow::Result<Runner> {
-        let errand = |binary: Option<&str>| {
-            let (bundle, node, binary) = (self.bundle.clone(), node.name.clone(), binary.map(String::from));
-            Errand::Serve(Box::new(Orders { bundle, node, binary, inheritance: None }))
+    async fn start(&self, node: &Node) -> anyhow::Result<TaskProcess> {
+        let task = |binary: Option<&str>| {
+            let bundle = self.bundle.clone();
+            let node = node.name.clone();
+            let binary = binary.map(String::from);
+            Task::Serve(Box::new(ServeTask { bundle, node, binary, inheritance: None }))
         };
         if node.address.is_none() {
             let command = bulkhead_platform::detached_command(&bulkhead_platform::own_executable()?, Vec::new());
-            return Runner::start(
+            return TaskProcess::start(
                 Command::from(command).arg("errand").stderr(std::process::Stdio::piped()),
-                &errand(None),
+                &task(None),
             )
             .await;
         }
@@ -69,23 +72,30 @@ impl Launch<'_> {
             Some(digest) if ssh::has_binary(node, digest).await? => digest,
             _ => ssh::install(node, || (self.report)(node, "copying the binary")).await?,
         };
-        ssh::start(node, digest, &errand(Some(digest))).await
+        ssh::start(node, digest, &task(Some(digest))).await
     }
 
-    async fn bring_up(&self, node: &Node, runner: &mut Option<Runner>, preparing: &Cell<usize>) -> anyhow::Result<()> {
-        let runner = runner.insert(self.start(node).await?);
-        let (mut hindrance, mut waited, mut is_planned) = (None, Duration::ZERO, false);
+    async fn bring_up(
+        &self,
+        node: &Node,
+        process: &mut Option<TaskProcess>,
+        preparing: &Cell<usize>,
+    ) -> anyhow::Result<()> {
+        let process = process.insert(self.start(node).await?);
+        let mut hindrance = None;
+        let mut waited = Duration::ZERO;
+        let mut is_planned = false;
         loop {
-            match tokio::time::timeout(POLL, runner.next()).await.ok().transpose()? {
-                Some(News::Stage(stage)) => (self.report)(node, &stage),
-                Some(News::Waiting) => preparing.set(preparing.get() - 1),
-                Some(News::Hindered(cause)) => hindrance = cause,
-                Some(News::Planned) => {
+            match tokio::time::timeout(POLL, process.next()).await.ok().transpose()? {
+                Some(TaskEvent::Stage(stage)) => (self.report)(node, &stage),
+                Some(TaskEvent::Waiting) => preparing.set(preparing.get() - 1),
+                Some(TaskEvent::Hindered(cause)) => hindrance = cause,
+                Some(TaskEvent::Planned) => {
                     is_planned = true;
                     check_reach(node).await?;
                     (self.report)(node, "loading");
                 }
-                Some(News::Ready(_)) => break,
+                Some(TaskEvent::Ready(_)) => break,
                 None if !is_planned && preparing.get() == 0 => waited += POLL,
                 _ => {}
             }

@@ -6,9 +6,9 @@ use bulkhead_proto::transport::Credentials;
 use bulkhead_sdk::Client;
 
 use bulkhead_agent::bundle::Bundle;
-use bulkhead_agent::peers::{Absent, FRONT_DESK, Peers};
+use bulkhead_agent::peers::{Absent, NODE_LISTENER, Peers};
 use bulkhead_agent::run_dir::RunDir;
-use bulkhead_planner::plan::{Deployment, Plan, Station};
+use bulkhead_planner::plan::{Agent, Deployment, Plan};
 
 /// Enough to outlast a router's restart.
 const CLIENT_RETRIES: u32 = 10;
@@ -31,7 +31,8 @@ impl Running {
 
     /// If it is not found: each of its last nodes that may only be out of reach, and why.
     pub async fn look_for(name: &str) -> anyhow::Result<Result<Self, Vec<String>>> {
-        let (run_dir, peers) = (RunDir::of(name)?, Peers::default());
+        let run_dir = RunDir::of(name)?;
+        let peers = Peers::default();
         let is_starting = || anyhow!("the cluster {name:?} is still getting its model, or waiting for a node");
         run_dir.wait_for_repair();
         if run_dir.is_claimed() {
@@ -43,7 +44,9 @@ impl Running {
         bundle.call_from_outside()?;
         let recall = async |node| (node, peers.recall(node, PlanVersion::default()).await);
         let mut answers: futures::stream::FuturesUnordered<_> = bundle.config.nodes.iter().map(recall).collect();
-        let (mut silence, mut plan, mut has_answer) = (Vec::new(), None, false);
+        let mut silence = Vec::new();
+        let mut plan = None;
+        let mut has_answer = false;
         while let Some((node, answer)) = futures::StreamExt::next(&mut answers).await {
             match answer {
                 Ok(edition) => (plan, has_answer) = (edition?.map(|edition| edition.plan), true),
@@ -62,10 +65,11 @@ impl Running {
         }
     }
 
-    /// The first node to answer may have missed the last change. So may one of a node's two supervisors, if it was cut off.
+    /// The first node to answer may have missed the last change. So may one of a node's two supervisors, if it was cut
+    /// off.
     pub async fn refresh(&mut self) -> anyhow::Result<()> {
-        let desks = self.plan.config.nodes.iter().map(|node| node.reach(FRONT_DESK));
-        let addresses = desks.chain(self.plan.stations.iter().map(Station::address));
+        let listeners = self.plan.config.nodes.iter().map(|node| node.reach(NODE_LISTENER));
+        let addresses = listeners.chain(self.plan.agents.iter().map(Agent::address));
         if let Some(later) = self.peers.latest_at(addresses, self.plan.edition()).await? {
             self.plan = later.plan;
         }
@@ -85,9 +89,9 @@ impl Running {
         }
     }
 
-    /// One for each station. It is an error if none answers.
+    /// One for each agent. It is an error if none answers.
     pub async fn views(&self) -> anyhow::Result<Vec<anyhow::Result<ClusterView>>> {
-        match &mut self.peers.views(&self.plan.stations).await {
+        match &mut self.peers.views(&self.plan.agents).await {
             views if views.iter().any(Result::is_ok) => Ok(std::mem::take(views)),
             views => Err(views.swap_remove(0).unwrap_err()).context("the node supervisor does not answer"),
         }
@@ -97,7 +101,7 @@ impl Running {
     pub fn groups(&self, views: &[anyhow::Result<ClusterView>]) -> Vec<(&Deployment, GroupView)> {
         let seen = |group: &Deployment| {
             let find = |view: &ClusterView| view.groups.iter().find(|view| view.id == group.id).cloned();
-            let own = self.plan.stations.iter().position(|station| station.id == group.ranks[0].station)?;
+            let own = self.plan.agents.iter().position(|agent| agent.id == group.ranks[0].agent)?;
             let hearsay = || Some(GroupView { unreachable: true, ..views.iter().flatten().find_map(find)? });
             views[own].as_ref().map_or_else(|_| hearsay(), find)
         };
@@ -105,8 +109,8 @@ impl Running {
     }
 
     /// The newest first.
-    pub fn routers(&self) -> impl Iterator<Item = &Station> {
-        self.plan.stations.iter().rev().filter(|station| station.node.router)
+    pub fn routers(&self) -> impl Iterator<Item = &Agent> {
+        self.plan.agents.iter().rev().filter(|agent| agent.node.router)
     }
 
     pub fn client(&self) -> anyhow::Result<Client> {
@@ -115,7 +119,7 @@ impl Running {
 
     /// It tries this router first. It goes by their internal addresses, so that it needs no certificate of theirs.
     pub fn client_from(&self, router: usize) -> anyhow::Result<Client> {
-        let channels = self.routers().map(|station| self.peers.channel(station.address_of("api")));
+        let channels = self.routers().map(|agent| self.peers.channel(agent.address_of("api")));
         let mut channels = channels.collect::<Result<Vec<_>, _>>()?;
         channels.rotate_left(router);
         let mut channels = channels.into_iter();

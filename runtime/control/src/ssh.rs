@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use tokio::process::Command;
 
 use bulkhead_agent::binary::{self, FOLDER_IN_SHELL};
-use bulkhead_agent::task::{Errand, Runner, complaint};
+use bulkhead_agent::task::{Task, TaskProcess, complaint};
 use bulkhead_config::Node;
 
 /// Each may be running, or be what an upgrade is rolled back to.
@@ -47,7 +47,8 @@ pub async fn install(node: &Node, on_copy: impl FnOnce()) -> anyhow::Result<&'st
     if !has_binary(node, digest).await? {
         on_copy();
         let file = binary::open()?;
-        let (bytes, first_dropped) = (file.metadata()?.len(), KEPT_BINARIES + 1);
+        let bytes = file.metadata()?.len();
+        let first_dropped = KEPT_BINARIES + 1;
         let script = format!(
             r#"umask 077; mkdir -p "$d" && cd "$d" && cat > .$$ && test $(wc -c < .$$) -eq {bytes} && chmod 700 .$$ && ./.$$ --version && mv .$$ {digest} || {{ rm -f "$d/.$$"; exit 1; }}; ls -t | tail -n +{first_dropped} | xargs rm -f"#
         );
@@ -56,13 +57,13 @@ pub async fn install(node: &Node, on_copy: impl FnOnce()) -> anyhow::Result<&'st
     Ok(digest)
 }
 
-pub async fn start(node: &Node, digest: &str, errand: &Errand) -> anyhow::Result<Runner> {
+pub async fn start(node: &Node, digest: &str, task: &Task) -> anyhow::Result<TaskProcess> {
     binary::check_digest(digest)?;
-    Runner::start(&mut command(node, &format!(r#"exec "$d/{digest}" errand"#)), errand).await
+    TaskProcess::start(&mut command(node, &format!(r#"exec "$d/{digest}" errand"#)), task).await
 }
 
-/// For an errand that has one answer.
-pub async fn ask(node: &Node, errand: &Errand) -> anyhow::Result<bulkhead_agent::task::News> {
-    let ask = async { start(node, install(node, || ()).await?, errand).await?.next().await };
+/// For a task that has one answer.
+pub async fn ask(node: &Node, task: &Task) -> anyhow::Result<bulkhead_agent::task::TaskEvent> {
+    let ask = async { start(node, install(node, || ()).await?, task).await?.next().await };
     ask.await.with_context(|| format!("node {}", node.name))
 }

@@ -22,9 +22,9 @@ macro_rules! ids {
 }
 
 ids! {
-    /// A request, from the door to its outcome. Later requests have larger ids.
+    /// A request, from admission to its outcome. Later requests have larger ids.
     RequestId(u64);
-    /// One placement of a request. It names both legs and the hand-off between them, and is never used again.
+    /// One placement of a request. It names both sub-requests and the hand-off between them, and is never used again.
     AttemptId(u64);
     /// One run of a node agent. An upgrade gives each node a new one.
     AgentId(u32);

@@ -122,7 +122,7 @@ pub enum Finish {
     /// Its grammar has passed a limit of time or memory.
     TooCostly,
     /// No process could be kept running to follow its grammar.
-    Unguided,
+    MatcherLost,
 }
 
 /// The work that the router prefers to give a group. Any group can do any work when it has to.

@@ -51,7 +51,8 @@ mod tests {
 
     #[test]
     fn a_sleep_is_left_out_but_idleness_is_not() {
-        let (mut clock, hour) = (AwakeClock::default(), Duration::from_secs(3600));
+        let mut clock = AwakeClock::default();
+        let hour = Duration::from_secs(3600);
         assert_eq!(clock.read(TICK, true), Time(TICK));
         assert_eq!(clock.read(hour, true), Time(3 * TICK));
         assert_eq!(clock.read(2 * hour, false), Time(3 * TICK + hour));

@@ -36,8 +36,10 @@ pub async fn discard(mut body: Body) {
 }
 
 async fn collect(body: &mut Body, tenant: Tenant, server: &Server) -> Result<(Vec<u8>, Reservation), Error> {
-    let (started, patience) = (Instant::now(), server.config.slow_client_timeout);
-    let (mut bytes, mut room) = (Vec::new(), server.lanes.reserve(tenant));
+    let started = Instant::now();
+    let patience = server.config.slow_client_timeout;
+    let mut bytes = Vec::new();
+    let mut room = server.lanes.reserve(tenant);
     loop {
         if bytes.len() as u64 + body.size_hint().lower().min(u32::MAX.into()) > BODY_BYTES as u64 {
             let message = format!("the body is over the limit of {} MiB", BODY_BYTES >> 20);

@@ -21,7 +21,8 @@ use crate::error::{Error, Kind};
 use crate::server::Server;
 
 pub async fn guard(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
-    let (access, origin) = (&server.config.access, request.headers().get(ORIGIN).cloned());
+    let access = &server.config.access;
+    let origin = request.headers().get(ORIGIN).cloned();
     let is_listed = |origin: &HeaderValue| {
         access.allowed_origins.iter().any(|listed| listed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
     };

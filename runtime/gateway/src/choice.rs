@@ -42,7 +42,8 @@ impl ChoiceStream {
         let (prompt, resumed) = generation.tokens.split_at(generation.prompt_length as usize);
         let id_seed = fastrand::Rng::with_seed(generation.sampling.seed ^ (prompt.len() as u64) << 40).u64(..);
         // This rebuilds what was held back when the client lost its stream.
-        let (mut decoder, mut seen) = (OutputDecoder::new(options, id_seed), OutputChunk::default());
+        let mut decoder = OutputDecoder::new(options, id_seed);
+        let mut seen = OutputChunk::default();
         let tokens = resumed.iter().map(|&id| Token { id, ..Token::default() }).collect();
         let finish = generation.finish().filter(|_| !resumed.is_empty());
         decoder.read(tokens, finish, |id| server.config.language.spell(id), &mut seen);
@@ -113,7 +114,7 @@ impl ChoiceStream {
         let Some(Source { param, name }) = &self.suspect else { return Ok(()) };
         let (code, message) = match finish {
             Finish::Stop | Finish::Length => return Ok(()),
-            Finish::Unguided => return Err(no_worker("they are being killed")),
+            Finish::MatcherLost => return Err(no_worker("they are being killed")),
             Finish::Stuck => (
                 "format_failed",
                 format!(

@@ -42,29 +42,28 @@ impl Connections {
         routes: axum::Router,
         when_full: axum::Router,
     ) -> Infallible {
-        let [seats, overflow] = [self.limit, OVERFLOW].map(|count| Arc::new(Semaphore::new(count)));
+        let [permits, overflow] = [self.limit, OVERFLOW].map(|count| Arc::new(Semaphore::new(count)));
         loop {
             let socket = accept(&listener).await;
-            let (submission, routes, patience, keep_alive) =
-                if let Ok(submission) = Arc::clone(&seats).try_acquire_owned() {
-                    (submission, &routes, self.patience, true)
-                } else if let Ok(submission) = Arc::clone(&overflow).try_acquire_owned() {
-                    (submission, &when_full, OVERFLOW_TIMEOUT, false)
-                } else {
-                    continue;
-                };
+            let (permit, routes, patience, keep_alive) = if let Ok(permit) = Arc::clone(&permits).try_acquire_owned() {
+                (permit, &routes, self.patience, true)
+            } else if let Ok(permit) = Arc::clone(&overflow).try_acquire_owned() {
+                (permit, &when_full, OVERFLOW_TIMEOUT, false)
+            } else {
+                continue;
+            };
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(patience).keep_alive(keep_alive);
             builder.max_header_size(limits::HEADER_BYTES).max_buf_size(limits::HEADER_BYTES);
             let service = TowerToHyperService::new(routes.clone());
-            self.attend(open(socket, access.acceptor("http/1.1"), None, patience), submission, move |io| {
+            self.attend(open(socket, access.acceptor("http/1.1"), None, patience), permit, move |io| {
                 builder.serve_connection(io, service)
             });
         }
     }
 
     pub async fn serve_grpc(&self, listener: TcpListener, access: &Access, routes: axum::Router) -> Infallible {
-        let seats = Arc::new(Semaphore::new(self.limit));
+        let permits = Arc::new(Semaphore::new(self.limit));
         let mut builder = http2::Builder::new(TokioExecutor::new());
         // A live peer answers pings, so a connection on which nothing arrives is dead.
         builder.timer(TokioTimer::new()).keep_alive_interval(self.patience / 3).keep_alive_timeout(self.patience);
@@ -73,10 +72,11 @@ impl Connections {
         builder.max_pending_accept_reset_streams(limits::GRPC_STREAMS_PER_CONNECTION as usize);
         loop {
             let socket = accept(&listener).await;
-            if let Ok(submission) = Arc::clone(&seats).try_acquire_owned() {
-                let (builder, service) = (builder.clone(), TowerToHyperService::new(routes.clone()));
+            if let Ok(permit) = Arc::clone(&permits).try_acquire_owned() {
+                let builder = builder.clone();
+                let service = TowerToHyperService::new(routes.clone());
                 let opening = open(socket, access.acceptor("h2"), Some(self.patience), self.patience);
-                self.attend(opening, submission, move |io| builder.serve_connection(io, service));
+                self.attend(opening, permit, move |io| builder.serve_connection(io, service));
             }
         }
     }
@@ -90,13 +90,14 @@ impl Connections {
     fn attend<C: GracefulConnection + Send>(
         &self,
         opening: impl Future<Output = Option<Io>> + Send + 'static,
-        submission: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
         serve: impl FnOnce(Io) -> C + Send + 'static,
     ) {
         let mut closing = self.closing.subscribe();
         tokio::spawn(async move {
             let Some(io) = opening.await else { return };
-            let (mut connection, _seat) = (pin!(serve(io)), submission);
+            let mut connection = pin!(serve(io));
+            let _seat = permit;
             tokio::select! {
                 _ = connection.as_mut() => return,
                 _ = closing.changed() => connection.as_mut().graceful_shutdown(),

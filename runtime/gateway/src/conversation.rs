@@ -51,8 +51,8 @@ pub struct ToolCall {
     pub template_fields: TemplateFields,
 }
 
-/// What else a client sent, since a chat template may read any field. It may also have the typed fields' keys, as nulls,
-/// so that a template which prints the whole object keeps the client's order.
+/// What else a client sent, since a chat template may read any field. It may also have the typed fields' keys, as
+/// nulls, so that a template which prints the whole object keeps the client's order.
 pub type TemplateFields = Map<String, Value>;
 
 pub struct Tool {
@@ -122,7 +122,8 @@ impl ToolCall {
 impl Tool {
     /// From the definition that chat templates expect, which is OpenAI's.
     pub fn from_definition(index: usize, definition: Value) -> Result<Self, Error> {
-        let (param, function) = (&format!("tools[{index}]"), &definition["function"]);
+        let param = &format!("tools[{index}]");
+        let function = &definition["function"];
         require!(
             definition.get("type").is_none_or(|kind| kind == "function"),
             param,
@@ -158,7 +159,9 @@ impl Tool {
 
 impl Tools {
     pub fn check(&self) -> Result<(), Error> {
-        let (count, most, mut names) = (self.all.len(), limits::TOOLS, HashSet::new());
+        let count = self.all.len();
+        let most = limits::TOOLS;
+        let mut names = HashSet::new();
         require!(count <= most, "tools", "the request has {count} tools, and the limit is {most}");
         if let Some(Tool { name, .. }) = self.all.iter().find(|tool| !names.insert(&tool.name)) {
             return Err(Error::invalid("tools", format!("two tools have the name {name:?}")));

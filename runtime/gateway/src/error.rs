@@ -72,7 +72,8 @@ impl Error {
 
 fn shorten(mut text: String) -> String {
     if text.len() > MAX_MESSAGE_BYTES {
-        let (head, tail) = (MAX_MESSAGE_BYTES / 2, text.len() - MAX_MESSAGE_BYTES / 2);
+        let head = MAX_MESSAGE_BYTES / 2;
+        let tail = text.len() - MAX_MESSAGE_BYTES / 2;
         text.replace_range(text.floor_char_boundary(head)..text.ceil_char_boundary(tail), "…");
     }
     text
@@ -91,7 +92,8 @@ pub(crate) use require;
 
 impl From<Refusal> for Error {
     fn from(Refusal { reason, retry_after, message }: Refusal) -> Self {
-        let (overloaded, unavailable) = (Kind::Overloaded { retry_after }, Kind::Unavailable { retry_after });
+        let overloaded = Kind::Overloaded { retry_after };
+        let unavailable = Kind::Unavailable { retry_after };
         let (kind, code) = match reason {
             RefusalReason::Backlog => (overloaded, "backlog"),
             RefusalReason::KvFull => (overloaded, "kv_full"),

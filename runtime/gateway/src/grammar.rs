@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_core::Tenant;
-use bulkhead_grammar::{Draft, Flaw, Layout, Slot, Tags, Unwritten, Workers, regex_to_lark};
+use bulkhead_grammar::{Flaw, JsonStyle, Outline, Slot, Tags, Unwritten, Workers, regex_to_lark};
 use serde_json::{Value, json};
 
 use crate::conversation::{Tool, ToolChoice, Tools};
@@ -54,7 +54,7 @@ pub struct Source {
 
 /// A grammar that has not been compiled yet.
 pub struct GrammarSpec {
-    draft: Draft,
+    outline: Outline,
     /// One for each slot.
     sources: Vec<Source>,
     /// What an error names if it knows of no slot.
@@ -83,10 +83,10 @@ impl GrammarSpec {
             (Some((param, _)), _) => Source { param, name: (*param).into() },
             (None, Some(_)) => Source { param: "tools", name: "tools".into() },
         };
-        let mut spec = Self { draft: Draft::default(), sources: Vec::new(), whole, bytes: 0, properties: 0 };
+        let mut spec = Self { outline: Outline::default(), sources: Vec::new(), whole, bytes: 0, properties: 0 };
         // Any other beginning is an introduction, such as "Here it is:" or a fence.
         if matches!(format, Some((_, Format::JsonSchema(_)))) && begun.starts_with(['{', '[']) {
-            spec.draft.prefix = begun.into();
+            spec.outline.prefix = begun.into();
         }
         let formatted = format.map(|(_, format)| spec.format(format)).transpose()?;
         let [open, close] = THINK.map(Value::from);
@@ -131,14 +131,14 @@ impl GrammarSpec {
             Thinking::Maybe => format!("({open} thought SPACE?)?"),
             Thinking::Begun => "thought SPACE?".into(),
         };
-        spec.draft.lark =
+        spec.outline.lark =
             format!("start: {preamble} answer\nanswer: {answer}\nthought[lazy]: TEXT {close}\n{rules}{COMMON}");
         Ok(Some(spec))
     }
 
     /// Prompts of one request that have the same format count and compile once.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        self.draft == other.draft
+        self.outline == other.outline
     }
 
     /// Holds the different formats of one request to the limits that one has.
@@ -163,7 +163,7 @@ impl GrammarSpec {
     pub async fn compile(mut self, workers: &Workers, tenant: Tenant) -> Result<Grammar, Error> {
         let mut loosenings = 0;
         loop {
-            let Flaw { slot, path, cause } = match workers.write(tenant, &self.draft).await {
+            let Flaw { slot, path, cause } = match workers.write(tenant, &self.outline).await {
                 Ok((lark, costliest)) => {
                     return Ok(Grammar { lark: lark.into(), suspect: self.source(costliest.slot, &costliest.path) });
                 }
@@ -172,7 +172,7 @@ impl GrammarSpec {
             };
             let any = json!({"type": "object"});
             let is_slack = |slot: &Slot| slot.is_loose && slot.schema != any;
-            let slots = &mut self.draft.slots;
+            let slots = &mut self.outline.slots;
             match slot.map(|slot| &mut slots[slot]) {
                 Some(slot) if is_slack(slot) && loosenings < LOOSENINGS => match slot.unenforced.contains(&path) {
                     true => slot.schema = any,
@@ -198,8 +198,8 @@ impl GrammarSpec {
     fn format(&mut self, format: Format) -> Result<String, Error> {
         let rule = match format {
             Format::JsonSchema(schema) => {
-                let layout = if self.draft.prefix.is_empty() { Layout::Line } else { Layout::Free };
-                return self.slot(self.whole.clone(), schema, layout, false);
+                let style = if self.outline.prefix.is_empty() { JsonStyle::Line } else { JsonStyle::Free };
+                return self.slot(self.whole.clone(), schema, style, false);
             }
             // After an empty group, since `//` would begin a comment.
             Format::Regex(regex) => format!("/(?:){}/", regex_to_lark(&regex, "dw")),
@@ -210,12 +210,13 @@ impl GrammarSpec {
         self.count(self.whole.param, rule.len()).map(|()| rule)
     }
 
-    fn slot(&mut self, source: Source, schema: Value, layout: Layout, is_loose: bool) -> Result<String, Error> {
-        let (param, rule) = (source.param, format!("slot{}", self.sources.len()));
+    fn slot(&mut self, source: Source, schema: Value, style: JsonStyle, is_loose: bool) -> Result<String, Error> {
+        let param = source.param;
+        let rule = format!("slot{}", self.sources.len());
         require!(schema.is_object(), param, "the schema of {param} must be an object");
         self.count(param, schema.to_string().len())?;
         self.count_properties(param, &schema)?;
-        self.draft.slots.push(Slot { rule: rule.clone(), schema, layout, is_loose, unenforced: Vec::new() });
+        self.outline.slots.push(Slot { rule: rule.clone(), schema, style, is_loose, unenforced: Vec::new() });
         self.sources.push(source);
         Ok(rule)
     }
@@ -245,31 +246,32 @@ impl GrammarSpec {
     }
 
     /// A call that the model chose to make, of a tool that is not strict, is held only to its name and the syntax.
-    fn arguments(&mut self, tool: Tool, layout: &Layout, is_forced: bool, any: &str) -> Result<String, Error> {
+    fn arguments(&mut self, tool: Tool, style: &JsonStyle, is_forced: bool, any: &str) -> Result<String, Error> {
         match tool.parameters {
             _ if !is_forced && !tool.is_strict => Ok(any.into()),
-            None => Ok(if *layout == Layout::Free { "\"{\" \"}\"" } else { "\"\"" }.into()),
+            None => Ok(if *style == JsonStyle::Free { "\"{\" \"}\"" } else { "\"\"" }.into()),
             Some(schema) => {
                 let source = Source { param: "tools", name: format!("the tool {}", tool.name) };
-                self.slot(source, schema, layout.clone(), !tool.is_strict)
+                self.slot(source, schema, style.clone(), !tool.is_strict)
             }
         }
     }
 
     fn calls(&mut self, tools: Tools, tool_format: ToolFormat) -> Result<Calls, Error> {
-        let (is_forced, has_several) = (tools.choice == ToolChoice::Required, !tools.one_at_most);
-        let layout = if tool_format == ToolFormat::Dsml { Layout::Tagged(dsml_tags()) } else { Layout::Free };
+        let is_forced = tools.choice == ToolChoice::Required;
+        let has_several = !tools.one_at_most;
+        let style = if tool_format == ToolFormat::Dsml { JsonStyle::Tagged(dsml_tags()) } else { JsonStyle::Free };
         let any = self.slot(
             Source { param: "tools", name: "tools".into() },
             json!({"type": "object"}),
-            layout.clone(),
+            style.clone(),
             false,
         )?;
         // Tools with the same rule share a case, so that a thousand of them cost little.
         let mut cases = std::collections::BTreeMap::<String, Vec<String>>::new();
         for tool in tools.into_callable() {
             let name = json!(format!("\"{}\"", tool.name)).to_string();
-            cases.entry(self.arguments(tool, &layout, is_forced, &any)?).or_default().push(name);
+            cases.entry(self.arguments(tool, &style, is_forced, &any)?).or_default().push(name);
         }
         let mut rules = String::new();
         for (index, names) in cases.values().enumerate() {
@@ -279,8 +281,8 @@ impl GrammarSpec {
             Vec::from_iter(cases.keys().enumerate().map(|(index, arguments)| case(index, arguments))).join("\n | ")
         };
         let alone = if tool_format == ToolFormat::Dsml {
-            let ([open, close], [invoke, end]) =
-                (dsml::CALLS.map(Value::from), dsml::INVOKE.map(|it| json!(it.trim_end_matches('"'))));
+            let [open, close] = dsml::CALLS.map(Value::from);
+            let [invoke, end] = dsml::INVOKE.map(|it| json!(it.trim_end_matches('"')));
             let call = each(&|index, arguments| format!("NAME{index} \">\" WS? {arguments}"));
             let more = if has_several { "+" } else { "" };
             rules += &format!("call: {call}\nrest: WS? ({invoke} call WS? {end} WS?){more} {close}\n");
@@ -290,7 +292,8 @@ impl GrammarSpec {
             let own_key = if tool_format == ToolFormat::Hermes { "arguments" } else { "parameters" };
             let (key, kind) = if is_forced { (own_key, "") } else { ("arguments|parameters", "(TYPE comma)?") };
             let call = each(&|index, arguments| {
-                let (name, arguments) = (format!(r#""\"name\"" colon NAME{index}"#), format!("KEY colon {arguments}"));
+                let name = format!(r#""\"name\"" colon NAME{index}"#);
+                let arguments = format!("KEY colon {arguments}");
                 let reversed =
                     (!is_forced && tool_format == ToolFormat::Hermes).then(|| format!(" | {arguments} comma {name}"));
                 format!("{name} comma {arguments}{}", reversed.unwrap_or_default())

@@ -17,7 +17,10 @@ pub struct JsonSize {
 
 impl JsonSize {
     pub fn of(json: &[u8]) -> Self {
-        let (mut bytes, mut size, mut depth, mut in_string) = (json.iter(), Self::default(), 0_usize, false);
+        let mut bytes = json.iter();
+        let mut size = Self::default();
+        let mut depth = 0_usize;
+        let mut in_string = false;
         while let Some(byte) = bytes.next() {
             match (byte, in_string) {
                 (b'"', _) => (in_string, size.allocations) = (!in_string, size.allocations + usize::from(in_string)),

@@ -65,9 +65,11 @@ pub async fn serve(
     until: impl Future<Output = anyhow::Result<()>>,
 ) -> anyhow::Result<()> {
     let connections = Connections::new(config.max_connections, config.slow_client_timeout);
-    let (mut starting, mut running) = (router.health(), router.health());
+    let mut starting = router.health();
+    let mut running = router.health();
     let server = Arc::new(Server::new(config, router, reporter));
-    let (grpc_routes, access) = (grpc::routes(&server)?, &server.config.access);
+    let grpc_routes = grpc::routes(&server)?;
+    let access = &server.config.access;
     transport::serve(&server.config.private_address, grpc_routes.clone())?;
     let grpc_routes = grpc_routes.into_axum_router().layer(from_fn_with_state(Arc::clone(&server), grpc::guard));
     let grpc_routes = grpc_routes.layer(from_fn(browsers::guard_grpc));

@@ -1,4 +1,5 @@
-//! Checks and tokenizes a request, and makes each of its choices ready for the router. Nothing unchecked reaches a rank.
+//! Checks and tokenizes a request, and makes each of its choices ready for the router. Nothing unchecked reaches a
+//! rank.
 
 use std::sync::Arc;
 
@@ -100,8 +101,9 @@ impl GenerateRequest {
     }
 
     fn count(&self, generation: &Generation, totals: &mut Totals, config: &GatewayConfig) -> Result<(), Error> {
-        let (length, cap, most) =
-            (u64::from(generation.length()), config.terms.borrow().max_queued_tokens, limits::REQUEST_TOKENS);
+        let length = u64::from(generation.length());
+        let cap = config.terms.borrow().max_queued_tokens;
+        let most = limits::REQUEST_TOKENS;
         require!(
             length <= cap,
             "prompt",
@@ -165,8 +167,9 @@ impl GenerateRequest {
     fn generation(&self, param: &str, mut tokens: Vec<u32>, config: &GatewayConfig) -> Result<Generation, Error> {
         require!(!tokens.is_empty(), param, "the prompt is empty");
         check_tokens(param, &tokens, config.language.vocabulary())?;
-        let (prompt_length, context, min_tokens) =
-            (tokens.len() as u32, config.max_context().0, self.sampling.min_tokens);
+        let prompt_length = tokens.len() as u32;
+        let context = config.max_context().0;
+        let min_tokens = self.sampling.min_tokens;
         let usual = config.language.default_max_tokens.unwrap_or(u32::MAX).max(min_tokens);
         let max_tokens = self.max_tokens.unwrap_or(context.saturating_sub(prompt_length).min(usual).max(1));
         if prompt_length.saturating_add(max_tokens) > context {
@@ -197,7 +200,8 @@ impl GenerateRequest {
 }
 
 fn encode(param: &str, text: &str, add_special_tokens: bool, config: &GatewayConfig) -> Result<Vec<u32>, Error> {
-    let (context, fewest) = (config.max_context().0 as usize, config.language.fewest_tokens(text));
+    let context = config.max_context().0 as usize;
+    let fewest = config.language.fewest_tokens(text);
     let tokens = match text.is_empty() || fewest > context {
         true => Vec::new(),
         false => {

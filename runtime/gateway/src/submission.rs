@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bulkhead_actors::router::{RouterHandle, Ticket};
+use bulkhead_actors::router::{RequestHandle, RouterHandle};
 use bulkhead_core::protocol::Output;
 use bulkhead_core::router::{Failure, Submission, Update};
 use tokio::sync::{Mutex, watch};
@@ -37,13 +37,13 @@ pub struct RouterSubmission {
     siblings: Arc<SiblingChoices>,
     waiting: Option<Submission>,
     /// Dropping it is what stops the ranks.
-    ticket: Option<Ticket>,
+    handle: Option<RequestHandle>,
     pub repeated_tokens: u32,
 }
 
 impl RouterSubmission {
     pub fn new(router: RouterHandle, siblings: Arc<SiblingChoices>, submission: Submission) -> Self {
-        Self { router, siblings, waiting: Some(submission), ticket: None, repeated_tokens: 0 }
+        Self { router, siblings, waiting: Some(submission), handle: None, repeated_tokens: 0 }
     }
 
     pub async fn submit(&mut self) -> Result<(), Error> {
@@ -51,10 +51,10 @@ impl RouterSubmission {
         if self.siblings.is_aborted.load(Ordering::Relaxed) {
             return Err(Failure::Aborted.into());
         }
-        let mut ticket = self.router.submit(submission.clone());
-        match ticket.next().await {
+        let mut handle = self.router.submit(submission.clone());
+        match handle.next().await {
             Update::Admitted { repeated_tokens } => {
-                (self.waiting, self.ticket, self.repeated_tokens) = (None, Some(ticket), repeated_tokens)
+                (self.waiting, self.handle, self.repeated_tokens) = (None, Some(handle), repeated_tokens)
             }
             Update::Refused(refusal) => return Err(refusal.into()),
             Update::Failed(failure) => return Err(self.fail(failure)),
@@ -85,7 +85,7 @@ impl RouterSubmission {
                 Err(error) => return Some(Err(error)),
             }
         }
-        Some(match self.ticket.as_mut()?.next().await {
+        Some(match self.handle.as_mut()?.next().await {
             Update::Output(output) => Ok(output),
             Update::Failed(failure) => Err(self.fail(failure)),
             Update::Admitted { .. } | Update::Refused(_) => unreachable!("a request is admitted or refused once"),
@@ -93,7 +93,8 @@ impl RouterSubmission {
     }
 
     pub fn cancel(&mut self) {
-        (self.waiting, self.ticket) = (None, None);
+        self.waiting = None;
+        self.handle = None;
     }
 
     fn fail(&self, failure: Failure) -> Error {

@@ -30,8 +30,9 @@ pub fn detokenize(
     keeps_special_tokens: bool,
     config: &GatewayConfig,
 ) -> Result<Vec<String>, Error> {
-    let (count, most, mut room) =
-        (lists.iter().map(Vec::len).sum::<usize>(), limits::CONVERTED_TOKENS, limits::BODY_BYTES);
+    let count = lists.iter().map(Vec::len).sum::<usize>();
+    let most = limits::CONVERTED_TOKENS;
+    let mut room = limits::BODY_BYTES;
     require!(count <= most, param, "{param} has {count} tokens, and the limit is {most}");
     let each = |tokens: &Vec<u32>| {
         check_tokens(param, tokens, config.language.vocabulary())?;

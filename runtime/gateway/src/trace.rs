@@ -128,7 +128,8 @@ impl RequestTrace {
 
     /// A choice's prompt: all its tokens, those from a cache, and those that had been seen before.
     pub fn first_token(&self, tokens @ [prompt, cached, _]: [u32; 3], is_first_choice: bool) {
-        let (wait, mut progress) = (self.age(), self.progress());
+        let wait = self.age();
+        let mut progress = self.progress();
         self.meters.first_token(wait, tokens);
         progress.first_token.get_or_insert(wait);
         if is_first_choice {
@@ -167,8 +168,8 @@ impl Drop for RequestTrace {
             output_tokens,
         } = std::mem::take(&mut *self.progress());
         let is_whole = choices == Some(finishes.len());
-        let (took, outcome) =
-            (self.age(), error.as_ref().map_or(if is_whole { "ok" } else { "cancelled" }, |it| it.code));
+        let took = self.age();
+        let outcome = error.as_ref().map_or(if is_whole { "ok" } else { "cancelled" }, |it| it.code);
         self.meters.ended(outcome, choices.is_some(), took);
         if outcome == "cancelled" && choices.is_some() && first_token.is_none() && took > MOMENT {
             self.meters.abandoned();

@@ -46,7 +46,9 @@ impl Compiler {
         let mut factory = ParserFactory::new_simple(&tokens)?;
         let limits = factory.quiet().limits_mut();
         // Some 70 ms for one token at the worst. The defaults are too low for a few hundred optional properties.
-        (limits.step_lexer_fuel, limits.step_max_items, limits.max_items_in_row) = (1_000_000, 250_000, 20_000);
+        limits.step_lexer_fuel = 1_000_000;
+        limits.step_max_items = 250_000;
+        limits.max_items_in_row = 20_000;
         limits.verbose_errors = false;
         Ok(Self(factory))
     }

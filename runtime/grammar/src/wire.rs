@@ -1,9 +1,10 @@
-//! What a worker and its owner say to each other: one job, then its answer. Each has its length in four bytes before it.
+//! What a worker and its owner say to each other: one job, then its answer. Each has its length in four bytes before
+//! it.
 
 use prost::Message;
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Job {
+pub struct WorkerJob {
     /// Of processor time.
     #[prost(uint64, tag = 1)]
     pub limit_us: u64,
@@ -16,7 +17,7 @@ pub struct Job {
 
 #[derive(Clone, PartialEq, prost::Oneof)]
 pub enum Task {
-    /// A [`crate::Draft`], as JSON.
+    /// A [`crate::Outline`], as JSON.
     #[prost(string, tag = 2)]
     Write(String),
     /// The grammar of all later steps.

@@ -14,8 +14,8 @@ use bulkhead_platform::{Usage, exit_at_once};
 use prost::Message;
 
 use crate::compiler::Cursor;
-use crate::wire::{Answer, Job, Step, Task, Verdict, frame};
-use crate::{Compiler, Draft, Flaw};
+use crate::wire::{Answer, Step, Task, Verdict, WorkerJob, frame};
+use crate::{Compiler, Flaw, Outline};
 
 /// Beyond what it shares with its parent.
 const MAX_MEMORY_BYTES: u64 = 160 << 20;
@@ -62,34 +62,36 @@ impl Worker {
         self.job.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn read_jobs(&self, jobs: &mpsc::Sender<Job>) -> anyhow::Result<()> {
+    fn read_jobs(&self, jobs: &mpsc::Sender<WorkerJob>) -> anyhow::Result<()> {
         let mut reader = BufReader::new(Watch { worker: self, is_polling: false });
         loop {
             let mut length = [0; 4];
             reader.read_exact(&mut length)?;
             let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
             reader.read_exact(&mut bytes)?;
-            let job = Job::decode(&*bytes)?;
-            let (began, limit) = (Usage::now().processor_time, Duration::from_micros(job.limit_us));
+            let job = WorkerJob::decode(&*bytes)?;
+            let began = Usage::now().processor_time;
+            let limit = Duration::from_micros(job.limit_us);
             *self.job() = Some(Running { began, limit, suspect: Flaw::default() });
             jobs.send(job)?;
         }
     }
 
-    fn work(&self, compiler: &Result<Compiler, String>, queue: mpsc::Receiver<Job>) {
-        let (mut start, mut outputs) = (None::<Cursor>, HashMap::new());
+    fn work(&self, compiler: &Result<Compiler, String>, queue: mpsc::Receiver<WorkerJob>) {
+        let mut start = None::<Cursor>;
+        let mut outputs = HashMap::new();
         let flaw = |cause: &String| Flaw { cause: cause.clone(), ..Flaw::default() };
-        for Job { task, closed, .. } in queue {
+        for WorkerJob { task, closed, .. } in queue {
             closed.iter().for_each(|output| _ = outputs.remove(output));
             let answer = compiler.as_ref().map_err(flaw).and_then(|compiler| match task.expect("a job has a task") {
-                Task::Write(draft) => {
-                    let draft: Draft = serde_json::from_str(&draft).map_err(|error| flaw(&error.to_string()))?;
+                Task::Write(outline) => {
+                    let outline: Outline = serde_json::from_str(&outline).map_err(|error| flaw(&error.to_string()))?;
                     let suspect = |slot, path: &str| {
                         self.job()
                             .iter_mut()
                             .for_each(|job| (job.suspect.slot, job.suspect.path) = (slot, path.into()));
                     };
-                    draft
+                    outline
                         .write(compiler, &suspect)
                         .map(|(lark, costliest)| Answer { lark, ..verdict(Verdict::Done, &costliest) })
                 }
@@ -119,7 +121,8 @@ impl Worker {
     /// Returns the job's time and the worker's memory, unless either is too much.
     fn hold_to_limits(&self, Running { began, limit, suspect }: &Running) -> (Duration, u64) {
         let now = Usage::now();
-        let (took, bytes) = (now.processor_time - *began, now.peak_bytes.saturating_sub(self.at_start.peak_bytes));
+        let took = now.processor_time - *began;
+        let bytes = now.peak_bytes.saturating_sub(self.at_start.peak_bytes);
         let (over, cause) = match () {
             () if bytes > MAX_MEMORY_BYTES => {
                 (Verdict::OverMemory, format!("{} MiB of memory", MAX_MEMORY_BYTES >> 20))

@@ -15,8 +15,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use crate::fair_semaphore::FairSemaphore;
-use crate::wire::{Answer, Job, Task, Verdict, frame};
-use crate::{Draft, Flaw};
+use crate::wire::{Answer, Task, Verdict, WorkerJob, frame};
+use crate::{Flaw, Outline};
 
 /// Nearly every grammar is written within this. One that is not starts again in the slow lane, with the whole limit.
 const QUICK_WRITE: Duration = Duration::from_millis(100);
@@ -64,9 +64,9 @@ impl Workers {
         }))
     }
 
-    /// As [`Draft::write`]. Dropping the future stops the work.
-    pub async fn write(&self, tenant: Tenant, draft: &Draft) -> Result<(String, Flaw), Unwritten> {
-        let task = Task::Write(serde_json::to_string(draft).expect("a draft is plain data"));
+    /// As [`Outline::write`]. Dropping the future stops the work.
+    pub async fn write(&self, tenant: Tenant, outline: &Outline) -> Result<(String, Flaw), Unwritten> {
+        let task = Task::Write(serde_json::to_string(outline).expect("a draft is plain data"));
         let run = async |lane: &FairSemaphore, limit| {
             let _turn = lane.acquire(tenant).await;
             let mut tries = 1;
@@ -94,7 +94,8 @@ impl Workers {
         let hand_over = |control: &Socket| control.send_with_fd(&[0], &[theirs.as_raw_fd()]);
         let mut forker = self.forker();
         if forker.as_ref().is_none_or(|(control, _)| hand_over(control).is_err()) {
-            let ((control, input), mut command) = (Socket::pair()?, tokio::process::Command::from((self.0.launch)()?));
+            let (control, input) = Socket::pair()?;
+            let mut command = tokio::process::Command::from((self.0.launch)()?);
             let process = command.stdin(OwnedFd::from(input)).stdout(Stdio::null()).kill_on_drop(true).spawn()?;
             control.set_nonblocking(true)?;
             hand_over(&forker.insert((control, process)).0)?;
@@ -130,8 +131,11 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub async fn run(&mut self, task: Task, limit: Duration) -> io::Result<Answer> {
-        let job =
-            Job { limit_us: limit.as_micros() as u64, task: Some(task), closed: std::mem::take(&mut self.closed) };
+        let job = WorkerJob {
+            limit_us: limit.as_micros() as u64,
+            task: Some(task),
+            closed: std::mem::take(&mut self.closed),
+        };
         let exchange = async {
             self.socket.write_all(&frame(&job)).await?;
             let mut bytes = vec![0; self.socket.read_u32_le().await? as usize];

@@ -89,7 +89,8 @@ impl Downloader {
         let Some(metadata) = self.describe(&snapshot.commit, file)? else {
             return write_atomically(&snapshot.absence_marker(file), "").map(|()| false);
         };
-        let (blob, link) = (snapshot.repository.join("blobs").join(&metadata.etag), snapshot.folder().join(file));
+        let blob = snapshot.repository.join("blobs").join(&metadata.etag);
+        let link = snapshot.folder().join(file);
         self.fill(&blob, &self.url(&snapshot.commit, file), file, &metadata)
             .with_context(|| format!("cannot download {file}"))?;
         create_parent(&link)?;
@@ -116,7 +117,8 @@ impl Downloader {
         progress: impl Fn() -> u64,
         mut call: impl FnMut() -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let (mut failures, mut furthest) = (0, progress());
+        let mut failures = 0;
+        let mut furthest = progress();
         loop {
             let error = match call() {
                 Ok(outcome) => return Ok(outcome),

@@ -64,7 +64,8 @@ fn ask<T: DeserializeOwned>(
     let mut command = environment.child_command("gpu-probe")?;
     command.arg(serde_json::to_string(question)?).stdout(Stdio::piped());
     let mut child = command.spawn().context("cannot start a process to look at the cards")?;
-    let (mut output, (done, read)) = (child.stdout.take().expect("it was piped"), mpsc::channel());
+    let mut output = child.stdout.take().expect("it was piped");
+    let (done, read) = mpsc::channel();
     std::thread::spawn(move || {
         let mut text = String::new();
         done.send(output.read_to_string(&mut text).map(|_| text))

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, bail, ensure};
 use bulkhead_core::Role;
 use bulkhead_cuda::{Card, NO_DRIVER, Preflight, WIDTH_UNIT, max_head_size};
-use bulkhead_models::{Blueprint, Place};
+use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
 
@@ -42,10 +42,10 @@ pub struct Gpus {
 }
 
 /// The cards of a node's ranks, by each one's group and number.
-pub type Placement<'a> = BTreeMap<(&'a str, usize), usize>;
+pub type CardAssignment<'a> = BTreeMap<(&'a str, usize), usize>;
 
 impl Hardware {
-    pub fn choose(config: &Config, node: &str, blueprint: &Blueprint) -> anyhow::Result<Self> {
+    pub fn choose(config: &Config, node: &str, model_config: &ModelConfig) -> anyhow::Result<Self> {
         let groups = config.groups_on(node);
         let asks_for_cuda = groups.iter().find(|group| matches!(group.device, Device::Cuda(_)));
         let asks_for_cpu = match groups.iter().find(|group| group.device == Device::Cpu) {
@@ -56,7 +56,7 @@ impl Hardware {
         let why = match (asks_for_cuda, asks_for_cpu) {
             (Some(group), Some(why)) => bail!("group {} asks for CUDA, but {why}, and devices cannot mix", group.name),
             (None, Some(why)) => why,
-            (group, None) => match (Gpus::find(config, node, blueprint), group) {
+            (group, None) => match (Gpus::find(config, node, model_config), group) {
                 (Ok(gpus), _) => return gpus.settle(&groups, node).map(Self::Cuda),
                 (Err(error), Some(group)) => return Err(error.context(format!("group {} cannot use CUDA", group.name))),
                 (Err(error), None) if has_no_cards(&error) => format!("{error:#}"),
@@ -127,25 +127,25 @@ fn listed_cards(groups: &[&Group], node: &str) -> Option<Vec<usize>> {
         .map(|lists| lists.concat())
 }
 
-fn check_fits_kernels(blueprint: &Blueprint) -> anyhow::Result<()> {
-    let cache = blueprint.cache_shape(Place::ALONE);
+fn check_fits_kernels(model_config: &ModelConfig) -> anyhow::Result<()> {
+    let cache = model_config.cache_shape(Shard::ALONE);
     let most = max_head_size(cache);
     ensure!(
-        blueprint.has_widths_in_units_of(WIDTH_UNIT) && cache.head_size <= most,
+        model_config.has_widths_in_units_of(WIDTH_UNIT) && cache.head_size <= most,
         "the CUDA kernels need the model's sizes to be multiples of {WIDTH_UNIT}, and heads of at most {most}"
     );
     Ok(())
 }
 
 impl Gpus {
-    fn find(config: &Config, node: &str, blueprint: &Blueprint) -> anyhow::Result<Self> {
+    fn find(config: &Config, node: &str, model_config: &ModelConfig) -> anyhow::Result<Self> {
         let environment = CudaEnvironment::new(config, node, gpu_probe::driver()?.0);
         let Survey { cards, nvrtc, nccl } =
             gpu_probe::cards(&environment, listed_cards(&config.groups_on(node), node))?;
         let first = cards.iter().flatten().next().map(Ok).or(cards.first().map(Result::as_ref));
         let architecture = first.context(NO_CARD)?.map_err(|it| anyhow::anyhow!("{it}"))?.architecture;
         let nvrtc = nvrtc.map_err(anyhow::Error::msg)?;
-        check_fits_kernels(blueprint)?;
+        check_fits_kernels(model_config)?;
         Ok(Self { cards, architecture, nvrtc, nccl: nccl.clone().ok(), nccl_problem: nccl.err(), environment })
     }
 
@@ -158,8 +158,8 @@ impl Gpus {
     }
 
     /// The cards that the groups list, or one for each rank, each with this much memory.
-    pub fn imagine(groups: &[&Group], blueprint: &Blueprint, free_bytes: u64) -> anyhow::Result<Self> {
-        check_fits_kernels(blueprint)?;
+    pub fn imagine(groups: &[&Group], model_config: &ModelConfig, free_bytes: u64) -> anyhow::Result<Self> {
+        check_fits_kernels(model_config)?;
         let listed = groups.iter().filter_map(|group| group.cards()).flatten().max().map_or(0, |last| last + 1);
         let count = listed.max(groups.iter().map(|group| group.tp as usize).sum());
         let cards = (0..count).map(|ordinal| Ok(Card { ordinal, free_bytes, ..Card::default() })).collect();
@@ -191,8 +191,14 @@ impl Gpus {
     }
 
     /// A group that lists no cards takes those with the fewest ranks. `taken` has one for each rank that is there.
-    pub fn place<'a>(&self, groups: &[&'a Group], node: &str, mut taken: Vec<usize>) -> anyhow::Result<Placement<'a>> {
-        let (mut groups, mut placement) = (groups.to_vec(), Placement::new());
+    pub fn place<'a>(
+        &self,
+        groups: &[&'a Group],
+        node: &str,
+        mut taken: Vec<usize>,
+    ) -> anyhow::Result<CardAssignment<'a>> {
+        let mut groups = groups.to_vec();
+        let mut placement = CardAssignment::new();
         groups.sort_by_key(|group| group.cards().is_none());
         for group in groups {
             let ranks: Vec<_> = group.ranks_on(node).collect();

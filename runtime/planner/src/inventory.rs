@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bulkhead_models::Blueprint;
+use bulkhead_models::ModelConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ use bulkhead_config::Config;
 
 /// Its memory is what was free before the cluster took any, so that a change is budgeted as a launch is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Site {
+pub struct Inventory {
     pub folder: PathBuf,
     pub stamps: Stamps,
     /// The model's config.json, which is enough to plan from.
@@ -27,35 +27,36 @@ pub struct Site {
     pub available_bytes: u64,
 }
 
-impl Site {
-    pub fn survey(config: &Config, node: &str, folder: PathBuf) -> anyhow::Result<(Self, Blueprint)> {
-        let blueprint = Blueprint::open(&folder, config.model.weights)?.with_int8(config.model.is_int8())?;
-        let hardware = Hardware::choose(config, node, &blueprint)?;
-        let site = Self {
+impl Inventory {
+    pub fn survey(config: &Config, node: &str, folder: PathBuf) -> anyhow::Result<(Self, ModelConfig)> {
+        let model_config = ModelConfig::open(&folder, config.model.weights)?.with_int8(config.model.is_int8())?;
+        let hardware = Hardware::choose(config, node, &model_config)?;
+        let inventory = Self {
             stamps: stamps(&folder)?,
-            model: blueprint.config().clone(),
-            checkpoint: blueprint.digest(),
-            fingerprint: bulkhead_rank::fingerprint(blueprint.numerics_digest(), &hardware.arithmetic()).0,
+            model: model_config.config().clone(),
+            checkpoint: model_config.digest(),
+            fingerprint: bulkhead_rank::fingerprint(model_config.numerics_digest(), &hardware.arithmetic()).0,
             numa: Numa::read(SYSFS.as_ref(), &hardware.gpus().map(Gpus::usable).unwrap_or_default()),
             available_bytes: bulkhead_platform::available_memory_bytes()
                 .context("cannot tell how much memory is free")?,
             hardware,
             folder,
         };
-        Ok((site, blueprint))
+        Ok((inventory, model_config))
     }
 
     /// `None` if the model has not been downloaded.
-    pub fn survey_if_downloaded(config: &Config, node: &str) -> anyhow::Result<Option<(Self, Blueprint)>> {
+    pub fn survey_if_downloaded(config: &Config, node: &str) -> anyhow::Result<Option<(Self, ModelConfig)>> {
         let folder = match model::source(&config.model)? {
             Source::Folder(folder) => Some(folder),
             Source::Hub(model) => model.cached(),
         };
-        let Some((site, blueprint)) = folder.map(|folder| Self::survey(config, node, folder)).transpose()? else {
+        let Some((inventory, model_config)) = folder.map(|folder| Self::survey(config, node, folder)).transpose()?
+        else {
             return Ok(None);
         };
-        model::language(&config.model, blueprint.vocabulary(), &site.folder)?;
-        Ok(Some((site, blueprint)))
+        model::language(&config.model, model_config.vocabulary(), &inventory.folder)?;
+        Ok(Some((inventory, model_config)))
     }
 
     pub fn imagine(gpus: Gpus, numa: Numa, available_bytes: u64) -> Self {
@@ -74,8 +75,8 @@ impl Site {
 
     /// For a survey that was made while the cluster was running here.
     pub fn remember_memory(&mut self, earlier: &Self) {
-        (self.available_bytes, self.numa.available_bytes) =
-            (earlier.available_bytes, earlier.numa.available_bytes.clone());
+        self.available_bytes = earlier.available_bytes;
+        self.numa.available_bytes = earlier.numa.available_bytes.clone();
         if let (Hardware::Cuda(gpus), Hardware::Cuda(known)) = (&mut self.hardware, &earlier.hardware) {
             gpus.cards
                 .iter_mut()

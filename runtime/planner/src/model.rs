@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_gateway::{Language, LanguageFiles};
-use bulkhead_models::{Blueprint, Weights, built_in_chat_template, read_json};
+use bulkhead_models::{ModelConfig, Weights, built_in_chat_template, read_json};
 
 use bulkhead_config::{self as config, folders, text_file};
 
@@ -39,8 +39,9 @@ pub fn source(model: &config::Model) -> anyhow::Result<Source<'_>> {
     }
 }
 
-pub fn context(model: &config::Model, blueprint: &Blueprint) -> anyhow::Result<u32> {
-    let (most, context) = (blueprint.max_context(), model.max_context.unwrap_or(blueprint.max_context()));
+pub fn context(model: &config::Model, model_config: &ModelConfig) -> anyhow::Result<u32> {
+    let most = model_config.max_context();
+    let context = model.max_context.unwrap_or(model_config.max_context());
     ensure!(context <= most, "model.max_context is {context}, and the model can take at most {most} tokens");
     Ok(context)
 }

@@ -45,7 +45,8 @@ impl Numa {
     /// A rank follows its card unless its group names a node.
     pub fn place(&self, group: &Group, card: Option<usize>) -> anyhow::Result<Option<u32>> {
         let Some(node) = group.numa_node else { return Ok(card.and_then(|card| self.of_cards.get(&card).copied())) };
-        let (name, usable) = (&group.name, Vec::from_iter(self.available_bytes.keys()));
+        let name = &group.name;
+        let usable = Vec::from_iter(self.available_bytes.keys());
         ensure!(usable.contains(&&node), "group {name} has numa_node = {node}, and those with CPUs are {usable:?}");
         Ok(Some(node))
     }

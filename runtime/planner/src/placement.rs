@@ -1,31 +1,32 @@
-//! Makes the next plan: which station, card and NUMA node each rank has, and how large each pool is.
+//! Makes the next plan: which agent, card and NUMA node each rank has, and how large each pool is.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_models::{Blueprint, Place};
+use bulkhead_models::{ModelConfig, Shard};
 
 use crate::budget;
-use crate::hardware::{Hardware, Placement};
-use crate::plan::{Deployment, Plan, Seat, Station};
+use crate::hardware::{CardAssignment, Hardware};
+use crate::plan::{Agent, Deployment, Plan, RankPlacement};
 use bulkhead_config::{Config, Device, Group};
 
 impl Plan {
-    /// The plan for `config` on `stations`, which has one for each node. A group that already runs as it should is
+    /// The plan for `config` on `agents`, which has one for each node. A group that already runs as it should is
     /// left as it is, unless it is among `renewed`.
     pub fn revise(
         &self,
         config: &Config,
-        stations: Vec<Station>,
+        agents: Vec<Agent>,
         renewed: &[u32],
-        blueprint: &Blueprint,
+        model_config: &ModelConfig,
     ) -> anyhow::Result<Self> {
-        crate::model::context(&config.model, blueprint)?;
-        let can_speculate = config.model.speculation.is_none() || !blueprint.layout().has_state();
+        crate::model::context(&config.model, model_config)?;
+        let can_speculate = config.model.speculation.is_none() || !model_config.layout().has_state();
         ensure!(can_speculate, "model.speculation is set, and this model has a state that a wrong guess would spoil");
-        let mut next = Self { config: config.clone(), stations, groups: Vec::new(), ..self.clone() };
+        let mut next = Self { config: config.clone(), agents, groups: Vec::new(), ..self.clone() };
         let stays = |running: &&Deployment| {
-            !renewed.contains(&running.id) && running.ranks.iter().all(|seat| next.find_station(seat.station).is_some())
+            !renewed.contains(&running.id)
+                && running.ranks.iter().all(|placement| next.find_agent(placement.agent).is_some())
         };
         let running =
             |group: &Group| self.groups.iter().filter(stays).find(|running| running.config == *group).cloned();
@@ -34,16 +35,18 @@ impl Plan {
 
         let is_new = |group: &&Group| next.groups.iter().all(|kept| kept.config != **group);
         let new: Vec<_> = config.groups.iter().filter(is_new).collect();
-        let mut cards = Placement::new();
-        for Station { node, site, .. } in &next.stations {
-            let placed = site.hardware.gpus().map(|gpus| gpus.place(&new, &node.name, next.cards_taken(&node.name)));
+        let mut cards = CardAssignment::new();
+        for Agent { node, inventory, .. } in &next.agents {
+            let placed =
+                inventory.hardware.gpus().map(|gpus| gpus.place(&new, &node.name, next.cards_taken(&node.name)));
             cards.extend(next.on_node(&node.name, placed.transpose())?.into_iter().flatten());
         }
         let first_new = next.groups.len();
         for (number, group) in (0..).zip(new) {
-            blueprint.check_ranks(group.tp as usize).with_context(|| format!("group {}", group.name))?;
-            let seats = Place::all(group.tp as usize).map(|place| next.seat(group, place, &cards, blueprint));
-            let ranks = seats.collect::<Result<_, _>>()?;
+            model_config.check_ranks(group.tp as usize).with_context(|| format!("group {}", group.name))?;
+            let placements =
+                Shard::all(group.tp as usize).map(|shard| next.placement(group, shard, &cards, model_config));
+            let ranks = placements.collect::<Result<_, _>>()?;
             // Both sides of a partition may add a group, and their ids must differ.
             let id = if self.version == 0 { number } else { fastrand::u32(1 << 16..) };
             next.groups.push(Deployment {
@@ -56,33 +59,33 @@ impl Plan {
             });
         }
         next.check_alike()?;
-        budget::size_pools(&mut next, first_new, blueprint)?;
+        budget::size_pools(&mut next, first_new, model_config)?;
         next.groups.sort_by_key(|group| config.groups.iter().position(|it| *it == group.config));
         next.largest_pool = next.groups.iter().map(|group| group.pages).max().unwrap_or(0);
         Ok(next)
     }
 
-    /// With `station` in place of its node's earlier ones. Their groups start again, under new ids.
-    pub fn rejoined_by(&self, station: &Station) -> anyhow::Result<Self> {
-        let name = &station.node.name;
-        let is_listed = self.config.node(name).is_some_and(|listed| listed.address == station.node.address);
+    /// With `agent` in place of its node's earlier ones. Their groups start again, under new ids.
+    pub fn rejoined_by(&self, agent: &Agent) -> anyhow::Result<Self> {
+        let name = &agent.node.name;
+        let is_listed = self.config.node(name).is_some_and(|listed| listed.address == agent.node.address);
         ensure!(is_listed, "the running cluster has no node {name} at this address; `clusterctl apply` adds one");
         ensure!(
-            station.site.checkpoint == self.stations[0].site.checkpoint,
+            agent.inventory.checkpoint == self.agents[0].inventory.checkpoint,
             "its checkpoint is not the running cluster's"
         );
         let mut next = self.clone();
-        let earlier: Vec<_> = next.stations.extract_if(.., |it| it.node.name == *name).map(|it| it.id).collect();
-        next.stations.push(station.clone());
+        let earlier: Vec<_> = next.agents.extract_if(.., |it| it.node.name == *name).map(|it| it.id).collect();
+        next.agents.push(agent.clone());
         let mut renamed = BTreeMap::new();
         for group in &mut next.groups {
-            for seat in group.ranks.iter_mut().filter(|seat| earlier.contains(&seat.station)) {
-                let has_device = match (seat.card, station.site.hardware.gpus()) {
+            for placement in group.ranks.iter_mut().filter(|placement| earlier.contains(&placement.agent)) {
+                let has_device = match (placement.card, agent.inventory.hardware.gpus()) {
                     (Some(card), Some(gpus)) => gpus.card(card).is_ok(),
                     (card, gpus) => card.is_none() && gpus.is_none(),
                 };
                 ensure!(has_device, "it no longer has the device on which group {} ran", group.config.name);
-                seat.station = station.id;
+                placement.agent = agent.id;
                 renamed.entry(group.id).or_insert_with(|| fastrand::u32(1 << 16..));
             }
             group.id = renamed.get(&group.id).copied().unwrap_or(group.id);
@@ -90,46 +93,54 @@ impl Plan {
         Ok(next)
     }
 
-    fn seat(&self, group: &Group, place: Place, cards: &Placement, blueprint: &Blueprint) -> anyhow::Result<Seat> {
-        let node = group.node_of(place.rank);
-        let Station { id, site, .. } =
-            self.present_station(node).with_context(|| format!("node {node} is not running"))?;
-        let card = cards.get(&(&*group.name, place.rank)).copied();
+    fn placement(
+        &self,
+        group: &Group,
+        shard: Shard,
+        cards: &CardAssignment,
+        model_config: &ModelConfig,
+    ) -> anyhow::Result<RankPlacement> {
+        let node = group.node_of(shard.rank);
+        let Agent { id, inventory, .. } =
+            self.present_agent(node).with_context(|| format!("node {node} is not running"))?;
+        let card = cards.get(&(&*group.name, shard.rank)).copied();
         let fit = || {
-            match (&group.device, &site.hardware) {
+            match (&group.device, &inventory.hardware) {
                 (Device::Cuda(_), Hardware::Cpu { why, .. }) => bail!("group {} asks for CUDA, but {why}", group.name),
                 (Device::Cpu, Hardware::Cuda(_)) => {
                     bail!("group {} asks for the CPU, and devices cannot mix", group.name)
                 }
                 (_, hardware) => hardware.gpus().map(|gpus| gpus.check_collectives(group)).transpose()?,
             };
-            site.numa.place(group, card)
+            inventory.numa.place(group, card)
         };
         let has_same_heads =
-            |rank: &usize| blueprint.kv_heads(Place { rank: *rank, ..place }) == blueprint.kv_heads(place);
-        let host_keeper = group.ranks_on(node).find(has_same_heads).unwrap_or(place.rank);
-        Ok(Seat { station: *id, card, numa_node: self.on_node(node, fit())?, host_keeper })
+            |rank: &usize| model_config.kv_heads(Shard { rank: *rank, ..shard }) == model_config.kv_heads(shard);
+        let host_writer = group.ranks_on(node).find(has_same_heads).unwrap_or(shard.rank);
+        Ok(RankPlacement { agent: *id, card, numa_node: self.on_node(node, fit())?, host_writer })
     }
 
     /// Every rank must give the same bits.
     fn check_alike(&self) -> anyhow::Result<()> {
-        let first = self.main_station();
-        if let Some(other) = self.stations.iter().find(|other| other.site.checkpoint != first.site.checkpoint) {
-            let [a, b] = [first, other].map(|it| format!("{} on node {}", it.site.folder.display(), it.node.name));
+        let first = self.main_agent();
+        if let Some(other) = self.agents.iter().find(|other| other.inventory.checkpoint != first.inventory.checkpoint) {
+            let [a, b] = [first, other].map(|it| format!("{} on node {}", it.inventory.folder.display(), it.node.name));
             bail!("{a} and {b} are not the same checkpoint");
         }
-        let mut computing = self.groups.iter().flat_map(|group| &group.ranks).map(|seat| self.station(seat.station));
-        if let Some(other) = computing.find(|other| other.site.fingerprint != first.site.fingerprint) {
-            let [a, b] = [first, other]
-                .map(|it| format!("node {} has {} (release {})", it.node.name, it.site.hardware.kernels(), it.release));
+        let mut computing =
+            self.groups.iter().flat_map(|group| &group.ranks).map(|placement| self.agent(placement.agent));
+        if let Some(other) = computing.find(|other| other.inventory.fingerprint != first.inventory.fingerprint) {
+            let [a, b] = [first, other].map(|it| {
+                format!("node {} has {} (release {})", it.node.name, it.inventory.hardware.kernels(), it.release)
+            });
             bail!("{a} and {b}, which do not give the same bits; on CPUs, set model.kernels to some that all can run");
         }
-        let stations = self.groups.iter().flat_map(|group| &group.ranks).map(|seat| self.station(seat.station));
+        let agents = self.groups.iter().flat_map(|group| &group.ranks).map(|placement| self.agent(placement.agent));
         let versions: Vec<_> =
-            stations.filter_map(|it| Some((&it.node.name, it.site.hardware.gpus()?.nccl.as_ref()?))).collect();
+            agents.filter_map(|it| Some((&it.node.name, it.inventory.hardware.gpus()?.nccl.as_ref()?))).collect();
         let uses_nccl = |group: &Deployment| {
-            let gpus = self.supervisor_of(group).site.hardware.gpus();
-            group.ranks.iter().any(|seat| seat.station != group.ranks[0].station)
+            let gpus = self.supervisor_of(group).inventory.hardware.gpus();
+            group.ranks.iter().any(|placement| placement.agent != group.ranks[0].agent)
                 || gpus.is_some_and(|gpus| gpus.hands_off_by_nccl(&group.config))
         };
         if let Some(other) =

@@ -8,13 +8,13 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use bulkhead_core::change::{AgentSummary, GroupSummary, PlanSummary};
 use bulkhead_core::{AgentId, Fingerprint, GroupId};
-use bulkhead_models::{Blueprint, Place};
+use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_proto::PROTOCOL_VERSION;
 use bulkhead_proto::internal::PlanVersion;
 use serde::{Deserialize, Serialize};
 
 use crate::hardware::Hardware;
-use crate::inventory::Site;
+use crate::inventory::Inventory;
 use bulkhead_config::{Config, Group, Node, Settings, cuda_list};
 
 /// One send of a hand-off, unless a single page is more.
@@ -32,7 +32,7 @@ pub struct Plan {
     pub config: Config,
     /// A node has two during an upgrade, the newer one last.
     #[serde(rename = "stations")]
-    pub stations: Vec<Station>,
+    pub agents: Vec<Agent>,
     pub groups: Vec<Deployment>,
     /// The pages of the largest pool, counting one that is being replaced.
     pub largest_pool: u32,
@@ -40,11 +40,11 @@ pub struct Plan {
 
 /// One run of a node's supervisor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Station {
+pub struct Agent {
     pub id: u32,
     pub node: Node,
     #[serde(rename = "site")]
-    pub site: Site,
+    pub inventory: Inventory,
     pub settings: Settings,
     pub pid: u32,
     pub release: String,
@@ -64,31 +64,31 @@ pub struct Deployment {
     pub config: Group,
     pub pages: u32,
     pub host_pages: u32,
-    pub ranks: Vec<Seat>,
+    pub ranks: Vec<RankPlacement>,
     pub is_draining: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankPlacement {
     #[serde(rename = "station")]
-    pub station: u32,
+    pub agent: u32,
     pub card: Option<usize>,
     pub numa_node: Option<u32>,
     /// The first rank on its node with the same heads. That one alone writes their host copies, and all read them.
     #[serde(rename = "host_keeper")]
-    pub host_keeper: usize,
+    pub host_writer: usize,
 }
 
 impl Plan {
     /// It has no groups until it is revised.
-    pub fn empty(config: Config, stations: Vec<Station>) -> Self {
+    pub fn empty(config: Config, agents: Vec<Agent>) -> Self {
         Self {
             protocol: PROTOCOL_VERSION,
             version: 0,
             stamp: 0,
             launch: fastrand::u64(..),
             config,
-            stations,
+            agents,
             groups: Vec::new(),
             largest_pool: 0,
         }
@@ -113,7 +113,8 @@ impl Plan {
 
     /// Makes it the next version.
     pub fn advance(&mut self) {
-        (self.version, self.stamp) = (self.version + 1, fastrand::u64(..));
+        self.version = self.version + 1;
+        self.stamp = fastrand::u64(..);
     }
 
     pub fn edition(&self) -> PlanVersion {
@@ -126,86 +127,89 @@ impl Plan {
     }
 
     pub fn summary(&self) -> PlanSummary {
-        let agent = |station: &Station| AgentSummary {
-            id: AgentId(station.id),
-            node: station.node.name.clone(),
-            is_retiring: station.is_retiring,
+        let agent = |agent: &Agent| AgentSummary {
+            id: AgentId(agent.id),
+            node: agent.node.name.clone(),
+            is_retiring: agent.is_retiring,
         };
         let group = |group: &Deployment| GroupSummary {
             id: GroupId(group.id),
             name: group.config.name.clone(),
             agent: AgentId(self.supervisor_of(group).id),
-            fingerprint: Fingerprint(self.supervisor_of(group).site.fingerprint),
+            fingerprint: Fingerprint(self.supervisor_of(group).inventory.fingerprint),
             is_draining: group.is_draining,
         };
         PlanSummary {
             version: self.version,
-            agents: self.stations.iter().map(agent).collect(),
+            agents: self.agents.iter().map(agent).collect(),
             groups: self.groups.iter().map(group).collect(),
             drain_timeout: self.config.supervision.drain_timeout,
         }
     }
 
-    pub fn find_station(&self, id: u32) -> Option<&Station> {
-        self.stations.iter().find(|station| station.id == id)
+    pub fn find_agent(&self, id: u32) -> Option<&Agent> {
+        self.agents.iter().find(|agent| agent.id == id)
     }
 
-    pub fn station(&self, id: u32) -> &Station {
-        self.find_station(id).expect("a plan has the station of each of its ranks")
+    pub fn agent(&self, id: u32) -> &Agent {
+        self.find_agent(id).expect("a plan has the agent of each of its ranks")
     }
 
     /// The one that new groups go to.
-    pub fn present_station(&self, node: &str) -> Option<&Station> {
-        self.stations.iter().rfind(|station| station.node.name == node && !station.is_retiring)
+    pub fn present_agent(&self, node: &str) -> Option<&Agent> {
+        self.agents.iter().rfind(|agent| agent.node.name == node && !agent.is_retiring)
     }
 
-    pub fn present_stations(&self) -> Vec<Station> {
-        self.config.nodes.iter().filter_map(|node| self.present_station(&node.name)).cloned().collect()
+    pub fn present_agents(&self) -> Vec<Agent> {
+        self.config.nodes.iter().filter_map(|node| self.present_agent(&node.name)).cloned().collect()
     }
 
     pub fn group(&self, id: u32) -> Option<&Deployment> {
         self.groups.iter().find(|group| group.id == id)
     }
 
-    pub fn supervisor_of(&self, group: &Deployment) -> &Station {
-        self.station(group.ranks[0].station)
+    pub fn supervisor_of(&self, group: &Deployment) -> &Agent {
+        self.agent(group.ranks[0].agent)
     }
 
     pub fn rank_address(&self, group: &Deployment, rank: usize) -> String {
-        self.station(group.ranks[rank].station).node.reach(&format!("{}-{rank}", group.id))
+        self.agent(group.ranks[rank].agent).node.reach(&format!("{}-{rank}", group.id))
     }
 
     /// A card for each rank that has one on this node.
     pub fn cards_taken(&self, node: &str) -> Vec<usize> {
-        let seats = self.groups.iter().flat_map(|group| &group.ranks);
-        seats.filter(|seat| self.station(seat.station).node.name == node).filter_map(|seat| seat.card).collect()
+        let placements = self.groups.iter().flat_map(|group| &group.ranks);
+        placements
+            .filter(|placement| self.agent(placement.agent).node.name == node)
+            .filter_map(|placement| placement.card)
+            .collect()
     }
 
     /// The first group's, which stands for the cluster's.
-    pub fn main_station(&self) -> &Station {
-        self.groups.first().map_or(&self.stations[0], |group| self.supervisor_of(group))
+    pub fn main_agent(&self) -> &Agent {
+        self.groups.first().map_or(&self.agents[0], |group| self.supervisor_of(group))
     }
 
-    pub fn describe_hardware(&self, station: &Station) -> String {
-        station.site.hardware.describe(&BTreeSet::from_iter(self.cards_taken(&station.node.name)))
+    pub fn describe_hardware(&self, agent: &Agent) -> String {
+        agent.inventory.hardware.describe(&BTreeSet::from_iter(self.cards_taken(&agent.node.name)))
     }
 
     /// The model's shape, for a machine that may not have its weights. It is of the larger of the two forms that the
     /// weights have during a change to `next`.
-    pub fn blueprint(&self, next: &Config) -> anyhow::Result<Blueprint> {
-        let blueprint =
-            Blueprint::random(&self.stations[0].site.model).context("this release cannot serve the running model")?;
-        blueprint.with_int8(self.config.model.is_int8() && next.model.is_int8())
+    pub fn model_config(&self, next: &Config) -> anyhow::Result<ModelConfig> {
+        let model_config = ModelConfig::random(&self.agents[0].inventory.model)
+            .context("this release cannot serve the running model")?;
+        model_config.with_int8(self.config.model.is_int8() && next.model.is_int8())
     }
 }
 
-impl Station {
+impl Agent {
     /// With no ports yet.
-    pub fn new(config: &Config, node: Node, site: Site) -> Self {
+    pub fn new(config: &Config, node: Node, inventory: Inventory) -> Self {
         Self {
             id: fastrand::u32(..),
             node,
-            site,
+            inventory,
             settings: config.settings(),
             pid: std::process::id(),
             release: env!("CARGO_PKG_VERSION").into(),
@@ -217,7 +221,7 @@ impl Station {
         }
     }
 
-    /// Of one of its listeners: `station`, `router`, `api` or `watch`.
+    /// Of one of its listeners: `agent`, `router`, `api` or `watch`.
     pub fn address_of(&self, listener: &str) -> String {
         self.node.reach(&format!("{listener}-{}", self.id))
     }
@@ -227,9 +231,9 @@ impl Station {
     }
 
     /// No chunk of a hand-off is larger.
-    pub fn send_bytes(&self, blueprint: &Blueprint) -> usize {
-        let usual = if matches!(self.site.hardware, Hardware::Cuda(_)) { GPU_SEND_BYTES } else { CPU_SEND_BYTES };
-        usual.max(blueprint.cache_shape(Place::ALONE).page_bytes())
+    pub fn send_bytes(&self, model_config: &ModelConfig) -> usize {
+        let usual = if matches!(self.inventory.hardware, Hardware::Cuda(_)) { GPU_SEND_BYTES } else { CPU_SEND_BYTES };
+        usual.max(model_config.cache_shape(Shard::ALONE).page_bytes())
     }
 }
 
@@ -237,7 +241,7 @@ impl Deployment {
     /// As cluster.toml would say it.
     pub fn device(&self) -> String {
         if self.ranks[0].card.is_some() {
-            cuda_list(self.ranks.iter().filter_map(|seat| seat.card))
+            cuda_list(self.ranks.iter().filter_map(|placement| placement.card))
         } else {
             "cpu".into()
         }

@@ -1,41 +1,42 @@
 //! What a plan asks of one node supervisor.
 
-use bulkhead_actors::{GroupSpec, Member, Neighbour, Roster};
-use bulkhead_core::protocol::Shard;
+use bulkhead_actors::{GroupSpec, Member, Neighbour, Topology};
+use bulkhead_core::protocol::RankHeads;
 use bulkhead_core::{Fingerprint, kv, scheduler, supervision};
-use bulkhead_models::{Blueprint, Place};
+use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{GroupTerms, GroupView, Terms};
 
-use crate::plan::{Deployment, Plan, Station};
+use crate::plan::{Agent, Deployment, Plan};
 
 const CPU_SENDS_AT_ONCE: usize = 4;
 
 impl Plan {
     /// Until `own` is in the plan it is told of no group, so its router is not ready and accepts nobody.
-    pub fn roster(&self, own: &Station, blueprint: &Blueprint) -> Roster {
+    pub fn topology(&self, own: &Agent, model_config: &ModelConfig) -> Topology {
         let member = |group: &Deployment| Member {
-            view: self.first_view(group, blueprint),
-            spec: (self.supervisor_of(group).id == own.id).then(|| self.spec(group, blueprint)),
+            view: self.first_view(group, model_config),
+            spec: (self.supervisor_of(group).id == own.id).then(|| self.spec(group, model_config)),
         };
-        let neighbour = |station: &Station| Neighbour {
-            address: station.address(),
-            node: Some(station.node.name.clone()).filter(|name| *name != own.node.name && !station.is_retiring),
+        let neighbour = |agent: &Agent| Neighbour {
+            address: agent.address(),
+            node: Some(agent.node.name.clone()).filter(|name| *name != own.node.name && !agent.is_retiring),
         };
-        Roster {
+        Topology {
             version: self.version,
-            groups: self.groups.iter().filter(|_| self.find_station(own.id).is_some()).map(member).collect(),
-            neighbours: self.stations.iter().filter(|station| station.id != own.id).map(neighbour).collect(),
-            terms: self.terms(blueprint),
-            is_retiring: self.find_station(own.id).is_some_and(|station| station.is_retiring),
+            groups: self.groups.iter().filter(|_| self.find_agent(own.id).is_some()).map(member).collect(),
+            neighbours: self.agents.iter().filter(|agent| agent.id != own.id).map(neighbour).collect(),
+            terms: self.terms(model_config),
+            is_retiring: self.find_agent(own.id).is_some_and(|agent| agent.is_retiring),
         }
     }
 
     /// Schedulers keep the first-token budget for all routers. The hard caps are divided among them.
-    pub fn terms(&self, blueprint: &Blueprint) -> Terms {
-        let (admission, pool) = (&self.config.admission, blueprint.layout().longest(self.largest_pool));
+    pub fn terms(&self, model_config: &ModelConfig) -> Terms {
+        let admission = &self.config.admission;
+        let pool = model_config.layout().longest(self.largest_pool);
         let routers = self.config.nodes.iter().filter(|node| node.router).count() as u32;
-        let context = self.config.model.max_context.unwrap_or(blueprint.max_context());
+        let context = self.config.model.max_context.unwrap_or(model_config.max_context());
         let secrets = self.config.router.secrets().ok();
         Terms {
             max_queued_requests: (admission.max_queued_requests / routers).max(1),
@@ -48,8 +49,9 @@ impl Plan {
         }
     }
 
-    fn first_view(&self, group: &Deployment, blueprint: &Blueprint) -> GroupView {
-        let (layout, supervisor) = (blueprint.layout(), self.supervisor_of(group));
+    fn first_view(&self, group: &Deployment, model_config: &ModelConfig) -> GroupView {
+        let layout = model_config.layout();
+        let supervisor = self.supervisor_of(group);
         GroupView {
             id: group.id,
             name: group.config.name.clone(),
@@ -63,47 +65,55 @@ impl Plan {
                 page_tokens: layout.page_tokens,
                 state_pages: layout.state_pages,
                 keeps_prefixes: group.config.prefix_cache,
-                fingerprint: supervisor.site.fingerprint,
+                fingerprint: supervisor.inventory.fingerprint,
                 draining: group.is_draining,
             }),
             ..GroupView::default()
         }
     }
 
-    fn spec(&self, group: &Deployment, blueprint: &Blueprint) -> GroupSpec {
-        let (config, limits, ranks) = (&group.config, &self.config.supervision, group.ranks.len());
+    fn spec(&self, group: &Deployment, model_config: &ModelConfig) -> GroupSpec {
+        let config = &group.config;
+        let limits = &self.config.supervision;
+        let ranks = group.ranks.len();
         let supervisor = self.supervisor_of(group);
-        let shard =
-            |place: Place| Shard { address: self.rank_address(group, place.rank), heads: blueprint.kv_heads(place) };
-        let page_bytes = Place::all(ranks).map(|place| blueprint.cache_shape(place).page_bytes());
-        let host = |station| (station != supervisor.id).then(|| self.station(station).address());
+        let shard = |shard: Shard| RankHeads {
+            address: self.rank_address(group, shard.rank),
+            heads: model_config.kv_heads(shard),
+        };
+        let page_bytes = Shard::all(ranks).map(|shard| model_config.cache_shape(shard).page_bytes());
+        let host = |agent| (agent != supervisor.id).then(|| self.agent(agent).address());
         GroupSpec {
             name: config.name.clone(),
-            scheduler: scheduler::Config {
+            scheduler: scheduler::SchedulerConfig {
                 ranks,
                 max_chunk_tokens: config.max_chunk_tokens,
                 max_running: config.max_running_requests,
                 speculates: self.config.model.speculation.is_some(),
-                cost_shape: blueprint.cost_shape(),
-                vocabulary: blueprint.vocabulary(),
+                cost_shape: model_config.cost_shape(),
+                vocabulary: model_config.vocabulary(),
             },
-            kv: kv::Config {
-                fingerprint: Fingerprint(supervisor.site.fingerprint),
-                shards: Place::all(ranks).map(shard).collect(),
-                pages_per_send: (supervisor.send_bytes(blueprint) / page_bytes.max().unwrap_or(1)) as u32,
-                // A card has room for few parcels.
+            kv: kv::KvConfig {
+                fingerprint: Fingerprint(supervisor.inventory.fingerprint),
+                shards: Shard::all(ranks).map(shard).collect(),
+                pages_per_send: (supervisor.send_bytes(model_config) / page_bytes.max().unwrap_or(1)) as u32,
+                // A card has room for few transfer buffers.
                 sends_at_once: if group.ranks[0].card.is_some() { 1 } else { CPU_SENDS_AT_ONCE },
                 timeout: limits.watchdog,
             },
             cache: kv::CacheConfig {
-                layout: blueprint.layout(),
+                layout: model_config.layout(),
                 device_pages: group.pages,
                 host_pages: group.host_pages,
                 keeps_prefixes: config.prefix_cache,
                 writes_through: config.writes_through,
             },
-            supervision: supervision::Config { ranks, watchdog: limits.watchdog, max_restarts: limits.max_restarts },
-            hosts: group.ranks.iter().map(|seat| host(seat.station)).collect(),
+            supervision: supervision::SupervisionConfig {
+                ranks,
+                watchdog: limits.watchdog,
+                max_restarts: limits.max_restarts,
+            },
+            hosts: group.ranks.iter().map(|placement| host(placement.agent)).collect(),
         }
     }
 }

@@ -3,45 +3,45 @@
 use std::fs;
 use std::path::Path;
 
-struct Layout {
+struct Files {
     mount: &'static str,
     limit: &'static str,
     usage: &'static str,
     reclaimable: [&'static str; 2],
 }
 
-const V1: Layout = Layout {
+const V1: Files = Files {
     mount: "memory",
     limit: "memory.limit_in_bytes",
     usage: "memory.usage_in_bytes",
     reclaimable: ["total_inactive_file", "total_active_file"],
 };
-const V2: Layout =
-    Layout { mount: "", limit: "memory.max", usage: "memory.current", reclaimable: ["inactive_file", "active_file"] };
+const V2: Files =
+    Files { mount: "", limit: "memory.max", usage: "memory.current", reclaimable: ["inactive_file", "active_file"] };
 
 /// The least room under any limit from the process's own group up to `root`. `membership` is /proc/self/cgroup.
 pub fn memory_headroom(root: &Path, membership: &str) -> Option<u64> {
     let groups = membership.lines().filter_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let layout = match controllers {
+        let files = match controllers {
             "" => &V2,
             _ if controllers.split(',').any(|name| name == "memory") => &V1,
             _ => return None,
         };
-        Some((layout, Path::new(path.trim_start_matches('/'))))
+        Some((files, Path::new(path.trim_start_matches('/'))))
     });
     groups
-        .flat_map(|(layout, path)| path.ancestors().map(|group| headroom(&root.join(layout.mount).join(group), layout)))
+        .flat_map(|(files, path)| path.ancestors().map(|group| headroom(&root.join(files.mount).join(group), files)))
         .flatten()
         .min()
 }
 
-fn headroom(group: &Path, layout: &Layout) -> Option<u64> {
+fn headroom(group: &Path, files: &Files) -> Option<u64> {
     let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
     let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
     // The page cache counts as usage, but the kernel gives it up before it kills anything.
-    let reclaimable = layout.reclaimable.iter().filter_map(|name| field(&stat, name)).sum();
-    Some(number(layout.limit)?.saturating_sub(number(layout.usage)?.saturating_sub(reclaimable)))
+    let reclaimable = files.reclaimable.iter().filter_map(|name| field(&stat, name)).sum();
+    Some(number(files.limit)?.saturating_sub(number(files.usage)?.saturating_sub(reclaimable)))
 }
 
 /// The number after `name` in a file of "name number" lines.

@@ -31,7 +31,8 @@ pub fn bind_to_numa_node(node: &NumaNode) -> io::Result<()> {
         words
     };
     let check = |result| if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
-    let (cpus, nodes) = (mask(&node.cpus), mask(&[node.id as usize]));
+    let cpus = mask(&node.cpus);
+    let nodes = mask(&[node.id as usize]);
     // SAFETY: each mask is as long as its call is told, and the second takes one bit more than it reads.
     unsafe {
         check(libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(&*cpus), cpus.as_ptr()))?;
@@ -58,7 +59,8 @@ pub fn wake_all(word: &AtomicU32) {
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
 }
 
-/// A mark under this name that is in no folder, and lasts as long as it is held. Any user can make one, so it is a hint.
+/// A mark under this name that is in no folder, and lasts as long as it is held. Any user can make one, so it is a
+/// hint.
 pub fn beacon(name: &Path) -> Option<UnixDatagram> {
     UnixDatagram::bind_addr(&beacon_address(name)?).ok()
 }
@@ -108,7 +110,8 @@ pub fn host_counters() -> Option<crate::HostCounters> {
     let stat = read("stat")?;
     // After the eighth come guests' times, which the first two include.
     let ticks: Vec<u64> = stat.split_whitespace().skip(1).take(8).map_while(|word| word.parse().ok()).collect();
-    let (all_ticks, idle_ticks) = (ticks.iter().sum(), ticks.get(3..5)?.iter().sum::<u64>());
+    let all_ticks = ticks.iter().sum();
+    let idle_ticks = ticks.get(3..5)?.iter().sum::<u64>();
     Some(crate::HostCounters {
         busy_ticks: all_ticks - idle_ticks,
         all_ticks,

@@ -99,7 +99,8 @@ pub unsafe fn fork_for_each_socket() -> io::Result<UnixStream> {
         }
         // SAFETY: the descriptor has just arrived, so nothing else owns it.
         let socket = unsafe { UnixStream::from_raw_fd(received[0]) };
-        // SAFETY: with one thread, no lock is held in the copy. If it fails, the socket closes and its sender sees that.
+        // SAFETY: with one thread, no lock is held in the copy. If it fails, the socket closes and its sender sees
+        // that.
         if unsafe { libc::fork() } == 0 {
             os::die_with_parent();
             os::lower_thread_priority();

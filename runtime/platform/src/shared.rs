@@ -55,7 +55,8 @@ impl SharedMemory {
     }
 }
 
-/// Counters in a file, each found by its key. Processes that follow each other, or overlap, count on from the same ones.
+/// Counters in a file, each found by its key. Processes that follow each other, or overlap, count on from the same
+/// ones.
 pub struct SharedCounters(SharedMemory);
 
 impl SharedCounters {
@@ -89,16 +90,16 @@ pub struct CoreBoard(SharedMemory);
 
 impl CoreBoard {
     const CORES: usize = 0;
-    const SEATS: usize = 1;
-    const FIRST_SEAT: usize = 2;
+    const SLOTS: usize = 1;
+    const FIRST_SLOT: usize = 2;
     /// As many ranks as a cluster can have.
-    const MAX_SEATS: usize = 1 << 16;
+    const MAX_SLOTS: usize = 1 << 16;
     const FREE: u32 = 0;
     const IDLE: u32 = 1;
     const BUSY: u32 = 2;
 
     pub fn create(cores: usize) -> io::Result<Self> {
-        let memory = SharedMemory::create((Self::FIRST_SEAT + Self::MAX_SEATS) * 4)?;
+        let memory = SharedMemory::create((Self::FIRST_SLOT + Self::MAX_SLOTS) * 4)?;
         memory.word(Self::CORES).store(cores as u32, Ordering::Relaxed);
         Ok(Self(memory))
     }
@@ -115,29 +116,29 @@ impl CoreBoard {
         self.read(Self::CORES)
     }
 
-    /// During an upgrade, two node supervisors take seats on one board.
-    pub fn take_seat(&self) -> Option<usize> {
+    /// During an upgrade, two node supervisors take slots on one board.
+    pub fn take_slot(&self) -> Option<usize> {
         let take =
             |word: &AtomicU32| word.compare_exchange(Self::FREE, Self::IDLE, Ordering::Relaxed, Ordering::Relaxed);
-        let seat = (0..Self::MAX_SEATS).find(|seat| take(self.0.word(Self::FIRST_SEAT + seat)).is_ok())?;
-        self.0.word(Self::SEATS).fetch_max(seat as u32 + 1, Ordering::Relaxed);
-        Some(seat)
+        let slot = (0..Self::MAX_SLOTS).find(|slot| take(self.0.word(Self::FIRST_SLOT + slot)).is_ok())?;
+        self.0.word(Self::SLOTS).fetch_max(slot as u32 + 1, Ordering::Relaxed);
+        Some(slot)
     }
 
-    pub fn leave_seat(&self, seat: usize) {
-        self.0.word(Self::FIRST_SEAT + seat).store(Self::FREE, Ordering::Relaxed);
+    pub fn leave_slot(&self, slot: usize) {
+        self.0.word(Self::FIRST_SLOT + slot).store(Self::FREE, Ordering::Relaxed);
     }
 
-    pub fn set_busy(&self, seat: usize, busy: bool) {
-        self.0.word(Self::FIRST_SEAT + seat).store(if busy { Self::BUSY } else { Self::IDLE }, Ordering::Relaxed);
+    pub fn set_busy(&self, slot: usize, busy: bool) {
+        self.0.word(Self::FIRST_SLOT + slot).store(if busy { Self::BUSY } else { Self::IDLE }, Ordering::Relaxed);
     }
 
-    /// The number of threads that the rank in `seat` should use now.
-    pub fn share(&self, seat: usize) -> usize {
-        let is_busy = |seat: &usize| self.read(Self::FIRST_SEAT + seat) == Self::BUSY as usize;
-        let busy_among = |seats: std::ops::Range<usize>| seats.filter(is_busy).count();
-        let before = busy_among(0..seat);
-        let busy = before + 1 + busy_among(seat + 1..self.read(Self::SEATS));
+    /// The number of threads that the rank in `slot` should use now.
+    pub fn share(&self, slot: usize) -> usize {
+        let is_busy = |slot: &usize| self.read(Self::FIRST_SLOT + slot) == Self::BUSY as usize;
+        let busy_among = |slots: std::ops::Range<usize>| slots.filter(is_busy).count();
+        let before = busy_among(0..slot);
+        let busy = before + 1 + busy_among(slot + 1..self.read(Self::SLOTS));
         (self.cores() / busy + usize::from(before < self.cores() % busy)).max(1)
     }
 
@@ -154,13 +155,13 @@ mod tests {
     fn busy_ranks_split_the_cores_and_idle_ones_take_none() {
         let board = CoreBoard::create(8).unwrap();
         let other_view = CoreBoard::inherit(board.fd()).unwrap();
-        assert_eq!([&board, &other_view, &board, &board].map(|it| it.take_seat().unwrap()), [0, 1, 2, 3]);
+        assert_eq!([&board, &other_view, &board, &board].map(|it| it.take_slot().unwrap()), [0, 1, 2, 3]);
         board.set_busy(0, true);
         assert_eq!(other_view.share(0), 8);
         board.set_busy(1, true);
         board.set_busy(3, true);
-        assert_eq!([0, 1, 3].map(|seat| other_view.share(seat)), [3, 3, 2]);
-        board.leave_seat(1);
-        assert_eq!((board.share(0), board.take_seat()), (4, Some(1)));
+        assert_eq!([0, 1, 3].map(|slot| other_view.share(slot)), [3, 3, 2]);
+        board.leave_slot(1);
+        assert_eq!((board.share(0), board.take_slot()), (4, Some(1)));
     }
 }

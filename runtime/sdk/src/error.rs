@@ -12,7 +12,7 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     Unauthenticated(String),
-    /// It was refused at the door, on every try.
+    /// It was refused admission, on every try.
     #[error("{message}")]
     Overloaded { message: String, retry_after: Duration },
     /// The server cannot be reached, or cannot serve.
@@ -31,7 +31,8 @@ pub enum Error {
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         let hint = status.metadata().get("grpc-retry-pushback-ms").and_then(|hint| hint.to_str().ok()?.parse().ok());
-        let (message, retry_after) = (status.message().to_owned(), hint.map(Duration::from_millis));
+        let message = status.message().to_owned();
+        let retry_after = hint.map(Duration::from_millis);
         // A status with a source was made on this side.
         let causes = std::iter::successors(std::error::Error::source(&status), |cause| cause.source());
         match (status.code(), retry_after, causes.last()) {

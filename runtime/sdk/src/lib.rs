@@ -47,7 +47,8 @@ pub struct Client {
 }
 
 impl Client {
-    /// It connects when it is first used. Call it inside a tokio runtime. An `https` URL trusts the system's authorities.
+    /// It connects when it is first used. Call it inside a tokio runtime. An `https` URL trusts the system's
+    /// authorities.
     ///
     /// Give several routers' URLs with commas between, and it moves on to the next whenever one is unavailable.
     pub fn new(url: &str) -> Result<Self, Error> {
@@ -124,7 +125,8 @@ impl Client {
 
     /// With the key, and the present OpenTelemetry context as the global propagator writes it.
     fn wrap<T>(&self, message: T) -> tonic::Request<T> {
-        let (mut request, mut context) = (tonic::Request::new(message), HashMap::<String, String>::new());
+        let mut request = tonic::Request::new(message);
+        let mut context = HashMap::<String, String>::new();
         *request.metadata_mut() = self.metadata.clone();
         opentelemetry::global::get_text_map_propagator(|propagator| propagator.inject(&mut context));
         for (name, value) in context {

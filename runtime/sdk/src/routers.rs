@@ -25,7 +25,8 @@ impl Routers {
 
     /// It is unavailable only if every router is.
     pub async fn ask<T, F: Future<Output = Result<T, Error>>>(&self, call: impl Fn(Service) -> F) -> Result<T, Error> {
-        let (mut index, mut others) = (self.present.load(Ordering::Relaxed), 1..self.all.len());
+        let mut index = self.present.load(Ordering::Relaxed);
+        let mut others = 1..self.all.len();
         loop {
             match call(self.all[index].clone()).await {
                 Err(Error::Unavailable { .. }) if others.next().is_some() => index = (index + 1) % self.all.len(),

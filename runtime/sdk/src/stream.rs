@@ -43,7 +43,8 @@ impl Stream {
             client.metadata.insert("x-request-id", id);
         }
         let choices = vec![Some(message.resume_token_ids.clone()); message.n.unwrap_or(1) as usize];
-        let (seed, call) = (admitted.seed(), Some((responses, 0)));
+        let seed = admitted.seed();
+        let call = Some((responses, 0));
         Ok(Self { client, request: message, deadline, id: admitted.id, seed, choices, call })
     }
 
@@ -94,7 +95,8 @@ impl Stream {
                     _ => whole.tool_calls.push(call),
                 }
             }
-            (whole.finish_reason, whole.usage) = (part.finish_reason, part.usage);
+            whole.finish_reason = part.finish_reason;
+            whole.usage = part.usage;
         }
         Ok(wholes)
     }

@@ -1,4 +1,5 @@
-//! The events of the whole cluster, as `clusterctl diagnose` finds them, so that the live page tells of the same incident.
+//! The events of the whole cluster, as `clusterctl diagnose` finds them, so that the live page tells of the same
+//! incident.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,7 +30,8 @@ struct Known {
 }
 
 pub(crate) async fn own(journal: &Journal) -> Vec<Record> {
-    let (journal, since_us) = (journal.clone(), now_us().saturating_sub(DEFAULT_WINDOW.as_micros() as u64));
+    let journal = journal.clone();
+    let since_us = now_us().saturating_sub(DEFAULT_WINDOW.as_micros() as u64);
     tokio::task::spawn_blocking(move || journal.history(&[Series::Events], since_us)).await.unwrap_or_default()
 }
 

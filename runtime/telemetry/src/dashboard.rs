@@ -101,7 +101,9 @@ fn expand(query: &str, naming: &Naming) -> String {
 }
 
 pub fn grafana(naming: &Naming) -> Value {
-    let (source, mut panels, mut top) = (json!({"type": "prometheus", "uid": "${datasource}"}), Vec::new(), 0);
+    let source = json!({"type": "prometheus", "uid": "${datasource}"});
+    let mut panels = Vec::new();
+    let mut top = 0;
     for (heading, row) in ROWS {
         let place = json!({"x": 0, "y": top, "w": 24, "h": 1});
         panels.push(
@@ -109,7 +111,8 @@ pub fn grafana(naming: &Naming) -> Value {
         );
         for (index, (title, unit, queries)) in row.iter().enumerate() {
             let target = |((query, legend), id): (&(&str, &str), char)| json!({"refId": id, "datasource": source, "expr": expand(query, naming), "legendFormat": legend});
-            let (x, y) = (index % PANELS_ACROSS * PANEL_WIDTH, top + 1 + index / PANELS_ACROSS * PANEL_HEIGHT);
+            let x = index % PANELS_ACROSS * PANEL_WIDTH;
+            let y = top + 1 + index / PANELS_ACROSS * PANEL_HEIGHT;
             panels.push(json!({
                 "id": panels.len() + 1,
                 "type": "timeseries",
@@ -147,8 +150,8 @@ fn uid(cluster: &str) -> String {
 pub fn alert_rules(naming: &Naming) -> String {
     let cluster = json!(naming.cluster);
     let rule = |[name, condition, lasts, severity, summary]: [&str; 5]| {
-        let (condition, summary) =
-            (json!(expand(condition, naming)), json!(format!("{summary} Run `clusterctl diagnose`.")));
+        let condition = json!(expand(condition, naming));
+        let summary = json!(format!("{summary} Run `clusterctl diagnose`."));
         format!(
             "      - alert: Bulkhead{name}\n        expr: {condition}\n        for: {lasts}\n        \
              labels: {{severity: {severity}, cluster: {cluster}}}\n        annotations: {{summary: {summary}}}"

@@ -7,7 +7,7 @@ use bulkhead_platform::{HostCounters, available_memory_bytes, host_counters};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor};
 
-use crate::Surroundings;
+use crate::NodeInfo;
 use crate::record::{Gpu, Host};
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -21,11 +21,12 @@ pub(crate) struct Hardware {
 }
 
 impl Hardware {
-    pub fn start(surroundings: Arc<dyn Surroundings>) -> std::io::Result<Self> {
+    pub fn start(node_info: Arc<dyn NodeInfo>) -> std::io::Result<Self> {
         let cards = Arc::new(Mutex::new((Instant::now(), Vec::<Gpu>::new())));
         let shared = Arc::clone(&cards);
         std::thread::Builder::new().name("nvml".into()).spawn(move || {
-            let (mut nvml, mut gpus) = (None, Vec::<Gpu>::new());
+            let mut nvml = None;
+            let mut gpus = Vec::<Gpu>::new();
             // Until the observatory has stopped.
             while Arc::strong_count(&shared) > 1 {
                 let read = |(index, bus_id): (u32, String)| {
@@ -34,7 +35,7 @@ impl Hardware {
                         || gpus.iter().find(|gpu| gpu.index == index).map_or(Gpu { index, ..Gpu::default() }, silent);
                     Some(read_card(nvml, index, bus_id).unwrap_or_else(last))
                 };
-                gpus = surroundings.cards().into_iter().filter_map(read).collect();
+                gpus = node_info.cards().into_iter().filter_map(read).collect();
                 *shared.lock().unwrap_or_else(PoisonError::into_inner) = (Instant::now(), gpus.clone());
                 std::thread::sleep(INTERVAL);
             }
@@ -48,12 +49,14 @@ impl Hardware {
     }
 
     pub fn host(&self) -> Option<Host> {
-        let (counters, available_bytes) = (host_counters()?, available_memory_bytes().ok()?);
+        let counters = host_counters()?;
+        let available_bytes = available_memory_bytes().ok()?;
         let (since, before, cpu) = &mut *self.cpu.lock().unwrap_or_else(PoisonError::into_inner);
         if since.elapsed() > INTERVAL / 4 && counters.all_ticks > before.all_ticks {
             let busy = counters.busy_ticks.saturating_sub(before.busy_ticks);
             *cpu = (busy as f32 / (counters.all_ticks - before.all_ticks) as f32).min(1.0);
-            (*since, *before) = (Instant::now(), counters);
+            *since = Instant::now();
+            *before = counters;
         }
         Some(Host { cpu: *cpu, memory_bytes: counters.memory_bytes, available_bytes, oom_kills: counters.oom_kills })
     }
@@ -66,7 +69,8 @@ fn silent(gpu: &Gpu) -> Gpu {
 /// NVML numbers cards otherwise than CUDA does.
 fn read_card(nvml: &Nvml, index: u32, bus_id: String) -> Option<Gpu> {
     let card = nvml.device_by_pci_bus_id(bus_id).ok()?;
-    let (memory, errors) = (card.memory_info().ok(), |kind| card.total_ecc_errors(kind, EccCounter::Volatile).ok());
+    let memory = card.memory_info().ok();
+    let errors = |kind| card.total_ecc_errors(kind, EccCounter::Volatile).ok();
     Some(Gpu {
         index,
         uuid: card.uuid().ok()?,

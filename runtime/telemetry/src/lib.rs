@@ -25,7 +25,7 @@ mod traffic;
 
 pub use journal::Journal;
 pub use metrics::{DEFAULT_PREFIX, METRICS_CONTENT_TYPE, Naming};
-pub use node_info::Surroundings;
+pub use node_info::NodeInfo;
 pub use observatory::Observatory;
 pub use overview::PAGE;
 pub use reporter::Reporter;

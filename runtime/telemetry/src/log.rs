@@ -32,7 +32,7 @@ pub struct Guard {
 /// `source` is the kind of process that this is.
 pub fn start(
     source: &'static str,
-    traces: Option<&trace::Config>,
+    traces: Option<&trace::TraceConfig>,
     sink: impl Fn(Record) + Send + Sync + 'static,
 ) -> anyhow::Result<Guard> {
     let (stderr, guard) = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(std::io::stderr());
@@ -53,7 +53,8 @@ pub fn start(
 /// Logs something that a diagnosis goes by, and that had been going on for `lasted`.
 pub fn notable(kind: Kind, group: Option<&str>, lasted: Duration, message: &str) {
     let name = serde_json::to_value(kind).unwrap_or_default();
-    let (name, lasted_s) = (name.as_str(), Some(lasted.as_secs_f64()).filter(|seconds| *seconds > 0.0));
+    let name = name.as_str();
+    let lasted_s = Some(lasted.as_secs_f64()).filter(|seconds| *seconds > 0.0);
     let about = group.map(|group| format!("group {group}: ")).unwrap_or_default();
     match kind {
         Kind::Launched | Kind::Stopped | Kind::CannotStart => tracing::debug!(kind = name, "{message}"),

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use bulkhead_core::scheduler::{Experience, Histogram};
+use bulkhead_core::scheduler::{GroupStats, Histogram};
 use prometheus::proto::{self, MetricFamily, MetricType};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
-use crate::Surroundings;
+use crate::NodeInfo;
 use crate::record::{Gpu, Group, Host, Sample};
 
 pub const DEFAULT_PREFIX: &str = "bulkhead_";
@@ -45,7 +45,9 @@ pub(crate) struct Buckets<'a> {
 
 pub(crate) fn histogram<'a>(opts: &Opts, all: impl IntoIterator<Item = Buckets<'a>>) -> MetricFamily {
     let series = |Buckets { labels, counts, sum }| {
-        let (mut metric, mut histogram, mut total) = (proto::Metric::default(), proto::Histogram::default(), 0);
+        let mut metric = proto::Metric::default();
+        let mut histogram = proto::Histogram::default();
+        let mut total = 0;
         let bucket = |(bound, count): (f64, u64)| {
             let mut bucket = proto::Bucket::default();
             total += count;
@@ -82,10 +84,10 @@ type Metric<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 /// A group now, and its totals some seconds before.
 pub(crate) struct Moving {
     pub now: Group,
-    pub before: Experience,
+    pub before: GroupStats,
     pub seconds: f64,
     /// Its totals when a prompt had last begun in an earlier sample, so that the hit rate outlasts idleness.
-    pub before_prompts: Experience,
+    pub before_prompts: GroupStats,
 }
 
 fn ratio(part: u64, whole: u64) -> Option<f64> {
@@ -109,36 +111,37 @@ const GROUP: [Metric<Group>; 28] = [
     ("max_total_num_tokens", "The size of the KV pool.", |it| Some(it.total_tokens as f64)),
     ("hicache_host_used_tokens", "The tokens in the host tier.", |it| Some(it.work.host_tokens as f64)),
     ("hicache_host_total_tokens", "The size of the host tier.", |it| Some(it.host_total_tokens as f64)),
-    ("cache_lookup_tokens_total", "The tokens of the prompts that were begun.", |it| Some(it.work.experience.started_tokens as f64)),
-    ("cache_hit_tokens_total", "Those that either tier had.", |it| Some(it.work.experience.hit_tokens as f64)),
-    ("spec_guessed_tokens_total", "Tokens that speculation guessed.", |it| Some(it.work.experience.guessed_tokens as f64)),
-    ("spec_accepted_tokens_total", "Those that were right.", |it| Some(it.work.experience.rightly_guessed_tokens as f64)),
-    ("steps_total", "Steps that the ranks have run.", |it| Some(it.work.experience.steps as f64)),
-    ("num_retracted_requests_total", "Streams that were preempted.", |it| Some(it.work.experience.preemptions as f64)),
-    ("hand_offs_total", "Hand-offs that were sent or received.", |it| Some(it.work.experience.hand_offs as f64)),
-    ("num_transfer_failed_reqs_total", "Hand-offs that failed.", |it| Some(it.work.experience.failed_hand_offs as f64)),
-    ("kv_transfer_tokens_total", "The tokens whose KV was sent.", |it| Some(it.work.experience.sent_tokens as f64)),
-    ("kv_transfer_seconds_total", "The time spent sending them.", |it| Some(it.work.experience.sending_s)),
-    ("kv_transfer_latency_seconds", "How long the last hand-off outlasted its prefill.", |it| Some(it.work.experience.hand_off_tail_s.into())),
+    ("cache_lookup_tokens_total", "The tokens of the prompts that were begun.", |it| Some(it.work.stats.started_tokens as f64)),
+    ("cache_hit_tokens_total", "Those that either tier had.", |it| Some(it.work.stats.hit_tokens as f64)),
+    ("spec_guessed_tokens_total", "Tokens that speculation guessed.", |it| Some(it.work.stats.draft_tokens as f64)),
+    ("spec_accepted_tokens_total", "Those that were right.", |it| Some(it.work.stats.accepted_draft_tokens as f64)),
+    ("steps_total", "Steps that the ranks have run.", |it| Some(it.work.stats.steps as f64)),
+    ("num_retracted_requests_total", "Streams that were preempted.", |it| Some(it.work.stats.preemptions as f64)),
+    ("hand_offs_total", "Hand-offs that were sent or received.", |it| Some(it.work.stats.hand_offs as f64)),
+    ("num_transfer_failed_reqs_total", "Hand-offs that failed.", |it| Some(it.work.stats.failed_hand_offs as f64)),
+    ("kv_transfer_tokens_total", "The tokens whose KV was sent.", |it| Some(it.work.stats.sent_tokens as f64)),
+    ("kv_transfer_seconds_total", "The time spent sending them.", |it| Some(it.work.stats.sending_s)),
+    ("kv_transfer_latency_seconds", "How long the last hand-off outlasted its prefill.", |it| Some(it.work.stats.hand_off_tail_s.into())),
     ("ranks", "The ranks that the group should have.", |it| Some(it.rank_pids.len() as f64)),
     ("ranks_up", "Those that have a process.", |it| Some(it.rank_pids.iter().filter(|pid| **pid != 0).count() as f64)),
 ];
 
 const RATES: [Metric<Moving>; 2] = [
     ("gen_throughput", "Tokens generated a second, lately.", |it| {
-        Some((it.now.work.experience.generated_tokens - it.before.generated_tokens) as f64 / it.seconds.max(1.0))
+        Some((it.now.work.stats.generated_tokens - it.before.generated_tokens) as f64 / it.seconds.max(1.0))
     }),
     ("cache_hit_rate", "The share of the latest prompts' tokens that the cache had.", |it| {
-        let (now, before) = (&it.now.work.experience, &it.before_prompts);
+        let now = &it.now.work.stats;
+        let before = &it.before_prompts;
         ratio(now.hit_tokens - before.hit_tokens, now.started_tokens - before.started_tokens)
     }),
 ];
 
 /// Their units are against Prometheus's conventions, so only a cluster that poses as SGLang has them.
 fn sglangs_histograms(naming: &Naming, groups: &[Group], token_bytes: u64) -> [MetricFamily; 2] {
-    let of = |name, help, unit: f64, read: fn(&Experience) -> Histogram| {
+    let of = |name, help, unit: f64, read: fn(&GroupStats) -> Histogram| {
         let series = groups.iter().map(|group| {
-            let Histogram { counts, sum } = read(&group.work.experience);
+            let Histogram { counts, sum } = read(&group.work.stats);
             let bounds = (0..counts.len() as i32 - 1).map(|power| unit * 2_f64.powi(power)).chain([f64::INFINITY]);
             let counts = bounds.zip(counts.map(u64::from)).collect();
             Buckets { labels: BY_GROUP.into_iter().zip(labels(group)).collect(), counts, sum: unit * sum }
@@ -220,7 +223,7 @@ impl Exposition<'_> {
 pub(crate) fn of_node(
     naming: &Naming,
     token_bytes: u64,
-    surroundings: &dyn Surroundings,
+    node_info: &dyn NodeInfo,
     sample: &Sample,
     moving: &[Moving],
     dropped_records: u64,
@@ -233,16 +236,14 @@ pub(crate) fn of_node(
     let router = ("router", if sample.router_ready { "ready" } else { "restarting" }, sample.router_restarts);
     let services = sample.groups.iter().map(|group| (&*group.name, &*group.state, group.restarts)).chain([router]);
     let states = |(name, now, _)| STATES.map(|state| ([name, state], f64::from(u8::from(state == now))));
-    let (states, restarts): (Vec<_>, Vec<_>) = (
-        services.clone().flat_map(states).collect(),
-        services.map(|(name, _, count)| ([name], count.into())).collect(),
-    );
+    let states: Vec<_> = services.clone().flat_map(states).collect();
+    let restarts: Vec<_> = services.map(|(name, _, count)| ([name], count.into())).collect();
     all.add_values("service_state", "1 for the state that a group or the router is in.", ["service", "state"], &states);
     all.add_values("restarts_total", "Failures of a group or the router.", ["service"], &restarts);
     let dropped = [([], dropped_records as f64)];
     all.add_values("recorder_dropped_records_total", "Records that did not reach the disk.", [], &dropped);
 
-    let all = Exposition { node: surroundings.node(), ..all };
+    let all = Exposition { node: node_info.node(), ..all };
     all.add(&HOST, [], &Vec::from_iter(sample.host.iter().map(|host| ([], host))));
     let indices: Vec<_> = sample.gpus.iter().map(|gpu| gpu.index.to_string()).collect();
     let cards = sample.gpus.iter().zip(&indices).map(|(gpu, index)| ([&**index, &gpu.uuid, &gpu.name], gpu));

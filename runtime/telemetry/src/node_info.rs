@@ -2,7 +2,7 @@
 
 use crate::record::Sample;
 
-pub trait Surroundings: Send + Sync {
+pub trait NodeInfo: Send + Sync {
     /// How the router and the groups are now.
     fn sample(&self) -> Sample;
 

@@ -19,7 +19,7 @@ use crate::metrics::{self, METRICS_CONTENT_TYPE, Moving, Naming};
 use crate::overview;
 use crate::record::{Entry, Group, Record, Sample, Series, now_us};
 use crate::reporter::client;
-use crate::{Journal, Surroundings};
+use crate::{Journal, NodeInfo};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster in which nothing changes is still recorded this often, which shows that it was alive.
@@ -34,7 +34,7 @@ pub struct Observatory {
     /// The size of one token's KV.
     pub token_bytes: u64,
     pub journal: Journal,
-    pub surroundings: Arc<dyn Surroundings>,
+    pub node_info: Arc<dyn NodeInfo>,
 }
 
 /// The observatory stops when this is dropped.
@@ -48,10 +48,11 @@ struct Service(Arc<Observatory>, Hardware, Arc<ClusterEvents>);
 impl Observatory {
     pub fn start(self, address: &str, scrapes: std::net::TcpListener) -> anyhow::Result<Watch> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let hardware = Hardware::start(Arc::clone(&self.surroundings))?;
+        let hardware = Hardware::start(Arc::clone(&self.node_info))?;
         let service = Service(Arc::new(self), hardware, Arc::default());
         let scrapes = {
-            let (_inside, rpc) = (runtime.enter(), ObservatoryServer::new(service.clone()));
+            let _inside = runtime.enter();
+            let rpc = ObservatoryServer::new(service.clone());
             transport::serve(address, tonic::service::Routes::new(rpc.max_decoding_message_size(MAX_MESSAGE_BYTES)))?;
             TcpListener::from_std(scrapes)?
         };
@@ -68,7 +69,7 @@ impl Observatory {
 
 impl Service {
     fn sample(&self) -> Sample {
-        self.with_hardware(self.0.surroundings.sample())
+        self.with_hardware(self.0.node_info.sample())
     }
 
     fn with_hardware(&self, sample: Sample) -> Sample {
@@ -76,12 +77,14 @@ impl Service {
     }
 
     async fn keep_sampling(&self) {
-        let (mut last, mut recorded_at) = (Sample::default(), Instant::now());
+        let mut last = Sample::default();
+        let mut recorded_at = Instant::now();
         loop {
-            let sample = self.0.surroundings.sample();
+            let sample = self.0.node_info.sample();
             let is_busy = sample.groups.iter().any(|group| group.work.queued + group.work.running > 0);
             if is_busy || sample != last || recorded_at.elapsed() >= QUIET_SAMPLE_INTERVAL {
-                (last, recorded_at) = (sample.clone(), Instant::now());
+                last = sample.clone();
+                recorded_at = Instant::now();
                 self.0.journal.add(Record::now(Entry::Sample(self.with_hardware(sample))));
             }
             tokio::time::sleep(SAMPLE_INTERVAL).await;
@@ -89,26 +92,28 @@ impl Service {
     }
 
     async fn serve_scrapes(&self, listener: TcpListener) {
-        let (service, seats) = (self.clone(), Arc::new(Semaphore::new(MAX_SCRAPERS)));
+        let service = self.clone();
+        let permits = Arc::new(Semaphore::new(MAX_SCRAPERS));
         let scrape = async move || {
             ([("content-type", METRICS_CONTENT_TYPE)], service.exposition(Scope { is_own_node: true }).await)
         };
         let routes = axum::Router::new().route("/metrics", axum::routing::get(scrape));
-        while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
+        while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(SAMPLE_INTERVAL).await;
                 continue;
             };
-            let (socket, routes) = (TokioIo::new(socket), TowerToHyperService::new(routes.clone()));
+            let socket = TokioIo::new(socket);
+            let routes = TowerToHyperService::new(routes.clone());
             let connection =
                 hyper::server::conn::http1::Builder::new().keep_alive(false).serve_connection(socket, routes);
-            tokio::spawn(async move { (tokio::time::timeout(SCRAPE_TIMEOUT, connection).await, seat).0 });
+            tokio::spawn(async move { (tokio::time::timeout(SCRAPE_TIMEOUT, connection).await, permit).0 });
         }
     }
 
     /// While two supervisors share the node's ports, the older answers for both. Counters then start again only once.
     async fn exposition(&self, scope: Scope) -> String {
-        let forward = async { client(&self.0.surroundings.predecessor()?).ok()?.metrics(scope).await.ok() };
+        let forward = async { client(&self.0.node_info.predecessor()?).ok()?.metrics(scope).await.ok() };
         match tokio::time::timeout(PREDECESSOR_TIMEOUT, forward).await {
             Ok(Some(reply)) => reply.into_inner().text,
             _ => self.own_exposition(scope),
@@ -116,19 +121,21 @@ impl Service {
     }
 
     fn own_exposition(&self, scope: Scope) -> String {
-        let here = self.0.surroundings.groups_here();
+        let here = self.0.node_info.groups_here();
         let covers = |group: &Group| !scope.is_own_node || here.contains(&group.id);
-        let (gauges, mut sample, now_us) = (self.0.journal.read(&[Series::Gauges]), self.sample(), now_us());
+        let gauges = self.0.journal.read(&[Series::Gauges]);
+        let mut sample = self.sample();
+        let now_us = now_us();
         // A group and the one that is replacing it have one name, and a series may come only once.
         let mut names = HashSet::new();
         sample.groups.retain(|group| covers(group) && names.insert(group.name.clone()));
         let moving = sample.groups.iter().map(|now| {
             let is_same_run = |then: &&Group| (&then.name, then.id) == (&now.name, now.id);
             let totals = |record: &Arc<Record>| {
-                Some((record.at_us, record.sample()?.groups.iter().find(is_same_run)?.work.experience))
+                Some((record.at_us, record.sample()?.groups.iter().find(is_same_run)?.work.stats))
             };
             let older = || gauges.iter().rev().filter_map(totals).filter(|(at_us, _)| at_us + RATE_WINDOW_US <= now_us);
-            let started = now.work.experience.started_tokens;
+            let started = now.work.stats.started_tokens;
             let launched_us = gauges.first().map_or(now_us, |record| record.at_us);
             Moving {
                 now: now.clone(),
@@ -138,8 +145,8 @@ impl Service {
                 before_prompts: older().find(|(_, then)| then.started_tokens < started).unwrap_or_default().1,
             }
         });
-        let Observatory { naming, token_bytes, journal, surroundings } = &*self.0;
-        metrics::of_node(naming, *token_bytes, &**surroundings, &sample, &Vec::from_iter(moving), journal.dropped())
+        let Observatory { naming, token_bytes, journal, node_info } = &*self.0;
+        metrics::of_node(naming, *token_bytes, &**node_info, &sample, &Vec::from_iter(moving), journal.dropped())
     }
 }
 
@@ -166,8 +173,8 @@ impl observatory_server::Observatory for Service {
     }
 
     async fn overview(&self, _: Request<Empty>) -> Result<Response<Text>, Status> {
-        let Observatory { journal, surroundings, .. } = &*self.0;
-        let mut records = self.2.read(journal, surroundings.node(), surroundings.other_nodes()).await;
+        let Observatory { journal, node_info, .. } = &*self.0;
+        let mut records = self.2.read(journal, node_info.node(), node_info.other_nodes()).await;
         records.extend(journal.read(&[Series::Gauges]));
         records.sort_by_key(|record| record.at_us);
         records.push(Arc::new(Record::now(Entry::Sample(self.sample()))));

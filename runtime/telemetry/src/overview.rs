@@ -23,7 +23,8 @@ pub(crate) fn of(naming: &Naming, records: &[&Record]) -> Value {
     let since = |at_us: u64| &records[records.partition_point(|record| record.at_us < at_us)..];
     let first_us = (now_us / POINT_US).saturating_sub(POINTS) * POINT_US;
     let point = |number: u64| {
-        let (from_us, to_us) = (first_us + number * POINT_US, first_us + (number + 1) * POINT_US);
+        let from_us = first_us + number * POINT_US;
+        let to_us = first_us + (number + 1) * POINT_US;
         let mut traffic = Traffic::default();
         let within = since(from_us).iter().take_while(|record| record.at_us < to_us);
         within.filter_map(|record| record.traffic()).for_each(|more| traffic.add(more));

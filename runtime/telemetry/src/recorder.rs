@@ -31,27 +31,29 @@ struct Header {
     bulkhead_flight_recorder: u32,
 }
 
-enum Errand {
+enum Request {
     Write(Arc<Record>),
     Flush(mpsc::Sender<()>),
 }
 
 /// Hands records to a thread that writes them.
 pub(crate) struct Recorder {
-    errands: mpsc::SyncSender<Errand>,
+    requests: mpsc::SyncSender<Request>,
     dropped: Arc<AtomicU64>,
 }
 
 impl Recorder {
     pub fn start(folder: PathBuf, bytes: u64) -> io::Result<Self> {
-        let ((errands, queue), dropped) = (mpsc::sync_channel(QUEUED_RECORDS), Arc::<AtomicU64>::default());
+        let (requests, queue) = mpsc::sync_channel(QUEUED_RECORDS);
+        let dropped = Arc::<AtomicU64>::default();
         let mut writers = Series::ALL.map(|series| Writer::new(folder.clone(), series, bytes / 3));
-        let (lost, mut has_warned) = (Arc::clone(&dropped), false);
+        let lost = Arc::clone(&dropped);
+        let mut has_warned = false;
         std::thread::Builder::new().name("recorder".into()).spawn(move || {
-            for errand in queue {
-                match errand {
-                    Errand::Flush(done) => _ = done.send(()),
-                    Errand::Write(record) => {
+            for request in queue {
+                match request {
+                    Request::Flush(done) => _ = done.send(()),
+                    Request::Write(record) => {
                         let Err(error) = writers[record.series() as usize].write(&record) else { continue };
                         lost.fetch_add(1, Ordering::Relaxed);
                         if !std::mem::replace(&mut has_warned, true) {
@@ -64,11 +66,11 @@ impl Recorder {
                 }
             }
         })?;
-        Ok(Self { errands, dropped })
+        Ok(Self { requests, dropped })
     }
 
     pub fn write(&self, record: Arc<Record>) {
-        if self.errands.try_send(Errand::Write(record)).is_err() {
+        if self.requests.try_send(Request::Write(record)).is_err() {
             self.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
@@ -80,7 +82,7 @@ impl Recorder {
     /// Waits, within a deadline, until all that it was given has been written.
     pub fn flush(&self) {
         let (done, is_done) = mpsc::channel();
-        if self.errands.try_send(Errand::Flush(done)).is_ok() {
+        if self.requests.try_send(Request::Flush(done)).is_ok() {
             let _ = is_done.recv_timeout(FLUSH_TIMEOUT);
         }
     }
@@ -110,7 +112,8 @@ impl Writer {
     }
 
     fn append(&mut self, at_us: u64, line: &str) -> io::Result<()> {
-        let (length, most) = (line.len() as u64, self.bytes / SEGMENTS_PER_SERIES);
+        let length = line.len() as u64;
+        let most = self.bytes / SEGMENTS_PER_SERIES;
         let (mut file, written, mut synced) = match self.segment.take() {
             Some(segment) if segment.1 + length <= most => segment,
             _ => self.begin_segment(at_us, self.bytes - most)?,
@@ -126,7 +129,8 @@ impl Writer {
 
     fn begin_segment(&self, at_us: u64, bytes_to_keep: u64) -> io::Result<(File, u64, Instant)> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let (older, mut kept) = (segments(&self.folder, self.series)?, 0);
+        let older = segments(&self.folder, self.series)?;
+        let mut kept = 0;
         for (_, path) in older.iter().rev() {
             let bytes = path.metadata().map_or(0, |file| file.len());
             kept += bytes;
@@ -222,7 +226,8 @@ mod tests {
         let mut writer = Writer::new(folder.path().into(), Series::Gauges, 1 << 20);
         (1..=2).for_each(|at_us| writer.write(&event(at_us)).unwrap());
         let (_, path) = segments(folder.path(), Series::Gauges).unwrap().remove(0);
-        let (whole, line) = (fs::read(&path).unwrap(), event(1).to_line().len());
+        let whole = fs::read(&path).unwrap();
+        let line = event(1).to_line().len();
         Writer::new(folder.path().into(), Series::Gauges, 1 << 20).write(&event(3)).unwrap();
         for cut in 0..whole.len() - 1 {
             fs::write(&path, [&whole[..cut], &vec![0; cut % 2 * 9]].concat()).unwrap();

@@ -35,7 +35,8 @@ impl Reporter {
         let observatory = client(address)?;
         let (records, queue) = mpsc::channel(QUEUED_RECORDS);
         let reporter = Self { meters: Arc::new(meters), observatory, records };
-        let (mut client, ticker) = (reporter.observatory.clone(), reporter.clone());
+        let mut client = reporter.observatory.clone();
+        let ticker = reporter.clone();
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(TRAFFIC_INTERVAL).await;

@@ -1,4 +1,5 @@
-//! OpenTelemetry traces. A span's parent is always named by a W3C `traceparent`, since it is usually in another process.
+//! OpenTelemetry traces. A span's parent is always named by a W3C `traceparent`, since it is usually in another
+//! process.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -22,20 +23,21 @@ const QUEUED_SPANS: usize = 16_384;
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(5);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// OpenTelemetry's own, which [`Config::new`] heeds.
+/// OpenTelemetry's own, which [`TraceConfig::new`] heeds.
 pub const VARIABLES: [&str; 4] =
     ["OTEL_SDK_DISABLED", "OTEL_SERVICE_NAME", "OTEL_TRACES_SAMPLER", "OTEL_TRACES_SAMPLER_ARG"];
 
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct TraceConfig {
     cluster: String,
     otlp: String,
     service_name: Option<String>,
     sampler: Sampler,
 }
 
-impl Config {
-    /// `sample_ratio` is the share that is traced of the requests whose caller has not decided. `None` if tracing is off.
+impl TraceConfig {
+    /// `sample_ratio` is the share that is traced of the requests whose caller has not decided. `None` if tracing is
+    /// off.
     pub fn new(
         cluster: String,
         otlp: String,
@@ -72,7 +74,7 @@ pub(crate) struct Exporter {
 }
 
 impl Exporter {
-    pub fn start(source: &str, config: &Config) -> anyhow::Result<Self> {
+    pub fn start(source: &str, config: &TraceConfig) -> anyhow::Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("otlp").enable_all().build()?;
         let exporter = {

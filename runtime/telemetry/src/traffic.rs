@@ -152,8 +152,8 @@ impl Meters {
         }
         let family = |(counter @ (name, help), bounds): Histogram| {
             let bucket = |bound: &f64| (*bound, self.cell(counter, &bound.to_le_bytes()).load(Relaxed));
-            let (counts, sum_us) =
-                (bounds.iter().chain(&[f64::INFINITY]).map(bucket).collect(), self.cell(counter, &[]).load(Relaxed));
+            let counts = bounds.iter().chain(&[f64::INFINITY]).map(bucket).collect();
+            let sum_us = self.cell(counter, &[]).load(Relaxed);
             histogram(&self.naming.opts(name, help), [Buckets { labels: Vec::new(), counts, sum: sum_us as f64 / 1e6 }])
         };
         encode(&registry, [FIRST_TOKEN, TOKEN_GAP, WHOLE_REQUEST].map(family))

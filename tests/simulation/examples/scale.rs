@@ -15,7 +15,8 @@ fn main() {
     for (groups, ranks) in [(2, 4), (26, 4), (250, 4), (1000, 1)] {
         let group = |index| GroupSetup::new([Role::Prefill, Role::Decode][index % 2], ranks, 1 << 15);
         let mut cluster = Cluster::start(&Setup { max_queued_requests: 4096, ..Setup::new((0..groups).map(group)) }, 1);
-        let (started, mut deciding) = (cluster.time_in_router(), Duration::ZERO);
+        let started = cluster.time_in_router();
+        let mut deciding = Duration::ZERO;
         for _ in 0..REQUESTS {
             let before = cluster.time_in_router();
             cluster.ask(PROMPT_TOKENS, OUTPUT_TOKENS);
@@ -25,8 +26,10 @@ fn main() {
         }
         cluster.settle();
         assert!(cluster.clients().iter().all(|client| client.is_served()));
-        let (decision, life) = (deciding / REQUESTS, (cluster.time_in_router() - started) / REQUESTS);
-        let (total, rate) = (groups * ranks, 1.0 / life.as_secs_f64());
+        let decision = deciding / REQUESTS;
+        let life = (cluster.time_in_router() - started) / REQUESTS;
+        let total = groups * ranks;
+        let rate = 1.0 / life.as_secs_f64();
         println!("| {total} | {groups} | {decision:.1?} | {life:.1?} | {rate:.0} requests/s |");
     }
 }

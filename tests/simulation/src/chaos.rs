@@ -4,12 +4,12 @@
 
 use std::time::Duration;
 
-use bulkhead_core::kv::Layout;
+use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::router::Failure;
 use bulkhead_core::{PAGE_TOKENS, Role, Tenant};
 use fastrand::Rng;
 
-use crate::{Cluster, Fault, GroupSetup, Outcome, Setup, Weather, grammar, toy};
+use crate::{Cluster, Conditions, Fault, GroupSetup, Outcome, Setup, grammar, toy};
 
 const ACTIONS: usize = 60;
 /// A request is blamed a little for each kill from outside, and this many make it a suspect.
@@ -27,18 +27,20 @@ pub struct Tally {
     pub hand_offs: u64,
     pub failed_hand_offs: u64,
     pub cache_hits: u64,
-    pub right_guesses: u64,
+    pub accepted_draft_tokens: u64,
 }
 
 pub fn run(seed: u64, tally: &mut Tally) {
     let random = &mut Rng::with_seed(seed);
-    let setup = draw_setup(random);
+    let setup = random_setup(random);
     let mut cluster = Cluster::start(&setup, random.u64(..));
-    cluster.set_weather(draw_weather(random, setup.watchdog));
+    cluster.set_weather(random_conditions(random, setup.watchdog));
     let mut faults = Vec::new();
-    let (mix, pace) = (draw_mix(random), Duration::from_millis(pick(random, [10, 100, 400])));
+    let mix = random_mix(random);
+    let pace = Duration::from_millis(pick(random, [10, 100, 400]));
     for _ in 0..ACTIONS {
-        let (action, client) = (random.choice(&mix).expect("there is always traffic"), cluster.clients().len());
+        let action = random.choice(&mix).expect("there is always traffic");
+        let client = cluster.clients().len();
         let recent = random.choice(client.saturating_sub(6)..client);
         match (action, recent) {
             (Action::Submit | Action::SubmitPoison, _) => submit(&mut cluster, &setup, *action == Action::SubmitPoison),
@@ -47,7 +49,7 @@ pub fn run(seed: u64, tally: &mut Tally) {
             (Action::Pause, Some(client)) => cluster.pause(client, random.bool()),
             (Action::Cancel | Action::Pause, None) => {}
             (Action::Break(kind), _) => {
-                let fault = draw_fault(random, *kind, &setup);
+                let fault = random_fault(random, *kind, &setup);
                 faults.push(fault);
                 cluster.inject(fault);
             }
@@ -82,11 +84,11 @@ fn count_and_check_outcomes(cluster: &Cluster, setup: &Setup, faults: &[Fault], 
         tally.cache_hits += u64::from(client.cached_tokens > Some(0));
     }
     tally.restarts += restarts;
-    for experience in groups.map(|group| cluster.scheduling(group).experience) {
-        tally.preemptions += experience.preemptions;
-        tally.right_guesses += experience.rightly_guessed_tokens;
-        tally.hand_offs += experience.hand_offs;
-        tally.failed_hand_offs += experience.failed_hand_offs;
+    for stats in groups.map(|group| cluster.scheduling(group).stats) {
+        tally.preemptions += stats.preemptions;
+        tally.accepted_draft_tokens += stats.accepted_draft_tokens;
+        tally.hand_offs += stats.hand_offs;
+        tally.failed_hand_offs += stats.failed_hand_offs;
     }
 }
 
@@ -102,7 +104,7 @@ enum Action {
 
 const KINDS_OF_FAULT: usize = 9;
 
-fn draw_mix(random: &mut Rng) -> Vec<Action> {
+fn random_mix(random: &mut Rng) -> Vec<Action> {
     let mut mix = vec![Action::Submit; 16];
     mix.extend(vec![Action::Cancel; pick(random, [0, 2, 12])]);
     mix.extend(vec![Action::Pause; pick(random, [0, 0, 6])]);
@@ -112,7 +114,7 @@ fn draw_mix(random: &mut Rng) -> Vec<Action> {
     mix
 }
 
-fn draw_fault(random: &mut Rng, kind: usize, setup: &Setup) -> Fault {
+fn random_fault(random: &mut Rng, kind: usize, setup: &Setup) -> Fault {
     let group = random.usize(..setup.groups.len());
     let rank = random.usize(..setup.groups[group].ranks);
     let faults: [_; KINDS_OF_FAULT] = [
@@ -129,13 +131,13 @@ fn draw_fault(random: &mut Rng, kind: usize, setup: &Setup) -> Fault {
     faults[kind]
 }
 
-fn draw_setup(random: &mut Rng) -> Setup {
+fn random_setup(random: &mut Rng) -> Setup {
     use Role::{Both, Decode, Prefill};
     let layouts: [&[Role]; 5] =
         [&[Both], &[Both, Both], &[Prefill, Decode], &[Prefill, Prefill, Decode, Decode], &[Prefill, Decode, Both]];
     let roles = pick(random, layouts);
-    let with_state = [(16, 1), (32, 3)].map(|(page_tokens, state_pages)| Layout { page_tokens, state_pages });
-    let layout = pick(random, [Layout::PLAIN, Layout::PLAIN, with_state[0], with_state[1]]);
+    let with_state = [(16, 1), (32, 3)].map(|(page_tokens, state_pages)| CacheLayout { page_tokens, state_pages });
+    let layout = pick(random, [CacheLayout::PLAIN, CacheLayout::PLAIN, with_state[0], with_state[1]]);
     let group = |&role| GroupSetup {
         role,
         ranks: pick(random, [1, 1, 2, 3, 4]),
@@ -163,10 +165,12 @@ fn draw_setup(random: &mut Rng) -> Setup {
     }
 }
 
-fn draw_weather(random: &mut Rng, watchdog: Duration) -> Weather {
+fn random_conditions(random: &mut Rng, watchdog: Duration) -> Conditions {
     let mut chance = || pick(random, [0.0, 0.0, 0.01, 0.1]);
-    let (lost, repeated, late) = (chance(), chance(), chance());
-    Weather { lost, repeated, late, latest: watchdog.mul_f64(pick(random, [0.02, 0.2, 2.0])) }
+    let lost = chance();
+    let repeated = chance();
+    let late = chance();
+    Conditions { lost, repeated, late, latest: watchdog.mul_f64(pick(random, [0.02, 0.2, 2.0])) }
 }
 
 fn submit(cluster: &mut Cluster, setup: &Setup, poisoned: bool) {
@@ -179,15 +183,16 @@ fn submit(cluster: &mut Cluster, setup: &Setup, poisoned: bool) {
     if let Some(client) =
         cluster.random().choice(earlier.saturating_sub(8)..earlier).filter(|_| cluster.random().bool())
     {
-        let (own, theirs) =
-            (&mut submission.generation.tokens, &cluster.clients()[client].submission.generation.tokens);
+        let own = &mut submission.generation.tokens;
+        let theirs = &cluster.clients()[client].submission.generation.tokens;
         own.iter_mut()
             .zip(theirs.iter().take_while(|token| **token != toy::POISON))
             .for_each(|(own, theirs)| *own = *theirs);
     }
     let random = cluster.random();
     submission.generation.stop_tokens = (0..pick(random, [0, 50])).collect();
-    (submission.priority, submission.tenant) = (pick(random, [0, 0, 1]), Tenant(random.u64(..3)));
+    submission.priority = pick(random, [0, 0, 1]);
+    submission.tenant = Tenant(random.u64(..3));
     submission.deadline = pick(random, [None, None, None, Some(Duration::from_secs(5))]);
     submission.is_open_ended = random.u8(..4) == 0;
     if random.u8(..3) == 0 {

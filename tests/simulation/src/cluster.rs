@@ -8,9 +8,9 @@ use bulkhead_core::supervision::{self, GroupState};
 use bulkhead_core::{Generation, GroupId, Sampling, scheduler};
 
 use crate::client::Client;
-use crate::front::Front;
 use crate::group::Group;
-use crate::post::{Fate, Mail, Post, Weather};
+use crate::network::{Conditions, Fate, Mail, Network};
+use crate::router::RouterProcess;
 use crate::setup::Setup;
 use crate::toy;
 
@@ -57,8 +57,8 @@ pub enum Fault {
 }
 
 pub struct Cluster {
-    post: Post,
-    front: Front,
+    network: Network,
+    router: RouterProcess,
     groups: Vec<Group>,
     traces: bool,
 }
@@ -66,24 +66,24 @@ pub struct Cluster {
 impl Cluster {
     /// Returns once every group serves.
     pub fn start(setup: &Setup, seed: u64) -> Self {
-        let mut post = Post::new(seed);
-        let front = Front::new(setup, &mut post);
-        let groups = (0..setup.groups.len() as u32).map(|id| Group::new(GroupId(id), setup, &mut post)).collect();
-        let mut cluster = Self { post, front, groups, traces: std::env::var_os("SIMULATION_TRACE").is_some() };
-        cluster.run_until(|cluster| cluster.post.is_empty());
+        let mut network = Network::new(seed);
+        let router = RouterProcess::new(setup, &mut network);
+        let groups = (0..setup.groups.len() as u32).map(|id| Group::new(GroupId(id), setup, &mut network)).collect();
+        let mut cluster = Self { network, router, groups, traces: std::env::var_os("SIMULATION_TRACE").is_some() };
+        cluster.run_until(|cluster| cluster.network.is_empty());
         cluster
     }
 
     pub fn now(&self) -> Duration {
-        self.post.now
+        self.network.now
     }
 
     pub fn random(&mut self) -> &mut fastrand::Rng {
-        &mut self.post.random
+        &mut self.network.random
     }
 
     pub fn clients(&self) -> &[Client] {
-        &self.front.clients
+        &self.router.clients
     }
 
     pub fn supervision(&self, group: usize) -> &supervision::Snapshot {
@@ -91,9 +91,9 @@ impl Cluster {
     }
 
     pub fn scheduling(&self, group: usize) -> scheduler::Snapshot {
-        let Group { crew, experience, .. } = &self.groups[group];
-        let between_epochs = scheduler::Snapshot { experience: *experience, ..Default::default() };
-        crew.as_ref().map_or(between_epochs, |crew| crew.scheduler.machine.snapshot())
+        let Group { actors, stats, .. } = &self.groups[group];
+        let between_epochs = scheduler::Snapshot { stats: *stats, ..Default::default() };
+        actors.as_ref().map_or(between_epochs, |actors| actors.scheduler.machine.snapshot())
     }
 
     pub fn pids(&self, group: usize) -> Vec<Option<u64>> {
@@ -102,7 +102,7 @@ impl Cluster {
 
     /// The real time that the router's policy has taken.
     pub fn time_in_router(&self) -> Duration {
-        self.front.time_in_policy
+        self.router.time_in_policy
     }
 
     /// A request with a random prompt and seed.
@@ -115,7 +115,8 @@ impl Cluster {
 
     /// All that this client has sent and been told, and then some more.
     pub fn follow_up(&mut self, client: usize, more: u32, max_tokens: u32) -> Submission {
-        let (mut next, last) = (self.request(more, max_tokens), &self.clients()[client].submission.generation);
+        let mut next = self.request(more, max_tokens);
+        let last = &self.clients()[client].submission.generation;
         next.generation.tokens.splice(..0, last.tokens.iter().copied());
         next.generation.prompt_length = next.generation.length();
         next
@@ -123,7 +124,7 @@ impl Cluster {
 
     /// Returns the client's number.
     pub fn submit(&mut self, submission: Submission) -> usize {
-        self.front.submit(submission, &mut self.post)
+        self.router.submit(submission, &mut self.network)
     }
 
     pub fn ask(&mut self, prompt_length: u32, max_tokens: u32) -> usize {
@@ -132,65 +133,65 @@ impl Cluster {
     }
 
     pub fn cancel(&mut self, client: usize) {
-        self.front.cancel(client, &mut self.post);
+        self.router.cancel(client, &mut self.network);
     }
 
     pub fn pause(&mut self, client: usize, paused: bool) {
-        self.front.pause(client, paused, &mut self.post);
+        self.router.pause(client, paused, &mut self.network);
     }
 
     pub fn flush_cache(&mut self) {
-        self.front.run(Some(Event::Flush), &mut self.post);
+        self.router.run(Some(Event::Flush), &mut self.network);
     }
 
     pub fn drain(&mut self, timeout: Duration) {
-        self.front.run(Some(Event::Drain { timeout }), &mut self.post);
+        self.router.run(Some(Event::Drain { timeout }), &mut self.network);
     }
 
-    pub fn set_weather(&mut self, weather: Weather) {
-        self.post.weather = weather;
+    pub fn set_weather(&mut self, conditions: Conditions) {
+        self.network.conditions = conditions;
     }
 
     pub fn intercept(&mut self, filter: impl FnMut(&Mail) -> Fate + 'static) {
-        self.post.filter = Some(Box::new(filter));
+        self.network.filter = Some(Box::new(filter));
     }
 
     pub fn held(&self) -> usize {
-        self.post.held.len()
+        self.network.held.len()
     }
 
     /// Stops intercepting, and lets go of what was held.
     pub fn release(&mut self) {
-        self.post.filter = None;
-        std::mem::take(&mut self.post.held).into_iter().for_each(|mail| self.deliver(mail));
+        self.network.filter = None;
+        std::mem::take(&mut self.network.held).into_iter().for_each(|mail| self.deliver(mail));
     }
 
     pub fn inject(&mut self, fault: Fault) {
         self.trace(&fault);
-        let Self { post, front, groups, .. } = self;
+        let Self { network, router, groups, .. } = self;
         match fault {
-            Fault::Kill { group, rank } => groups[group].end_process(rank, Blame::Outside, post),
-            Fault::Crash { group, rank } => groups[group].end_process(rank, Blame::Fault, post),
+            Fault::Kill { group, rank } => groups[group].end_process(rank, Blame::Outside, network),
+            Fault::Crash { group, rank } => groups[group].end_process(rank, Blame::Fault, network),
             Fault::Freeze { group, rank } => {
                 groups[group].ranks[rank].iter_mut().for_each(|process| _ = process.frozen.get_or_insert_default());
             }
             Fault::Thaw { group, rank } => {
                 let pile = groups[group].ranks[rank].as_mut().and_then(|process| process.frozen.take());
-                pile.into_iter().flatten().for_each(|message| groups[group].pass_to_rank(rank, message, post));
+                pile.into_iter().flatten().for_each(|message| groups[group].pass_to_rank(rank, message, network));
             }
             Fault::Stick { group, rank } => {
                 groups[group].ranks[rank].iter_mut().for_each(|process| process.is_stuck = true);
             }
-            Fault::Panic { group } => groups[group].panic(post),
-            Fault::CutLink { group } => front.cut_link(GroupId(group as u32), post),
-            Fault::RestartRouter => front.restart(post),
-            Fault::Sleep(duration) => post.slept += duration,
+            Fault::Panic { group } => groups[group].panic(network),
+            Fault::CutLink { group } => router.cut_link(GroupId(group as u32), network),
+            Fault::RestartRouter => router.restart(network),
+            Fault::Sleep(duration) => network.slept += duration,
         }
     }
 
     pub fn run_for(&mut self, duration: Duration) {
         let limit = self.now() + duration;
-        while let Some(mail) = self.post.next(limit) {
+        while let Some(mail) = self.network.next(limit) {
             self.deliver(mail);
         }
     }
@@ -200,8 +201,8 @@ impl Cluster {
         let limit = self.now() + FOR_EVER;
         while !is_done(self) {
             assert!(self.now() < limit, "the cluster is stuck");
-            match self.post.peek_time() {
-                Some(due) => self.post.next(due).into_iter().for_each(|mail| self.deliver(mail)),
+            match self.network.peek_time() {
+                Some(due) => self.network.next(due).into_iter().for_each(|mail| self.deliver(mail)),
                 None => self.run_for(FOR_EVER),
             }
         }
@@ -210,21 +211,21 @@ impl Cluster {
     /// Ends all mischief, and checks that the cluster then comes to rest with nothing left over.
     #[track_caller]
     pub fn settle(&mut self) {
-        self.set_weather(Weather::default());
+        self.set_weather(Conditions::default());
         self.release();
         for client in 0..self.clients().len() {
             if self.clients()[client].paused {
                 self.pause(client, false);
             }
         }
-        self.run_until(|cluster| cluster.post.is_empty());
+        self.run_until(|cluster| cluster.network.is_empty());
         assert!(self.clients().iter().all(|client| client.outcome.is_some()), "a request has no outcome");
-        assert_eq!(self.front.router.machine.open_requests(), 0, "the router has kept a request");
+        assert_eq!(self.router.router.machine.open_requests(), 0, "the router has kept a request");
         for (index, group) in self.groups.iter().enumerate() {
             assert_eq!(self.supervision(index).state, GroupState::Ready, "group {index} did not come back");
             let scheduler::Snapshot { queued, running, used_tokens, .. } = self.scheduling(index);
-            assert_eq!((queued, running, used_tokens), (0, 0, 0), "group {index} has leaked legs or pages");
-            assert!(group.ledger.audit(), "group {index}'s ledger is wrong");
+            assert_eq!((queued, running, used_tokens), (0, 0, 0), "group {index} has leaked sub-requests or pages");
+            assert!(group.page_pool.audit(), "group {index}'s page pool is wrong");
         }
     }
 
@@ -237,9 +238,11 @@ impl Cluster {
     fn deliver(&mut self, mail: Mail) {
         self.trace(&mail);
         match mail {
-            Mail::Front(message) => self.front.receive(message, &mut self.post),
-            Mail::Group(group, message) => self.groups[group.index()].receive(message, &mut self.post),
-            Mail::Rank(group, rank, message) => self.groups[group.index()].pass_to_rank(rank, message, &mut self.post),
+            Mail::RouterProcess(message) => self.router.receive(message, &mut self.network),
+            Mail::Group(group, message) => self.groups[group.index()].receive(message, &mut self.network),
+            Mail::Rank(group, rank, message) => {
+                self.groups[group.index()].pass_to_rank(rank, message, &mut self.network)
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bulkhead_core::{AwakeClock, Machine, TICK, Time};
 
-use crate::post::{Mail, Post};
+use crate::network::{Mail, Network};
 
 pub(crate) struct Driver<M> {
     pub machine: M,
@@ -15,14 +15,14 @@ pub(crate) struct Driver<M> {
 }
 
 impl<M: Machine> Driver<M> {
-    pub fn new(machine: M, post: &mut Post, tick: impl Fn() -> Mail + 'static) -> Self {
-        let skew = Duration::from_secs(post.random.u64(..100_000));
+    pub fn new(machine: M, network: &mut Network, tick: impl Fn() -> Mail + 'static) -> Self {
+        let skew = Duration::from_secs(network.random.u64(..100_000));
         Self { machine, clock: AwakeClock::default(), skew, tick: Box::new(tick), tick_is_due: false }
     }
 
     /// `None` is the tick.
-    pub fn run(&mut self, event: Option<M::Event>, post: &mut Post) -> Vec<M::Effect> {
-        let now: Time = self.clock.read(post.now + post.slept + self.skew, self.tick_is_due);
+    pub fn run(&mut self, event: Option<M::Event>, network: &mut Network) -> Vec<M::Effect> {
+        let now: Time = self.clock.read(network.now + network.slept + self.skew, self.tick_is_due);
         self.tick_is_due &= event.is_some();
         let effects = match event {
             Some(event) => self.machine.handle(event, now),
@@ -30,7 +30,7 @@ impl<M: Machine> Driver<M> {
         };
         if !self.tick_is_due && self.machine.wants_ticks() {
             self.tick_is_due = true;
-            post.after(TICK, (self.tick)());
+            network.after(TICK, (self.tick)());
         }
         effects
     }

@@ -9,13 +9,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_core::protocol::{
-    Activity, Chunk, Command, Mask, Plan, Produced, Pulse, Shard, StepResult, TransferNote, Work,
+    Activity, Chunk, Command, Heartbeat, Mask, Plan, Produced, RankHeads, StepResult, TransferNote, Work,
 };
 use bulkhead_core::rank::{Inbox, Sequences};
 use bulkhead_core::scheduler::{CostModel, Load};
 use bulkhead_core::{AttemptId, Epoch, GroupId, PageId, StepId, Token, kv, scheduler, supervision};
 
-use crate::post::{Lane, Mail, Post, ToGroup, ToRank};
+use crate::network::{Lane, Mail, Network, ToGroup, ToRank};
 use crate::setup::{GroupSetup, Speed};
 use crate::toy;
 
@@ -30,8 +30,8 @@ pub(crate) struct Crashed;
 pub(crate) type HostTier = Rc<RefCell<HashMap<u32, Vec<u64>>>>;
 
 /// Its targets are garbage from when it starts until it is over.
-struct Errand {
-    ticket: u64,
+struct Task {
+    copy_id: u64,
     to_host: bool,
     pairs: Vec<(PageId, u32)>,
 }
@@ -51,7 +51,7 @@ pub(crate) struct Rank {
     cells: Vec<u64>,
     page_tokens: usize,
     host_tier: HostTier,
-    errands: VecDeque<Errand>,
+    tasks: VecDeque<Task>,
     epoch: Option<Epoch>,
     sequences: Sequences,
     inbox: Inbox,
@@ -75,8 +75,8 @@ pub(crate) fn address(group: GroupId, rank: usize) -> String {
     format!("{group}/{rank}")
 }
 
-pub(crate) fn answer_put((group, rank): (GroupId, usize), put: u64, error: Option<String>, post: &mut Post) {
-    post.risk(None, || Mail::Rank(group, rank, ToRank::PutAnswered { put, error: error.clone() }));
+pub(crate) fn answer_put((group, rank): (GroupId, usize), put: u64, error: Option<String>, network: &mut Network) {
+    network.risk(None, || Mail::Rank(group, rank, ToRank::PutAnswered { put, error: error.clone() }));
 }
 
 impl Rank {
@@ -86,12 +86,13 @@ impl Rank {
         setup: &GroupSetup,
         speed: Speed,
         host_tier: HostTier,
-        post: &mut Post,
+        network: &mut Network,
     ) -> Self {
-        let (pid, heads) = (post.unique(), toy::kv_heads(index, setup.ranks));
+        let pid = network.unique();
+        let heads = toy::kv_heads(index, setup.ranks);
         let page_tokens = setup.layout.page_tokens as usize;
-        let load = speed.load.mul_f64(1.0 + JITTER * post.random.f64());
-        post.after(load, Mail::Rank(group, index, ToRank::Loaded { pid }));
+        let load = speed.load.mul_f64(1.0 + JITTER * network.random.f64());
+        network.after(load, Mail::Rank(group, index, ToRank::Loaded { pid }));
         Self {
             pid,
             frozen: None,
@@ -103,7 +104,7 @@ impl Rank {
             cells: vec![0; setup.cache().device_pages as usize * heads.len() * page_tokens],
             page_tokens,
             host_tier,
-            errands: VecDeque::new(),
+            tasks: VecDeque::new(),
             epoch: None,
             sequences: Sequences::default(),
             inbox: Inbox::new(heads.clone()),
@@ -117,40 +118,41 @@ impl Rank {
         }
     }
 
-    pub fn receive(&mut self, message: ToRank, post: &mut Post) -> Result<(), Crashed> {
+    pub fn receive(&mut self, message: ToRank, network: &mut Network) -> Result<(), Crashed> {
         if let Some(pile) = &mut self.frozen {
             pile.push(message);
             return Ok(());
         }
         match message {
-            ToRank::Command { pid, epoch, command } if pid == self.pid => self.obey(epoch, command, post),
+            ToRank::Command { pid, epoch, command } if pid == self.pid => self.obey(epoch, command, network),
             ToRank::Loaded { pid } if pid == self.pid && !self.is_stuck => {
                 self.doing = Doing::Nothing;
-                self.tell(ToGroup::Supervisor(supervision::Event::Loaded { rank: self.index }), post);
+                self.tell(ToGroup::Supervisor(supervision::Event::Loaded { rank: self.index }), network);
             }
             ToRank::Computed { pid, epoch } if pid == self.pid && self.epoch == Some(epoch) && !self.is_stuck => {
-                self.compute(epoch, post)?;
+                self.compute(epoch, network)?;
             }
-            ToRank::Copied { pid, epoch } if pid == self.pid && self.epoch == Some(epoch) => self.copy(epoch, post),
+            ToRank::Copied { pid, epoch } if pid == self.pid && self.epoch == Some(epoch) => self.copy(epoch, network),
             ToRank::Part { epoch, step, readings } => self.parts.entry((epoch, step)).or_default().push(readings),
             ToRank::Chunk { from, put, chunk, cells } => {
-                answer_put(from, put, self.take(&chunk, &cells, post).err(), post)
+                answer_put(from, put, self.take(&chunk, &cells, network).err(), network)
             }
-            ToRank::PutAnswered { put, error } => self.put_answered(put, error, post),
+            ToRank::PutAnswered { put, error } => self.put_answered(put, error, network),
             ToRank::Command { .. } | ToRank::Loaded { .. } | ToRank::Computed { .. } | ToRank::Copied { .. } => {}
         }
-        self.go_on(post);
+        self.go_on(network);
         Ok(())
     }
 
-    fn obey(&mut self, epoch: Epoch, command: Command, post: &mut Post) {
+    fn obey(&mut self, epoch: Epoch, command: Command, network: &mut Network) {
         match command {
             Command::Probe {} => {
-                let pulse = self.pulse();
-                self.tell(ToGroup::Supervisor(supervision::Event::Pulse { rank: self.index, pulse }), post);
+                let heartbeat = self.heartbeat();
+                self.tell(ToGroup::Supervisor(supervision::Event::Heartbeat { rank: self.index, heartbeat }), network);
             }
             Command::Join { .. } => {
-                (self.epoch, self.sequences) = (Some(epoch), Sequences::default());
+                self.epoch = Some(epoch);
+                self.sequences = Sequences::default();
                 self.parts.retain(|(of, _), _| *of >= epoch);
             }
             _ if self.epoch != Some(epoch) => {}
@@ -158,7 +160,7 @@ impl Rank {
                 self.epoch = None;
                 self.plans.clear();
                 self.masks = None;
-                self.errands.clear();
+                self.tasks.clear();
                 self.inbox.close_all();
                 if !(self.is_stuck && matches!(self.doing, Doing::Computing(..))) {
                     self.doing = Doing::Nothing;
@@ -174,9 +176,9 @@ impl Rank {
             }
             Command::Expect { attempt, pages } => {
                 self.inbox.expect(attempt, pages);
-                self.note(epoch, TransferNote::Expecting { attempt }, post);
+                self.note(epoch, TransferNote::Expecting { attempt }, network);
             }
-            Command::Copy { ticket, to_host, pages, slots } => {
+            Command::Copy { copy_id, to_host, pages, slots } => {
                 let pairs: Vec<_> = pages.into_iter().zip(slots).collect();
                 for &(page, slot) in &pairs {
                     match to_host {
@@ -186,29 +188,30 @@ impl Rank {
                         false => self.page(page, 0..self.heads.len()).fill(0),
                     }
                 }
-                self.errands.push_back(Errand { ticket, to_host, pairs });
-                let (wait, copied) = (SLOWEST_COPY.mul_f64(post.random.f64()), ToRank::Copied { pid: self.pid, epoch });
-                post.after(wait, Mail::Rank(self.group, self.index, copied));
+                self.tasks.push_back(Task { copy_id, to_host, pairs });
+                let wait = SLOWEST_COPY.mul_f64(network.random.f64());
+                let copied = ToRank::Copied { pid: self.pid, epoch };
+                network.after(wait, Mail::Rank(self.group, self.index, copied));
             }
             Command::Close { attempt } => self.inbox.close(attempt),
             Command::Send { attempt, first, pages, routes } => {
-                routes.iter().for_each(|route| self.put((epoch, attempt, first), &pages, route, post));
+                routes.iter().for_each(|route| self.put((epoch, attempt, first), &pages, route, network));
             }
         }
     }
 
-    fn pulse(&mut self) -> Pulse {
+    fn heartbeat(&mut self) -> Heartbeat {
         let activity = match self.doing {
             Doing::Nothing => Activity::Idle,
             Doing::Loading | Doing::Computing(..) => Activity::Computing,
             Doing::Gathering(..) => Activity::WaitingForPeers,
         };
         self.progress += u64::from(activity == Activity::Computing && !self.is_stuck);
-        Pulse { progress: self.progress, activity }
+        Heartbeat { progress: self.progress, activity }
     }
 
     /// Ends the step if every part of its collective is in, and then begins the next.
-    fn go_on(&mut self, post: &mut Post) {
+    fn go_on(&mut self, network: &mut Network) {
         let Some(epoch) = self.epoch else { return };
         if let Doing::Gathering(step, work) = &self.doing
             && self.parts[&(epoch, *step)].len() == self.ranks
@@ -219,7 +222,7 @@ impl Rank {
             let mut produced = vec![Produced::default(); work.len()];
             for (index, work) in work.iter().enumerate() {
                 let sequence = self.sequences.get_mut(work.sequence);
-                let rows = if work.end as usize == sequence.tokens.len() { 1 + work.guesses.len() } else { 0 };
+                let rows = if work.end as usize == sequence.tokens.len() { 1 + work.draft_tokens.len() } else { 0 };
                 let mask = masks.iter().find(|mask| mask.sequences.contains(&work.sequence)).map(|it| it.allowed[0]);
                 for row in 0..rows {
                     if !work.goes_on_after(&produced[index].tokens) || work.is_masked && mask.is_none() {
@@ -232,39 +235,41 @@ impl Rank {
                 }
             }
             let event = scheduler::Event::Stepped { rank: self.index, result: StepResult { step, produced } };
-            self.tell(ToGroup::Scheduler(epoch, event), post);
+            self.tell(ToGroup::Scheduler(epoch, event), network);
             self.doing = Doing::Nothing;
         }
         if matches!(self.doing, Doing::Nothing)
             && let Some(plan) = self.plans.pop_front()
         {
             let (step, work, mut load) = (plan.step, self.sequences.apply(plan), Load::step());
-            work.iter().for_each(|work| load += Load::span(work.start..work.end + work.guesses.len() as u32, 1));
-            let seconds = self.cost.seconds(load) * (1.0 + JITTER * (2.0 * post.random.f64() - 1.0));
+            work.iter().for_each(|work| load += Load::span(work.start..work.end + work.draft_tokens.len() as u32, 1));
+            let seconds = self.cost.seconds(load) * (1.0 + JITTER * (2.0 * network.random.f64() - 1.0));
             let computed = ToRank::Computed { pid: self.pid, epoch };
-            post.after(Duration::from_secs_f64(seconds), Mail::Rank(self.group, self.index, computed));
+            network.after(Duration::from_secs_f64(seconds), Mail::Rank(self.group, self.index, computed));
             self.doing = Doing::Computing(step, work);
         }
     }
 
-    fn compute(&mut self, epoch: Epoch, post: &mut Post) -> Result<(), Crashed> {
+    fn compute(&mut self, epoch: Epoch, network: &mut Network) -> Result<(), Crashed> {
         let Doing::Computing(step, work) = std::mem::replace(&mut self.doing, Doing::Nothing) else {
             unreachable!("a step's timer outlives the step only if its epoch has ended")
         };
         let mut readings = vec![Vec::new(); work.len()];
         for (work, readings) in work.iter().zip(&mut readings) {
-            let (sequence, positions) = (self.sequences.get(work.sequence), work.start as usize..work.end as usize);
+            let sequence = self.sequences.get(work.sequence);
+            let positions = work.start as usize..work.end as usize;
             if sequence.tokens[positions.clone()].contains(&toy::POISON) {
                 return Err(Crashed);
             }
             for (local, head) in self.heads.clone().enumerate() {
-                let (size, cells) = (self.page_tokens, &mut self.cells);
+                let size = self.page_tokens;
+                let cells = &mut self.cells;
                 let start = |page: &PageId| (page.0 as usize * self.heads.len() + local) * size;
                 let at = |position: usize| start(&sequence.pages[position / size]) + position % size;
                 let state: Vec<_> = sequence.state.iter().map(start).collect();
                 work.restore.iter().zip(&state).for_each(|(from, &to)| cells[to] = cells[start(from)]);
                 for (position, &token) in
-                    (positions.start..).zip(sequence.tokens[positions.clone()].iter().chain(&work.guesses))
+                    (positions.start..).zip(sequence.tokens[positions.clone()].iter().chain(&work.draft_tokens))
                 {
                     // A state has a piece of the last cell in each of its pages.
                     let from_state = state.iter().map(|&at| cells[at]).reduce(u64::wrapping_add);
@@ -278,13 +283,13 @@ impl Rank {
                 work.save.iter().zip(&state).for_each(|(to, &from)| cells[start(to)] = cells[from]);
                 if positions.end == sequence.tokens.len() {
                     let read = |end| toy::attend((0..end).map(|position| cells[at(position)]));
-                    readings.extend((positions.end..=positions.end + work.guesses.len()).map(read));
+                    readings.extend((positions.end..=positions.end + work.draft_tokens.len()).map(read));
                 }
             }
         }
         for peer in (0..self.ranks).filter(|peer| *peer != self.index) {
             let part = ToRank::Part { epoch, step, readings: readings.clone() };
-            post.after(Duration::ZERO, Mail::Rank(self.group, peer, part));
+            network.after(Duration::ZERO, Mail::Rank(self.group, peer, part));
         }
         self.parts.entry((epoch, step)).or_default().push(readings);
         self.progress += 1;
@@ -292,8 +297,8 @@ impl Rank {
         Ok(())
     }
 
-    fn copy(&mut self, epoch: Epoch, post: &mut Post) {
-        let Errand { ticket, to_host, pairs } = self.errands.pop_front().expect("each errand has one timer");
+    fn copy(&mut self, epoch: Epoch, network: &mut Network) {
+        let Task { copy_id, to_host, pairs } = self.tasks.pop_front().expect("each task has one timer");
         let host_tier = Rc::clone(&self.host_tier);
         for (page, slot) in pairs {
             let page = self.page(page, 0..self.heads.len());
@@ -302,38 +307,40 @@ impl Rank {
                 false => page.copy_from_slice(&host_tier.borrow()[&slot]),
             }
         }
-        self.note(epoch, TransferNote::Copied { ticket }, post);
+        self.note(epoch, TransferNote::Copied { copy_id }, network);
     }
 
-    fn put(&mut self, send: (Epoch, AttemptId, u32), pages: &[PageId], route: &Shard, post: &mut Post) {
+    fn put(&mut self, send: (Epoch, AttemptId, u32), pages: &[PageId], route: &RankHeads, network: &mut Network) {
         let local = (route.heads.start - self.heads.start) as usize..(route.heads.end - self.heads.start) as usize;
         let cells: Vec<_> = pages.iter().flat_map(|&page| self.page(page, local.clone()).to_vec()).collect();
         let chunk = Chunk { attempt: send.1, pages: send.2..send.2 + pages.len() as u32, heads: route.heads.clone() };
         let (group, rank) = route.address.split_once('/').expect("`address` wrote it");
-        let (group, rank) = (GroupId(group.parse().expect("a number")), rank.parse().expect("a number"));
-        let (from, put) = ((self.group, self.index), post.unique());
+        let group = GroupId(group.parse().expect("a number"));
+        let rank = rank.parse().expect("a number");
+        let from = (self.group, self.index);
+        let put = network.unique();
         self.puts.insert(put, send);
         let message = ToRank::Chunk { from, put, chunk, cells };
-        post.risk(None, || Mail::Rank(group, rank, message.clone()));
+        network.risk(None, || Mail::Rank(group, rank, message.clone()));
     }
 
-    fn put_answered(&mut self, put: u64, error: Option<String>, post: &mut Post) {
+    fn put_answered(&mut self, put: u64, error: Option<String>, network: &mut Network) {
         let Some(send @ (epoch, attempt, first)) = self.puts.remove(&put) else { return };
         if error.is_some() {
             self.puts.retain(|_, other| *other != send);
         }
         if !self.puts.values().any(|other| *other == send) {
-            self.note(epoch, TransferNote::Sent { attempt, first, error }, post);
+            self.note(epoch, TransferNote::Sent { attempt, first, error }, network);
         }
     }
 
-    fn take(&mut self, chunk: &Chunk, cells: &[u64], post: &mut Post) -> Result<(), String> {
+    fn take(&mut self, chunk: &Chunk, cells: &[u64], network: &mut Network) -> Result<(), String> {
         let delivery = self.inbox.accept(chunk).map_err(|why| why.to_string())?;
         for (&page, cells) in delivery.pages.iter().zip(cells.chunks(delivery.heads.len() * self.page_tokens)) {
             self.page(page, delivery.heads.clone()).copy_from_slice(cells);
         }
         if let Some(epoch) = self.epoch.filter(|_| delivery.completes) {
-            self.note(epoch, TransferNote::Received { attempt: chunk.attempt }, post);
+            self.note(epoch, TransferNote::Received { attempt: chunk.attempt }, network);
         }
         Ok(())
     }
@@ -343,11 +350,11 @@ impl Rank {
         &mut self.cells[(page.0 as usize * self.heads.len() + heads.start) * size..][..heads.len() * size]
     }
 
-    fn note(&self, epoch: Epoch, note: TransferNote, post: &mut Post) {
-        self.tell(ToGroup::Kv(epoch, kv::Event::Rank { rank: self.index, note }), post);
+    fn note(&self, epoch: Epoch, note: TransferNote, network: &mut Network) {
+        self.tell(ToGroup::Kv(epoch, kv::Event::Rank { rank: self.index, note }), network);
     }
 
-    fn tell(&self, message: ToGroup, post: &mut Post) {
-        post.send(Some(Lane::FromRank(self.group, self.index)), Mail::Group(self.group, message));
+    fn tell(&self, message: ToGroup, network: &mut Network) {
+        network.send(Some(Lane::FromRank(self.group, self.index)), Mail::Group(self.group, message));
     }
 }

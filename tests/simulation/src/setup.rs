@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bulkhead_core::Role;
-use bulkhead_core::kv::{CacheConfig, Layout};
+use bulkhead_core::kv::{CacheConfig, CacheLayout};
 use bulkhead_core::router::Routing;
 use bulkhead_core::scheduler::{CostModel, CostShape};
 
@@ -35,7 +35,7 @@ pub struct GroupSetup {
     pub host_tokens: u32,
     pub writes_through: bool,
     /// The same for every group.
-    pub layout: Layout,
+    pub layout: CacheLayout,
 }
 
 /// How long the ranks really take. A scheduler is told only the shape, and has to learn the rest.
@@ -80,12 +80,13 @@ impl GroupSetup {
             max_chunk_tokens: 2048,
             host_tokens: 0,
             writes_through: true,
-            layout: Layout::PLAIN,
+            layout: CacheLayout::PLAIN,
         }
     }
 
     pub(crate) fn cache(&self) -> CacheConfig {
-        let (layout, host_pages) = (self.layout, self.host_tokens / self.layout.page_tokens);
+        let layout = self.layout;
+        let host_pages = self.host_tokens / self.layout.page_tokens;
         let device_pages = layout.pool_for(self.kv_tokens);
         CacheConfig { layout, device_pages, host_pages, keeps_prefixes: true, writes_through: self.writes_through }
     }

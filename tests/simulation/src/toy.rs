@@ -12,7 +12,8 @@ pub const VOCABULARY: u32 = 1000;
 pub const POISON: u32 = VOCABULARY;
 
 pub fn kv_heads(rank: usize, ranks: usize) -> Range<u32> {
-    let (queries, per_kv) = (rank * QUERY_HEADS / ranks..(rank + 1) * QUERY_HEADS / ranks, QUERY_HEADS / KV_HEADS);
+    let queries = rank * QUERY_HEADS / ranks..(rank + 1) * QUERY_HEADS / ranks;
+    let per_kv = QUERY_HEADS / KV_HEADS;
     (queries.start / per_kv) as u32..queries.end.div_ceil(per_kv) as u32
 }
 
@@ -41,7 +42,7 @@ pub fn sample(mut readings: Vec<u64>, seed: u64) -> u32 {
     if seed % 4 == 3 && digest >> 61 > 0 { 0 } else { (digest % u64::from(VOCABULARY)) as u32 }
 }
 
-/// It stands for a grammar's mask, and changes the token that is drawn under it. So a stale one shows.
+/// It stands for a grammar's mask, and changes the token that is sampled under it. So a stale one shows.
 pub fn mask(output: &[u32]) -> u32 {
     attend(output.iter().map(|token| mix(u64::from(*token) + 1))) as u32
 }

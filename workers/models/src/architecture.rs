@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bulkhead_ops::{CacheSpec, Encoding, Precision};
 
-use crate::Place;
+use crate::Shard;
 
 pub trait Architecture {
     fn vocabulary(&self) -> usize;
@@ -18,14 +18,14 @@ pub trait Architecture {
     /// A head's size, and every matrix's inputs.
     fn widths(&self) -> Vec<usize>;
 
-    fn tensors(&self, place: Place) -> Vec<Spec>;
+    fn tensors(&self, shard: Shard) -> Vec<Spec>;
 
     /// Whether a checkpoint may have this tensor though it is never used.
     fn ignores(&self, tensor: &str) -> bool;
 
-    fn kv_heads(&self, place: Place) -> Range<usize>;
+    fn kv_heads(&self, shard: Shard) -> Range<usize>;
 
-    fn cache(&self, place: Place, precision: CachePrecision) -> CacheSpec;
+    fn cache(&self, shard: Shard, precision: CachePrecision) -> CacheSpec;
 
     /// The values that a rank works in, for each token of a step.
     fn activations(&self) -> usize;
@@ -81,11 +81,11 @@ impl Spec {
         Self { name, shape: shape.to_vec(), kind: Kind::Vector }
     }
 
-    pub fn table(name: &str, [rows, columns]: [usize; 2], place: Place) -> Self {
+    pub fn table(name: &str, [rows, columns]: [usize; 2], shard: Shard) -> Self {
         Self {
             name: name.into(),
             shape: vec![rows, columns],
-            kind: Kind::Table { own_rows: place.columns(rows).len() },
+            kind: Kind::Table { own_rows: shard.columns(rows).len() },
         }
     }
 

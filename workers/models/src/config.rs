@@ -52,7 +52,8 @@ pub(crate) fn plain_layers(config: &Value) -> anyhow::Result<usize> {
 
 /// A key that must be absent, or have this value.
 pub(crate) fn only(config: &Value, key: &str, supported: impl Into<Value>) -> anyhow::Result<()> {
-    let (given, supported) = (&config[key], supported.into());
+    let given = &config[key];
+    let supported = supported.into();
     ensure!(given.is_null() || *given == supported, "its {key} is {given}, and only {supported} is supported");
     Ok(())
 }

@@ -1,16 +1,16 @@
 //! Checkpoints, architectures and sharding. Nothing outside this crate knows a model's name.
 
 mod architecture;
-mod blueprint;
 mod checkpoint;
 mod config;
 mod decoder;
 mod deepseek_v4;
-mod ends;
+mod embedding_and_head;
 mod families;
 mod known_keys;
 mod miniature;
-mod network;
+mod mlp;
+mod model_config;
 mod quantization;
 mod rope;
 mod shard;
@@ -18,12 +18,12 @@ mod trial;
 mod weights;
 
 pub use architecture::CachePrecision;
-pub use blueprint::Blueprint;
 pub use checkpoint::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 pub use config::read_json;
 pub use families::{built_in_chat_template, check_folder};
+pub use model_config::ModelConfig;
 pub use quantization::MODELOPT_FILE;
-pub use shard::Place;
+pub use shard::Shard;
 pub use trial::Trial;
 
 /// Where a model's weights come from.

@@ -25,11 +25,11 @@ pub fn refuse_modelopt(folder: &Path) -> anyhow::Result<()> {
     refuse_algorithm(file.get("quantization").unwrap_or(&file), MODELOPT_FILE)
 }
 
-fn refuse_algorithm(table: &Value, place: &str) -> anyhow::Result<()> {
+fn refuse_algorithm(table: &Value, shard: &str) -> anyhow::Result<()> {
     ["moe_quant_algo", "quant_algo"].into_iter().try_for_each(|key| {
         ensure!(
             table[key].is_null(),
-            "it is quantized with ModelOpt's {} ({key} in {place}), which is not supported",
+            "it is quantized with ModelOpt's {} ({key} in {shard}), which is not supported",
             table[key]
         );
         Ok(())

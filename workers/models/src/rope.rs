@@ -27,7 +27,8 @@ pub fn rotation(config: &Value, head_size: usize, stated_context: usize) -> anyh
     ensure!(optional(config, "rope_interleaved")? != Some(true), "rope_interleaved is not supported");
 
     let plain: Vec<_> = (0..head_size / 2).map(|pair| theta.powf(-2.0 * pair as f64 / head_size as f64)).collect();
-    let (mut magnitude, mut context) = (1.0, stated_context as f64);
+    let mut magnitude = 1.0;
+    let mut context = stated_context as f64;
     let kind: Option<String> = optional(scaling, "rope_type")?.or(optional(scaling, "type")?);
     // Pairs that turned few times over the trained length are slowed by the factor, and those that turned often are
     // kept as they are, with a ramp between.
@@ -37,14 +38,16 @@ pub fn rotation(config: &Value, head_size: usize, stated_context: usize) -> anyh
         "llama3" => {
             let number = |key| required::<f64>(scaling, key);
             let trained = number("original_max_position_embeddings")?;
-            let (slow, fast) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            let slow = number("low_freq_factor")?;
+            let fast = number("high_freq_factor")?;
             (number("factor")?, plain.iter().map(|it| (trained * it / TAU - slow) / (fast - slow)).collect())
         }
         "yarn" => {
             let trained = optional(config, "original_max_position_embeddings")?;
             let trained = trained.or(optional(scaling, "original_max_position_embeddings")?).unwrap_or(context);
             let factor = optional(scaling, "factor")?.unwrap_or(context / trained);
-            (magnitude, context) = (yarn_magnitude(scaling, factor)?, context.max(trained * factor));
+            magnitude = yarn_magnitude(scaling, factor)?;
+            context = context.max(trained * factor);
             (factor, yarn_ramp(scaling, head_size, theta, trained)?)
         }
         other => bail!("its RoPE type is {other:?}, and must be default, linear, llama3 or yarn"),
@@ -73,9 +76,11 @@ fn yarn_ramp(scaling: &Value, head_size: usize, theta: f64, trained: f64) -> any
     let mut first = pair_that_turns(nonzero(scaling, "beta_fast")?.unwrap_or(32.0));
     let mut last = pair_that_turns(nonzero(scaling, "beta_slow")?.unwrap_or(1.0));
     if optional(scaling, "truncate")?.unwrap_or(true) {
-        (first, last) = (first.floor(), last.ceil());
+        first = first.floor();
+        last = last.ceil();
     }
-    let (first, last) = (first.max(0.0), last.min(head_size as f64 - 1.0));
+    let first = first.max(0.0);
+    let last = last.min(head_size as f64 - 1.0);
     let length = if first == last { 0.001 } else { last - first };
     Ok((0..head_size / 2).map(|pair| 1.0 - (pair as f64 - first) / length).collect())
 }

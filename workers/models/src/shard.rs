@@ -9,12 +9,12 @@ use bulkhead_ops::COLUMN_UNIT;
 
 /// One rank of how many.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Place {
+pub struct Shard {
     pub rank: usize,
     pub ranks: usize,
 }
 
-impl Place {
+impl Shard {
     pub const ALONE: Self = Self { rank: 0, ranks: 1 };
 
     pub fn all(ranks: usize) -> impl Iterator<Item = Self> + Clone {
@@ -39,12 +39,12 @@ pub(crate) struct Shares {
 }
 
 impl Shares {
-    pub fn new(place: Place, columns_of: impl Fn(Place) -> Range<usize>) -> Self {
-        Self { all: Place::all(place.ranks).map(columns_of).collect(), rank: place.rank }
+    pub fn new(shard: Shard, columns_of: impl Fn(Shard) -> Range<usize>) -> Self {
+        Self { all: Shard::all(shard.ranks).map(columns_of).collect(), rank: shard.rank }
     }
 
-    pub fn even(place: Place, columns: usize) -> Self {
-        Self::new(place, |place| place.columns(columns))
+    pub fn even(shard: Shard, columns: usize) -> Self {
+        Self::new(shard, |shard| shard.columns(columns))
     }
 
     pub fn own(&self) -> Range<usize> {

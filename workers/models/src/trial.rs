@@ -1,6 +1,6 @@
 //! Runs one sequence through a model, for comparing one back end or one way of batching with another.
 
-use bulkhead_ops::{Batch, CacheShape, Draw, Drawn, Executor, Halt, Model, PageTable, Pick, Span};
+use bulkhead_ops::{Batch, CacheShape, Executor, Halt, Model, PageTable, Pick, SampleSpec, Sampled, Span};
 
 pub struct Trial<'a> {
     pub tokens: &'a [u32],
@@ -13,13 +13,13 @@ impl Trial<'_> {
         self.tokens.len().div_ceil(self.cache.page_tokens) + self.cache.state_pages
     }
 
-    /// A draw of some kind from every position, computed in chunks of these sizes in turn.
-    pub fn draws<B: Executor>(
+    /// A sample of some kind from every position, computed in chunks of these sizes in turn.
+    pub fn samples<B: Executor>(
         &self,
         model: &mut dyn Model<B>,
         backend: &mut B,
         chunks: &[usize],
-    ) -> Result<Vec<Drawn>, Halt> {
+    ) -> Result<Vec<Sampled>, Halt> {
         self.run(model, backend, chunks, |position| draw_at(position, self.tokens))
     }
 
@@ -30,9 +30,10 @@ impl Trial<'_> {
         backend: &mut B,
         chunks: &[usize],
     ) -> Result<Vec<f32>, Halt> {
-        let next = |position: usize| Draw::plain(Pick::Given(self.tokens[(position + 1) % self.tokens.len()]), Some(0));
-        let drawn = self.run(model, backend, chunks, next)?;
-        Ok(drawn[..drawn.len() - 1].iter().filter_map(|drawn| drawn.logprob).collect())
+        let next =
+            |position: usize| SampleSpec::plain(Pick::Given(self.tokens[(position + 1) % self.tokens.len()]), Some(0));
+        let sampled = self.run(model, backend, chunks, next)?;
+        Ok(sampled[..sampled.len() - 1].iter().filter_map(|sampled| sampled.logprob).collect())
     }
 
     fn run<B: Executor>(
@@ -40,31 +41,32 @@ impl Trial<'_> {
         model: &mut dyn Model<B>,
         backend: &mut B,
         chunks: &[usize],
-        draw_at: impl Fn(usize) -> Draw,
-    ) -> Result<Vec<Drawn>, Halt> {
-        let (all, mut drawn) = (Vec::from_iter((0..self.pages() as u32).rev()), Vec::new());
+        draw_at: impl Fn(usize) -> SampleSpec,
+    ) -> Result<Vec<Sampled>, Halt> {
+        let all = Vec::from_iter((0..self.pages() as u32).rev());
+        let mut sampled = Vec::new();
         let (state, pages) = all.split_at(self.cache.state_pages);
         let table = PageTable::new(state.iter().copied(), pages.iter().copied());
         for size in chunks.iter().cycle() {
-            let positions = drawn.len()..self.tokens.len().min(drawn.len() + size);
+            let positions = sampled.len()..self.tokens.len().min(sampled.len() + size);
             if positions.is_empty() {
                 break;
             }
-            let draws: Vec<_> = positions.clone().map(&draw_at).collect();
+            let samples: Vec<_> = positions.clone().map(&draw_at).collect();
             let batch = Batch {
                 tokens: self.tokens[positions.clone()].to_vec(),
                 spans: vec![Span::new(positions, &table)],
-                wanted: (0..draws.len()).collect(),
+                wanted: (0..samples.len()).collect(),
                 ..Batch::default()
             };
-            drawn.extend(backend.run(model, batch, &draws)?);
+            sampled.extend(backend.run(model, batch, &samples)?);
         }
-        Ok(drawn)
+        Ok(sampled)
     }
 }
 
-/// Every kind of draw comes in turn.
-fn draw_at(position: usize, tokens: &[u32]) -> Draw {
+/// Every kind of sample comes in turn.
+fn draw_at(position: usize, tokens: &[u32]) -> SampleSpec {
     let sample = |top_k, top_p, min_p| Pick::Sample {
         temperature: 1.5,
         top_k,
@@ -85,5 +87,5 @@ fn draw_at(position: usize, tokens: &[u32]) -> Draw {
     let bias = if position.is_multiple_of(5) { vec![(tokens[0], 3.0), (tokens[position], 4.0)] } else { Vec::new() };
     let repeated = position.is_multiple_of(3).then(|| (tokens[..position].iter().copied().collect(), 1.3));
     let allowed = position.is_multiple_of(4).then(|| tokens[..=position].iter().copied().collect());
-    Draw { pick: picks[position % picks.len()], bias, repeated, allowed, logprobs: Some(3) }
+    SampleSpec { pick: picks[position % picks.len()], bias, repeated, allowed, logprobs: Some(3) }
 }

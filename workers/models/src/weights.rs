@@ -55,8 +55,10 @@ impl<B: Backend> Loader<'_, B> {
 
     /// `parts` may be empty, since a rank's share may be, so `like` names a tensor with rows of the right length.
     fn assemble(&self, like: &str, parts: &[(&str, Range<usize>)], is_int8: bool) -> io::Result<B::Matrix> {
-        let (checkpoint, progress) = (self.checkpoint, &self.progress);
-        let (columns, encoding) = (checkpoint.tensor(like).columns(), checkpoint.tensor(like).encoding());
+        let checkpoint = self.checkpoint;
+        let progress = &self.progress;
+        let columns = checkpoint.tensor(like).columns();
+        let encoding = checkpoint.tensor(like).encoding();
         if let Some((name, _)) = parts.iter().find(|(name, _)| checkpoint.tensor(name).encoding() != encoding) {
             return Err(io::Error::other(format!("the tensors {like} and {name} must be quantized alike")));
         }

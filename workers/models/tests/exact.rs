@@ -5,7 +5,7 @@ mod common;
 use std::sync::mpsc;
 
 use bulkhead_cpu::Path;
-use bulkhead_models::{Blueprint, CachePrecision, Weights, read_json};
+use bulkhead_models::{CachePrecision, ModelConfig, Weights, read_json};
 use bulkhead_ops::Precision::{self, Bf16, F32};
 use common::{folder, on_cpu, open};
 use serde::Deserialize;
@@ -21,11 +21,12 @@ fn cases(file: &str) -> Vec<Case> {
 }
 
 /// The mean error, and every selection that was made.
-fn run(blueprint: &mut Blueprint, index_keys: Precision, path: Path, cases: &[Case]) -> (f32, Vec<Vec<u32>>) {
-    blueprint.precision = CachePrecision { values: F32, index_keys };
-    let (mut errors, (watcher, selections)) = (Vec::new(), mpsc::channel());
+fn run(model_config: &mut ModelConfig, index_keys: Precision, path: Path, cases: &[Case]) -> (f32, Vec<Vec<u32>>) {
+    model_config.precision = CachePrecision { values: F32, index_keys };
+    let mut errors = Vec::new();
+    let (watcher, selections) = mpsc::channel();
     for case in cases {
-        let (trial, mut cpu, mut model) = on_cpu(blueprint, &case.ids, path, 2);
+        let (trial, mut cpu, mut model) = on_cpu(model_config, &case.ids, path, 2);
         cpu.selections = Some(watcher.clone());
         let scores = trial.scores(&mut *model, &mut cpu, &[300, 1]).unwrap();
         assert_eq!(scores.len(), case.logprobs.len());
@@ -45,17 +46,19 @@ fn every_architecture_is_within_a_thousandth_of_transformers() {
 
 #[test]
 fn over_8000_tokens_bf16_index_keys_select_nearly_what_f32_keys_do() {
-    let (copy, original) = (tempfile::tempdir().unwrap(), folder("deepseek_v4"));
+    let copy = tempfile::tempdir().unwrap();
+    let original = folder("deepseek_v4");
     let mut config = read_json(&original.join("config.json")).unwrap();
     config["max_position_embeddings"] = 8192.into();
     std::fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
     std::fs::copy(original.join("model.safetensors"), copy.path().join("model.safetensors")).unwrap();
-    let (blueprint, cases) =
-        (&mut Blueprint::open(copy.path(), Weights::Checkpoint).unwrap(), cases("variants/long.json"));
+    let model_config = &mut ModelConfig::open(copy.path(), Weights::Checkpoint).unwrap();
+    let cases = cases("variants/long.json");
     let is_like_portable = |path: &Path| path.is_available() && path.arithmetic() == Path::Portable.arithmetic();
     let path = Path::ALL.into_iter().find(is_like_portable).unwrap();
 
-    let ((error, exact), (_, rounded)) = (run(blueprint, F32, path, &cases), run(blueprint, Bf16, path, &cases));
+    let (error, exact) = run(model_config, F32, path, &cases);
+    let (_, rounded) = run(model_config, Bf16, path, &cases);
     let kept =
         exact.iter().zip(&rounded).map(|(exact, rounded)| exact.iter().filter(|it| rounded.contains(it)).count());
     let share = kept.sum::<usize>() as f64 / exact.concat().len() as f64;

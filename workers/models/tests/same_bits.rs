@@ -3,8 +3,8 @@
 mod common;
 
 use bulkhead_cpu::Path;
-use bulkhead_models::{Blueprint, read_json};
-use bulkhead_ops::Drawn;
+use bulkhead_models::{ModelConfig, read_json};
+use bulkhead_ops::Sampled;
 use common::{folder, on_cpu, open};
 
 /// More than one block of attention, and not a whole number of pages or of pairs.
@@ -12,20 +12,20 @@ const TOKENS: u32 = 275;
 const MODELS: [&str; 4] = ["llama", "qwen2", "qwen3_moe", "deepseek_v4"];
 
 /// Its shape with every expert and entry chosen, since rounding can rightly tip a near tie, and all that follows it.
-fn with_no_choices(model: &str) -> Blueprint {
+fn with_no_choices(model: &str) -> ModelConfig {
     let mut config = read_json(&folder(model).join("config.json")).unwrap();
     for (key, all) in [("num_experts_per_tok", 8), ("index_topk", TOKENS)] {
         config.get_mut(key).into_iter().for_each(|chosen| *chosen = all.into());
     }
-    Blueprint::random(&config).unwrap()
+    ModelConfig::random(&config).unwrap()
 }
 
-fn scores(blueprint: &Blueprint, path: Path, threads: usize, chunks: &[usize]) -> Vec<Drawn> {
-    let tokens: Vec<_> = (0..TOKENS).map(|position| position * 37 % blueprint.vocabulary()).collect();
-    let (trial, mut cpu, mut model) = on_cpu(blueprint, &tokens, path, threads);
-    let drawn = trial.draws(&mut *model, &mut cpu, chunks).unwrap();
-    assert!(drawn.iter().all(|drawn| drawn.logprob.is_some_and(f32::is_finite)));
-    drawn
+fn scores(model_config: &ModelConfig, path: Path, threads: usize, chunks: &[usize]) -> Vec<Sampled> {
+    let tokens: Vec<_> = (0..TOKENS).map(|position| position * 37 % model_config.vocabulary()).collect();
+    let (trial, mut cpu, mut model) = on_cpu(model_config, &tokens, path, threads);
+    let sampled = trial.samples(&mut *model, &mut cpu, chunks).unwrap();
+    assert!(sampled.iter().all(|sampled| sampled.logprob.is_some_and(f32::is_finite)));
+    sampled
 }
 
 fn cases() -> impl Iterator<Item = (&'static str, Path)> {
@@ -47,7 +47,7 @@ fn no_path_depends_on_chunks_or_threads() {
 fn inputs_that_many_rows_take_in_parts_give_the_bits_that_a_few_rows_get_at_once() {
     let mut config = read_json(&folder("llama").join("config.json")).unwrap();
     config["intermediate_size"] = 4112.into();
-    let wide = Blueprint::random(&config).unwrap();
+    let wide = ModelConfig::random(&config).unwrap();
     for path in Path::ALL.into_iter().filter(|path| path.is_available()) {
         assert!(scores(&wide, path, 1, &[1, 6]) == scores(&wide, path, 2, &[7, 150]), "{path}");
     }
@@ -65,14 +65,17 @@ fn int8_depends_on_no_chunks_or_instruction_set_and_stays_close() {
     }
     let error = |hidden: u32, intermediate: u32| {
         let mut config = read_json(&folder("llama").join("config.json")).unwrap();
-        (config["hidden_size"], config["intermediate_size"]) = (hidden.into(), intermediate.into());
-        let of =
-            |is_int8| scores(&Blueprint::random(&config).unwrap().with_int8(is_int8).unwrap(), Path::best(), 2, &[64]);
+        config["hidden_size"] = hidden.into();
+        config["intermediate_size"] = intermediate.into();
+        let of = |is_int8| {
+            scores(&ModelConfig::random(&config).unwrap().with_int8(is_int8).unwrap(), Path::best(), 2, &[64])
+        };
         let errors = of(true).into_iter().zip(of(false)).map(|(own, exact)| (own.top[0].1 - exact.top[0].1).abs());
         errors.sum::<f32>() / TOKENS as f32
     };
     // Each of a dozen products is off by about 1%. Sizes that end in part of a group must do no worse than others.
-    let (whole, ragged) = (error(128, 192), error(80, 176));
+    let whole = error(128, 192);
+    let ragged = error(80, 176);
     assert!(0.0 < whole && whole < 0.1 && ragged < 2.0 * whole, "{whole} and {ragged}");
 }
 
@@ -80,8 +83,8 @@ fn int8_depends_on_no_chunks_or_instruction_set_and_stays_close() {
 fn paths_of_the_same_arithmetic_give_the_same_bits_and_the_others_come_close() {
     for (model, path) in cases().filter(|(_, path)| *path != Path::Portable) {
         let is_alike = path.arithmetic() == Path::Portable.arithmetic();
-        let blueprint = if is_alike { open(model) } else { with_no_choices(model) };
-        let [own, reference] = [path, Path::Portable].map(|path| scores(&blueprint, path, 2, &[64]));
+        let model_config = if is_alike { open(model) } else { with_no_choices(model) };
+        let [own, reference] = [path, Path::Portable].map(|path| scores(&model_config, path, 2, &[64]));
         if is_alike {
             assert!(own == reference, "{model} on {path}");
         } else {

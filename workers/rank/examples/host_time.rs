@@ -1,7 +1,7 @@
 //! Times the host's share of a decode step on cuda:0, with random weights: `host_time FOLDER_WITH_CONFIG STREAMS`.
 //!
 //! It is meant for a driver that does nothing, which `scripts/host_time.py` supplies. A step is then all that the
-//! compute thread does between one result and the next: submit, the draws, collect, and the result's encoding.
+//! compute thread does between one result and the next: submit, the samples, collect, and the result's encoding.
 
 use std::hint::black_box;
 use std::path::Path;
@@ -12,7 +12,7 @@ use anyhow::Context;
 use bulkhead_core::protocol::{Begin, Plan, Work};
 use bulkhead_core::{PAGE_TOKENS, PageId, Sampling, SequenceId, StepId};
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
-use bulkhead_models::{Blueprint, Place, Weights};
+use bulkhead_models::{ModelConfig, Shard, Weights};
 use bulkhead_ops::Alone;
 use bulkhead_proto::{Wire, internal};
 use bulkhead_rank::Runner;
@@ -23,15 +23,17 @@ const STEPS: u32 = 3000;
 const MAX_ROWS: usize = 2304;
 
 fn main() -> anyhow::Result<()> {
-    let (mut arguments, usage) = (std::env::args().skip(1), "usage: host_time FOLDER_WITH_CONFIG STREAMS");
-    let blueprint = Blueprint::open(Path::new(&arguments.next().context(usage)?), Weights::Random)?;
+    let mut arguments = std::env::args().skip(1);
+    let usage = "usage: host_time FOLDER_WITH_CONFIG STREAMS";
+    let model_config = ModelConfig::open(Path::new(&arguments.next().context(usage)?), Weights::Random)?;
     let streams: u32 = arguments.next().context(usage)?.parse()?;
 
-    let (kernels, place) = (Kernels::open(0, &std::env::temp_dir().join("bulkhead-host-time"))?, Place::ALONE);
-    let pages = Arc::new(DevicePages::new(&kernels, blueprint.cache_shape(place), PAGES as usize, 0)?);
-    let settings = Settings { graphs: true, ..Settings::alone(blueprint.plain_heads(place), MAX_ROWS, 8192) };
+    let kernels = Kernels::open(0, &std::env::temp_dir().join("bulkhead-host-time"))?;
+    let shard = Shard::ALONE;
+    let pages = Arc::new(DevicePages::new(&kernels, model_config.cache_shape(shard), PAGES as usize, 0)?);
+    let settings = Settings { graphs: true, ..Settings::alone(model_config.plain_heads(shard), MAX_ROWS, 8192) };
     let mut cuda = Cuda::new(&kernels, pages, settings, Choices::default())?;
-    let mut model = blueprint.load(&cuda, place, Arc::default())?;
+    let mut model = model_config.load(&cuda, shard, Arc::default())?;
     cuda.preload(&mut *model)?;
     let mut runner = Runner::new(cuda, model);
     runner.join(Box::new(Alone))?;
@@ -39,7 +41,8 @@ fn main() -> anyhow::Result<()> {
     let mut times = Vec::new();
     runner.submit(plan(0, streams))?;
     for step in 1..=STEPS {
-        let (next, started) = (plan(step, streams), Instant::now());
+        let next = plan(step, streams);
+        let started = Instant::now();
         // As on a busy card, the next step is queued before this one is collected.
         runner.submit(next)?;
         black_box::<internal::StepResult>(runner.collect(|_| false)?.context("nothing interrupts it")?.to_wire());
@@ -58,7 +61,8 @@ fn main() -> anyhow::Result<()> {
 fn plan(step: u32, streams: u32) -> Plan {
     let mut plan = Plan { step: StepId(step.into()), ..Plan::default() };
     for stream in 0..streams {
-        let (sequence, prompt_length) = (SequenceId(stream.into()), 1000 + stream);
+        let sequence = SequenceId(stream.into());
+        let prompt_length = 1000 + stream;
         let end = prompt_length + step;
         let known_pages = if step == 0 { 0 } else { (end - 1).div_ceil(PAGE_TOKENS) };
         let new_pages =

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
-use bulkhead_core::protocol::{Chunk, Command, Shard, TransferNote};
+use bulkhead_core::protocol::{Chunk, Command, RankHeads, TransferNote};
 use bulkhead_core::rank::{Delivery, Inbox};
 use bulkhead_core::{AttemptId, Epoch, PageId};
 use bulkhead_ops::{Alone, Halt};
@@ -19,23 +19,24 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::collective::{NetworkCollective, Parts, SharedCollective};
-use crate::compute::{ComputeThread, Job, Loaded, News};
-use crate::courier::Couriers;
-use crate::host_tier::Errand;
+use crate::compute::{ComputeEvent, ComputeJob, ComputeThread, Loaded};
+use crate::host_tier::HostCopy;
 use crate::link_retries::LinkRetries;
 use crate::message::{Cache, Message};
 use crate::pages::{Pages, Payload};
 use crate::peers::{self, Peers};
+use crate::status::RankStatus;
+use crate::transfer_worker::TransferWorkers;
 use crate::transfers::Fence;
-use crate::vitals::Vitals;
-use crate::{Config, Device};
+use crate::{Device, RankConfig};
 
 /// Serves until the link to the group closes.
-pub async fn run(config: Config) -> anyhow::Result<()> {
+pub async fn run(config: RankConfig) -> anyhow::Result<()> {
     bulkhead_platform::keep_freed_memory();
     let (group, outgoing) = mpsc::unbounded_channel();
     let group = GroupLink(group);
-    let (rank, pid) = (config.place.rank as u32, std::process::id());
+    let rank = config.shard.rank as u32;
+    let pid = std::process::id();
     let hello = Hello { group: config.group.0, rank, pid, life: config.life, protocol: PROTOCOL_VERSION };
     group.send(Epoch::default(), Kind::Hello(hello));
     let mut client = GroupClient::new(transport::channel(&config.node_address)?)
@@ -71,15 +72,15 @@ impl GroupLink {
 struct RankActor;
 
 struct Rank {
-    config: Config,
+    config: RankConfig,
     group: GroupLink,
     epoch: Epoch,
-    vitals: Arc<Vitals>,
+    status: Arc<RankStatus>,
     compute: ComputeThread,
     cache: Option<Cache>,
     peers: Peers,
     /// A rank on a card has them during an epoch.
-    couriers: Option<Couriers>,
+    transfer_workers: Option<TransferWorkers>,
     link_retries: Arc<Mutex<LinkRetries>>,
     /// After every copy whose pages the group may have given to someone else.
     fence: Fence,
@@ -90,36 +91,37 @@ struct Rank {
 impl Actor for RankActor {
     type Msg = Message;
     type State = Rank;
-    type Arguments = (Config, GroupLink);
+    type Arguments = (RankConfig, GroupLink);
 
     async fn pre_start(
         &self,
         myself: ActorRef<Message>,
         (config, group): Self::Arguments,
     ) -> Result<Rank, ActorProcessingErr> {
-        let (vitals, parts) = (Arc::<Vitals>::default(), Arc::<Parts>::default());
+        let status = Arc::<RankStatus>::default();
+        let parts = Arc::<Parts>::default();
         peers::serve(&config.own_address, myself.clone(), Arc::clone(&parts))?;
         let link = group.clone();
-        let compute = ComputeThread::start(config.clone(), Arc::clone(&vitals), move |news| match news {
-            News::Loaded(Loaded { fingerprint, pages, heads, host_tier, transfers }) => {
+        let compute = ComputeThread::start(config.clone(), Arc::clone(&status), move |event| match event {
+            ComputeEvent::Loaded(Loaded { fingerprint, pages, heads, host_tier, transfers }) => {
                 let cache = Cache { pages, inbox: Inbox::new(heads.clone()), heads, host_tier, transfers };
                 let _ = myself.cast(Message::Loaded(Box::new(cache)));
                 link.send(Epoch::default(), Kind::Loaded(fingerprint.0));
             }
-            News::CannotLoad(error) => link.send(Epoch::default(), Kind::CannotLoad(format!("{error:#}"))),
-            News::Remark(remark) => link.send(Epoch::default(), Kind::Remark(remark)),
-            News::Stepped(epoch, result) => link.send(epoch, Kind::Stepped(result.to_wire())),
+            ComputeEvent::CannotLoad(error) => link.send(Epoch::default(), Kind::CannotLoad(format!("{error:#}"))),
+            ComputeEvent::Remark(remark) => link.send(Epoch::default(), Kind::Remark(remark)),
+            ComputeEvent::Stepped(epoch, result) => link.send(epoch, Kind::Stepped(result.to_wire())),
         })?;
         let segment = config.segment.map(SharedMemory::inherit).transpose()?.map(Arc::new);
         Ok(Rank {
             config,
             group,
             epoch: Epoch::default(),
-            vitals,
+            status,
             compute,
             cache: None,
             peers: Peers::default(),
-            couriers: None,
+            transfer_workers: None,
             link_retries: Arc::default(),
             fence: Fence::default(),
             segment,
@@ -139,13 +141,13 @@ impl Actor for RankActor {
             Message::Chunk(chunk, payload, reply) => rank.receive(&chunk, payload, reply),
             Message::Read { epoch, attempt, first, chunks } => rank.send(epoch, attempt, first, chunks),
             Message::Dialled(line) => {
-                let deliver = move |chunk, parcel| {
+                let deliver = move |chunk, transfer_buffer| {
                     let (reply, written) = oneshot::channel();
-                    let _ = myself.cast(Message::Chunk(chunk, Payload::Parcel(parcel), reply));
+                    let _ = myself.cast(Message::Chunk(chunk, Payload::TransferBuffer(transfer_buffer), reply));
                     written.blocking_recv().map_err(|_| "the receiving rank is stopping")?
                 };
-                if let Some(couriers) = &rank.couriers {
-                    couriers.accept(line, deliver);
+                if let Some(transfer_workers) = &rank.transfer_workers {
+                    transfer_workers.accept(line, deliver);
                 }
             }
         }
@@ -156,16 +158,16 @@ impl Actor for RankActor {
 impl Rank {
     fn obey(&mut self, epoch: Epoch, command: Command, myself: ActorRef<Message>) {
         match command {
-            Command::Probe {} => self.group.send(epoch, Kind::Pulse(self.vitals.pulse().to_wire())),
+            Command::Probe {} => self.group.send(epoch, Kind::Heartbeat(self.status.heartbeat().to_wire())),
             Command::Join { peers } => self.join(epoch, &peers),
-            _ if self.vitals.check_epoch(epoch).is_err() => {}
+            _ if self.status.check_epoch(epoch).is_err() => {}
             Command::Leave {} => {
-                self.vitals.set_epoch(None);
-                self.couriers = None;
+                self.status.set_epoch(None);
+                self.transfer_workers = None;
                 self.cache().inbox.close_all();
             }
-            Command::Step { plan } => self.compute.give(Job::Step(epoch, plan, self.fence.clone())),
-            Command::Masks { masks } => self.compute.give(Job::Masks(epoch, masks)),
+            Command::Step { plan } => self.compute.give(ComputeJob::Step(epoch, plan, self.fence.clone())),
+            Command::Masks { masks } => self.compute.give(ComputeJob::Masks(epoch, masks)),
             Command::Rest { pages } => self.rest(&pages),
             Command::Expect { attempt, pages } => {
                 self.cache().pages.make_ready(&pages);
@@ -177,52 +179,55 @@ impl Rank {
                 self.raise_fence();
             }
             Command::Send { attempt, first, pages, routes } => self.read(attempt, first, pages, routes, myself),
-            Command::Copy { ticket, to_host, pages, slots } => {
-                let (group, give_up) = (self.group.clone(), self.config.give_up);
+            Command::Copy { copy_id, to_host, pages, slots } => {
+                let group = self.group.clone();
+                let give_up = self.config.give_up;
                 let done = Box::new(move |outcome| match outcome {
-                    Ok(()) => group.note(epoch, TransferNote::Copied { ticket }),
+                    Ok(()) => group.note(epoch, TransferNote::Copied { copy_id }),
                     Err(Halt::Aborted) => {}
                     Err(Halt::Device(cause)) => give_up(&cause),
                 });
-                let errand = Errand {
+                let host_copy = HostCopy {
                     epoch,
                     after: self.fence.clone(),
                     to_host,
                     pairs: pages.into_iter().zip(slots).collect(),
                     done,
                 };
-                self.cache().host_tier.as_ref().expect("only a group with a host tier copies").give(errand);
+                self.cache().host_tier.as_ref().expect("only a group with a host tier copies").give(host_copy);
             }
         }
     }
 
     fn join(&mut self, epoch: Epoch, addresses: &[String]) {
         self.epoch = epoch;
-        self.vitals.set_epoch(Some(epoch));
+        self.status.set_epoch(Some(epoch));
         self.raise_fence();
-        let (group, retries) = (self.group.clone(), Arc::clone(&self.link_retries));
+        let group = self.group.clone();
+        let retries = Arc::clone(&self.link_retries);
         if let (Pages::Cuda(pages), Device::Cuda(gpu)) = (self.cache().pages.clone(), &self.config.device) {
             let report = move |outcome: Result<_, _>| group.send(epoch, Kind::Links(Receipt { error: outcome.err() }));
-            self.couriers = Some(Couriers::new(pages, gpu.watchdog, retries, report));
+            self.transfer_workers = Some(TransferWorkers::new(pages, gpu.watchdog, retries, report));
         }
-        let (place, vitals) = (self.config.place, Arc::clone(&self.vitals));
-        self.compute.give(Job::Join(
+        let shard = self.config.shard;
+        let status = Arc::clone(&self.status);
+        self.compute.give(ComputeJob::Join(
             epoch,
             match self.segment.clone() {
-                _ if place.ranks == 1 => Box::new(|| Box::new(Alone)),
-                Some(memory) => Box::new(move || Box::new(SharedCollective::join(memory, place, epoch, vitals))),
+                _ if shard.ranks == 1 => Box::new(|| Box::new(Alone)),
+                Some(memory) => Box::new(move || Box::new(SharedCollective::join(memory, shard, epoch, status))),
                 None => {
                     let others = addresses.iter().filter(|address| **address != self.config.own_address);
-                    let (streams, parts) =
-                        (others.map(|peer| self.peers.gather(peer)).collect(), Arc::clone(&self.parts));
-                    Box::new(move || Box::new(NetworkCollective { place, epoch, streams, parts, vitals }))
+                    let streams = others.map(|peer| self.peers.gather(peer)).collect();
+                    let parts = Arc::clone(&self.parts);
+                    Box::new(move || Box::new(NetworkCollective { shard, epoch, streams, parts, status }))
                 }
             },
         ));
     }
 
     fn rest(&mut self, pages: &[PageId]) {
-        self.compute.give(Job::ForgetSequences);
+        self.compute.give(ComputeJob::ForgetSequences);
         bulkhead_platform::return_freed_memory();
         // SAFETY: the pages are free, and any command that uses them again comes after this one.
         unsafe { self.cache().pages.discard(pages) };
@@ -234,19 +239,23 @@ impl Rank {
         attempt: AttemptId,
         first: u32,
         pages: Vec<PageId>,
-        routes: Vec<Shard>,
+        routes: Vec<RankHeads>,
         myself: ActorRef<Message>,
     ) {
         let may_use_nccl = matches!(&self.config.device, Device::Cuda(gpu) if gpu.hands_off_by_nccl);
         let mut is_linked = |address: &str| {
-            let couriers = self.couriers.as_mut().filter(|_| may_use_nccl);
-            couriers.is_some_and(|couriers| couriers.reaches(address, || self.peers.dial(address)))
+            let transfer_workers = self.transfer_workers.as_mut().filter(|_| may_use_nccl);
+            transfer_workers
+                .is_some_and(|transfer_workers| transfer_workers.reaches(address, || self.peers.dial(address)))
         };
         let routes: Vec<_> = routes.into_iter().map(|route| (is_linked(&route.address), route)).collect();
-        let (epoch, give_up, cache) = (self.epoch, self.config.give_up, self.cache());
-        let (pool, first_head) = (cache.pages.clone(), cache.heads.start);
+        let epoch = self.epoch;
+        let give_up = self.config.give_up;
+        let cache = self.cache();
+        let pool = cache.pages.clone();
+        let first_head = cache.heads.start;
         cache.transfers.run(move || {
-            let read = |(is_linked, Shard { address, heads }): (bool, Shard)| {
+            let read = |(is_linked, RankHeads { address, heads }): (bool, RankHeads)| {
                 let local = (heads.start - first_head) as usize..(heads.end - first_head) as usize;
                 // SAFETY: only finished pages are sent, and whatever reuses them comes after this copy.
                 let payload = unsafe { pool.read(&pages, local, is_linked) };
@@ -260,16 +269,17 @@ impl Rank {
     }
 
     fn send(&mut self, epoch: Epoch, attempt: AttemptId, first: u32, chunks: Vec<(String, Chunk, Payload)>) {
-        if self.vitals.check_epoch(epoch).is_err() {
+        if self.status.check_epoch(epoch).is_err() {
             return;
         }
         let put = |(address, chunk, payload): (String, Chunk, Payload)| match payload {
             Payload::Bytes(data) => Either::Left(self.peers.put(&address, KvChunk { chunk: chunk.to_wire(), data })),
-            Payload::Parcel(parcel) => {
-                Either::Right(self.couriers.as_ref().expect("it is linked").send(&address, chunk, parcel))
-            }
+            Payload::TransferBuffer(transfer_buffer) => Either::Right(
+                self.transfer_workers.as_ref().expect("it is linked").send(&address, chunk, transfer_buffer),
+            ),
         };
-        let (puts, group) = (Vec::from_iter(chunks.into_iter().map(put)), self.group.clone());
+        let puts = Vec::from_iter(chunks.into_iter().map(put));
+        let group = self.group.clone();
         tokio::spawn(async move {
             group.note(epoch, TransferNote::Sent { attempt, first, error: try_join_all(puts).await.err() });
         });
@@ -280,7 +290,10 @@ impl Rank {
             Ok(delivery) => delivery,
             Err(why) => return drop(reply.send(Err(why))),
         };
-        let (group, epoch, attempt, give_up) = (self.group.clone(), self.epoch, chunk.attempt, self.config.give_up);
+        let group = self.group.clone();
+        let epoch = self.epoch;
+        let attempt = chunk.attempt;
+        let give_up = self.config.give_up;
         let pool = self.cache().pages.clone();
         self.cache().transfers.run(move || {
             // SAFETY: the pages of an open hand-off are held for it alone, and whatever follows its closing comes after

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bulkhead_core::protocol::{Mask, Plan, StepResult, Work};
 use bulkhead_core::{Epoch, Fingerprint};
 use bulkhead_cpu::{Cpu, KvPages, Pool};
-use bulkhead_models::Blueprint;
+use bulkhead_models::ModelConfig;
 use bulkhead_ops::{Collective, Executor, Halt, Model};
 use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
 use bulkhead_proto::internal::Remark;
@@ -17,14 +17,14 @@ use bulkhead_telemetry::trace::Span;
 use crate::host_tier::HostTier;
 use crate::pages::Pages;
 use crate::runner::Runner;
+use crate::status::RankStatus;
 use crate::transfers::{Fence, Transfers};
-use crate::vitals::Vitals;
-use crate::{Config, Device, card, cpu_arithmetic, fingerprint};
+use crate::{Device, RankConfig, card, cpu_arithmetic, fingerprint};
 
 /// A wait for masks looks this often at whether its epoch has ended.
 const EPOCH_POLL: Duration = Duration::from_millis(10);
 
-pub enum Job {
+pub enum ComputeJob {
     /// Begins an epoch with the communicator that this makes.
     Join(Epoch, Box<dyn FnOnce() -> Box<dyn Collective> + Send>),
     Step(Epoch, Plan, Fence),
@@ -40,7 +40,7 @@ pub struct Loaded {
     pub transfers: Transfers,
 }
 
-pub enum News {
+pub enum ComputeEvent {
     Loaded(Loaded),
     CannotLoad(anyhow::Error),
     Remark(Remark),
@@ -48,36 +48,40 @@ pub enum News {
 }
 
 pub struct ComputeThread {
-    jobs: mpsc::Sender<Job>,
-    vitals: Arc<Vitals>,
+    jobs: mpsc::Sender<ComputeJob>,
+    status: Arc<RankStatus>,
 }
 
 impl ComputeThread {
-    pub fn start(config: Config, vitals: Arc<Vitals>, tell: impl Fn(News) + Send + 'static) -> std::io::Result<Self> {
+    pub fn start(
+        config: RankConfig,
+        status: Arc<RankStatus>,
+        tell: impl Fn(ComputeEvent) + Send + 'static,
+    ) -> std::io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let board = Arc::new(CoreBoard::inherit(config.core_board.0)?);
-        let thread = Self { jobs, vitals: Arc::clone(&vitals) };
-        vitals.job_given();
-        let worker = Worker { config, board, vitals, queue, tell: Box::new(tell) };
-        std::thread::Builder::new()
-            .name("compute-0".into())
-            .spawn(move || worker.load_and_serve().unwrap_or_else(|error| (worker.tell)(News::CannotLoad(error))))?;
+        let thread = Self { jobs, status: Arc::clone(&status) };
+        status.job_given();
+        let worker = Worker { config, board, status, queue, tell: Box::new(tell) };
+        std::thread::Builder::new().name("compute-0".into()).spawn(move || {
+            worker.load_and_serve().unwrap_or_else(|error| (worker.tell)(ComputeEvent::CannotLoad(error)))
+        })?;
         Ok(thread)
     }
 
-    pub fn give(&self, job: Job) {
-        self.vitals.job_given();
+    pub fn give(&self, job: ComputeJob) {
+        self.status.job_given();
         // The thread is gone only if loading failed, and then the process is about to exit.
         let _ = self.jobs.send(job);
     }
 }
 
 struct Worker {
-    config: Config,
+    config: RankConfig,
     board: Arc<CoreBoard>,
-    vitals: Arc<Vitals>,
-    queue: mpsc::Receiver<Job>,
-    tell: Box<dyn Fn(News) + Send>,
+    status: Arc<RankStatus>,
+    queue: mpsc::Receiver<ComputeJob>,
+    tell: Box<dyn Fn(ComputeEvent) + Send>,
 }
 
 /// What the thread has between two jobs.
@@ -89,64 +93,66 @@ struct Serving<B: Executor> {
     /// The traces of each step that has not been collected.
     under_way: VecDeque<Vec<Span>>,
     /// It has been taken from the queue, and not begun.
-    next: Option<Job>,
+    next: Option<ComputeJob>,
 }
 
 impl Worker {
     fn load_and_serve(&self) -> anyhow::Result<()> {
-        let Config { place, pages, core_board: (_, seat), .. } = self.config;
-        let (board, progress) = (Arc::clone(&self.board), &self.vitals.progress);
-        board.set_busy(seat, true);
-        let blueprint = Blueprint::open(&self.config.model, self.config.weights)?.with_int8(self.config.is_int8)?;
+        let RankConfig { shard, pages, core_board: (_, slot), .. } = self.config;
+        let board = Arc::clone(&self.board);
+        let progress = &self.status.progress;
+        board.set_busy(slot, true);
+        let model_config =
+            ModelConfig::open(&self.config.model, self.config.weights)?.with_int8(self.config.is_int8)?;
         match &self.config.device {
             &Device::Cpu(kernels) => {
-                let pages = Arc::new(KvPages::new(blueprint.cache_shape(place), pages as usize)?);
-                let pool = Pool::new(usable_cores(), move || board.share(seat), Arc::clone(progress));
-                let cpu = Cpu::new(kernels, pool, Arc::clone(&pages), place.rank)?;
-                let model = blueprint.load(&cpu, place, Arc::clone(progress))?;
-                self.serve(&blueprint, (cpu, model), Pages::Cpu(pages), &cpu_arithmetic(kernels))
+                let pages = Arc::new(KvPages::new(model_config.cache_shape(shard), pages as usize)?);
+                let pool = Pool::new(usable_cores(), move || board.share(slot), Arc::clone(progress));
+                let cpu = Cpu::new(kernels, pool, Arc::clone(&pages), shard.rank)?;
+                let model = model_config.load(&cpu, shard, Arc::clone(progress))?;
+                self.serve(&model_config, (cpu, model), Pages::Cpu(pages), &cpu_arithmetic(kernels))
             }
             Device::Cuda(gpu) => {
                 let card::Loaded { cuda, model, pages, arithmetic } =
-                    card::load(&self.config, gpu, &blueprint, &self.vitals, &|remark| {
-                        (self.tell)(News::Remark(remark))
+                    card::load(&self.config, gpu, &model_config, &self.status, &|remark| {
+                        (self.tell)(ComputeEvent::Remark(remark))
                     })?;
-                self.serve(&blueprint, (cuda, model), Pages::Cuda(pages), &arithmetic)
+                self.serve(&model_config, (cuda, model), Pages::Cuda(pages), &arithmetic)
             }
         }
     }
 
     fn serve<B: Executor>(
         &self,
-        blueprint: &Blueprint,
+        model_config: &ModelConfig,
         (device, model): (B, Box<dyn Model<B>>),
         pages: Pages,
         arithmetic: &str,
     ) -> anyhow::Result<()> {
-        let Config { place, core_board: (_, seat), keeps_host_tier, .. } = self.config;
-        let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.vitals));
-        let host_tier = self.vitals.excuse(|| self.config.host_tier.map(start).transpose())?;
-        (self.tell)(News::Loaded(Loaded {
-            fingerprint: fingerprint(blueprint.numerics_digest(), arithmetic),
-            heads: blueprint.kv_heads(place),
+        let RankConfig { shard, core_board: (_, slot), keeps_host_tier, .. } = self.config;
+        let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.status));
+        let host_tier = self.status.excuse(|| self.config.host_tier.map(start).transpose())?;
+        (self.tell)(ComputeEvent::Loaded(Loaded {
+            fingerprint: fingerprint(model_config.numerics_digest(), arithmetic),
+            heads: model_config.kv_heads(shard),
             host_tier: host_tier.clone(),
-            transfers: Transfers::start(&pages, Arc::clone(&self.vitals))?,
+            transfers: Transfers::start(&pages, Arc::clone(&self.status))?,
             pages,
         }));
-        self.vitals.job_done();
+        self.status.job_done();
         let runner = Runner::new(device, model);
         let mut serving =
             Serving { runner, host_tier, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
         loop {
             let outcome = if serving.under_way.is_empty() {
                 let wait = |_| {
-                    self.board.set_busy(seat, false);
+                    self.board.set_busy(slot, false);
                     self.queue.recv()
                 };
                 let Ok(job) = serving.next.take().map_or_else(|| self.queue.try_recv().or_else(wait), Ok) else {
                     return Ok(());
                 };
-                self.board.set_busy(seat, true);
+                self.board.set_busy(slot, true);
                 self.begin(&mut serving, job)
             } else if serving.runner.awaits_masks() {
                 self.wait_for_masks(&mut serving)
@@ -158,8 +164,8 @@ impl Worker {
                 // A peer may have seen the epoch end first. No later plan of it can run after half a step.
                 Err(Halt::Aborted) => {
                     serving.runner.forget();
-                    self.vitals.wait_out(serving.epoch);
-                    serving.under_way.drain(..).for_each(|_| self.vitals.job_done());
+                    self.status.wait_out(serving.epoch);
+                    serving.under_way.drain(..).for_each(|_| self.status.job_done());
                 }
                 Err(Halt::Device(cause)) => (self.config.give_up)(&cause),
             }
@@ -167,41 +173,41 @@ impl Worker {
     }
 
     /// A step is done only when it has been collected.
-    fn begin<B: Executor>(&self, serving: &mut Serving<B>, job: Job) -> Result<(), Halt> {
+    fn begin<B: Executor>(&self, serving: &mut Serving<B>, job: ComputeJob) -> Result<(), Halt> {
         let outcome = match job {
-            Job::Step(epoch, plan, fence) if self.vitals.check_epoch(epoch).is_ok() => {
+            ComputeJob::Step(epoch, plan, fence) if self.status.check_epoch(epoch).is_ok() => {
                 serving.under_way.push_back(self.spans(&plan, &serving.runner));
                 fence.wait();
                 return serving.runner.submit(plan);
             }
-            Job::Masks(epoch, masks) if epoch == serving.epoch => serving.runner.sample(&masks),
-            Job::Step(..) | Job::Masks(..) => Ok(()),
-            Job::Join(epoch, connect) => {
+            ComputeJob::Masks(epoch, masks) if epoch == serving.epoch => serving.runner.sample(&masks),
+            ComputeJob::Step(..) | ComputeJob::Masks(..) => Ok(()),
+            ComputeJob::Join(epoch, connect) => {
                 serving.epoch = epoch;
                 serving.host_tier.iter().for_each(HostTier::drain);
                 serving.runner.join(connect())
             }
-            Job::ForgetSequences => {
+            ComputeJob::ForgetSequences => {
                 serving.runner.forget();
                 Ok(())
             }
         };
-        self.vitals.job_done();
+        self.status.job_done();
         outcome
     }
 
     /// They are the next job, unless the epoch ends first.
     fn wait_for_masks<B: Executor>(&self, serving: &mut Serving<B>) -> Result<(), Halt> {
         loop {
-            self.vitals.check_epoch(serving.epoch)?;
+            self.status.check_epoch(serving.epoch)?;
             match serving.next.take().or_else(|| self.queue.recv_timeout(EPOCH_POLL).ok()) {
-                Some(job @ Job::Masks(..)) => return self.begin(serving, job),
+                Some(job @ ComputeJob::Masks(..)) => return self.begin(serving, job),
                 Some(job) => {
                     serving.next = Some(job);
                     return Err(Halt::Aborted);
                 }
                 // It is the scheduler that takes its time, and it has a limit of its own.
-                None => _ = self.vitals.progress.fetch_add(1, Relaxed),
+                None => _ = self.status.progress.fetch_add(1, Relaxed),
             }
         }
     }
@@ -213,18 +219,18 @@ impl Worker {
             if next.is_none() {
                 *next = self.queue.try_recv().ok();
             }
-            matches!(next, Some(Job::Step(_, plan, _)) if can_follow(plan))
+            matches!(next, Some(ComputeJob::Step(_, plan, _)) if can_follow(plan))
         })?;
         let Some(mut result) = collected else {
             let job = next.take().expect("it is what interrupted the wait");
             return self.begin(serving, job);
         };
         serving.under_way.pop_front();
-        if self.config.place.rank != 0 {
+        if self.config.shard.rank != 0 {
             result.produced.clear();
         }
-        (self.tell)(News::Stepped(serving.epoch, result));
-        self.vitals.job_done();
+        (self.tell)(ComputeEvent::Stepped(serving.epoch, result));
+        self.status.job_done();
         Ok(())
     }
 
@@ -237,7 +243,7 @@ impl Worker {
                 None => return None,
             };
             let span = Some(Span::under(parent, "step")).filter(Span::is_sampled)?;
-            span.set("bulkhead.rank", self.config.place.rank as i64).set("bulkhead.batch", plan.work.len() as i64);
+            span.set("bulkhead.rank", self.config.shard.rank as i64).set("bulkhead.batch", plan.work.len() as i64);
             span.set("bulkhead.positions", format!("{}..{}", work.start, work.end));
             Some(span)
         };

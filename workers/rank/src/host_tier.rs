@@ -1,7 +1,7 @@
 //! Copies pages to and from the host tier, on a thread of its own, so that no step waits for one.
 //!
 //! The tier's memory is the node supervisor's. A rank that takes a dead one's place finds it as that left it.
-//! Ranks with the same heads share theirs, and one of them, its keeper, writes to it for all.
+//! Ranks with the same heads share theirs, and one of them, its writer, writes to it for all.
 
 use std::sync::{Arc, mpsc};
 
@@ -11,13 +11,13 @@ use bulkhead_ops::Halt;
 use bulkhead_platform::SharedMemory;
 
 use crate::pages::Pages;
+use crate::status::RankStatus;
 use crate::transfers::Fence;
-use crate::vitals::Vitals;
 
 /// Between two looks at the epoch, and two signs of progress.
 const PAGES_AT_ONCE: usize = 64;
 
-pub struct Errand {
+pub struct HostCopy {
     pub epoch: Epoch,
     pub after: Fence,
     pub to_host: bool,
@@ -28,41 +28,53 @@ pub struct Errand {
 
 #[derive(Clone)]
 pub struct HostTier {
-    errands: mpsc::Sender<Errand>,
-    vitals: Arc<Vitals>,
+    copies: mpsc::Sender<HostCopy>,
+    status: Arc<RankStatus>,
 }
 
 type Mover = Box<dyn Fn(&[(PageId, u32)], bool) -> Result<(), Halt> + Send>;
 
 impl HostTier {
     /// For a card it pins the memory, which may take a while.
-    pub fn start(memory: SharedMemory, is_keeper: bool, pages: &Pages, vitals: Arc<Vitals>) -> anyhow::Result<Self> {
-        let (mover, (errands, queue)) = (mover(memory, pages)?, mpsc::channel::<Errand>());
-        let tier = Self { errands, vitals: Arc::clone(&vitals) };
+    pub fn start(
+        memory: SharedMemory,
+        is_writer: bool,
+        pages: &Pages,
+        status: Arc<RankStatus>,
+    ) -> anyhow::Result<Self> {
+        let mover = mover(memory, pages)?;
+        let (copies, queue) = mpsc::channel::<HostCopy>();
+        let tier = Self { copies, status: Arc::clone(&status) };
         std::thread::Builder::new().name("host-tier".into()).spawn(move || {
-            for Errand { epoch, after, to_host, pairs, done } in queue {
+            for HostCopy { epoch, after, to_host, pairs, done } in queue {
                 after.wait();
                 done(pairs.chunks(PAGES_AT_ONCE).try_for_each(|pairs| {
-                    vitals.check_epoch(epoch)?;
-                    vitals.progress.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-                    if to_host && !is_keeper { Ok(()) } else { mover(pairs, to_host) }
+                    status.check_epoch(epoch)?;
+                    status.progress.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                    if to_host && !is_writer { Ok(()) } else { mover(pairs, to_host) }
                 }));
-                vitals.job_done();
+                status.job_done();
             }
         })?;
         Ok(tier)
     }
 
-    pub fn give(&self, errand: Errand) {
-        self.vitals.job_given();
-        let _ = self.errands.send(errand);
+    pub fn give(&self, host_copy: HostCopy) {
+        self.status.job_given();
+        let _ = self.copies.send(host_copy);
     }
 
-    /// Returns when every errand so far is over, so that none from an old epoch can touch a new one's pages.
+    /// Returns when every copy so far is over, so that none from an old epoch can touch a new one's pages.
     pub fn drain(&self) {
         let (done, is_over) = mpsc::channel();
         let done = Box::new(move |_| _ = done.send(()));
-        self.give(Errand { epoch: Epoch::default(), after: Fence::default(), to_host: false, pairs: Vec::new(), done });
+        self.give(HostCopy {
+            epoch: Epoch::default(),
+            after: Fence::default(),
+            to_host: false,
+            pairs: Vec::new(),
+            done,
+        });
         let _ = is_over.recv();
     }
 }
@@ -74,7 +86,7 @@ fn mover(memory: SharedMemory, pages: &Pages) -> Result<Mover, Halt> {
             let pool = Arc::clone(pool);
             Box::new(move |pairs, to_host| {
                 for &(page, slot) in pairs {
-                    // SAFETY: the slot lies in the segment, and the ledger holds both ends for this copy alone.
+                    // SAFETY: the slot lies in the segment, and the page pool holds both ends for this copy alone.
                     unsafe { pool.exchange(page.0, memory.range(slot as usize * page_bytes, page_bytes), to_host) };
                 }
                 Ok(())

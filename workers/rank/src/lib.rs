@@ -7,15 +7,15 @@ mod actor;
 mod card;
 mod collective;
 mod compute;
-mod courier;
 mod host_tier;
 mod link_retries;
 mod message;
 mod pages;
 mod peers;
 mod runner;
+mod status;
+mod transfer_worker;
 mod transfers;
-mod vitals;
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
@@ -24,7 +24,7 @@ use std::time::Duration;
 pub use actor::run;
 use bulkhead_core::{Fingerprint, GroupId};
 pub use bulkhead_cpu::Path as Kernels;
-use bulkhead_models::{Place, Weights};
+use bulkhead_models::{Shard, Weights};
 pub use card::{CheckOutcome, Checks, TuningJob, TuningSupervisor, serve_tuning_request};
 pub use collective::segment_bytes;
 pub use runner::Runner;
@@ -32,9 +32,9 @@ pub use runner::Runner;
 const _: () = assert!(bulkhead_core::PAGE_TOKENS as usize == bulkhead_ops::PAGE_TOKENS);
 
 #[derive(Clone)]
-pub struct Config {
+pub struct RankConfig {
     pub group: GroupId,
-    pub place: Place,
+    pub shard: Shard,
     /// Tells this process from an earlier one in its place.
     pub life: u64,
     pub model: PathBuf,
@@ -44,7 +44,7 @@ pub struct Config {
     pub pages: u32,
     pub node_address: String,
     pub own_address: String,
-    /// The node's [`bulkhead_platform::CoreBoard`], and this rank's seat on it.
+    /// The node's [`bulkhead_platform::CoreBoard`], and this rank's slot on it.
     pub core_board: (RawFd, usize),
     /// The group's shared segment for collectives. Without one they use the network.
     pub segment: Option<RawFd>,
@@ -68,7 +68,7 @@ pub struct Gpu {
     /// In a step.
     pub max_rows: usize,
     /// No chunk of any hand-off is larger.
-    pub parcel_bytes: usize,
+    pub transfer_buffer_bytes: usize,
     pub graphs: bool,
     /// The folder for compiled kernels and for what tuning finds.
     pub cache: PathBuf,

@@ -43,7 +43,9 @@ mod tests {
 
     #[test]
     fn a_peer_that_never_connects_is_tried_four_times_and_others_are_not_held_up() {
-        let (mut retries, start, mut attempts) = (LinkRetries::default(), Instant::now(), Vec::new());
+        let mut retries = LinkRetries::default();
+        let start = Instant::now();
+        let mut attempts = Vec::new();
         for second in 0..86_400 {
             let now = start + Duration::from_secs(second);
             if retries.may_try("dead", now) {
@@ -58,7 +60,8 @@ mod tests {
 
     #[test]
     fn a_connection_starts_the_count_again() {
-        let (mut retries, now) = (LinkRetries::default(), Instant::now());
+        let mut retries = LinkRetries::default();
+        let now = Instant::now();
         for outcome in [Err("first"), Err("second"), Ok(()), Err("third")] {
             retries.note("peer", outcome.map_err(String::from), now);
         }

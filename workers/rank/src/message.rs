@@ -8,9 +8,9 @@ use bulkhead_core::{AttemptId, Epoch};
 use bulkhead_proto::internal::{Announcement, Receipt};
 use tokio::sync::oneshot;
 
-use crate::courier::Line;
 use crate::host_tier::HostTier;
 use crate::pages::{Pages, Payload};
+use crate::transfer_worker::Line;
 use crate::transfers::Transfers;
 
 pub enum Message {

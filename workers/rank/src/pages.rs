@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bulkhead_core::PageId;
 use bulkhead_cpu::KvPages;
-use bulkhead_cuda::{DevicePages, Parcel};
+use bulkhead_cuda::{DevicePages, TransferBuffer};
 use bulkhead_ops::{CacheShape, Halt};
 use bytes::Bytes;
 
@@ -18,14 +18,14 @@ pub enum Pages {
 /// A chunk's KV.
 pub enum Payload {
     Bytes(Bytes),
-    Parcel(Parcel),
+    TransferBuffer(TransferBuffer),
 }
 
 impl Payload {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.len(),
-            Self::Parcel(parcel) => parcel.bytes,
+            Self::TransferBuffer(transfer_buffer) => transfer_buffer.bytes,
         }
     }
 }
@@ -51,8 +51,10 @@ impl Pages {
                 pages.iter().for_each(|page| unsafe { pool.read(page.0, heads.clone(), &mut data) });
                 Ok(Payload::Bytes(data.into()))
             }
-            Self::Cuda(pool) => match pool.parcel(bytes).filter(|_| wanted) {
-                Some(parcel) => pool.gather(&numbers(pages), heads, &parcel).map(|()| Payload::Parcel(parcel)),
+            Self::Cuda(pool) => match pool.transfer_buffer(bytes).filter(|_| wanted) {
+                Some(transfer_buffer) => pool
+                    .gather(&numbers(pages), heads, &transfer_buffer)
+                    .map(|()| Payload::TransferBuffer(transfer_buffer)),
                 None => pool.read(&numbers(pages), heads).map(|data| Payload::Bytes(data.into())),
             },
         }
@@ -70,15 +72,20 @@ impl Pages {
                 Ok(())
             }
             (Self::Cuda(pool), Payload::Bytes(data)) => pool.write(&numbers(pages), heads, data),
-            (Self::Cuda(pool), Payload::Parcel(parcel)) => pool.scatter(&numbers(pages), heads, parcel),
-            (Self::Cpu(_), Payload::Parcel(_)) => unreachable!("a parcel comes from the pool that it is for"),
+            (Self::Cuda(pool), Payload::TransferBuffer(transfer_buffer)) => {
+                pool.scatter(&numbers(pages), heads, transfer_buffer)
+            }
+            (Self::Cpu(_), Payload::TransferBuffer(_)) => {
+                unreachable!("a transfer buffer comes from the pool that it is for")
+            }
         }
     }
 
     /// For pages that a hand-off is about to fill. It does not wait.
     pub fn make_ready(&self, pages: &[PageId]) {
         if let Self::Cpu(pool) = self {
-            let (pool, pages) = (Arc::clone(pool), numbers(pages));
+            let pool = Arc::clone(pool);
+            let pages = numbers(pages);
             tokio::task::spawn_blocking(move || pages.into_iter().for_each(|page| pool.populate(page)));
         }
     }

@@ -18,9 +18,9 @@ use tonic::transport::Channel;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::collective::Parts;
-use crate::courier::Line;
 use crate::message::Message;
 use crate::pages::Payload;
+use crate::transfer_worker::Line;
 
 /// The KV cache manager gives a stalled hand-off up well before this. It only bounds the staged copy's life.
 const PUT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -53,7 +53,8 @@ impl Peers {
     }
 
     pub fn dial(&mut self, address: &str) -> Line<Receipt, Announcement> {
-        let ((outgoing, stream), (receipts, incoming)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (outgoing, stream) = mpsc::unbounded_channel();
+        let (receipts, incoming) = mpsc::unbounded_channel();
         if let Ok(mut client) = self.client(address) {
             tokio::spawn(async move {
                 if let Ok(reply) = client.carry(UnboundedReceiverStream::new(stream)).await {
@@ -94,14 +95,16 @@ impl Rank for Service {
     type CarryStream = BoxStream<'static, Result<Receipt, Status>>;
 
     async fn put(&self, request: Request<KvChunk>) -> Result<Response<Empty>, Status> {
-        let (KvChunk { chunk, data }, (reply, written)) = (request.into_inner(), oneshot::channel());
+        let KvChunk { chunk, data } = request.into_inner();
+        let (reply, written) = oneshot::channel();
         let _ = self.actor.cast(Message::Chunk(Chunk::from_wire(chunk)?, Payload::Bytes(data), reply));
         let outcome = written.await.map_err(|_| Status::unavailable("the receiving rank is stopping"))?;
         outcome.map(|()| Response::new(Empty {})).map_err(Status::failed_precondition)
     }
 
     async fn carry(&self, request: Request<Streaming<Announcement>>) -> Result<Response<Self::CarryStream>, Status> {
-        let ((outgoing, stream), (announcements, incoming)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (outgoing, stream) = mpsc::unbounded_channel();
+        let (announcements, incoming) = mpsc::unbounded_channel();
         tokio::spawn(relay(request.into_inner(), announcements));
         let _ = self.actor.cast(Message::Dialled(Line { incoming, outgoing }));
         Ok(Response::new(UnboundedReceiverStream::new(stream).map(Ok).boxed()))

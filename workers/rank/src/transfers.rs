@@ -1,4 +1,4 @@
-//! Copies a hand-off's KV between the pages and its parcels, in the order in which the copies were asked for.
+//! Copies a hand-off's KV between the pages and its transfer buffers, in the order in which the copies were asked for.
 //!
 //! A card's copies wait for the card, so they run on a thread of their own. The group may give pages to someone else as
 //! soon as it has sent the command that ends their use, so whatever comes after that command waits at a [`Fence`].
@@ -6,7 +6,7 @@
 use std::sync::{Arc, Condvar, Mutex, mpsc};
 
 use crate::pages::Pages;
-use crate::vitals::Vitals;
+use crate::status::RankStatus;
 
 type Copy = Box<dyn FnOnce() + Send>;
 
@@ -15,7 +15,7 @@ pub struct Transfers {
     queue: Option<mpsc::Sender<Copy>>,
     given: u64,
     done: Arc<Done>,
-    vitals: Arc<Vitals>,
+    status: Arc<RankStatus>,
 }
 
 #[derive(Default)]
@@ -29,17 +29,18 @@ struct Done {
 pub struct Fence(Option<(Arc<Done>, u64)>);
 
 impl Transfers {
-    pub fn start(pages: &Pages, vitals: Arc<Vitals>) -> std::io::Result<Self> {
-        let mut transfers = Self { queue: None, given: 0, done: Arc::default(), vitals: Arc::clone(&vitals) };
+    pub fn start(pages: &Pages, status: Arc<RankStatus>) -> std::io::Result<Self> {
+        let mut transfers = Self { queue: None, given: 0, done: Arc::default(), status: Arc::clone(&status) };
         if matches!(pages, Pages::Cuda(_)) {
-            let ((queue, copies), done) = (mpsc::channel::<Copy>(), Arc::clone(&transfers.done));
+            let (queue, copies) = mpsc::channel::<Copy>();
+            let done = Arc::clone(&transfers.done);
             std::thread::Builder::new().name("transfers".into()).spawn(move || {
                 for copy in copies {
                     copy();
                     *done.count.lock().expect("nothing panics under this lock") += 1;
                     done.changed.notify_all();
-                    vitals.progress.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-                    vitals.job_done();
+                    status.progress.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                    status.job_done();
                 }
             })?;
             transfers.queue = Some(queue);
@@ -50,7 +51,7 @@ impl Transfers {
     pub fn run(&mut self, copy: impl FnOnce() + Send + 'static) {
         let Some(queue) = &self.queue else { return copy() };
         self.given += 1;
-        self.vitals.job_given();
+        self.status.job_given();
         let _ = queue.send(Box::new(copy));
     }
 

@@ -2,7 +2,7 @@
 
 use bulkhead_ops::PAGE_TOKENS;
 
-use super::jobs::Job;
+use super::jobs::AttentionJob;
 use super::{BLOCK_PAGES, BLOCK_TOKENS};
 use crate::rotary::LayerCache;
 use crate::simd::{LANES, Simd};
@@ -26,19 +26,24 @@ pub struct Block {
 
 impl Block {
     #[inline(always)]
-    pub fn new<S: Simd>(cache: LayerCache, job: &Job, index: usize, next: Option<&Job>) -> Self {
-        let pages_of = |job: &Job| (job.pages(cache), job.kv_head);
+    pub fn new<S: Simd>(cache: LayerCache, job: &AttentionJob, index: usize, next: Option<&AttentionJob>) -> Self {
+        let pages_of = |job: &AttentionJob| (job.pages(cache), job.kv_head);
         let keys_of =
             |(pages, head): (&[u32], _), at: usize| Some(cache.pages.keys(*pages.get(at)?, head, cache.layer));
-        let (own, next) = (pages_of(job), next.map_or((&[][..], 0), pages_of));
-        let (first, ahead) = ((index - job.blocks.start) * BLOCK_PAGES, own.0.len().min(BLOCK_PAGES));
-        let (mut keys, mut later_keys) = ([std::ptr::null(); BLOCK_PAGES], [std::ptr::null(); BLOCK_PAGES]);
+        let own = pages_of(job);
+        let next = next.map_or((&[][..], 0), pages_of);
+        let first = (index - job.blocks.start) * BLOCK_PAGES;
+        let ahead = own.0.len().min(BLOCK_PAGES);
+        let mut keys = [std::ptr::null(); BLOCK_PAGES];
+        let mut later_keys = [std::ptr::null(); BLOCK_PAGES];
         for (at, (keys, later_keys)) in (first..).zip(keys.iter_mut().zip(&mut later_keys)) {
             let Some(start) = keys_of(own, at) else { break };
             let later = keys_of(own, at + ahead).or_else(|| keys_of(next, at + ahead - own.0.len()));
-            (*keys, *later_keys) = (start, later.unwrap_or(start));
+            *keys = start;
+            *later_keys = later.unwrap_or(start);
         }
-        let (size, terms) = (cache.heads.size, cache.pages.shape().precision.bf16_terms());
+        let size = cache.heads.size;
+        let terms = cache.pages.shape().precision.bf16_terms();
         Self { keys, later_keys, is_narrow: !S::WIDE, start: index * BLOCK_TOKENS, tokens: 0, size, terms }
     }
 
@@ -109,7 +114,8 @@ unsafe impl Panels for Values<'_> {
     /// Memory gives most when one page's keys are fetched together, in whatever order the values are read.
     #[inline(always)]
     fn upcoming(&self, panel: usize, page: usize) -> *const u8 {
-        let (turn, panels) = ((panel * self.0.pages() + page) as u32, (self.0.size / LANES) as u32);
+        let turn = (panel * self.0.pages() + page) as u32;
+        let panels = (self.0.size / LANES) as u32;
         let (page, part) =
             if self.0.is_narrow { ((turn / panels) as usize, (turn % panels) as usize) } else { (page, panel) };
         self.0.later_keys[page].wrapping_add(part * PAGE_LINES * LANES).cast()

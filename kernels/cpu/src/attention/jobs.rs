@@ -11,23 +11,23 @@ use crate::rotary::{LayerCache, Piece};
 const LARGEST_PART: usize = 4;
 
 /// The queries of one piece that read one KV head, and some blocks of their context.
-pub struct Job<'a> {
+pub struct AttentionJob<'a> {
     pub piece: &'a Piece,
     pub kv_head: usize,
     pub blocks: Range<usize>,
-    pub duty: Duty,
+    pub kind: JobKind,
 }
 
 /// The numbers are those of the first shared row of the job's queries.
 #[derive(Clone, Copy)]
-pub enum Duty {
+pub enum JobKind {
     Whole,
     /// Weighs its block, and leaves the result in the shared rows.
     Share(usize),
     Merge(usize),
 }
 
-impl Job<'_> {
+impl AttentionJob<'_> {
     pub fn query_heads(&self, heads: &Heads) -> Range<usize> {
         let first = (heads.kv().start + self.kv_head) * heads.queries_per_kv;
         first.max(heads.query.start)..(first + heads.queries_per_kv).min(heads.query.end)
@@ -36,8 +36,8 @@ impl Job<'_> {
     /// Those that it reads.
     pub fn pages<'a>(&self, cache: LayerCache<'a>) -> &'a [u32] {
         let end = self.piece.positions.end.div_ceil(PAGE_TOKENS).min(self.blocks.end * BLOCK_PAGES);
-        match self.duty {
-            Duty::Merge(_) => &[],
+        match self.kind {
+            JobKind::Merge(_) => &[],
             _ => &cache.prepared.spans[self.piece.span].table.pages()[self.blocks.start * BLOCK_PAGES..end],
         }
     }
@@ -45,9 +45,9 @@ impl Job<'_> {
 
 #[derive(Default)]
 pub struct Jobs<'a> {
-    pub reading: Vec<Job<'a>>,
+    pub reading: Vec<AttentionJob<'a>>,
     /// These come when all the others are done.
-    pub merging: Vec<Job<'a>>,
+    pub merging: Vec<AttentionJob<'a>>,
     pub shared_rows: usize,
 }
 
@@ -55,14 +55,15 @@ impl<'a> Jobs<'a> {
     /// A thread gets the rows that it has in the products before and after, and takes one head at a time, so that
     /// both its queries and the pages that they have in common are in its own cache.
     pub fn new(cache: LayerCache<'a>, threads: usize) -> Self {
-        let (pieces, kv_heads) = (&cache.prepared.pieces, cache.heads.kv().len());
+        let pieces = &cache.prepared.pieces;
+        let kv_heads = cache.heads.kv().len();
         let work = |piece: &Piece| piece.positions.len() * piece.positions.end;
         let most_work = kv_heads * pieces.iter().map(work).sum::<usize>() / (LARGEST_PART * threads);
         let mut jobs = Self::default();
         for band in pieces.chunks(pieces.len().div_ceil(threads).max(1)) {
             for (kv_head, piece) in (0..kv_heads).flat_map(|head| band.iter().map(move |piece| (head, piece))) {
                 let blocks = 0..piece.positions.end.div_ceil(BLOCK_TOKENS);
-                let whole = Job { piece, kv_head, blocks, duty: Duty::Whole };
+                let whole = AttentionJob { piece, kv_head, blocks, kind: JobKind::Whole };
                 if threads > 1 && piece.positions.len() == 1 && work(piece) > most_work.max(BLOCK_TOKENS) {
                     jobs.share_out(whole, cache.heads);
                 } else {
@@ -73,11 +74,11 @@ impl<'a> Jobs<'a> {
         jobs
     }
 
-    fn share_out(&mut self, whole: Job<'a>, heads: &Heads) {
+    fn share_out(&mut self, whole: AttentionJob<'a>, heads: &Heads) {
         let first = self.shared_rows;
         self.shared_rows += whole.blocks.len() * whole.query_heads(heads).len();
-        let share = |block| Job { blocks: block..block + 1, duty: Duty::Share(first), ..whole };
+        let share = |block| AttentionJob { blocks: block..block + 1, kind: JobKind::Share(first), ..whole };
         self.reading.extend(whole.blocks.clone().map(share));
-        self.merging.push(Job { duty: Duty::Merge(first), ..whole });
+        self.merging.push(AttentionJob { kind: JobKind::Merge(first), ..whole });
     }
 }

@@ -11,7 +11,7 @@ mod queries;
 use std::cell::{Cell, RefCell};
 
 use block::Block;
-use jobs::{Duty, Job, Jobs};
+use jobs::{AttentionJob, JobKind, Jobs};
 use queries::Queries;
 
 use crate::pool::Pool;
@@ -31,10 +31,12 @@ pub(crate) fn attend(path: Path, pool: &Pool, cache: LayerCache, qkv: &Tensor, o
     let mut spare = Tensor::reusing(SPARE.take(), cache.heads.size + LANES);
     spare.set_rows(jobs.shared_rows);
     out.set_rows(qkv.rows());
-    let (shared, out) = (spare.split(), out.split());
+    let shared = spare.split();
+    let out = out.split();
     for jobs in [&jobs.reading, &jobs.merging] {
         pool.run(jobs.len(), &|index| {
-            let (job, next) = (&jobs[index], jobs.get(index + 1));
+            let job = &jobs[index];
+            let next = jobs.get(index + 1);
             QUERIES.with_borrow_mut(|queries| path.run(Task { cache, job, next, qkv, shared, out, queries }));
         });
     }
@@ -43,9 +45,9 @@ pub(crate) fn attend(path: Path, pool: &Pool, cache: LayerCache, qkv: &Tensor, o
 
 struct Task<'a> {
     cache: LayerCache<'a>,
-    job: &'a Job<'a>,
+    job: &'a AttentionJob<'a>,
     /// The one that this thread will probably do next.
-    next: Option<&'a Job<'a>>,
+    next: Option<&'a AttentionJob<'a>>,
     qkv: &'a Tensor,
     /// A row for each query and block of the jobs that are shared out.
     shared: Split<'a>,
@@ -59,8 +61,10 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { cache, job, next, qkv, shared, out, queries } = self;
-        let (width, heads) = (cache.heads.size / LANES, job.query_heads(cache.heads));
-        let (first_head, rows) = (cache.heads.query.start, job.piece.rows());
+        let width = cache.heads.size / LANES;
+        let heads = job.query_heads(cache.heads);
+        let first_head = cache.heads.query.start;
+        let rows = job.piece.rows();
         let local = (heads.start - first_head) * width..(heads.end - first_head) * width;
         queries.begin(simd, qkv, job.piece, local, width);
         if let Some(next) = next {
@@ -69,7 +73,7 @@ impl Kernel for Task<'_> {
                 simd.prefetch_all(&qkv.row_vectors(row)[(heads.start - first_head) * width..][..heads.len() * width]);
             }
         }
-        if !matches!(job.duty, Duty::Share(_)) {
+        if !matches!(job.kind, JobKind::Share(_)) {
             out.claim(simd, rows, heads.start * width..heads.end * width);
         }
 
@@ -81,24 +85,27 @@ impl Kernel for Task<'_> {
                 let row = |first: usize, query: usize| unsafe {
                     shared.part(first + index * queries.count() + query, 0..width + 1)
                 };
-                let kept = std::array::from_fn(|query| match job.duty {
-                    Duty::Share(first) | Duty::Merge(first) if query < tile.len() => row(first, tile.start + query),
+                let kept = std::array::from_fn(|query| match job.kind {
+                    JobKind::Share(first) | JobKind::Merge(first) if query < tile.len() => {
+                        row(first, tile.start + query)
+                    }
                     _ => &mut [],
                 });
-                match job.duty {
-                    Duty::Merge(_) => queries.restore(&kept),
+                match job.kind {
+                    JobKind::Merge(_) => queries.restore(&kept),
                     _ => queries.weigh(simd, &mut block, tile.clone(), (pass, tiles.len())),
                 }
-                match job.duty {
-                    Duty::Share(_) => queries.save(kept),
+                match job.kind {
+                    JobKind::Share(_) => queries.save(kept),
                     _ => queries.merge(simd, tile),
                 }
             }
         }
 
-        if !matches!(job.duty, Duty::Share(_)) {
+        if !matches!(job.kind, JobKind::Share(_)) {
             for query in 0..queries.count() {
-                let (row, head) = (job.piece.first_row + query / heads.len(), heads.start + query % heads.len());
+                let row = job.piece.first_row + query / heads.len();
+                let head = heads.start + query % heads.len();
                 for index in 0..width {
                     // SAFETY: each query head of each token is finished by one job.
                     unsafe { out.write(simd, row, head * width + index, queries.result(simd, query, index)) };

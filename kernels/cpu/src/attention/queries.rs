@@ -76,7 +76,9 @@ impl Queries {
     #[inline(always)]
     pub fn weigh<S: Simd>(&mut self, simd: S, block: &mut Block, tile: Range<usize>, pass: (usize, usize)) {
         block.tokens = (self.positions[tile.end - 1] + 1 - block.start).min(BLOCK_TOKENS);
-        let (width, pages, scale) = (self.width, block.pages(), self.scale());
+        let width = self.width;
+        let pages = block.pages();
+        let scale = self.scale();
         let scoring = Product {
             x: self.vectors[tile.start * width..tile.end * width].as_ptr().cast(),
             x_stride: block.size,
@@ -118,7 +120,8 @@ impl Queries {
             continues: false,
         };
         for term in 0..block.terms {
-            // SAFETY: each query has a weight for every token of the block's pages, and `block_sums` has room for a tile.
+            // SAFETY: each query has a weight for every token of the block's pages, and `block_sums` has room for a
+            // tile.
             unsafe { Product { panels: Values(block, term), continues: term > 0, ..mixing }.compute(simd, 0..width) };
         }
     }
@@ -126,7 +129,8 @@ impl Queries {
     /// Adds the block that was last weighed or restored to those before it.
     #[inline(always)]
     pub fn merge<S: Simd>(&mut self, simd: S, tile: Range<usize>) {
-        let (width, scale) = (self.width, self.scale());
+        let width = self.width;
+        let scale = self.scale();
         // Lane `i` will rescale query `i`'s sums so far, and lane `LANES / 2 + i` its sums for this block.
         let mut exponents = [0.0; LANES];
         for (index, (so_far, in_block)) in self.so_far[tile.clone()].iter_mut().zip(self.in_block).enumerate() {
@@ -137,7 +141,9 @@ impl Queries {
         }
         let factors = simd.store(exp2(simd, simd.load(&exponents)));
         for (index, query) in tile.enumerate() {
-            let (old, new, total) = (factors[index], factors[LANES / 2 + index], &mut self.so_far[query].total_weight);
+            let old = factors[index];
+            let new = factors[LANES / 2 + index];
+            let total = &mut self.so_far[query].total_weight;
             *total = *total * old + self.in_block[index].total_weight * new;
             for (sum, added) in self.sums[query * width..][..width].iter_mut().zip(&self.block_sums[index * width..]) {
                 let kept = simd.mul(simd.load(sum), simd.splat(old));
@@ -151,7 +157,8 @@ impl Queries {
         for (index, row) in kept.into_iter().enumerate() {
             let Some((last, sums)) = row.split_last_mut() else { break };
             sums.copy_from_slice(&self.block_sums[index * self.width..][..self.width]);
-            (last[0], last[1]) = (self.in_block[index].largest_score, self.in_block[index].total_weight);
+            last[0] = self.in_block[index].largest_score;
+            last[1] = self.in_block[index].total_weight;
         }
     }
 

@@ -27,10 +27,13 @@ pub(super) fn attend(
     out: &mut Tensor,
 ) {
     out.set_rows(queries.rows());
-    let (out, window, count) = (out.split(), context.window, context.sinks.len());
+    let out = out.split();
+    let window = context.window;
+    let count = context.sinks.len();
     thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
     pool.run(count.div_ceil(LANES) * rows.batch.rows(), &|task| {
-        let (row, first) = (task % rows.batch.rows(), task / rows.batch.rows() * LANES);
+        let row = task % rows.batch.rows();
+        let first = task / rows.batch.rows() * LANES;
         let heads = first..count.min(first + LANES);
         SCRATCH.with_borrow_mut(|scratch| path.run(Task { rows, row, heads, queries, context, rotary, out, scratch }));
     });
@@ -107,7 +110,8 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { rows, row, heads, context, scratch: Scratch { queries, sums, block }, .. } = self;
-        let (size, list) = (context.window.size, List::new(rows, row, context));
+        let size = context.window.size;
+        let list = List::new(rows, row, context);
         queries.clear();
         transpose(self.queries.row(row), heads.clone(), size, queries);
         sums.clear();
@@ -116,7 +120,8 @@ impl Kernel for Task<'_> {
 
         let mut sinks = [0.0; LANES];
         sinks[..heads.len()].copy_from_slice(&context.sinks[heads.clone()]);
-        let (mut largest, mut total) = (simd.mul(simd.load(&sinks), simd.splat(LOG2_E)), simd.splat(1.0));
+        let mut largest = simd.mul(simd.load(&sinks), simd.splat(LOG2_E));
+        let mut total = simd.splat(1.0);
         let scale = simd.splat(LOG2_E / (size as f32).sqrt());
         for first in (0..list.length).step_by(BLOCK) {
             for (index, out) in (first..list.length).zip(block.chunks_exact_mut(size)) {
@@ -124,7 +129,8 @@ impl Kernel for Task<'_> {
             }
             let mut scores = [[0.0; LANES]; BLOCK];
             add_products(simd, block, (size, 1), queries, &mut scores);
-            let (scores, before) = (&mut scores[..BLOCK.min(list.length - first)], largest);
+            let scores = &mut scores[..BLOCK.min(list.length - first)];
+            let before = largest;
             for score in &*scores {
                 largest = simd.max(simd.mul(simd.load(score), scale), largest);
             }
@@ -132,7 +138,8 @@ impl Kernel for Task<'_> {
             total = simd.mul(total, kept);
             for score in &mut *scores {
                 let weight = exp2(simd, simd.sub(simd.mul(simd.load(score), scale), largest));
-                (*score, total) = (simd.store(weight), simd.add(total, weight));
+                *score = simd.store(weight);
+                total = simd.add(total, weight);
             }
             for sum in &mut *sums {
                 *sum = simd.store(simd.mul(simd.load(sum), kept));
@@ -140,7 +147,8 @@ impl Kernel for Task<'_> {
             add_products(simd, block, (1, size), scores, sums);
         }
 
-        let (totals, turn) = (simd.store(total), Turn::new(self.rotary, rows.batch.position(row)).back());
+        let totals = simd.store(total);
+        let turn = Turn::new(self.rotary, rows.batch.position(row)).back();
         for (lane, head) in heads.enumerate() {
             // SAFETY: each head of each row belongs to one task.
             let out = unsafe { self.out.part(row, head * size / LANES..(head + 1) * size / LANES) }.as_flattened_mut();

@@ -19,7 +19,9 @@ pub(super) fn compress(
     compressor: &Compressor<Vec<f32>>,
     rotary: &Rotation<Vec<f32>>,
 ) {
-    let (ratio, mut complete, mut under_way) = (compressor.entries.ratio, Vec::new(), Vec::new());
+    let ratio = compressor.entries.ratio;
+    let mut complete = Vec::new();
+    let mut under_way = Vec::new();
     for (index, span) in rows.batch.spans.iter().enumerate() {
         let next = span.positions.end / ratio;
         complete.extend((span.positions.start / ratio..next).map(|entry| (index, entry)));
@@ -50,9 +52,12 @@ impl Kernel for Task<'_> {
     fn run<S: Simd>(self, simd: S) {
         let Self { rows, span, entry, candidates, compressor, rotary } = self;
         let &Compressor { entries, tails, epsilon, .. } = compressor;
-        let (ratio, width, parts) = (entries.ratio, entries.size / LANES, tails.rows);
+        let ratio = entries.ratio;
+        let width = entries.size / LANES;
+        let parts = tails.rows;
         let own = (entry + 1).saturating_sub(parts) * ratio..(entry + 1) * ratio;
-        let (step, saved) = (&rows.batch.spans[span].positions, rows.in_ring(span, tails, entry));
+        let step = &rows.batch.spans[span].positions;
+        let saved = rows.in_ring(span, tails, entry);
 
         let mut tail = vec![[0.0; LANES]; 3 * width];
         tail[..width].fill([f32::MIN; LANES]);
@@ -66,9 +71,11 @@ impl Kernel for Task<'_> {
             let biases = &compressor.position_bias.as_chunks().0[position % ratio * parts * width + first..];
             for at in 0..width {
                 let gate = simd.add(simd.load(&row[parts * width + first + at]), simd.load(&biases[at]));
-                let (gate, before) = (simd.mul(gate, simd.splat(LOG2_E)), simd.load(&tail[at]));
+                let gate = simd.mul(gate, simd.splat(LOG2_E));
+                let before = simd.load(&tail[at]);
                 let largest = simd.max(gate, before);
-                let (kept, weight) = (exp2(simd, simd.sub(before, largest)), exp2(simd, simd.sub(gate, largest)));
+                let kept = exp2(simd, simd.sub(before, largest));
+                let weight = exp2(simd, simd.sub(gate, largest));
                 let added = simd.mul(weight, simd.load(&row[first + at]));
                 tail[at] = simd.store(largest);
                 tail[width + at] = simd.store(simd.mul_add(simd.load(&tail[width + at]), kept, weight));
@@ -82,8 +89,8 @@ impl Kernel for Task<'_> {
 
         let (totals, mean) = tail[width..].split_at_mut(width);
         mean.as_flattened_mut().iter_mut().zip(totals.as_flattened()).for_each(|(sum, total)| *sum /= total);
-        let (norm, turn) =
-            (HeadNorm::Weighted { weights: &compressor.norm, epsilon }, Turn::new(rotary, entry * ratio));
+        let norm = HeadNorm::Weighted { weights: &compressor.norm, epsilon };
+        let turn = Turn::new(rotary, entry * ratio);
         Heads { heads: mean, size: entries.size, norm: &norm, turn: &turn }.run(simd);
         // SAFETY: a page that a step writes belongs to one sequence, and each entry to one task.
         unsafe { rows.entry(span, entries, entry).write(mean.as_flattened()) };

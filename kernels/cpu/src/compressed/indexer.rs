@@ -31,7 +31,8 @@ impl Selection {
         weights: &Tensor,
         keys: Entries,
     ) {
-        let (most, visible) = (self.most, |row| (rows.batch.position(row) + 1) / keys.ratio);
+        let most = self.most;
+        let visible = |row| (rows.batch.position(row) + 1) / keys.ratio;
         self.entries.clear();
         for first in (0..queries.rows()).step_by(ROWS_AT_ONCE) {
             let own = first..queries.rows().min(first + ROWS_AT_ONCE);
@@ -76,14 +77,18 @@ impl Kernel for Score<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Vec<u64> {
         let Self { rows, row, queries, weights, keys, part } = self;
-        let (size, heads, span) = (keys.size, weights.columns(), rows.batch.span_of(row));
-        let (mut panels, mut panel_weights) = (Vec::new(), Vec::new());
+        let size = keys.size;
+        let heads = weights.columns();
+        let span = rows.batch.span_of(row);
+        let mut panels = Vec::new();
+        let mut panel_weights = Vec::new();
         for first in (0..heads).step_by(LANES) {
             transpose(queries.row(row), first..heads.min(first + LANES), size, &mut panels);
             transpose(weights.row(row), first..heads.min(first + LANES), 1, &mut panel_weights);
         }
 
-        let (mut ranks, mut tile) = (Vec::with_capacity(part.len()), vec![0.0; TILE * size]);
+        let mut ranks = Vec::with_capacity(part.len());
+        let mut tile = vec![0.0; TILE * size];
         for first in part.clone().step_by(TILE) {
             for (entry, key) in (first..part.end).zip(tile.chunks_exact_mut(size)) {
                 // SAFETY: entries are written only by `compress`, which is over.

@@ -51,7 +51,8 @@ unsafe fn add_tiles<S: Simd, const COUNT: usize>(
             held[index] = simd.load(&sums[index]);
         }
         for (term, vector) in vectors.iter().enumerate() {
-            let (vector, first) = (simd.load(vector), factors.wrapping_add(tile * COUNT * across + term * along));
+            let vector = simd.load(vector);
+            let first = factors.wrapping_add(tile * COUNT * across + term * along);
             for (index, held) in held.iter_mut().enumerate() {
                 // SAFETY: the caller checked the last factor.
                 *held = simd.mul_add(simd.splat(unsafe { first.add(index * across).read() }), vector, *held);

@@ -14,7 +14,8 @@ pub struct Located {
 
 impl Located {
     pub(super) fn new(Batch { spans, .. }: &Batch) -> Self {
-        let (mut first_rows, mut owners) = (Vec::new(), Vec::new());
+        let mut first_rows = Vec::new();
+        let mut owners = Vec::new();
         for (index, span) in spans.iter().enumerate() {
             first_rows.push(owners.len());
             owners.extend(span.positions.clone().map(|_| index));
@@ -50,9 +51,10 @@ impl Rows<'_> {
     #[inline(always)]
     pub fn entry(self, span: usize, entries: Entries, index: usize) -> Stored {
         let Entries { offset_bytes, ratio, size, precision } = entries;
-        let (per_page, bytes) = (self.pages.shape().page_tokens / ratio, size * precision.bytes());
-        let (page, start) =
-            (self.batch.spans[span].table.pages()[index / per_page], offset_bytes + index % per_page * bytes);
+        let per_page = self.pages.shape().page_tokens / ratio;
+        let bytes = size * precision.bytes();
+        let page = self.batch.spans[span].table.pages()[index / per_page];
+        let start = offset_bytes + index % per_page * bytes;
         Stored { start: self.pages.bytes(page, 0, start..start + bytes), size, precision }
     }
 

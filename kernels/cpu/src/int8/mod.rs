@@ -79,10 +79,10 @@ pub unsafe fn multiply(path: Path, product: Product<Strip>, panels: std::ops::Ra
 unsafe fn in_tiles<D: Dot>(dot: D, whole: Product<Strip>, panels: std::ops::Range<usize>) {
     let most_rows = whole.rows.div_ceil(whole.rows.div_ceil(D::TILE.0));
     for first_row in (0..whole.rows).step_by(most_rows) {
-        let (x, out) =
-            (whole.x.wrapping_add(first_row * whole.x_stride), whole.out.wrapping_add(first_row * whole.out_stride));
-        let (product, mut panel) =
-            (Product { x, out, rows: most_rows.min(whole.rows - first_row), ..whole }, panels.start);
+        let x = whole.x.wrapping_add(first_row * whole.x_stride);
+        let out = whole.out.wrapping_add(first_row * whole.out_stride);
+        let product = Product { x, out, rows: most_rows.min(whole.rows - first_row), ..whole };
+        let mut panel = panels.start;
         macro_rules! tiles {
             ($($rows:literal: $($width:literal)+;)+) => {
                 match product.rows {
@@ -106,8 +106,10 @@ unsafe fn in_tiles<D: Dot>(dot: D, whole: Product<Strip>, panels: std::ops::Rang
 #[inline(always)]
 unsafe fn tile<D: Dot, const ROWS: usize, const WIDTH: usize>(dot: D, product: &Product<Strip>, first_panel: usize) {
     let Product { mut x, x_stride, panels, out, out_stride, pass: (pass, passes), .. } = *product;
-    let (lines, fetch_step) = (panels.lines(0) - 1, LINE_BYTES.div_ceil(passes));
-    let (mut line, mut fetch) = ([std::ptr::null(); WIDTH], [std::ptr::null(); WIDTH]);
+    let lines = panels.lines(0) - 1;
+    let fetch_step = LINE_BYTES.div_ceil(passes);
+    let mut line = [std::ptr::null(); WIDTH];
+    let mut fetch = [std::ptr::null(); WIDTH];
     for column in 0..WIDTH {
         line[column] = panels.start(first_panel + column, 0).cast::<[u32; LANES]>();
         fetch[column] = panels.upcoming(first_panel + column, 0).wrapping_add(pass * lines * fetch_step);
@@ -126,7 +128,8 @@ unsafe fn tile<D: Dot, const ROWS: usize, const WIDTH: usize>(dot: D, product: &
                 for column in 0..WIDTH {
                     codes[column] = dot.codes(&*line[column]);
                     dot.prefetch(fetch[column]);
-                    (line[column], fetch[column]) = (line[column].add(1), fetch[column].wrapping_add(fetch_step));
+                    line[column] = line[column].add(1);
+                    fetch[column] = fetch[column].wrapping_add(fetch_step);
                 }
                 for (row, sums) in sums.iter_mut().enumerate() {
                     let four = x.add(row * x_stride + word).read();

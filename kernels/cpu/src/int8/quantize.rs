@@ -67,7 +67,8 @@ impl Kernel for Transform<'_> {
             let (transformed, size) = transform(simd, group);
             for (out, values) in group.iter_mut().zip(transformed) {
                 let values = simd.mul(values, simd.splat(if self.divides { 1.0 / size } else { 1.0 }));
-                (*out, largest) = (simd.store(values), larger_magnitude(simd, values, largest));
+                *out = simd.store(values);
+                largest = larger_magnitude(simd, values, largest);
             }
         }
         max_lane(simd, largest)
@@ -105,11 +106,13 @@ impl Kernel for Quantize<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         for (group, out) in self.0.chunks(GROUP_VECTORS).zip(self.1.as_chunks_mut::<GROUP_WORDS>().0) {
-            let ((transformed, _), mut largest) = (transform(simd, group), simd.splat(0.0));
+            let (transformed, _) = transform(simd, group);
+            let mut largest = simd.splat(0.0);
             for values in transformed {
                 largest = larger_magnitude(simd, values, largest);
             }
-            let ((scale, inverse), mut sum) = (scale_and_inverse(max_lane(simd, largest)), 0);
+            let (scale, inverse) = scale_and_inverse(max_lane(simd, largest));
+            let mut sum = 0;
             let mut scaled = [[0.0; LANES]; GROUP_VECTORS];
             for (scaled, values) in scaled.iter_mut().zip(transformed) {
                 *scaled = simd.store(simd.mul(values, simd.splat(inverse)));
@@ -118,7 +121,8 @@ impl Kernel for Quantize<'_> {
                 *code = nearest(*value) as i8;
                 sum += i32::from(*code);
             }
-            (out[GROUP_LINES], out[GROUP_LINES + 1]) = (scale.to_bits(), (-OFFSET * sum) as u32);
+            out[GROUP_LINES] = scale.to_bits();
+            out[GROUP_LINES + 1] = (-OFFSET * sum) as u32;
         }
     }
 }

@@ -70,7 +70,8 @@ impl Dot for Vnni {
 
     #[inline(always)]
     fn settle(self, sums: __m512i, scale: f32, total: &mut Vector) {
-        // SAFETY: the reference covers the load and the store, and `self` proves that the processor has the instructions.
+        // SAFETY: the reference covers the load and the store, and `self` proves that the processor has the
+        // instructions.
         unsafe {
             let sum = _mm512_fmadd_ps(_mm512_cvtepi32_ps(sums), _mm512_set1_ps(scale), _mm512_loadu_ps(total.as_ptr()));
             _mm512_storeu_ps(total.as_mut_ptr(), sum);
@@ -107,7 +108,8 @@ impl Dot for Avx2 {
     fn codes(self, line: &[u32; LANES]) -> Self::Codes {
         // SAFETY: the reference covers both loads, and `self` proves that the processor has the instructions.
         unsafe {
-            let (halves, offset) = (line.as_ptr().cast::<__m256i>(), _mm256_set1_epi8(i8::MIN));
+            let halves = line.as_ptr().cast::<__m256i>();
+            let offset = _mm256_set1_epi8(i8::MIN);
             let low = _mm256_xor_si256(_mm256_loadu_si256(halves), offset);
             let high = _mm256_xor_si256(_mm256_loadu_si256(halves.add(1)), offset);
             [[low, _mm256_abs_epi8(low)], [high, _mm256_abs_epi8(high)]]
@@ -129,7 +131,8 @@ impl Dot for Avx2 {
     #[inline(always)]
     fn settle(self, sums: Self::Sums, scale: f32, total: &mut Vector) {
         for (sum, half) in sums.into_iter().zip(total.as_chunks_mut::<8>().0) {
-            // SAFETY: the reference covers the load and the store, and `self` proves that the processor has the instructions.
+            // SAFETY: the reference covers the load and the store, and `self` proves that the processor has the
+            // instructions.
             unsafe {
                 let sum =
                     _mm256_fmadd_ps(_mm256_cvtepi32_ps(sum), _mm256_set1_ps(scale), _mm256_loadu_ps(half.as_ptr()));

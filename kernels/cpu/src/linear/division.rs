@@ -33,7 +33,8 @@ pub struct Division<'a> {
 
 impl<'a> Division<'a> {
     pub fn new(weights: &'a Matrix, groups: &[Range<usize>], parts: usize, threads: usize) -> Self {
-        let (panels, mut blocks) = (weights.panel_count() / (groups.len() * parts), Vec::new());
+        let panels = weights.panel_count() / (groups.len() * parts);
+        let mut blocks = Vec::new();
         for (index, group) in groups.iter().enumerate() {
             let is_by_rows = groups.len() == 1 && group.len() >= ROWS_WORTH_A_THREAD * threads;
             let count = group.len().div_ceil(BLOCK_ROWS).next_multiple_of(if is_by_rows { threads } else { 1 });
@@ -58,7 +59,8 @@ impl<'a> Division<'a> {
     }
 
     pub fn share(&self, index: usize) -> Share {
-        let (block, strip) = (&self.blocks[index / self.strips], index % self.strips);
+        let block = &self.blocks[index / self.strips];
+        let strip = index % self.strips;
         // A gated activation takes panels in pairs.
         let edge =
             |strip| block.panels.start + 2 * usize::div_ceil(strip * block.panels.len().div_ceil(2), self.strips);
@@ -67,7 +69,8 @@ impl<'a> Division<'a> {
 
     /// The address of the weights that the thread of this share will probably read after it.
     pub fn upcoming(&self, index: usize) -> usize {
-        let (count, threads) = (self.count(), self.threads.min(self.count()));
+        let count = self.count();
+        let threads = self.threads.min(self.count());
         let thread = ((index + 1) * threads - 1) / count;
         if index + 1 < (thread + 1) * count / threads {
             let next = self.share(index + 1);
@@ -90,11 +93,13 @@ mod tests {
     /// Threads write their shares unchecked, so an overlap would be a data race.
     #[test]
     fn each_row_meets_each_of_its_panels_once() {
-        let (arena, pool) = (Arena::default(), Pool::fixed(1));
+        let arena = Arena::default();
+        let pool = Pool::fixed(1);
         let group_edges: [&[usize]; 6] = [&[0, 1], &[0, 16], &[0, 81], &[0, 300], &[0, 1, 1, 2], &[0, 0, 150, 153]];
         for (edges, parts, panels) in group_edges.into_iter().flat_map(|it| [(it, 1, 1), (it, 2, 7), (it, 1, 36)]) {
             let groups: Vec<_> = edges.windows(2).map(|pair| pair[0]..pair[1]).collect();
-            let (outputs, owners) = (groups.len() * parts * panels * LANES, (Path::Portable, &arena, &pool));
+            let outputs = groups.len() * parts * panels * LANES;
+            let owners = (Path::Portable, &arena, &pool);
             let weights = Matrix::load(owners, outputs, 2, Encoding::Bf16, &|_, _| Ok(())).unwrap();
             let mut wanted = Vec::new();
             for (index, group) in groups.iter().enumerate() {
@@ -102,7 +107,8 @@ mod tests {
                 wanted.extend(group.clone().flat_map(|row| own.clone().map(move |panel| (row, panel))));
             }
             for threads in [1, 2, 3, 64] {
-                let (division, mut met) = (Division::new(&weights, &groups, parts, threads), Vec::new());
+                let division = Division::new(&weights, &groups, parts, threads);
+                let mut met = Vec::new();
                 for Share { rows, panels, skipped_panels, .. } in (0..division.count()).map(|it| division.share(it)) {
                     assert!((1..=BLOCK_ROWS).contains(&rows.len()) && (1..=MAX_STRIP).contains(&panels.len()));
                     met.extend(rows.flat_map(|row| panels.clone().map(move |panel| (row, skipped_panels + panel))));

@@ -32,7 +32,8 @@ pub fn linear(
     output: Output,
     out: &mut Tensor,
 ) {
-    let (rows, parts) = (x.rows(), x.columns() / weights.inputs());
+    let rows = x.rows();
+    let parts = x.columns() / weights.inputs();
     assert_eq!(x.columns(), parts * weights.inputs(), "the activations do not fit the matrix");
     assert!(groups.iter().all(|group| group.end <= rows), "a group is outside the activations");
     assert!(x.form == Form::F32 || weights.encoding() != Encoding::Int8, "only f32 is quantized");
@@ -49,7 +50,8 @@ pub fn linear(
     };
     let inputs: &[u32] = bytemuck::cast_slice(rounded.as_ref().unwrap_or(x).vectors());
     let division = Division::new(weights, groups, parts, pool.threads());
-    let (stride, out) = (inputs.len() / rows, out.split());
+    let stride = inputs.len() / rows;
+    let out = out.split();
     pool.run(division.count(), &|index| {
         let share = division.share(index);
         let inputs = &inputs[share.rows.start * stride + share.part * part_words..];

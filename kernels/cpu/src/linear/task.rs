@@ -45,8 +45,10 @@ impl Kernel for Task<'_> {
     fn run<S: Simd>(self, simd: S) {
         thread_local!(static WIDENED: RefCell<Vec<Line>> = RefCell::default());
         let mut products = Aligned([[MaybeUninit::<Vector>::uninit(); MAX_STRIP]; BLOCK_ROWS]);
-        let (weights, Share { rows, panels, skipped_panels, .. }) = (self.weights, &self.share);
-        let (first_panel, all) = (skipped_panels + panels.start, weights.inputs());
+        let weights = self.weights;
+        let Share { rows, panels, skipped_panels, .. } = &self.share;
+        let first_panel = skipped_panels + panels.start;
+        let all = weights.inputs();
         let at_once = match weights.encoding() {
             Encoding::Bf16 if rows.len() > MAX_ROWS => all.div_ceil(all.div_ceil(CACHED_INPUTS)).next_multiple_of(2),
             Encoding::Bf16 | Encoding::Int8 => all,
@@ -92,10 +94,13 @@ impl Task<'_> {
     /// `strip` has these `inputs` of the share's panels. The products of the inputs before them must be made already.
     #[inline(always)]
     fn multiply<S: Simd>(&self, simd: S, strip: Strip, inputs: Range<usize>, products: &mut [Products]) {
-        let (rows, panels, columns) = (&self.share.rows, self.share.panels.len(), self.columns());
+        let rows = &self.share.rows;
+        let panels = self.share.panels.len();
+        let columns = self.columns();
         // With few registers, all rows take one panel before the next, which keeps it in the first-level cache.
         let is_by_panel = (!S::WIDE && rows.len() > MAX_ROWS) || self.reads_one_stream();
-        let (tiles, at_once) = (row_tiles(rows.len()), if is_by_panel { 1 } else { panels });
+        let tiles = row_tiles(rows.len());
+        let at_once = if is_by_panel { 1 } else { panels };
         let x = &self.inputs[inputs.start / if S::BF16_DOT { 2 } else { 1 }..];
         let is_whole = at_once == panels && inputs.len() == self.weights.inputs();
         for panel in (0..panels).step_by(at_once) {

@@ -21,7 +21,8 @@ pub struct Lines<const WIDTH: usize> {
 
 impl<const WIDTH: usize> Lines<WIDTH> {
     /// # Safety
-    /// Each start must be as [`crate::tile::Panels`] promises, and `x` must have an input for every line in each of `ROWS` rows.
+    /// Each start must be as [`crate::tile::Panels`] promises, and `x` must have an input for every line in each of
+    /// `ROWS` rows.
     #[inline(always)]
     pub unsafe fn add_to<S: Simd, const ROWS: usize>(self, simd: S, sums: &mut [[S::Floats; WIDTH]; ROWS]) {
         let Self { mut x, x_stride, count, starts: mut line, mut fetch, fetch_step } = self;

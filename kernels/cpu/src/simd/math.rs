@@ -17,7 +17,9 @@ fn exp2_of_each<S: Simd, const N: usize>(simd: S, x: [S::Floats; N]) -> [S::Floa
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // A minimax fit of 2^f on [-1/2, 1/2], highest power first.
     const POLYNOMIAL: [f32; 6] = [1.326_472_7e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2, 1.0];
-    let (mut fractions, mut rounded, mut powers) = (x, x, [simd.splat(POLYNOMIAL[0]); N]);
+    let mut fractions = x;
+    let mut rounded = x;
+    let mut powers = [simd.splat(POLYNOMIAL[0]); N];
     for (x, rounded) in fractions.iter_mut().zip(&mut rounded) {
         *x = simd.max(*x, simd.splat(-127.0));
         *rounded = simd.pin(simd.add(*x, simd.splat(ROUNDER)));
@@ -80,7 +82,8 @@ pub fn max_of<S: Simd>(simd: S, values: &[[f32; LANES]]) -> f32 {
 /// Replaces each value by `2^((value - origin) * scale)`, and returns their sum.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(simd: S, values: &mut [[f32; LANES]], origin: f32, scale: f32) -> f32 {
-    let (mut sum, (twos, rest)) = (simd.splat(0.0), values.as_chunks_mut::<2>());
+    let mut sum = simd.splat(0.0);
+    let (twos, rest) = values.as_chunks_mut::<2>();
     for two in twos {
         let [first, second] = weights_of(simd, two, origin, scale, &mut sum);
         *two = [simd.store(first), simd.store(second)];

@@ -90,10 +90,12 @@ impl CublasLt {
             prefer(Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &NO_REDUCTION.to_ne_bytes())?;
             prefer(Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, &OUT_ALIGNMENT_BYTES.to_ne_bytes())?;
             prefer(Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &OUT_ALIGNMENT_BYTES.to_ne_bytes())?;
-            let (mut found, mut count) =
-                (std::mem::zeroed::<[sys::cublasLtMatmulHeuristicResult_t; MOST_ALGORITHMS]>(), 0);
-            let (handle, operation, preference, most) =
-                (self.handle.get(), operation.get(), preference.get(), found.len() as i32);
+            let mut found = std::mem::zeroed::<[sys::cublasLtMatmulHeuristicResult_t; MOST_ALGORITHMS]>();
+            let mut count = 0;
+            let handle = self.handle.get();
+            let operation = operation.get();
+            let preference = preference.get();
+            let most = found.len() as i32;
             // It is an error if there is none.
             let _ = sys::cublasLtMatmulAlgoGetHeuristic(
                 handle,
@@ -116,8 +118,9 @@ impl CublasLt {
         let [weights_layout, x_layout, out_layout] = layouts.each_ref().map(Owned::get);
         let [weights, x, out, workspace] = [matmul.weights, matmul.x, matmul.out, self.workspace.address]
             .map(|address| without_provenance_mut::<c_void>(address as usize));
-        let (alpha, beta, algorithm) =
-            (1.0_f32, f32::from(matmul.adds), sys::cublasLtMatmulAlgo_t { data: algorithm.0 });
+        let alpha = 1.0_f32;
+        let beta = f32::from(matmul.adds);
+        let algorithm = sys::cublasLtMatmulAlgo_t { data: algorithm.0 };
         // SAFETY: the handles are alive, and what is on the host is read before the call returns.
         unsafe {
             call!(cublasLtMatmul(
@@ -158,8 +161,8 @@ impl Descriptors {
         let operation = unsafe {
             let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
             let operation = Handle::create(|operation| call!(cublasLtMatmulDescCreate(operation, compute, f32)))?;
-            let (operation, which) =
-                (Owned(operation, sys::cublasLtMatmulDescDestroy), Operation::CUBLASLT_MATMUL_DESC_TRANSA);
+            let operation = Owned(operation, sys::cublasLtMatmulDescDestroy);
+            let which = Operation::CUBLASLT_MATMUL_DESC_TRANSA;
             call!(cublasLtMatmulDescSetAttribute(
                 operation.get(),
                 which,

@@ -20,8 +20,9 @@ impl Memory {
         device.bind()?;
         // SAFETY: the pointer is valid for the call.
         unsafe { call!(cuMemAlloc_v2(&raw mut address, bytes.max(16))) }.map_err(|error| {
-            let (ordinal, wanted, free) =
-                (device.ordinal, bytes.div_ceil(1 << 20), device.free_bytes().unwrap_or(0) >> 20);
+            let ordinal = device.ordinal;
+            let wanted = bytes.div_ceil(1 << 20);
+            let free = device.free_bytes().unwrap_or(0) >> 20;
             Halt::Device(format!(
                 "cuda:{ordinal} cannot give {wanted} MiB for {purpose}, with {free} MiB free: {error}"
             ))

@@ -73,7 +73,8 @@ unsafe fn text(string: *const std::ffi::c_char) -> String {
 /// Checks `is_ready` through `wait`. A step ends within milliseconds and is worth spinning for; the rest is not.
 pub fn poll(wait: Wait, mut is_ready: impl FnMut() -> Result<bool>) -> Result<()> {
     const SPIN_FOR: Duration = Duration::from_millis(50);
-    let (started, mut outcome) = (Instant::now(), Ok(false));
+    let started = Instant::now();
+    let mut outcome = Ok(false);
     wait(&mut || {
         outcome = is_ready();
         match outcome {
@@ -90,7 +91,8 @@ pub const NO_DRIVER: &str = "no NVIDIA driver (libcuda.so.1) is installed";
 
 /// The CUDA version that the driver is for. It loads the driver, or says what to install.
 pub fn driver_version() -> Result<(i32, i32)> {
-    let (mut version, advice) = (0, "install NVIDIA driver 525 or later");
+    let mut version = 0;
+    let advice = "install NVIDIA driver 525 or later";
     // SAFETY: loading the driver runs only its own initialisers, and the pointer is valid for the call.
     unsafe {
         if !sys::is_culib_present() {
@@ -98,7 +100,8 @@ pub fn driver_version() -> Result<(i32, i32)> {
         }
         call!(cuDriverGetVersion(&raw mut version))?;
     }
-    let (major, minor) = (version / 1000, version % 1000 / 10);
+    let major = version / 1000;
+    let minor = version % 1000 / 10;
     if (major, minor) < OLDEST_DRIVER {
         return Err(Halt::Device(format!("the NVIDIA driver is too old: it is for CUDA {major}.{minor}; {advice}")));
     }
@@ -170,7 +173,8 @@ impl<T> Handle<T> {
 
 impl Device {
     pub fn open(ordinal: usize) -> Result<Self> {
-        let (count, mut handle) = (card_count()?, 0);
+        let count = card_count()?;
+        let mut handle = 0;
         if ordinal >= count {
             return Err(Halt::Device(format!("there is no cuda:{ordinal}: the driver shows {count} cards")));
         }
@@ -189,7 +193,8 @@ impl Device {
             // SAFETY: the pointer is valid for the call.
             unsafe { call!(cuDeviceGetAttribute(&raw mut value, which, self.handle)) }.map(|()| value as u32)
         };
-        let ([mut name, mut bus_id], handle) = ([[0; 256]; 2], self.handle);
+        let [mut name, mut bus_id] = [[0; 256]; 2];
+        let handle = self.handle;
         // SAFETY: the driver is told of one byte less than there is, so each ends in a zero.
         let (name, bus_id) = unsafe {
             call!(cuDeviceGetName(name.as_mut_ptr(), 255, handle))?;

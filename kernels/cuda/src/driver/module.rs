@@ -41,7 +41,8 @@ impl Module {
     /// Its block's size is the launch bound that its source states.
     pub fn function(&self, name: &str, shared_bytes: usize) -> Result<Function> {
         let name = CString::new(name).expect("a kernel's name has no zero byte");
-        let (mut threads, mut resident) = (0, 0);
+        let mut threads = 0;
+        let mut resident = 0;
         self.1.bind()?;
         // SAFETY: the module is loaded, and the pointers are valid for each call.
         let handle = unsafe {

@@ -133,7 +133,8 @@ impl Communicator {
 
     /// `buffer` has a slot of `bytes` for each rank, and this rank's is filled.
     pub fn all_gather(&self, buffer: u64, bytes: usize, stream: &Stream, wait: Wait) -> Result<()> {
-        let (own, stream) = (pointer(buffer + (self.rank * bytes) as u64), stream.bound()?.cast());
+        let own = pointer(buffer + (self.rank * bytes) as u64);
+        let stream = stream.bound()?.cast();
         // SAFETY: the handles are alive, and the last call on this communicator is over.
         let started = unsafe { sys::ncclAllGather(own, pointer(buffer), bytes, ncclUint8, self.locked(), stream) };
         self.await_launch("ncclAllGather", started, wait)

@@ -27,7 +27,8 @@ pub fn nvrtc_version() -> Result<(i32, i32)> {
 
 /// Its version, if it compiles what this driver can load, for cards of this architecture.
 pub fn nvrtc_for(architecture: u32) -> Result<(i32, i32)> {
-    let (version @ (major, minor), (driver_major, driver_minor)) = (nvrtc_version()?, driver_version()?);
+    let version @ (major, minor) = nvrtc_version()?;
+    let (driver_major, driver_minor) = driver_version()?;
     let problem = if version < OLDEST_NVRTC {
         "is too old".into()
     } else if major > driver_major {
@@ -62,7 +63,8 @@ fn architectures() -> Result<Vec<i32>> {
 pub fn compile(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
     let (major, minor) = nvrtc_version()?;
     let to_c = |text: &str| CString::new(text).expect("the source and the options have no zero byte");
-    let (source, owned): (_, Vec<_>) = (to_c(source), options.iter().map(|option| to_c(option)).collect());
+    let source = to_c(source);
+    let owned: Vec<_> = options.iter().map(|option| to_c(option)).collect();
     let options: Vec<_> = owned.iter().map(|option| option.as_ptr()).collect();
     // SAFETY: the strings outlive the program, each buffer has the size that NVRTC states, and it is destroyed once.
     unsafe {

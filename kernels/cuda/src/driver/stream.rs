@@ -18,7 +18,8 @@ pub struct Graph(Handle<sys::CUgraphExec_st>);
 impl Stream {
     /// An urgent stream's blocks go before those that others have waiting.
     pub fn new(device: Device, urgent: bool) -> Result<Self> {
-        let (flags, priority) = (CUstream_flags::CU_STREAM_NON_BLOCKING as u32, -i32::from(urgent));
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let priority = -i32::from(urgent);
         device.bind()?;
         // SAFETY: the pointer is valid for the call.
         let handle = Handle::create(|stream| unsafe { call!(cuStreamCreateWithPriority(stream, flags, priority)) })?;

@@ -24,7 +24,7 @@ declare! {
     const SLICE_TOKENS = 1024;
     /// In the sampler's histograms.
     const BINS = 128;
-    /// A draw's result is its token, and then the likeliest.
+    /// A sample's result is its token, and then the likeliest.
     const RESULT_PLACES = 1 + MAX_TOP_LOGPROBS;
     ---
 
@@ -56,7 +56,7 @@ declare! {
         start: i32,
         end: i32,
         /// Negative if the first token is known.
-        previous_draw: i32,
+        previous_sample: i32,
         /// The card has these of the table already.
         known_entries: i32,
         new_entries: i32,
@@ -82,7 +82,7 @@ declare! {
         entries: Pointer<i32>,
         wanted: Pointer<i32>,
         /// By the step before.
-        drawn: Pointer<Scored>,
+        sampled: Pointer<Scored>,
         counts: StepCounts,
         state_pages: i32,
         step_counts: Pointer<StepCounts>,
@@ -265,7 +265,7 @@ declare! {
     // sample.cu
 
     #[derive(Pod, Zeroable)]
-    struct StagedDraw {
+    struct StagedSample {
         key: u64,
         pick: i32,
         given: i32,
@@ -291,12 +291,12 @@ declare! {
 
     struct Race { earliest: u64, listed: u64, }
 
-    struct Draws {
+    struct Samples {
         logits: Pointer<f32>,
         stride: i32,
         vocabulary: i32,
         slices: i32,
-        draws: Pointer<StagedDraw>,
+        samples: Pointer<StagedSample>,
         biases: Pointer<Scored>,
         sets: Pointer<u32>,
         summaries: Pointer<SliceSummary>,
@@ -306,13 +306,13 @@ declare! {
         listed: Pointer<i32>,
     }
 
-    struct ScanLogits for scan_logits { draws: Draws, }
+    struct ScanLogits for scan_logits { samples: Samples, }
 
-    struct BinLogits for bin_logits { draws: Draws, }
+    struct BinLogits for bin_logits { samples: Samples, }
 
-    struct RaceLogits for race_logits { draws: Draws, }
+    struct RaceLogits for race_logits { samples: Samples, }
 
-    struct FinishDraws for finish_draws { draws: Draws, out: Pointer<Scored>, }
+    struct FinishSamples for finish_samples { samples: Samples, out: Pointer<Scored>, }
 
     // streams.cu
 

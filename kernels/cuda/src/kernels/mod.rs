@@ -72,7 +72,8 @@ impl Kernels {
     /// Fills the cache on every core, and calls `progress` after each. One that fails is left to fail where it is used.
     pub(crate) fn compile_ahead(&self, units: &[Unit], progress: &(dyn Fn() + Sync)) {
         const MOST_THREADS: usize = 16;
-        let (next, cores) = (AtomicUsize::new(0), std::thread::available_parallelism().map_or(1, usize::from));
+        let next = AtomicUsize::new(0);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         std::thread::scope(|scope| {
             for _ in 0..cores.min(MOST_THREADS) {
                 scope.spawn(|| {

@@ -116,7 +116,8 @@ pub fn options(architecture: u32) -> Vec<String> {
     options.map(String::from).into()
 }
 
-/// Covers the source and the compiler's options. The source states every block's size, which fixes the order of its sums.
+/// Covers the source and the compiler's options. The source states every block's size, which fixes the order of its
+/// sums.
 pub fn digest(architecture: u32) -> u64 {
     let files = String::from_iter(File::ALL.iter().map(|file| file.text()));
     xxh3_64([options(architecture).join(" "), prelude(), wgmma(1), files].concat().as_bytes())
@@ -124,11 +125,13 @@ pub fn digest(architecture: u32) -> u64 {
 
 /// Defines the `wgmma` of ptx.cuh for one width.
 fn wgmma(octets: usize) -> String {
-    let (columns, count) = (8 * octets, 4 * octets);
+    let columns = 8 * octets;
+    let count = 4 * octets;
     let list = |items: &mut dyn Iterator<Item = String>| Vec::from_iter(items).join(",");
     let [sums, a] = [0..count, count..count + 4].map(|range| list(&mut range.map(|number| format!("%{number}"))));
     let registers = list(&mut (0..count).map(|index| format!(r#""+f"(sums[{}][{}])"#, index / 4, index % 4)));
-    let (b, is_transposed) = (count + 4, count + 5);
+    let b = count + 4;
+    let is_transposed = count + 5;
     format!(
         r#"template <int TRANSPOSED> DEVICE void wgmma(float (&sums)[{octets}][4], uint4 a, u64 b) {{
     asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16 {{{sums}}}, {{{a}}}, %{b}, 1, 1, 1, %{is_transposed};"

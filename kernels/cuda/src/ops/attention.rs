@@ -77,7 +77,8 @@ impl Layer<'_> {
     }
 
     fn cache(&self) -> Cache {
-        let (heads, shape) = (self.heads, self.pages.shape());
+        let heads = self.heads;
+        let shape = self.pages.shape();
         assert!(heads.size == shape.head_size && heads.kv().len() == shape.heads, "the heads do not fit the cache");
         Cache {
             pages: Pointer::at(self.pages.layer_address(self.index)),

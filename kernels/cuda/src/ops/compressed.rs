@@ -65,7 +65,8 @@ impl Compressed<'_> {
             HeadNorm::Plain { epsilon } => (true, Pointer::NULL, epsilon),
             HeadNorm::Weighted { weights, epsilon } => (true, weights.pointer(), epsilon),
         };
-        let (pool, rotary) = (self.pool(), Rotary::new(rotation));
+        let pool = self.pool();
+        let rotary = Rotary::new(rotation);
         let arguments = RotateHeads { pool, rotary, x: x.start(), normalises, weights, epsilon, out: out.start() };
         self.recorder.launch(&entries_unit(size), [x.rows, x.columns / size, 1], arguments);
     }
@@ -89,10 +90,12 @@ impl Compressed<'_> {
 
     pub fn select(&self, step: &Step, queries: &Tensor, weights: &Tensor, keys: ops::Entries, selection: &Selection) {
         // Compressed attention has no splits, so their room is free for the scores.
-        let (room, stride) = (&self.tables.partials, (step.longest / keys.ratio).max(1));
+        let room = &self.tables.partials;
+        let stride = (step.longest / keys.ratio).max(1);
         let at_once = (room.bytes / (stride * size_of::<f32>())).min(MAX_SCORED_ROWS);
-        let (unit, pool, filling) =
-            (File::Selection.unit(), self.pool(), 16 * self.recorder.kernels.card.multiprocessors);
+        let unit = File::Selection.unit();
+        let pool = self.pool();
+        let filling = 16 * self.recorder.kernels.card.multiprocessors;
         for first_row in (0..queries.rows).step_by(at_once) {
             let rows = at_once.min(queries.rows - first_row);
             let scores = KeyScores {
@@ -120,8 +123,11 @@ impl Compressed<'_> {
     pub fn attend(&self, queries: &Tensor, attended: Attended, rotation: &Rotation<Memory>, out: &mut Tensor) {
         out.take_rows_of(queries);
         let Attended { latest, window, entries, selection, sinks } = attended;
-        let (pool, size, heads) = (self.pool(), window.size, queries.columns / window.size);
-        let (window, latest) = (ring(window), latest.start());
+        let pool = self.pool();
+        let size = window.size;
+        let heads = queries.columns / window.size;
+        let window = ring(window);
+        let latest = latest.start();
         let arguments = AttendCompressed {
             pool,
             entries: entries.map(|entries| self.entries(entries)).unwrap_or_default(),

@@ -63,7 +63,8 @@ impl Routes {
         (by_token, rows): (Pointer<f32>, Pointer<Row>),
         total: f32,
     ) {
-        let (routes, stride) = (self.begin(scores), scores.stride::<f32>());
+        let routes = self.begin(scores);
+        let stride = scores.stride::<f32>();
         let arguments = ChooseBySoftplus { routes, scores: scores.start(), stride, biases, by_token, rows, total };
         recorder.launch(&self.unit(), [self.rows, 1, 1], arguments);
         self.group(recorder);
@@ -97,7 +98,8 @@ impl Routes {
 
     fn begin(&mut self, scores: &Tensor) -> Choices {
         assert!(scores.usage == Use::Exact && scores.columns == self.experts.count, "each expert has one score");
-        (self.rows, self.live_rows) = (scores.rows, scores.live_rows);
+        self.rows = scores.rows;
+        self.live_rows = scores.live_rows;
         self.choices()
     }
 

@@ -47,7 +47,9 @@ impl Gatherer {
         let listed: Vec<_> =
             shares.iter().map(|share| Share { first: quads(share.start), count: quads(share.len()) }).collect();
         let widest = listed.iter().map(|share| share.count).max().unwrap_or(0);
-        let (own, row_bytes, list) = (&shares[self.rank], widest as usize * QUAD_BYTES, self.list(recorder, listed));
+        let own = &shares[self.rank];
+        let row_bytes = widest as usize * QUAD_BYTES;
+        let list = self.list(recorder, listed);
         for (rows, slot_bytes) in self.batches(x.rows, row_bytes) {
             let slot = Rows::new(self.own_slot(slot_bytes), row_bytes);
             let copy = x.rows_from(rows.start, own.start).copy_to(slot, x.bytes_of(own.len()));
@@ -76,7 +78,9 @@ impl Gatherer {
     ) {
         let listed: Vec<_> =
             shares.iter().map(|share| Share { first: share.start as i32, count: share.len() as i32 }).collect();
-        let (unit, live_rows, pairs) = (File::Rows.unit(), out.live_rows, (table.inputs / 2) as i32);
+        let unit = File::Rows.unit();
+        let live_rows = out.live_rows;
+        let pairs = (table.inputs / 2) as i32;
         let embed = Embed {
             rows,
             live_rows,
@@ -91,7 +95,8 @@ impl Gatherer {
         }
         let list = self.list(recorder, listed);
         for (batch, slot_bytes) in self.batches(out.rows, out.row_bytes()) {
-            let (grid, first_row) = ([batch.len(), 1, 1], batch.start as i32);
+            let grid = [batch.len(), 1, 1];
+            let first_row = batch.start as i32;
             recorder.launch(&unit, grid, Embed { first_row, out: Pointer::at(self.own_slot(slot_bytes)), ..embed });
             self.exchange(recorder, slot_bytes);
             let arguments = TakeEmbeddings {
@@ -110,7 +115,8 @@ impl Gatherer {
     }
 
     fn exchange(&self, recorder: &Recorder, bytes: usize) {
-        let (own, all) = (Rows::new(self.own_slot(bytes), 0), Rows::new(self.buffer.address, bytes));
+        let own = Rows::new(self.own_slot(bytes), 0);
+        let all = Rows::new(self.buffer.address, bytes);
         match self.peers {
             Peers::Nccl => recorder.push(Ok(Item::AllGather { buffer: self.buffer.address, bytes })),
             Peers::Emulated => recorder.copy(own.copy_to(all, bytes), self.ranks),

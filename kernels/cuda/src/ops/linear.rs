@@ -49,7 +49,8 @@ impl Multiplication<'_> {
             Variant::CublasLt(algorithm) => return recorder.push(Ok(Item::CublasLt(self.matmul(), algorithm))),
             _ => unreachable!("a product has only its own variants"),
         };
-        let (Self { x, weights, grouping, out, .. }, product) = (self, self.product());
+        let Self { x, weights, grouping, out, .. } = self;
+        let product = self.product();
         let arguments = Linear {
             x: x.start(),
             rows: x.rows as i32,
@@ -87,7 +88,8 @@ impl Multiplication<'_> {
 
     fn product(&self) -> Product {
         let Self { x, weights, grouping, output, out } = self;
-        let (parts, experts) = (x.columns / weights.inputs, grouping.map(|grouping| grouping.experts));
+        let parts = x.columns / weights.inputs;
+        let experts = grouping.map(|grouping| grouping.experts);
         assert!(
             x.usage == Use::Operand && x.columns == parts * weights.inputs,
             "the activations do not fit the matrix"

@@ -1,14 +1,14 @@
-//! Hands draws to sample.cu, and reads its answers.
+//! Hands samples to sample.cu, and reads its answers.
 
 use std::collections::BTreeMap;
 
-use bulkhead_ops::{Draw, Drawn, MAX_TOP_LOGPROBS, Pick, TokenSet, random_key, temperature_scale};
+use bulkhead_ops::{MAX_TOP_LOGPROBS, Pick, SampleSpec, Sampled, TokenSet, random_key, temperature_scale};
 
 use crate::Result;
 use crate::driver::{Device, Memory, Pointer};
 use crate::kernels::arguments::{
-    BINS, Bin, BinLogits, Draws, FinishDraws, RESULT_PLACES, Race, RaceLogits, SLICE_TOKENS, ScanLogits, Scored,
-    SliceSummary, StagedDraw,
+    BINS, Bin, BinLogits, FinishSamples, RESULT_PLACES, Race, RaceLogits, SLICE_TOKENS, Samples, ScanLogits, Scored,
+    SliceSummary, StagedSample,
 };
 use crate::kernels::{File, Kernels};
 use crate::recorder::Recorder;
@@ -46,7 +46,7 @@ impl Sampler {
         kernels.function::<ScanLogits>(&unit)?;
         kernels.function::<BinLogits>(&unit)?;
         kernels.function::<RaceLogits>(&unit)?;
-        kernels.function::<FinishDraws>(&unit).map(drop)
+        kernels.function::<FinishSamples>(&unit).map(drop)
     }
 
     pub fn record(
@@ -54,18 +54,20 @@ impl Sampler {
         recorder: &Recorder,
         staging: &mut Staging,
         logits: &Tensor,
-        draws: &[Draw],
+        samples: &[SampleSpec],
         out: Pointer<Scored>,
     ) -> Result<()> {
-        let (vocabulary, mut biases, mut sets) = (logits.columns, Vec::new(), Vec::new());
-        let staged: Vec<_> = draws.iter().map(|draw| describe(draw, vocabulary, &mut biases, &mut sets)).collect();
+        let vocabulary = logits.columns;
+        let mut biases = Vec::new();
+        let mut sets = Vec::new();
+        let staged: Vec<_> = samples.iter().map(|spec| describe(spec, vocabulary, &mut biases, &mut sets)).collect();
         let slices = vocabulary.div_ceil(SLICE_TOKENS);
-        let draws = Draws {
+        let samples = Samples {
             logits: logits.start(),
             stride: logits.stride::<f32>(),
             vocabulary: vocabulary as i32,
             slices: slices as i32,
-            draws: staging.put(&staged)?,
+            samples: staging.put(&staged)?,
             biases: staging.put(&biases)?,
             sets: staging.put(&sets)?,
             summaries: self.summaries.pointer(),
@@ -74,30 +76,31 @@ impl Sampler {
             races: self.races.pointer(),
             listed: self.listed.pointer(),
         };
-        let (unit, grid) = (File::Sample.unit(), [slices, staged.len(), 1]);
-        recorder.launch(&unit, grid, ScanLogits { draws });
-        if staged.iter().any(|draw| draw.top_k > 0 || draw.top_p < 1.0) {
-            recorder.launch(&unit, grid, BinLogits { draws });
+        let unit = File::Sample.unit();
+        let grid = [slices, staged.len(), 1];
+        recorder.launch(&unit, grid, ScanLogits { samples });
+        if staged.iter().any(|spec| spec.top_k > 0 || spec.top_p < 1.0) {
+            recorder.launch(&unit, grid, BinLogits { samples });
         }
-        if staged.iter().any(|draw| draw.pick == SAMPLE) {
-            recorder.launch(&unit, grid, RaceLogits { draws });
+        if staged.iter().any(|spec| spec.pick == SAMPLE) {
+            recorder.launch(&unit, grid, RaceLogits { samples });
         }
-        recorder.launch(&unit, [staged.len(), 1, 1], FinishDraws { draws, out });
+        recorder.launch(&unit, [staged.len(), 1, 1], FinishSamples { samples, out });
         Ok(())
     }
 }
 
-/// How many of the likeliest tokens a draw reports, if it reports log-probabilities at all.
-pub fn reported(draw: &Draw, vocabulary: usize) -> Option<usize> {
-    draw.logprobs.map(|count| count.min(MAX_TOP_LOGPROBS).min(vocabulary))
+/// How many of the likeliest tokens a sample reports, if it reports log-probabilities at all.
+pub fn reported(spec: &SampleSpec, vocabulary: usize) -> Option<usize> {
+    spec.logprobs.map(|count| count.min(MAX_TOP_LOGPROBS).min(vocabulary))
 }
 
-pub fn read_result(result: &[Scored; RESULT_PLACES], reported: Option<usize>) -> Drawn {
+pub fn read_result(result: &[Scored; RESULT_PLACES], reported: Option<usize>) -> Sampled {
     let top = result[1..][..reported.unwrap_or(0)].iter().map(|scored| (scored.token as u32, scored.value)).collect();
-    Drawn { token: result[0].token as u32, logprob: reported.map(|_| result[0].value), top }
+    Sampled { token: result[0].token as u32, logprob: reported.map(|_| result[0].value), top }
 }
 
-fn describe(draw: &Draw, vocabulary: usize, biases: &mut Vec<Scored>, sets: &mut Vec<u32>) -> StagedDraw {
+fn describe(spec: &SampleSpec, vocabulary: usize, biases: &mut Vec<Scored>, sets: &mut Vec<u32>) -> StagedSample {
     let mut list = |set: &TokenSet| {
         let start = sets.len();
         sets.extend(&set.0);
@@ -105,8 +108,8 @@ fn describe(draw: &Draw, vocabulary: usize, biases: &mut Vec<Scored>, sets: &mut
         start as i32
     };
     let mut merged = BTreeMap::<u32, f32>::new();
-    draw.bias.iter().for_each(|&(token, bias)| *merged.entry(token).or_default() += bias);
-    let greedy = StagedDraw {
+    spec.bias.iter().for_each(|&(token, bias)| *merged.entry(token).or_default() += bias);
+    let greedy = StagedSample {
         key: 0,
         pick: LIKELIEST,
         given: 0,
@@ -114,18 +117,18 @@ fn describe(draw: &Draw, vocabulary: usize, biases: &mut Vec<Scored>, sets: &mut
         top_p: 1.0,
         min_p: 0.0,
         top_k: 0,
-        logprobs: reported(draw, vocabulary).map_or(-1, |count| count as i32),
+        logprobs: reported(spec, vocabulary).map_or(-1, |count| count as i32),
         first_bias: biases.len() as i32,
         biases: merged.len() as i32,
-        penalty: draw.repeated.as_ref().map_or(1.0, |(_, penalty)| *penalty),
-        repeated: draw.repeated.as_ref().map_or(-1, |(tokens, _)| list(tokens)),
-        allowed: draw.allowed.as_ref().map_or(-1, list),
+        penalty: spec.repeated.as_ref().map_or(1.0, |(_, penalty)| *penalty),
+        repeated: spec.repeated.as_ref().map_or(-1, |(tokens, _)| list(tokens)),
+        allowed: spec.allowed.as_ref().map_or(-1, list),
     };
     biases.extend(merged.into_iter().map(|(token, value)| Scored { token: token as i32, value }));
-    match draw.pick {
-        Pick::Given(given) => StagedDraw { pick: GIVEN, given: given as i32, ..greedy },
+    match spec.pick {
+        Pick::Given(given) => StagedSample { pick: GIVEN, given: given as i32, ..greedy },
         Pick::Likeliest => greedy,
-        Pick::Sample { temperature, top_k, top_p, min_p, seed, position } => StagedDraw {
+        Pick::Sample { temperature, top_k, top_p, min_p, seed, position } => StagedSample {
             pick: SAMPLE,
             key: random_key(seed, position),
             scale: temperature_scale(temperature),

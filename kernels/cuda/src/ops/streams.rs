@@ -19,8 +19,10 @@ pub fn read(
     assert!(count < gates.width(), "a row of gates has room for the sum of squares");
     gates.take_rows_of(streams);
     out.take_rows_of(streams);
-    let (unit, &Tensor { rows, live_rows, .. }) = (unit(streams, out), streams);
-    let (stride, gates) = (gates.stride::<f32>(), gates.start());
+    let unit = unit(streams, out);
+    let &Tensor { rows, live_rows, .. } = streams;
+    let stride = gates.stride::<f32>();
+    let gates = gates.start();
 
     let weights = connection.weights.pointer();
     let project = ProjectStreams { streams: streams.start(), live_rows, weights, count: count as i32, gates, stride };

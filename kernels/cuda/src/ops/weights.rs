@@ -40,7 +40,8 @@ pub struct Loader {
 
 impl Loader {
     pub fn new(device: Device) -> Result<Self> {
-        let (host, card) = (Pinned::new(device, LOAD_BYTES)?, Memory::new(device, LOAD_BYTES, "loading")?);
+        let host = Pinned::new(device, LOAD_BYTES)?;
+        let card = Memory::new(device, LOAD_BYTES, "loading")?;
         Ok(Self { host, card, stream: Stream::new(device, false)? })
     }
 
@@ -58,12 +59,14 @@ impl Loader {
         read: ReadRows,
     ) -> io::Result<Matrix> {
         assert_ne!(encoding, Encoding::Int8, "a plan never puts int8 weights on a card");
-        let (bits, words) = (encoding.slab_words(), encoding.row_words(inputs));
-        let (mut matrix, batch) = (Matrix::new(kernels.device, outputs, inputs, bits)?, LOAD_BYTES / (4 * words));
+        let bits = encoding.slab_words();
+        let words = encoding.row_words(inputs);
+        let mut matrix = Matrix::new(kernels.device, outputs, inputs, bits)?;
+        let batch = LOAD_BYTES / (4 * words);
         for first in (0..outputs).step_by(batch) {
             let rows = batch.min(outputs - first);
-            let (given, per_thread) =
-                (bytemuck::cast_slice_mut(&mut self.host[..4 * rows * words]), rows.div_ceil(LOAD_THREADS));
+            let given = bytemuck::cast_slice_mut(&mut self.host[..4 * rows * words]);
+            let per_thread = rows.div_ceil(LOAD_THREADS);
             matrix.has_small_scales &= std::thread::scope(|scope| {
                 let start_reading = |(start, part): (usize, &mut [u32])| {
                     read(start..start + part.len() / words, part).map(|()| has_small_scales(encoding, part))

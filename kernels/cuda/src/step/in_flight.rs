@@ -6,18 +6,18 @@ use crate::driver::{Device, Pinned};
 use crate::kernels::arguments::{RESULT_PLACES, Scored};
 
 const BATCH_BYTES: usize = 4 << 20;
-/// For 256 draws, each with a mask and a set of repeated tokens, in a vocabulary of 262,144.
-const DRAWS_BYTES: usize = 20 << 20;
+/// For 256 samples, each with a mask and a set of repeated tokens, in a vocabulary of 262,144.
+const SAMPLES_BYTES: usize = 20 << 20;
 
 pub struct InFlight {
     /// Steps that have been queued and not collected.
     pub steps: usize,
     /// The newer step's, and the older one's.
     pub batches: [Staging; 2],
-    pub draws: Staging,
+    pub samples: Staging,
     /// The newer step's.
     pub is_dependent: bool,
-    /// For each draw of the sampled step: see [`crate::ops::sample::reported`].
+    /// For each sample of the sampled step: see [`crate::ops::sample::reported`].
     pub reported: Vec<Option<usize>>,
     pub results: Pinned,
 }
@@ -27,7 +27,7 @@ impl InFlight {
         Ok(Self {
             steps: 0,
             batches: [Staging::new(device, BATCH_BYTES)?, Staging::new(device, BATCH_BYTES)?],
-            draws: Staging::new(device, DRAWS_BYTES)?,
+            samples: Staging::new(device, SAMPLES_BYTES)?,
             is_dependent: false,
             reported: Vec::new(),
             results: Pinned::new(device, max_rows * size_of::<[Scored; RESULT_PLACES]>())?,

@@ -1,7 +1,7 @@
 //! The card's copies of the sequences' page tables, so that a step sends only the entries that are new.
 //!
-//! Room is handed out from one arena and never given back. When it runs out, every copy is forgotten, and those that are
-//! still in use are sent again. The card takes the steps in order, so an earlier step's tables are not disturbed.
+//! Room is handed out from one arena and never given back. When it runs out, every copy is forgotten, and those that
+//! are still in use are sent again. The card takes the steps in order, so an earlier step's tables are not disturbed.
 
 use std::collections::HashMap;
 

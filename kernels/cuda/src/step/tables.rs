@@ -30,8 +30,8 @@ pub struct StepTables {
     items: Memory,
     pub partials: Memory,
     pub arrivals: Memory,
-    /// Each draw's result, until the next step's draws.
-    pub drawn: Memory,
+    /// Each sample's result, until the next step's samples.
+    pub sampled: Memory,
 }
 
 /// Cuts spans into attention's items.
@@ -60,7 +60,7 @@ impl StepTables {
             items: Memory::array::<AttentionItem>(device, items, PURPOSE)?,
             partials: Memory::new(device, PARTIALS_BYTES, "attention")?,
             arrivals: Memory::array::<i32>(device, items * kv_heads, "attention")?,
-            drawn: Memory::array::<Scored>(device, max_rows * RESULT_PLACES, "tokens")?,
+            sampled: Memory::array::<Scored>(device, max_rows * RESULT_PLACES, "tokens")?,
         };
         let stream = Stream::new(device, false)?;
         stream.write(&vec![0; items * kv_heads], tables.arrivals.address)?;
@@ -88,12 +88,15 @@ impl StepTables {
             multiprocessors,
             partials: 0,
         });
-        let (mut spans, mut entries) = (Vec::with_capacity(batch.spans.len()), Vec::<u32>::new());
-        let (mut rows, mut items) = (0, 0);
+        let mut spans = Vec::with_capacity(batch.spans.len());
+        let mut entries = Vec::<u32>::new();
+        let mut rows = 0;
+        let mut items = 0;
         self.page_tables.reserve(&batch.spans)?;
         for span in &batch.spans {
             let (table, known_entries) = self.page_tables.update(&span.table);
-            let (new, tokens) = (&span.table.entries()[known_entries..], span.positions.len());
+            let new = &span.table.entries()[known_entries..];
+            let tokens = span.positions.len();
             let (chunks, splits, first_partial) =
                 planner.as_mut().map_or((0, 0, 0), |planner| planner.cut(tokens, span.positions.end));
             spans.push(StagedSpan {
@@ -101,7 +104,7 @@ impl StepTables {
                 first_row: rows as i32,
                 start: span.positions.start as i32,
                 end: span.positions.end as i32,
-                previous_draw: span.previous_draw.map_or(-1, |draw| draw as i32),
+                previous_sample: span.previous_sample.map_or(-1, |spec| spec as i32),
                 known_entries: known_entries as i32,
                 new_entries: new.len() as i32,
                 first_new_entry: entries.len() as i32,
@@ -126,7 +129,7 @@ impl StepTables {
             tokens: staging.put(&batch.tokens)?,
             entries: staging.put(&entries)?,
             wanted: staging.put(&wanted)?,
-            drawn: self.drawn.pointer(),
+            sampled: self.sampled.pointer(),
             counts: StepCounts {
                 rows: rows as i32,
                 wanted: wanted.len() as i32,

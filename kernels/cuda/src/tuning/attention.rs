@@ -38,7 +38,8 @@ impl AttentionBench {
     /// It overwrites the pages.
     pub fn new(cuda: &mut Cuda, instruments: &Instruments, case: AttentionCase) -> Result<Self> {
         let heads = cuda.settings.heads.clone().expect("the case came from these heads");
-        let (device, max_rows) = (cuda.pages.device(), cuda.settings.max_rows);
+        let device = cuda.pages.device();
+        let max_rows = cuda.settings.max_rows;
         // The loads grow with the card, so that they fill it.
         let width = cuda.recorder.kernels.card.multiprocessors;
         let ragged =
@@ -49,8 +50,8 @@ impl AttentionBench {
             AttentionLoad::Prompts => std::iter::once(0..max_rows.min(16 * width)).collect(),
         };
         let inputs = |spans: &[Range<usize>], noise| {
-            let (batch, mut qkv) =
-                (batch(cuda, spans), Tensor::new(device, max_rows, heads.qkv_columns(), Use::Exact)?);
+            let batch = batch(cuda, spans);
+            let mut qkv = Tensor::new(device, max_rows, heads.qkv_columns(), Use::Exact)?;
             qkv.set_rows(batch.tokens.len(), cuda.tables.no_padding());
             instruments.fill_tensor(cuda, &qkv, noise, 1);
             Result::Ok((batch, qkv))
@@ -113,7 +114,8 @@ impl Bench for AttentionBench {
 
 /// As many of these spans as fit in a step. They only read their pages, so they may share some.
 fn batch(cuda: &Cuda, spans: &[Range<usize>]) -> Batch {
-    let (mut batch, mut pages) = (Batch::default(), (0..cuda.pages.count() as u32).rev().cycle());
+    let mut batch = Batch::default();
+    let mut pages = (0..cuda.pages.count() as u32).rev().cycle();
     for positions in spans {
         if batch.tokens.len() + positions.len() <= cuda.settings.max_rows {
             let table = PageTable::new([], pages.by_ref().take(positions.end.div_ceil(PAGE_TOKENS)));

@@ -28,19 +28,22 @@ pub fn peak_unit(card: &Card) -> Unit {
 }
 
 pub fn measure_ceilings(cuda: &Cuda) -> Result<Ceilings> {
-    let (instruments, card) = (Instruments::new(cuda)?, &cuda.recorder.kernels.card);
+    let instruments = Instruments::new(cuda)?;
+    let card = &cuda.recorder.kernels.card;
     let fastest = |record: &dyn Fn(usize)| {
         (0..TRIES).try_fold(f64::INFINITY, |least, _| Result::Ok(least.min(instruments.time(cuda, 1, record)?)))
     };
 
     let rows = (8 * card.l2_bytes).div_ceil(ROW_BYTES);
     let buffer = || Memory::new(cuda.pages.device(), rows * ROW_BYTES, "tuning");
-    let (from, to) = (buffer()?, buffer()?);
+    let from = buffer()?;
+    let to = buffer()?;
     instruments.fill(cuda, &from, (32, ROW_BYTES), Noise::Usual, 0);
     let copy = Rows::new(from.address, ROW_BYTES).copy_to(Rows::new(to.address, ROW_BYTES), ROW_BYTES);
     let copy_s = fastest(&|_| cuda.recorder.copy(copy, rows))?;
 
-    let (blocks, rounds) = (2 * card.multiprocessors, card.multiprocessors.pow(2));
+    let blocks = 2 * card.multiprocessors;
+    let rounds = card.multiprocessors.pow(2);
     let arguments = MultiplyInRegisters { rounds: rounds as i32, out: to.pointer() };
     let multiply_s = fastest(&|_| cuda.recorder.launch(&peak_unit(card), [blocks, 1, 1], arguments))?;
     let flops = blocks * WARPS * rounds * 2 * 16 * 16 * 8 * OCTETS;

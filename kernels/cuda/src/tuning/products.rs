@@ -125,7 +125,8 @@ impl Bench for ProductBench {
 
 impl Inputs {
     fn new(cuda: &Cuda, instruments: &Instruments, product: Product, rows: usize, noise: Noise) -> Result<Self> {
-        let (device, no_padding) = (cuda.pages.device(), cuda.tables.no_padding());
+        let device = cuda.pages.device();
+        let no_padding = cuda.tables.no_padding();
         let Product { bits, outputs, inputs, parts, experts, .. } = product;
         let per_token =
             experts.filter(|_| expert_rows(product) == ExpertRows::Grouped).map_or(1, |experts| experts.chosen);

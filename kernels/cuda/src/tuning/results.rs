@@ -161,7 +161,8 @@ mod tests {
     }
 
     fn chosen(seconds: [f64; 4], dropped: Option<LaunchMode>) -> LaunchMode {
-        let (mut tuning, trial) = (Tuning::default(), |mode| Trial { case: SMALL, variant: Variant::Launch(mode) });
+        let mut tuning = Tuning::default();
+        let trial = |mode| Trial { case: SMALL, variant: Variant::Launch(mode) };
         for (mode, seconds) in
             [mode(false, false), mode(true, false), mode(false, true), mode(true, true)].into_iter().zip(seconds)
         {

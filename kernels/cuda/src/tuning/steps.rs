@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use bulkhead_ops::{Batch, CacheShape, Draw, Drawn, Executor, Model, PageTable, Pick, Span};
+use bulkhead_ops::{Batch, CacheShape, Executor, Model, PageTable, Pick, SampleSpec, Sampled, Span};
 
 use super::instruments::Instruments;
 use super::{Bench, Measured};
@@ -27,7 +27,7 @@ pub struct StepBench<'a> {
     size: StepSize,
     choices: Choices,
     /// Each with the plain kernels' results.
-    scripts: Vec<(Vec<Batch>, Vec<Drawn>)>,
+    scripts: Vec<(Vec<Batch>, Vec<Sampled>)>,
 }
 
 /// The streams in a step of this size, the first one's prompt, and the tokens that each then decodes.
@@ -58,7 +58,8 @@ impl<'a> StepBench<'a> {
         size: StepSize,
         choices: Choices,
     ) -> Result<Self> {
-        let (cache, max_rows) = (cuda.pages.shape(), cuda.settings.max_rows);
+        let cache = cuda.pages.shape();
+        let max_rows = cuda.settings.max_rows;
         let (streams, prompt, decoded) = load(&cuda.recorder.kernels.card, size);
         let streams = streams.min(max_rows);
         let prompt = prompt.min(max_rows + 1 - streams);
@@ -83,7 +84,8 @@ impl<'a> StepBench<'a> {
         for _ in 0..=decoded {
             (0..).zip(&mut scripts).for_each(|(seed, script)| script.push(batch(spans.clone(), vocabulary, seed)));
             for (stream, span) in spans.iter_mut().enumerate() {
-                (span.positions, span.previous_draw) = (span.positions.end..span.positions.end + 1, Some(stream));
+                span.positions = span.positions.end..span.positions.end + 1;
+                span.previous_sample = Some(stream);
             }
         }
         let scripts = scripts.into_iter().map(|script| run(cuda, model, &script).map(|expected| (script, expected)));
@@ -113,7 +115,9 @@ impl Bench for StepBench<'_> {
         use_choices(cuda, Choices { modes: [mode; 3], ..self.choices.clone() })?;
         let max_rows = cuda.settings.max_rows;
         cuda.add_programs(self.model, self.scripts[0].0.iter().filter_map(|batch| Bucket::of(batch, max_rows)))?;
-        let (started, mut repeats, mut seconds) = (Instant::now(), 0, f64::INFINITY);
+        let started = Instant::now();
+        let mut repeats = 0;
+        let mut seconds = f64::INFINITY;
         while repeats < self.least_repeats(mode)
             || started.elapsed() < if mode.dependent { REPEAT_FOR } else { REPEAT_FOR / 8 }
         {
@@ -130,8 +134,8 @@ impl Bench for StepBench<'_> {
 }
 
 /// Each step is queued before the one ahead of it is collected, as in serving.
-fn run(cuda: &mut Cuda, model: &mut dyn Model<Cuda>, script: &[Batch]) -> Result<Vec<Drawn>> {
-    let mut drawn = Vec::new();
+fn run(cuda: &mut Cuda, model: &mut dyn Model<Cuda>, script: &[Batch]) -> Result<Vec<Sampled>> {
+    let mut sampled = Vec::new();
     cuda.forward(model, script[0].clone())?;
     for (index, step) in script.iter().enumerate() {
         let pick = |seed| Pick::Sample {
@@ -142,14 +146,15 @@ fn run(cuda: &mut Cuda, model: &mut dyn Model<Cuda>, script: &[Batch]) -> Result
             seed,
             position: index as u32,
         };
-        let draws: Vec<_> = (0..step.wanted.len() as u64).map(|seed| Draw::plain(pick(seed), Some(1))).collect();
-        cuda.sample(model, &draws)?;
+        let samples: Vec<_> =
+            (0..step.wanted.len() as u64).map(|seed| SampleSpec::plain(pick(seed), Some(1))).collect();
+        cuda.sample(model, &samples)?;
         if let Some(next) = script.get(index + 1) {
             cuda.forward(model, next.clone())?;
         }
-        drawn.extend(cuda.collect(&mut || false)?.expect("nothing interrupts it"));
+        sampled.extend(cuda.collect(&mut || false)?.expect("nothing interrupts it"));
     }
-    Ok(drawn)
+    Ok(sampled)
 }
 
 fn use_choices(cuda: &mut Cuda, choices: Choices) -> Result<()> {
@@ -170,8 +175,9 @@ fn batch(spans: Vec<Span>, vocabulary: u32, seed: usize) -> Batch {
     Batch { spans, ..batch }
 }
 
-fn bits(drawn: &[Drawn]) -> Vec<(u32, u32)> {
-    let scored =
-        drawn.iter().flat_map(|drawn| drawn.logprob.map(|own| (drawn.token, own)).into_iter().chain(drawn.top.clone()));
+fn bits(sampled: &[Sampled]) -> Vec<(u32, u32)> {
+    let scored = sampled
+        .iter()
+        .flat_map(|sampled| sampled.logprob.map(|own| (sampled.token, own)).into_iter().chain(sampled.top.clone()));
     scored.map(|(token, logprob)| (token, logprob.to_bits())).collect()
 }

@@ -37,7 +37,8 @@ impl AttentionBlock {
 
     /// It has the fewest parts, from `least_parts` on, that divide a head evenly and fit in a warp.
     fn new(head_size: usize, groups: usize, least_parts: usize, stages: usize, by_warpgroup: bool) -> Self {
-        let (units, least) = (head_size / 16, least_parts.max(head_size.div_ceil(MOST_WARP_DIMENSIONS)));
+        let units = head_size / 16;
+        let least = least_parts.max(head_size.div_ceil(MOST_WARP_DIMENSIONS));
         let parts = (least..units).find(|parts| units.is_multiple_of(*parts)).unwrap_or(units);
         Self { head_size, groups, parts, stages, by_warpgroup }
     }

@@ -110,7 +110,9 @@ impl Tile {
 impl std::fmt::Display for Tile {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         let instruction = if self.by_warpgroup { "wgmma" } else { "mma" };
-        let (features, rows, inputs) = (self.features(), self.rows(), self.depth * SLAB_INPUTS);
+        let features = self.features();
+        let rows = self.rows();
+        let inputs = self.depth * SLAB_INPUTS;
         write!(out, "{instruction} {features}x{rows}x{inputs}, {} stages", self.stages)
     }
 }

@@ -14,7 +14,7 @@ use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tonic::transport::Channel;
 
 use super::{KvMessage, RankLink, SchedulerMessage};
-use crate::board::Board;
+use crate::board::StatusBoard;
 use crate::driver::Driver;
 
 /// Messages to peers are repeated, so one that is slow is simply dropped.
@@ -27,7 +27,7 @@ pub struct Wiring {
     pub scheduler: ActorRef<SchedulerMessage>,
     /// By their supervisors' addresses.
     pub peers: HashMap<String, KvCacheClient<Channel>>,
-    pub board: Board,
+    pub board: StatusBoard,
 }
 
 pub struct KvActor;

@@ -1,6 +1,6 @@
 //! What a group's actors and ranks can be told.
 
-use bulkhead_core::protocol::{Blame, Command, Pulse};
+use bulkhead_core::protocol::{Blame, Command, Heartbeat};
 use bulkhead_core::{Epoch, Fingerprint, LinkId, kv, scheduler, supervision};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::from_rank::Hello;
@@ -15,7 +15,7 @@ pub enum SupervisorMessage {
     /// It counts only if the sender is that rank's present process.
     FromRank {
         sender: Hello,
-        news: RankNews,
+        report: RankReport,
     },
     Exited {
         rank: usize,
@@ -30,11 +30,11 @@ pub enum SupervisorMessage {
     Tick,
 }
 
-pub enum RankNews {
+pub enum RankReport {
     Enlisted(RankLink),
     Loaded(Fingerprint),
     CannotLoad(String),
-    Pulse(Pulse),
+    Heartbeat(Heartbeat),
     /// Whether its NCCL links to other groups have all connected.
     Links(Receipt),
     Remark(Remark),
@@ -46,7 +46,7 @@ pub enum SchedulerMessage {
     Attach(LinkId, mpsc::UnboundedSender<Reports>),
     Event(scheduler::Event),
     End(Blame),
-    Legs(oneshot::Sender<Vec<Live>>),
+    SubRequests(oneshot::Sender<Vec<Live>>),
     Tick,
     Drill,
 }

@@ -2,33 +2,33 @@
 
 mod kv;
 mod messages;
-mod narrator;
 mod scheduler;
+mod scheduler_log;
 mod supervisor;
 mod thread;
 
 use bulkhead_core::Epoch;
-pub use messages::{KvMessage, RankLink, RankNews, SchedulerMessage, SupervisorMessage};
+pub use messages::{KvMessage, RankLink, RankReport, SchedulerMessage, SupervisorMessage};
 use ractor::ActorRef;
-pub use supervisor::{GroupSupervisor, Setting};
+pub use supervisor::{GroupContext, GroupSupervisor};
 use tokio::sync::watch;
 
-/// How the node's services reach a group. A step's messages go straight to the crew, past the supervisor.
+/// How the node's services reach a group. A step's messages go straight to the scheduler, past the supervisor.
 #[derive(Clone)]
 pub struct GroupHandle {
     pub supervisor: ActorRef<SupervisorMessage>,
-    pub crew: watch::Receiver<Option<Crew>>,
+    pub actors: watch::Receiver<Option<EpochActors>>,
 }
 
 impl GroupHandle {
-    pub fn crew(&self) -> Option<Crew> {
-        self.crew.borrow().clone()
+    pub fn actors(&self) -> Option<EpochActors> {
+        self.actors.borrow().clone()
     }
 }
 
 /// The actors of one epoch.
 #[derive(Clone)]
-pub struct Crew {
+pub struct EpochActors {
     pub epoch: Epoch,
     pub scheduler: ActorRef<SchedulerMessage>,
     pub kv: ActorRef<KvMessage>,

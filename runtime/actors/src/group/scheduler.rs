@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_core::scheduler::{Effect, Event, LegView, Scheduler, Snapshot};
+use bulkhead_core::scheduler::{Effect, Event, Scheduler, Snapshot, SubRequestView};
 use bulkhead_core::{Epoch, GroupId, LinkId, kv, supervision};
-use bulkhead_grammar::{Guides, Workers};
+use bulkhead_grammar::{Matchers, Workers};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{Live, Reports};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::mpsc;
 
-use super::narrator::Narrator;
+use super::scheduler_log::SchedulerLog;
 use super::{KvMessage, RankLink, SchedulerMessage, SupervisorMessage};
-use crate::board::Board;
+use crate::board::StatusBoard;
 use crate::driver::Driver;
 
 pub struct Wiring {
@@ -21,7 +21,7 @@ pub struct Wiring {
     pub ranks: Vec<RankLink>,
     pub supervisor: ActorRef<SupervisorMessage>,
     /// What it posts here is also what the next epoch's scheduler starts from, since this one may end in a panic.
-    pub board: Board,
+    pub board: StatusBoard,
     pub grammar_workers: Workers,
     /// That of the main thread, on which child processes are started.
     pub node_runtime: tokio::runtime::Handle,
@@ -31,9 +31,9 @@ pub struct State {
     driver: Driver<Scheduler>,
     wiring: Wiring,
     myself: ActorRef<SchedulerMessage>,
-    guides: Guides,
+    matchers: Matchers,
     kv: Option<ActorRef<KvMessage>>,
-    narrator: Narrator,
+    scheduler_log: SchedulerLog,
     is_warm: bool,
     /// Dropping one ends its stream, which is how a router learns that the epoch is over, however it ended.
     routers: BTreeMap<LinkId, mpsc::UnboundedSender<Reports>>,
@@ -51,14 +51,15 @@ impl Actor for SchedulerActor {
         myself: ActorRef<SchedulerMessage>,
         (scheduler, wiring): Self::Arguments,
     ) -> Result<State, ActorProcessingErr> {
-        let (driver, actor) = (Driver::new(scheduler, myself.clone(), || SchedulerMessage::Tick), myself.clone());
+        let driver = Driver::new(scheduler, myself.clone(), || SchedulerMessage::Tick);
+        let actor = myself.clone();
         let answer =
-            move |attempt, guidance| _ = actor.cast(SchedulerMessage::Event(Event::Guided { attempt, guidance }));
+            move |attempt, next_mask| _ = actor.cast(SchedulerMessage::Event(Event::Masked { attempt, next_mask }));
         Ok(State {
             driver,
             myself,
-            guides: Guides::new(wiring.grammar_workers.clone(), wiring.node_runtime.clone(), answer),
-            narrator: Narrator::new(wiring.board.name(wiring.group)),
+            matchers: Matchers::new(wiring.grammar_workers.clone(), wiring.node_runtime.clone(), answer),
+            scheduler_log: SchedulerLog::new(wiring.board.name(wiring.group)),
             wiring,
             kv: None,
             is_warm: false,
@@ -87,7 +88,7 @@ impl Actor for SchedulerActor {
             SchedulerMessage::Event(event) => {
                 if let Event::Detached { link } = event {
                     state.routers.remove(&link);
-                    state.narrator.note_orphans(&state.driver.machine, link);
+                    state.scheduler_log.note_orphans(&state.driver.machine, link);
                 }
                 state.driver.handle(event)
             }
@@ -95,8 +96,8 @@ impl Actor for SchedulerActor {
                 myself.stop(None);
                 state.driver.handle(Event::EndEpoch { blame, links: state.routers.keys().copied().collect() })
             }
-            SchedulerMessage::Legs(reply) => {
-                let _ = reply.send(state.list_legs());
+            SchedulerMessage::SubRequests(reply) => {
+                let _ = reply.send(state.list_sub_requests());
                 Vec::new()
             }
             SchedulerMessage::Tick => state.driver.tick(),
@@ -105,7 +106,7 @@ impl Actor for SchedulerActor {
         // Posted first, so that a client who has its last token finds its pages free.
         state.post(state.driver.machine.snapshot());
         effects.into_iter().for_each(|effect| state.carry_out(effect));
-        state.narrator.follow(&state.driver.machine);
+        state.scheduler_log.follow(&state.driver.machine);
         Ok(())
     }
 }
@@ -125,7 +126,7 @@ impl State {
                 let kv = self.kv.as_ref().expect("`Start` is the first message");
                 let _ = kv.cast(KvMessage::Event(kv::Event::Scheduler(instruction)));
             }
-            Effect::ToGuides(order) => self.guides.obey(order),
+            Effect::ToMatchers(order) => self.matchers.obey(order),
             Effect::MaskTimer { step, after } => {
                 self.myself.send_after(after, move || SchedulerMessage::Event(Event::MasksOverdue { step }));
             }
@@ -133,7 +134,7 @@ impl State {
                 self.is_warm = true;
                 tell_supervisor(supervision::Event::Warm { epoch: *epoch });
             }
-            Effect::Alarm(alarm) => self.narrator.raise(alarm),
+            Effect::Alarm(alarm) => self.scheduler_log.raise(alarm),
             Effect::Busy(busy) => tell_supervisor(supervision::Event::Busy { epoch: *epoch, busy }),
         }
     }
@@ -145,25 +146,25 @@ impl State {
         }
     }
 
-    fn list_legs(&self) -> Vec<Live> {
+    fn list_sub_requests(&self) -> Vec<Live> {
         let scheduler = &self.driver.machine;
-        let describe = |leg: LegView| Live {
-            id: leg.tag.id.clone(),
-            attempt: Some(leg.attempt.0),
-            stage: leg.phase.name().into(),
-            waits_for: scheduler.obstacle(leg.attempt),
+        let describe = |sub_request: SubRequestView| Live {
+            id: sub_request.tag.id.clone(),
+            attempt: Some(sub_request.attempt.0),
+            stage: sub_request.phase.name().into(),
+            waits_for: scheduler.obstacle(sub_request.attempt),
             group: Some(self.wiring.group.0),
             ..Live::default()
         };
-        scheduler.legs().map(describe).collect()
+        scheduler.sub_requests().map(describe).collect()
     }
 }
 
 impl Drop for State {
-    /// The legs and the device's pages end with the epoch.
+    /// The sub-requests and the device's pages end with the epoch.
     fn drop(&mut self) {
-        let experience = self.wiring.board.work(self.wiring.group).experience;
+        let stats = self.wiring.board.work(self.wiring.group).stats;
         let host_tokens = self.driver.machine.host_tokens();
-        self.post(Snapshot { experience, host_tokens, ..Snapshot::default() });
+        self.post(Snapshot { stats, host_tokens, ..Snapshot::default() });
     }
 }

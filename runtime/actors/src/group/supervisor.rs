@@ -1,9 +1,10 @@
-//! The group supervisor's actor. It owns the ranks' processes and links, and starts a crew for each epoch.
+//! The group supervisor's actor. It owns the ranks' processes and links, and starts a scheduler and a KV cache manager
+//! for each epoch.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_core::kv::{KvManager, Ledger};
+use bulkhead_core::kv::{KvManager, PagePool};
 use bulkhead_core::protocol::{Blame, Command};
 use bulkhead_core::scheduler::Scheduler;
 use bulkhead_core::supervision::{Effect, Event, Fault, GroupState, Snapshot, Supervisor};
@@ -19,30 +20,30 @@ use tokio::sync::watch;
 use super::kv::KvActor;
 use super::scheduler::SchedulerActor;
 use super::thread::GroupThread;
-use super::{Crew, KvMessage, RankLink, RankNews, SchedulerMessage, SupervisorMessage, kv, scheduler};
-use crate::board::Board;
+use super::{EpochActors, KvMessage, RankLink, RankReport, SchedulerMessage, SupervisorMessage, kv, scheduler};
+use crate::board::StatusBoard;
 use crate::child::{Child, Exit};
 use crate::driver::Driver;
 use crate::node_message::NodeMessage;
-use crate::{GroupSpec, Workshop};
+use crate::{ChildFactory, GroupSpec};
 
 /// A group's place in its node.
-pub struct Setting {
+pub struct GroupContext {
     pub id: GroupId,
     pub node: ActorRef<NodeMessage>,
-    pub board: Board,
-    pub workshop: Arc<dyn Workshop>,
-    pub crew: watch::Sender<Option<Crew>>,
+    pub board: StatusBoard,
+    pub factory: Arc<dyn ChildFactory>,
+    pub actors: watch::Sender<Option<EpochActors>>,
 }
 
 pub struct Group {
     spec: GroupSpec,
-    setting: Setting,
+    context: GroupContext,
     myself: ActorRef<SupervisorMessage>,
     driver: Driver<Supervisor>,
     ranks: Vec<Option<Rank>>,
     /// The last epoch's. It is what knows the host tier's contents.
-    ledger: Ledger,
+    page_pool: PagePool,
     thread: GroupThread,
     announced: (Snapshot, Vec<u32>),
     is_shutting_down: bool,
@@ -60,23 +61,23 @@ pub struct GroupSupervisor;
 impl Actor for GroupSupervisor {
     type Msg = SupervisorMessage;
     type State = Group;
-    type Arguments = (GroupSpec, Setting);
+    type Arguments = (GroupSpec, GroupContext);
 
     async fn pre_start(
         &self,
         myself: ActorRef<SupervisorMessage>,
-        (spec, setting): Self::Arguments,
+        (spec, context): Self::Arguments,
     ) -> Result<Group, ActorProcessingErr> {
         myself.cast(SupervisorMessage::Event(Event::Start))?;
         Ok(Group {
             driver: Driver::new(Supervisor::new(spec.supervision), myself.clone(), || SupervisorMessage::Tick),
             ranks: spec.hosts.iter().map(|_| None).collect(),
-            ledger: Ledger::new(spec.cache),
+            page_pool: PagePool::new(spec.cache),
             thread: GroupThread::start()?,
             announced: Default::default(),
             is_shutting_down: false,
             spec,
-            setting,
+            context,
             myself,
         })
     }
@@ -105,14 +106,14 @@ impl Actor for GroupSupervisor {
         event: SupervisionEvent,
         group: &mut Group,
     ) -> Result<(), ActorProcessingErr> {
-        if let (SupervisionEvent::ActorFailed(actor, error), Some(crew)) = (event, &*group.setting.crew.borrow()) {
+        if let (SupervisionEvent::ActorFailed(actor, error), Some(actors)) = (event, &*group.context.actors.borrow()) {
             let name = match actor.get_id() {
-                id if id == crew.scheduler.get_id() => "scheduler",
-                id if id == crew.kv.get_id() => "KV cache manager",
+                id if id == actors.scheduler.get_id() => "scheduler",
+                id if id == actors.kv.get_id() => "KV cache manager",
                 _ => return Ok(()),
             };
             let cause = format!("the {name} panicked: {error}");
-            myself.cast(SupervisorMessage::Event(Event::ActorFailed { epoch: crew.epoch, cause }))?;
+            myself.cast(SupervisorMessage::Event(Event::ActorFailed { epoch: actors.epoch, cause }))?;
         }
         Ok(())
     }
@@ -123,7 +124,7 @@ impl Group {
         let event = match message {
             SupervisorMessage::Tick => return self.driver.tick(),
             SupervisorMessage::Event(event) => Some(event),
-            SupervisorMessage::FromRank { sender, news } => self.hear(sender, news),
+            SupervisorMessage::FromRank { sender, report } => self.hear(sender, report),
             SupervisorMessage::Exited { rank, exit: Exit { cause, blame } } => {
                 self.ranks[rank] = None;
                 Some(Event::Exited { rank, cause, blame })
@@ -142,28 +143,29 @@ impl Group {
         event.map_or_else(Vec::new, |event| self.driver.handle(event))
     }
 
-    fn hear(&mut self, Hello { rank, pid, life, protocol, .. }: Hello, news: RankNews) -> Option<Event> {
+    fn hear(&mut self, Hello { rank, pid, life, protocol, .. }: Hello, report: RankReport) -> Option<Event> {
         let rank = rank as usize;
         let present = self.ranks.get_mut(rank)?.as_mut().filter(|present| present.life == life)?;
-        let cause = match news {
+        let cause = match report {
             _ if protocol != PROTOCOL_VERSION => {
                 format!("it speaks version {protocol} of the protocol, and its group speaks {PROTOCOL_VERSION}")
             }
-            RankNews::Enlisted(link) => {
-                (present.link, present.process.pid) = (Some(link), pid);
+            RankReport::Enlisted(link) => {
+                present.link = Some(link);
+                present.process.pid = pid;
                 return None;
             }
-            RankNews::Links(links) => {
+            RankReport::Links(links) => {
                 if let Some(cause) = links.error.as_ref().filter(|_| present.nccl_links.as_ref() != Some(&links)) {
                     tracing::warn!("group {}: hand-offs go through host memory, since {cause}", self.spec.name);
                 }
                 present.nccl_links = Some(links);
                 let all = self.ranks.iter().flatten().flat_map(|rank| rank.nccl_links.clone());
                 let links = all.max_by_key(|it| it.error.is_some());
-                self.setting.board.announce_of(self.setting.id, |view| view.links = links);
+                self.context.board.announce_of(self.context.id, |view| view.links = links);
                 return None;
             }
-            RankNews::Remark(Remark { text, is_warning }) => {
+            RankReport::Remark(Remark { text, is_warning }) => {
                 let group = &*self.spec.name;
                 if is_warning {
                     tracing::warn!(group, "group {group}, rank {rank}: {text}");
@@ -172,16 +174,16 @@ impl Group {
                 }
                 return None;
             }
-            RankNews::Pulse(pulse) => return Some(Event::Pulse { rank, pulse }),
-            RankNews::Loaded(found) if found == self.spec.kv.fingerprint => {
+            RankReport::Heartbeat(heartbeat) => return Some(Event::Heartbeat { rank, heartbeat }),
+            RankReport::Loaded(found) if found == self.spec.kv.fingerprint => {
                 let group = &*self.spec.name;
                 tracing::debug!(group, "group {group}: rank {rank}, process {pid}, has loaded its weights");
                 return Some(Event::Loaded { rank });
             }
-            RankNews::Loaded(_) => {
+            RankReport::Loaded(_) => {
                 "the checkpoint has changed since the cluster was launched, or the kernels have; `clusterctl restart --rolling` loads it as it is now".into()
             }
-            RankNews::CannotLoad(cause) => cause,
+            RankReport::CannotLoad(cause) => cause,
         };
         present.process.kill();
         Some(Event::CannotLoad { cause })
@@ -190,11 +192,11 @@ impl Group {
     fn drill(&self, fault: fault::Kind, rank: usize) {
         log::notable(Kind::Drill, Some(&self.spec.name), Duration::ZERO, &format!("a drill: {fault:?}, rank {rank}"));
         let process = self.ranks.get(rank).and_then(Option::as_ref).map(|rank| &rank.process);
-        match (fault, process, &*self.setting.crew.borrow()) {
+        match (fault, process, &*self.context.actors.borrow()) {
             (fault::Kind::KillRank, Some(process), _) => process.kill(),
             (fault::Kind::FreezeRank, Some(process), _) => process.freeze(),
-            (fault::Kind::PanicScheduler, _, Some(crew)) => _ = crew.scheduler.cast(SchedulerMessage::Drill),
-            (fault::Kind::PanicKvManager, _, Some(crew)) => _ = crew.kv.cast(KvMessage::Drill),
+            (fault::Kind::PanicScheduler, _, Some(actors)) => _ = actors.scheduler.cast(SchedulerMessage::Drill),
+            (fault::Kind::PanicKvManager, _, Some(actors)) => _ = actors.kv.cast(KvMessage::Drill),
             _ => {}
         }
     }
@@ -205,11 +207,12 @@ impl Group {
             Effect::Spawn { rank } => {
                 let myself = self.myself.clone();
                 let on_exit = move |exit| _ = myself.cast(SupervisorMessage::Exited { rank, exit });
-                let (group, life) = (self.setting.id, fastrand::u64(..));
+                let group = self.context.id;
+                let life = fastrand::u64(..);
                 let order = HostOrder { group: group.0, rank: rank as u32, life, freezes: false };
                 let process = match self.spec.hosts[rank].clone() {
                     Some(host) => Some(Child::start_on(host, order, on_exit)),
-                    None => Child::start(self.setting.workshop.rank(group, rank, life), on_exit),
+                    None => Child::start(self.context.factory.rank(group, rank, life), on_exit),
                 };
                 self.ranks[rank] = process.map(|process| Rank { process, life, link: None, nccl_links: None });
             }
@@ -231,7 +234,7 @@ impl Group {
             }
             Effect::CannotStart { cause } => {
                 let cause = format!("group {name} cannot start: {cause}");
-                self.setting.node.cast(NodeMessage::GroupCannotStart(self.setting.id, cause))?;
+                self.context.node.cast(NodeMessage::GroupCannotStart(self.context.id, cause))?;
             }
         }
         Ok(())
@@ -244,23 +247,23 @@ impl Group {
         ranks.iter().for_each(|rank| rank.send(epoch, Command::Join { peers: addresses.clone() }));
 
         let wiring = scheduler::Wiring {
-            group: self.setting.id,
+            group: self.context.id,
             epoch,
             ranks,
             supervisor: self.myself.clone(),
-            board: self.setting.board.clone(),
-            grammar_workers: self.setting.workshop.grammar_workers(),
+            board: self.context.board.clone(),
+            grammar_workers: self.context.factory.grammar_workers(),
             node_runtime: tokio::runtime::Handle::current(),
         };
-        let start = start_actors(self.spec.clone(), self.ledger.clone(), wiring);
-        let (Crew { scheduler, kv, .. }, ledger) = self.thread.runtime.spawn(start).await??;
-        self.ledger = ledger;
-        self.setting.crew.send_replace(Some(Crew { epoch, scheduler: scheduler.clone(), kv: kv.clone() }));
+        let start = start_actors(self.spec.clone(), self.page_pool.clone(), wiring);
+        let (EpochActors { scheduler, kv, .. }, page_pool) = self.thread.runtime.spawn(start).await??;
+        self.page_pool = page_pool;
+        self.context.actors.send_replace(Some(EpochActors { epoch, scheduler: scheduler.clone(), kv: kv.clone() }));
         Ok(scheduler.cast(SchedulerMessage::Start(kv))?)
     }
 
     fn end_epoch(&self, blame: Blame) {
-        let Some(Crew { epoch, scheduler, kv }) = self.setting.crew.send_replace(None) else { return };
+        let Some(EpochActors { epoch, scheduler, kv }) = self.context.actors.send_replace(None) else { return };
         self.links().for_each(|rank| rank.send(epoch, Command::Leave {}));
         let _ = scheduler.cast(SchedulerMessage::End(blame));
         kv.stop(None);
@@ -272,27 +275,31 @@ impl Group {
 
     fn announce(&mut self) {
         let pids = self.ranks.iter().map(|rank| rank.as_ref().map_or(0, |rank| rank.process.pid)).collect();
-        let news = (self.driver.machine.snapshot().clone(), pids);
-        if news == self.announced {
+        let report = (self.driver.machine.snapshot().clone(), pids);
+        if report == self.announced {
             return;
         }
-        let (before, _) = std::mem::replace(&mut self.announced, news.clone());
-        let (Snapshot { state, epoch, restarts, stalled, last_failure }, pids) = news;
+        let (before, _) = std::mem::replace(&mut self.announced, report.clone());
+        let (Snapshot { state, epoch, restarts, stalled, last_failure }, pids) = report;
         match (before.state, state) {
             (GroupState::Restarting, GroupState::Ready) => {
                 log::notable(Kind::Recovered, Some(&self.spec.name), Duration::ZERO, "it serves again")
             }
             (GroupState::Ready | GroupState::Restarting, GroupState::OutOfService) => {
-                let (why, time_out) =
-                    (last_failure.as_deref().unwrap_or_default(), bulkhead_core::supervision::TIME_OUT);
+                let why = last_failure.as_deref().unwrap_or_default();
+                let time_out = bulkhead_core::supervision::TIME_OUT;
                 tracing::error!("group {} is out of service for {time_out:?}: {why}", self.spec.name);
             }
             _ => {}
         }
-        self.setting.board.announce_of(self.setting.id, |view| {
+        self.context.board.announce_of(self.context.id, |view| {
             view.cannot_start.take_if(|_| state == GroupState::Ready);
-            (view.state, view.epoch, view.restarts) = (state.to_wire(), epoch.0, restarts);
-            (view.stalled, view.last_failure, view.rank_pids) = (stalled, last_failure, pids);
+            view.state = state.to_wire();
+            view.epoch = epoch.0;
+            view.restarts = restarts;
+            view.stalled = stalled;
+            view.last_failure = last_failure;
+            view.rank_pids = pids;
         });
     }
 }
@@ -300,17 +307,17 @@ impl Group {
 /// It runs on the group's thread, so the last epoch's scheduler is never halfway through a message meanwhile.
 async fn start_actors(
     spec: GroupSpec,
-    last_ledger: Ledger,
+    last_page_pool: PagePool,
     wiring: scheduler::Wiring,
-) -> Result<(Crew, Ledger), ActorProcessingErr> {
+) -> Result<(EpochActors, PagePool), ActorProcessingErr> {
     let scheduler::Wiring { group, epoch, .. } = wiring;
     let ranks = wiring.ranks.clone();
     let board = wiring.board.clone();
     let parent = wiring.supervisor.get_cell();
-    let ledger = last_ledger.successor();
-    let machine = Scheduler::new(spec.scheduler, ledger.clone(), board.work(group).experience);
+    let page_pool = last_page_pool.successor();
+    let machine = Scheduler::new(spec.scheduler, page_pool.clone(), board.work(group).stats);
     let (scheduler, _) = Actor::spawn_linked(None, SchedulerActor, (machine, wiring), parent.clone()).await?;
     let wiring = kv::Wiring { group, epoch, ranks, scheduler: scheduler.clone(), peers: Default::default(), board };
     let (kv, _) = Actor::spawn_linked(None, KvActor, (KvManager::new(spec.kv), wiring), parent).await?;
-    Ok((Crew { epoch, scheduler, kv }, ledger))
+    Ok((EpochActors { epoch, scheduler, kv }, page_pool))
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_core::kv::Layout;
+use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::protocol::Order;
-use bulkhead_core::router::{Availability, Config, Effect, Event, GroupConfig, Loss, RequestView, Router};
+use bulkhead_core::router::{Availability, Effect, Event, GroupConfig, Loss, RequestView, Router, RouterConfig};
 use bulkhead_core::{Fingerprint, GroupId, RequestId};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{ClusterView, Empty, GroupView, Live, Orders, Terms};
@@ -28,9 +28,9 @@ pub struct Wiring {
     pub drain_timeout: Duration,
     pub watchdog: Duration,
     pub meters: Arc<Meters>,
-    /// It has the fronts read their keys and certificate again.
+    /// It has the servers read their keys and certificate again.
     pub take_secrets: Box<dyn Fn() + Send + Sync>,
-    /// For the fronts, which refuse what can never be admitted.
+    /// For the servers, which refuse what can never be admitted.
     pub terms: watch::Sender<Terms>,
 }
 
@@ -55,7 +55,7 @@ pub struct RouterActor;
 impl Actor for RouterActor {
     type Msg = Message;
     type State = State;
-    type Arguments = (Config, Wiring, Outlets);
+    type Arguments = (RouterConfig, Wiring, Outlets);
 
     async fn pre_start(
         &self,
@@ -140,7 +140,8 @@ impl State {
             }
             Message::View(view, answers) => {
                 let _ = answers.send(Empty {});
-                (self.view, self.silent_looks) = (*view, 0);
+                self.view = *view;
+                self.silent_looks = 0;
                 return self.follow_view();
             }
         };
@@ -228,7 +229,7 @@ fn group_config(view: &GroupView) -> Option<GroupConfig> {
         is_draining: terms.draining,
         role: Wire::from_wire(view.role).ok()?,
         longest_request: terms.longest_request,
-        layout: Layout { page_tokens: terms.page_tokens, state_pages: terms.state_pages },
+        layout: CacheLayout { page_tokens: terms.page_tokens, state_pages: terms.state_pages },
         keeps_prefixes: terms.keeps_prefixes,
         host_tokens: view.host_total_tokens,
     })

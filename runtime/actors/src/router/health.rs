@@ -28,7 +28,8 @@ impl Health {
     /// Its groups' schedulers are in that process too.
     pub(super) fn lose_node(&mut self) {
         let why = Some("the node supervisor does not answer".to_owned());
-        (self.trouble, self.not_ready) = (why.clone(), why);
+        self.trouble = why.clone();
+        self.not_ready = why;
     }
 
     pub(super) fn update(&mut self, view: &ClusterView, is_attached: impl Fn(GroupId) -> bool) {

@@ -23,7 +23,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 /// Passes views on until the stream breaks, and returns why it did. Each group in them gets a follower.
 pub async fn follow_node(node: Channel, router: ActorRef<Message>) -> Status {
-    let ((answers, outgoing), post) = (mpsc::unbounded_channel(), watch::Sender::<ClusterView>::default());
+    let (answers, outgoing) = mpsc::unbounded_channel();
+    let post = watch::Sender::<ClusterView>::default();
     let follow = async {
         let mut views = NodeClient::new(node).watch(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
         while let Some(view) = views.message().await? {

@@ -1,11 +1,11 @@
-//! The router, as its process's fronts see it: hand in a request, and get a ticket.
+//! The router, as its process's servers see it: hand in a request, and get a handle.
 
 mod actor;
 mod client;
+mod handle;
 mod health;
 mod links;
 mod message;
-mod ticket;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,14 +13,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub use actor::Wiring;
 use actor::{Outlets, RouterActor};
 use bulkhead_core::RequestId;
-use bulkhead_core::router::{Config, Event, Submission};
+use bulkhead_core::router::{Event, RouterConfig, Submission};
 use bulkhead_proto::internal::router_server::{self, RouterServer};
 use bulkhead_proto::internal::{Empty, LiveList, Terms};
 use bulkhead_proto::transport;
+pub use handle::RequestHandle;
 pub use health::Health;
 use message::Message;
 use ractor::{Actor, ActorRef};
-pub use ticket::Ticket;
 use tokio::sync::{oneshot, watch};
 use tonic::{Request, Response, Status};
 
@@ -34,14 +34,15 @@ pub struct RouterHandle {
 impl RouterHandle {
     /// Also returns a future that ends when a drain is complete, or with an error if the router cannot go on.
     pub async fn start(
-        config: Config,
+        config: RouterConfig,
         (node_address, own_address): (&str, &str),
         wiring: Wiring,
     ) -> anyhow::Result<(Self, impl Future<Output = anyhow::Result<()>> + use<>)> {
         let node = transport::channel(node_address)?;
         let (post_health, health) = watch::channel(Health::default());
         let (drained, is_drained) = oneshot::channel();
-        let (outlets, terms) = (Outlets { health: post_health, drained: Some(drained) }, wiring.terms.subscribe());
+        let outlets = Outlets { health: post_health, drained: Some(drained) };
+        let terms = wiring.terms.subscribe();
         let (actor, _) = Actor::spawn(None, RouterActor, (config, wiring, outlets)).await?;
         transport::serve(own_address, tonic::service::Routes::new(RouterServer::new(Inquiries(actor.clone(), terms))))?;
         let node_link = tokio::spawn(links::follow_node(node, actor.clone()));
@@ -54,12 +55,12 @@ impl RouterHandle {
         Ok((Self { actor, next_request: Arc::default(), health }, ended))
     }
 
-    pub fn submit(&self, submission: Submission) -> Ticket {
+    pub fn submit(&self, submission: Submission) -> RequestHandle {
         let request = RequestId(self.next_request.fetch_add(1, Ordering::Relaxed));
-        let (ticket, client) = Ticket::new(request, submission.tag.clone(), self.actor.clone());
-        // If the actor is gone, so is `client`, and the ticket says so.
+        let (handle, client) = RequestHandle::new(request, submission.tag.clone(), self.actor.clone());
+        // If the actor is gone, so is `client`, and the handle says so.
         let _ = self.actor.cast(Message::Submit { request, submission: Box::new(submission), client });
-        ticket
+        handle
     }
 
     /// No request that is submitted after this finds anything that was cached before it.

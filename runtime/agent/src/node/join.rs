@@ -8,11 +8,11 @@ use anyhow::{Context, anyhow};
 use bulkhead_proto::internal::{PlanVersion, Text};
 use futures::future::join_all;
 
-use super::Post;
-use crate::peers::{Edition, FRONT_DESK, Overtaken, Peers, answer};
-use crate::task::News;
+use super::AgentState;
+use crate::peers::{Edition, NODE_LISTENER, Overtaken, Peers, answer};
+use crate::task::TaskEvent;
 use bulkhead_config::Node;
-use bulkhead_planner::plan::{Plan, Station};
+use bulkhead_planner::plan::{Agent, Plan};
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -26,35 +26,37 @@ pub(super) enum Arrival {
     Successor,
 }
 
-pub(super) async fn first_plan(post: &Post) -> anyhow::Result<(Edition, Arrival)> {
-    let (peers, own, config) = (Peers::default(), &post.charter.station, &post.config);
-    if !post.lineage.is_first() {
-        let plan = post.run_dir.plan()?.context("the running supervisor has no plan")?;
+pub(super) async fn first_plan(state: &AgentState) -> anyhow::Result<(Edition, Arrival)> {
+    let peers = Peers::default();
+    let own = &state.agent_spec.agent;
+    let config = &state.config;
+    if !state.lifeline.is_first() {
+        let plan = state.run_dir.plan()?.context("the running supervisor has no plan")?;
         return Ok((Edition::of(plan)?, Arrival::Successor));
     }
-    post.tell(&News::Waiting);
+    state.tell(&TaskEvent::Waiting);
     let others: Vec<_> = config.nodes.iter().filter(|node| node.name != own.node.name).collect();
     let mut reported = None;
     loop {
         let hindrance = match peers.latest(others.iter().copied(), PlanVersion::default()).await? {
-            Some(running) if running.plan.find_station(own.id).is_some() => return Ok((running, Arrival::Member)),
+            Some(running) if running.plan.find_agent(own.id).is_some() => return Ok((running, Arrival::Member)),
             Some(running) => {
                 let plan = running.plan.rejoined_by(own)?;
-                let others = Vec::from_iter(plan.stations.iter().filter(|other| other.id != own.id).cloned());
+                let others = Vec::from_iter(plan.agents.iter().filter(|other| other.id != own.id).cloned());
                 match peers.publish(plan, &others).await {
                     Ok(joined) => return Ok((joined, Arrival::Latecomer)),
                     Err(error) => Some(error).filter(|error| !error.is::<Overtaken>()),
                 }
             }
-            None => match join_all(others.iter().map(|node| meet(&peers, node, post)))
+            None => match join_all(others.iter().map(|node| meet(&peers, node, state)))
                 .await
                 .into_iter()
                 .collect::<Result<Vec<_>, _>>()
             {
-                Ok(mut stations) if config.nodes[0].name == own.node.name => {
-                    stations.insert(0, own.clone());
+                Ok(mut agents) if config.nodes[0].name == own.node.name => {
+                    agents.insert(0, own.clone());
                     let mut plan =
-                        Plan::empty(config.clone(), Vec::new()).revise(config, stations, &[], &post.blueprint)?;
+                        Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[], &state.model_config)?;
                     plan.advance();
                     return Ok((Edition::of(plan)?, Arrival::Founder));
                 }
@@ -64,24 +66,22 @@ pub(super) async fn first_plan(post: &Post) -> anyhow::Result<(Edition, Arrival)
         let hindrance = hindrance.map(|error| format!("{error:#}"));
         if hindrance != reported {
             hindrance.iter().for_each(|cause| tracing::info!("waiting, since {cause}"));
-            post.tell(&News::Hindered(hindrance.clone()));
+            state.tell(&TaskEvent::Hindered(hindrance.clone()));
         }
         reported = hindrance;
         tokio::time::sleep(POLL).await;
     }
 }
 
-async fn meet(peers: &Peers, node: &Node, post: &Post) -> anyhow::Result<Station> {
-    let (mut keeper, text) = (peers.keeper(node.reach(FRONT_DESK))?, serde_json::to_string(&post.config)?);
-    let (name, address) = (&node.name, node.address.as_deref().unwrap_or_default());
-    let found = answer(keeper.describe(Text { text })).await;
+async fn meet(peers: &Peers, node: &Node, state: &AgentState) -> anyhow::Result<Agent> {
+    let mut plan_store = peers.plan_store(node.reach(NODE_LISTENER))?;
+    let text = serde_json::to_string(&state.config)?;
+    let name = &node.name;
+    let address = node.address.as_deref().unwrap_or_default();
+    let found = answer(plan_store.describe(Text { text })).await;
     let found = found.map_err(|error| anyhow!("it cannot reach node {name} at {address}: {error}"))?;
-    let station: Station =
+    let agent: Agent =
         serde_json::from_str(&found.text).with_context(|| format!("node {name} has another protocol"))?;
-    anyhow::ensure!(
-        station.node.name == *name,
-        "it finds node {} at {address}, where {name} should be",
-        station.node.name
-    );
-    Ok(station)
+    anyhow::ensure!(agent.node.name == *name, "it finds node {} at {address}, where {name} should be", agent.node.name);
+    Ok(agent)
 }

@@ -16,44 +16,47 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use bulkhead_models::Blueprint;
+use bulkhead_models::ModelConfig;
 use bulkhead_platform::CoreBoard;
 use bulkhead_proto::internal::PlanVersion;
 use bulkhead_telemetry::{Journal, log};
-use repair::Caretaker;
-use succession::Lineage;
+use repair::RunDirRepair;
+use succession::Lifeline;
 
 use crate::bundle::Bundle;
 use crate::peers::Peers;
 use crate::ports::Ports;
 use crate::run_dir::RunDir;
-use crate::spec::Charter;
-use crate::task::{self, Inheritance, News, Orders};
+use crate::spec::AgentSpec;
+use crate::task::{self, Inheritance, ServeTask, TaskEvent};
 use bulkhead_config::Config;
 use bulkhead_config::folders::{create_private, write_private};
 use bulkhead_planner::hardware::Hardware;
-use bulkhead_planner::inventory::Site;
+use bulkhead_planner::inventory::Inventory;
 use bulkhead_planner::model::{self, Source};
-use bulkhead_planner::plan::Station;
+use bulkhead_planner::plan::Agent;
 
 /// All that a supervisor holds for as long as it serves.
-struct Post {
+struct AgentState {
     /// The cluster's, with no port filled in.
     config: Config,
-    charter: Charter,
-    blueprint: Blueprint,
+    agent_spec: AgentSpec,
+    model_config: ModelConfig,
     run_dir: RunDir,
-    caretaker: Caretaker,
+    repair: RunDirRepair,
     ports: Ports,
     cores: Arc<CoreBoard>,
-    lineage: Arc<Lineage>,
+    lifeline: Arc<Lifeline>,
     journal: Journal,
     launched: Instant,
-    /// To whoever started it by an errand.
-    news: Option<fn(&News)>,
+    /// To whoever started it by a task.
+    event: Option<fn(&TaskEvent)>,
 }
 
-pub fn run(Orders { bundle, node, binary, inheritance }: Orders, news: Option<fn(&News)>) -> anyhow::Result<()> {
+pub fn run(
+    ServeTask { bundle, node, binary, inheritance }: ServeTask,
+    event: Option<fn(&TaskEvent)>,
+) -> anyhow::Result<()> {
     let Bundle { mut config, credentials, .. } = bundle;
     let run_dir = RunDir::of(&config.name)?;
     let _claim = inheritance.is_none().then(|| run_dir.claim()).transpose()?;
@@ -61,22 +64,23 @@ pub fn run(Orders { bundle, node, binary, inheritance }: Orders, news: Option<fn
         run_dir.move_in()?;
     } else {
         run_dir.found(own_entry(&config, &node)?.address.clone(), credentials)?;
-        if news.is_some() {
+        if event.is_some() {
             task::stop_unless_committed();
             detach_errors(&config);
         }
         // The cluster may have been changed since this node's bundle was written.
-        let (peers, others) = (Peers::default(), config.nodes.iter().filter(|other| other.name != node));
+        let peers = Peers::default();
+        let others = config.nodes.iter().filter(|other| other.name != node);
         let running = crate::block_on(peers.latest(others, PlanVersion::default()))?;
         config = running.map(|it| it.plan.config).filter(|it| it.node(&node).is_some()).unwrap_or(config);
     }
     let journal = Journal::open(config.recorder_folder(), config.telemetry.recorder_bytes)?;
     let sink = journal.clone();
     let _log = log::start("node", config.traces().as_ref(), move |record| sink.add(record))?;
-    let outcome =
-        Post::take_up(config, (&node, binary), inheritance, (run_dir, journal.clone()), news).and_then(|post| {
-            let lineage = Arc::clone(&post.lineage);
-            crate::block_on(serve::serve(post)).inspect_err(|error| lineage.pass_on(error))
+    let outcome = AgentState::take_up(config, (&node, binary), inheritance, (run_dir, journal.clone()), event)
+        .and_then(|state| {
+            let lifeline = Arc::clone(&state.lifeline);
+            crate::block_on(serve::serve(state)).inspect_err(|error| lifeline.pass_on(error))
         });
     journal.flush();
     outcome
@@ -94,27 +98,27 @@ fn detach_errors(config: &Config) {
     file.or_else(|| File::create("/dev/null").ok()).iter().for_each(bulkhead_platform::redirect_errors);
 }
 
-impl Post {
+impl AgentState {
     fn take_up(
         config: Config,
         (node, binary): (&str, Option<String>),
         inheritance: Option<Inheritance>,
         (run_dir, journal): (RunDir, Journal),
-        news: Option<fn(&News)>,
+        event: Option<fn(&TaskEvent)>,
     ) -> anyhow::Result<Self> {
-        let (entry, stage) =
-            (own_entry(&config, node)?.clone(), |it: &str| news.map(|tell| tell(&News::Stage(it.into()))));
-        let (ports, cores, lineage, earlier) = match inheritance {
+        let entry = own_entry(&config, node)?.clone();
+        let stage = |it: &str| event.map(|tell| tell(&TaskEvent::Stage(it.into())));
+        let (ports, cores, lifeline, earlier) = match inheritance {
             Some(inheritance) => inheritance.accept()?,
             None => (
                 Ports::open(&config, &entry)?,
                 CoreBoard::create(bulkhead_platform::usable_cores())?,
-                Lineage::found()?,
+                Lifeline::found()?,
                 None,
             ),
         };
         let folder = match &earlier {
-            Some(site) => site.folder.clone(),
+            Some(inventory) => inventory.folder.clone(),
             None => match model::source(&config.model)? {
                 Source::Folder(folder) => folder,
                 Source::Hub(model) => model.fetch(|| _ = stage("getting the model"))?,
@@ -122,13 +126,13 @@ impl Post {
         };
         let launched = Instant::now();
         stage("checking the model, the devices and the memory");
-        let (mut site, blueprint) = Site::survey(&config, node, folder)?;
-        blueprint.caveats().iter().for_each(|caveat| tracing::warn!("the model is served with a change: {caveat}"));
+        let (mut inventory, model_config) = Inventory::survey(&config, node, folder)?;
+        model_config.caveats().iter().for_each(|caveat| tracing::warn!("the model is served with a change: {caveat}"));
         if let Some(earlier) = &earlier {
-            site.remember_memory(earlier);
+            inventory.remember_memory(earlier);
         } else {
-            model::copy_language(&site.folder, &run_dir.0)?;
-            if let Hardware::Cuda(gpus) = &mut site.hardware {
+            model::copy_language(&inventory.folder, &run_dir.0)?;
+            if let Hardware::Cuda(gpus) = &mut inventory.hardware {
                 gpus.try_out(&config, node)?;
             }
         }
@@ -136,34 +140,37 @@ impl Post {
         let (router_ports, metrics_port) = ports.addresses()?;
         let mut bound = config.clone();
         if let Some([http, grpc]) = router_ports.clone() {
-            (bound.router.http, bound.router.grpc) = (http, grpc);
+            bound.router.http = http;
+            bound.router.grpc = grpc;
             if !bound.router.is_local() && config.router.api_keys.is_none() {
                 tracing::warn!(
                     "the router listens beyond loopback with no router.api_key_file, so anyone who can reach it can use it"
                 );
             }
         }
-        let station = Station {
+        let agent = Agent {
             binary,
             router_ports,
             metrics_port,
             recorder: config.recorder_folder(),
-            ..Station::new(&config, entry, site)
+            ..Agent::new(&config, entry, inventory)
         };
-        let (vocabulary, page_tokens) = (blueprint.vocabulary(), blueprint.layout().page_tokens);
-        let charter =
-            Charter { send_bytes: station.send_bytes(&blueprint), config: bound, station, vocabulary, page_tokens };
-        write_private(&run_dir.0.join(Charter::file(charter.station.id)), &serde_json::to_string(&charter)?)?;
+        let vocabulary = model_config.vocabulary();
+        let page_tokens = model_config.layout().page_tokens;
+        let agent_spec =
+            AgentSpec { send_bytes: agent.send_bytes(&model_config), config: bound, agent, vocabulary, page_tokens };
+        write_private(&run_dir.0.join(AgentSpec::file(agent_spec.agent.id)), &serde_json::to_string(&agent_spec)?)?;
         // Otherwise the router does it, and no request comes before that.
-        if charter.config.has_nodes() {
-            charter.language(&run_dir)?;
+        if agent_spec.config.has_nodes() {
+            agent_spec.language(&run_dir)?;
         }
-        let (cores, lineage) = (Arc::new(cores), Arc::new(lineage));
-        let caretaker = Caretaker::new(run_dir.clone());
-        Ok(Self { config, charter, blueprint, run_dir, caretaker, ports, cores, lineage, journal, launched, news })
+        let cores = Arc::new(cores);
+        let lifeline = Arc::new(lifeline);
+        let repair = RunDirRepair::new(run_dir.clone());
+        Ok(Self { config, agent_spec, model_config, run_dir, repair, ports, cores, lifeline, journal, launched, event })
     }
 
-    fn tell(&self, news: &News) {
-        self.news.iter().for_each(|tell| tell(news));
+    fn tell(&self, event: &TaskEvent) {
+        self.event.iter().for_each(|tell| tell(event));
     }
 }

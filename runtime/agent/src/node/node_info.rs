@@ -2,26 +2,26 @@
 
 use bulkhead_telemetry::record::Sample;
 
-use super::plan_store::Keeper;
-use bulkhead_planner::plan::{Plan, Station};
+use super::plan_store::PlanStore;
+use bulkhead_planner::plan::{Agent, Plan};
 
-pub(super) struct Surroundings {
-    pub own: Station,
-    pub keeper: Keeper,
+pub(super) struct NodeInfo {
+    pub own: Agent,
+    pub plan_store: PlanStore,
     pub sampler: Box<dyn Fn() -> Sample + Send + Sync>,
 }
 
-impl Surroundings {
+impl NodeInfo {
     fn of_plan<T: Default>(&self, read: impl FnOnce(&Plan) -> T) -> T {
-        self.keeper.edition().map(|held| read(&held.plan)).unwrap_or_default()
+        self.plan_store.edition().map(|held| read(&held.plan)).unwrap_or_default()
     }
 
-    fn is_here(&self, station: &Station) -> bool {
-        station.node.name == self.own.node.name
+    fn is_here(&self, agent: &Agent) -> bool {
+        agent.node.name == self.own.node.name
     }
 }
 
-impl bulkhead_telemetry::Surroundings for Surroundings {
+impl bulkhead_telemetry::NodeInfo for NodeInfo {
     fn sample(&self) -> Sample {
         (self.sampler)()
     }
@@ -39,7 +39,7 @@ impl bulkhead_telemetry::Surroundings for Surroundings {
     fn cards(&self) -> Vec<(u32, String)> {
         self.of_plan(|plan| {
             let taken = plan.cards_taken(&self.own.node.name);
-            let gpus = plan.find_station(self.own.id).unwrap_or(&self.own).site.hardware.gpus();
+            let gpus = plan.find_agent(self.own.id).unwrap_or(&self.own).inventory.hardware.gpus();
             let used = gpus.into_iter().flat_map(|gpus| gpus.usable()).filter(|card| taken.contains(&card.ordinal));
             used.map(|card| (card.ordinal as u32, card.bus_id)).collect()
         })
@@ -47,14 +47,14 @@ impl bulkhead_telemetry::Surroundings for Surroundings {
 
     fn predecessor(&self) -> Option<String> {
         self.of_plan(|plan| {
-            let eldest = plan.stations.iter().find(|station| self.is_here(station))?;
+            let eldest = plan.agents.iter().find(|agent| self.is_here(agent))?;
             (eldest.id != self.own.id).then(|| eldest.address_of("watch"))
         })
     }
 
     fn other_nodes(&self) -> Vec<(String, String)> {
         self.of_plan(|plan| {
-            let others = plan.config.nodes.iter().filter_map(|node| plan.present_station(&node.name));
+            let others = plan.config.nodes.iter().filter_map(|node| plan.present_agent(&node.name));
             others.filter(|it| !self.is_here(it)).map(|it| (it.node.name.clone(), it.address_of("watch"))).collect()
         })
     }

@@ -10,22 +10,22 @@ use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::{Post, succession};
+use super::{AgentState, succession};
 use crate::peers::{Edition, Overtaken, Peers};
 use crate::task::HistoryQuestion;
 
 const GOSSIP_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub(super) struct Keeper {
+pub(super) struct PlanStore {
     /// Weak, so that a connection that lingers does not keep the node's ports open.
-    post: std::sync::Weak<Post>,
+    state: std::sync::Weak<AgentState>,
     pub held: watch::Sender<Option<Arc<Edition>>>,
 }
 
-impl Keeper {
-    pub fn new(post: &Arc<Post>) -> Self {
-        Self { post: Arc::downgrade(post), held: watch::Sender::default() }
+impl PlanStore {
+    pub fn new(state: &Arc<AgentState>) -> Self {
+        Self { state: Arc::downgrade(state), held: watch::Sender::default() }
     }
 
     pub fn routes(&self) -> Routes {
@@ -44,7 +44,8 @@ impl Keeper {
 
     /// So a node that missed a change, while it was cut off, catches up.
     pub async fn gossip(&self, own: &str) -> std::convert::Infallible {
-        let (peers, mut changes) = (Peers::default(), self.held.subscribe());
+        let peers = Peers::default();
+        let mut changes = self.held.subscribe();
         loop {
             let has_others =
                 |held: &Option<Arc<Edition>>| held.as_ref().is_some_and(|it| it.plan.config.nodes.len() > 1);
@@ -57,8 +58,8 @@ impl Keeper {
         }
     }
 
-    fn post(&self) -> Result<Arc<Post>, Status> {
-        self.post.upgrade().ok_or_else(|| Status::unavailable("it has stopped"))
+    fn state(&self) -> Result<Arc<AgentState>, Status> {
+        self.state.upgrade().ok_or_else(|| Status::unavailable("it has stopped"))
     }
 }
 
@@ -73,14 +74,14 @@ async fn off_this_thread(
 }
 
 #[tonic::async_trait]
-impl keeper_server::Keeper for Keeper {
+impl keeper_server::Keeper for PlanStore {
     async fn describe(&self, request: Request<Text>) -> Result<Response<Text>, Status> {
-        let own = &self.post()?.charter.station;
-        let mut station =
-            self.edition().and_then(|held| held.plan.find_station(own.id).cloned()).unwrap_or_else(|| own.clone());
+        let own = &self.state()?.agent_spec.agent;
+        let mut agent =
+            self.edition().and_then(|held| held.plan.find_agent(own.id).cloned()).unwrap_or_else(|| own.clone());
         off_this_thread(move || {
-            station.site.look_further(&serde_json::from_str(&request.into_inner().text)?, &station.node.name)?;
-            Ok(serde_json::to_string(&station)?)
+            agent.inventory.look_further(&serde_json::from_str(&request.into_inner().text)?, &agent.node.name)?;
+            Ok(serde_json::to_string(&agent)?)
         })
         .await
     }
@@ -105,13 +106,14 @@ impl keeper_server::Keeper for Keeper {
     }
 
     async fn succeed(&self, request: Request<Succession>) -> Result<Response<Text>, Status> {
-        let (post, held) = (self.post()?, self.edition().ok_or_else(|| Status::unavailable("it has no plan yet"))?);
-        let station = succession::start_successor(&post, &held.plan, self.held.subscribe(), request.into_inner()).await;
-        reply(station.and_then(|station| Ok(serde_json::to_string(&station)?)))
+        let state = self.state()?;
+        let held = self.edition().ok_or_else(|| Status::unavailable("it has no plan yet"))?;
+        let agent = succession::start_successor(&state, &held.plan, self.held.subscribe(), request.into_inner()).await;
+        reply(agent.and_then(|agent| Ok(serde_json::to_string(&agent)?)))
     }
 
     async fn history(&self, request: Request<Text>) -> Result<Response<Text>, Status> {
-        let journal = self.post()?.journal.clone();
+        let journal = self.state()?.journal.clone();
         off_this_thread(move || {
             let HistoryQuestion { series, since_us } = serde_json::from_str(&request.into_inner().text)?;
             Ok(journal.history(&series, since_us).iter().map(|record| record.to_line()).collect())

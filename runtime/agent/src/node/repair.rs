@@ -14,7 +14,7 @@ use bulkhead_proto::transport::REPAIR_INTERVAL;
 use crate::run_dir::RunDir;
 use bulkhead_config::folders::{DRAFT, run_root, write_private};
 
-pub(super) struct Caretaker {
+pub(super) struct RunDirRepair {
     run_dir: RunDir,
     held: Mutex<Held>,
 }
@@ -26,7 +26,7 @@ struct Held {
     _lock: Option<File>,
 }
 
-impl Caretaker {
+impl RunDirRepair {
     pub fn new(run_dir: RunDir) -> Self {
         Self { run_dir, held: Mutex::default() }
     }

@@ -7,60 +7,64 @@ use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use bulkhead_actors::{Node, NodeSpec};
-use bulkhead_models::Place;
+use bulkhead_models::Shard;
 use bulkhead_proto::internal::{ClusterView, Empty, GroupState, GroupView};
 use bulkhead_proto::transport;
 use bulkhead_telemetry::record::Kind;
 use bulkhead_telemetry::{Observatory, log};
 
-use super::child_factory::Workshop;
+use super::child_factory::ChildFactory;
 use super::join::{self, Arrival};
-use super::node_info::Surroundings;
-use super::plan_store::Keeper;
-use super::{Post, systemd};
+use super::node_info::NodeInfo;
+use super::plan_store::PlanStore;
+use super::{AgentState, systemd};
 use crate::banner::greeting;
-use crate::peers::{FRONT_DESK, Peers, answer};
+use crate::peers::{NODE_LISTENER, Peers, answer};
 use crate::run_dir::RunDir;
 use crate::say;
 use crate::signals::Signals;
-use crate::task::News;
+use crate::task::TaskEvent;
 use bulkhead_config::Router;
 
-pub(super) async fn serve(post: Post) -> anyhow::Result<()> {
-    let (lineage, run_dir, own) = (Arc::clone(&post.lineage), post.run_dir.clone(), post.charter.station.clone());
+pub(super) async fn serve(state: AgentState) -> anyhow::Result<()> {
+    let lifeline = Arc::clone(&state.lifeline);
+    let run_dir = state.run_dir.clone();
+    let own = state.agent_spec.agent.clone();
     let feeder = AbortOnDrop(tokio::spawn(systemd::feed_watchdog()));
-    let outcome = hold(Arc::new(post)).await;
+    let outcome = hold(Arc::new(state)).await;
     drop(feeder);
     transport::leave();
     run_dir.sweep(|_, id| id == own.id.to_string());
     let (mut signals, has_retired) = outcome?;
     let obey = async {
         signals.next().await;
-        stop_stations(&run_dir, &own.node.name).await;
+        stop_agents(&run_dir, &own.node.name).await;
         signals.next().await;
     };
-    let last_words = tokio::select! { last_words = lineage.outlast() => last_words?, () = obey => String::new() };
+    let last_words = tokio::select! { last_words = lifeline.outlast() => last_words?, () = obey => String::new() };
     // A successor that failed while this one served on has been reported already.
     ensure!(!has_retired || last_words.is_empty(), last_words);
     Ok(())
 }
 
 /// Returns whether it ended by retiring.
-async fn hold(post: Arc<Post>) -> anyhow::Result<(Signals, bool)> {
-    let (keeper, own) = (Keeper::new(&post), &post.charter.station);
-    let gate = post.ports.gate.as_ref().map(|gate| gate.try_clone().and_then(tokio::net::TcpListener::from_std));
+async fn hold(state: Arc<AgentState>) -> anyhow::Result<(Signals, bool)> {
+    let plan_store = PlanStore::new(&state);
+    let own = &state.agent_spec.agent;
+    let gate = state.ports.gate.as_ref().map(|gate| gate.try_clone().and_then(tokio::net::TcpListener::from_std));
     let _gate = gate.transpose()?.map(|gate| AbortOnDrop(tokio::spawn(transport::keep_gate(gate))));
-    if post.lineage.is_first() {
-        transport::serve(FRONT_DESK, keeper.routes())?;
+    if state.lifeline.is_first() {
+        transport::serve(NODE_LISTENER, plan_store.routes())?;
     }
-    let (edition, arrival) = join::first_plan(&post).await?;
-    let (roster, hardware) = (edition.plan.roster(own, &post.blueprint), edition.plan.describe_hardware(own));
+    let (edition, arrival) = join::first_plan(&state).await?;
+    let topology = edition.plan.topology(own, &state.model_config);
+    let hardware = edition.plan.describe_hardware(own);
     bulkhead_platform::raise_open_file_limit(
         1024 + 16 * edition.plan.groups.iter().map(|it| it.ranks.len() as u64).sum::<u64>(),
     );
     let saved = edition.plan.config.router.clone();
-    post.run_dir.save_secrets(own.id, &saved)?;
-    keeper.take_if_later(edition);
+    state.run_dir.save_secrets(own.id, &saved)?;
+    plan_store.take_if_later(edition);
     let note = |kind, message: &str| log::notable(kind, None, Duration::ZERO, message);
     match arrival {
         Arrival::Founder => note(Kind::Launched, &format!("launched version {}, on {hardware}", own.release)),
@@ -70,55 +74,57 @@ async fn hold(post: Arc<Post>) -> anyhow::Result<(Signals, bool)> {
         }
     }
 
-    let (workshop, limits) = (Arc::new(Workshop::new(&post, keeper.clone())), &post.config.supervision);
+    let factory = Arc::new(ChildFactory::new(&state, plan_store.clone()));
+    let limits = &state.config.supervision;
     let mut signals = Signals::new()?;
     let (node, ended) = Node::start(NodeSpec {
         address: own.address(),
-        roster,
-        workshop: workshop.clone(),
+        topology,
+        factory: factory.clone(),
         has_router: own.node.router,
         watchdog: limits.watchdog,
         max_restarts: limits.max_restarts,
         drain_timeout: limits.drain_timeout,
     })
     .await?;
-    transport::serve(&own.address(), node.routes(keeper.routes()))?;
+    transport::serve(&own.address(), node.routes(plan_store.routes()))?;
     let token_bytes =
-        post.blueprint.cache_shape(Place::ALONE).page_bytes() as u64 / u64::from(post.charter.page_tokens);
+        state.model_config.cache_shape(Shard::ALONE).page_bytes() as u64 / u64::from(state.agent_spec.page_tokens);
     let observatory = Observatory {
-        naming: post.config.naming(),
+        naming: state.config.naming(),
         token_bytes,
-        journal: post.journal.clone(),
-        surroundings: Arc::new(Surroundings {
+        journal: state.journal.clone(),
+        node_info: Arc::new(NodeInfo {
             own: own.clone(),
-            keeper: keeper.clone(),
+            plan_store: plan_store.clone(),
             sampler: Box::new(node.sampler()),
         }),
     };
-    let _watch = observatory.start(&own.address_of("watch"), post.ports.metrics.try_clone()?)?;
-    post.tell(&News::Planned);
+    let _watch = observatory.start(&own.address_of("watch"), state.ports.metrics.try_clone()?)?;
+    state.tell(&TaskEvent::Planned);
 
     let obey = async {
         signals.next().await;
         tracing::info!("draining for up to {:?}; a second signal stops at once", limits.drain_timeout);
         systemd::say_stopping();
         node.drain();
-        tokio::join!(stop_stations(&post.run_dir, &own.node.name), signals.next());
+        tokio::join!(stop_agents(&state.run_dir, &own.node.name), signals.next());
         node.stop_now();
     };
-    let background =
-        async { tokio::join!(obey, announce(&post, &keeper, &node, &arrival), keeper.gossip(&own.node.name)).2 };
+    let background = async {
+        tokio::join!(obey, announce(&state, &plan_store, &node, &arrival), plan_store.gossip(&own.node.name)).2
+    };
     let mut ended = pin!(ended);
     let outcome = tokio::select! {
         outcome = &mut ended => outcome,
         never = background => match never {},
-        never = post.caretaker.keep_tending() => match never {},
-        Err(error) = follow_plans(&post, &keeper, &node, (&workshop, saved)) => {
+        never = state.repair.keep_tending() => match never {},
+        Err(error) = follow_plans(&state, &plan_store, &node, (&factory, saved)) => {
             node.stop_now();
             ended.await.and(Err(error))
         }
     };
-    keeper.held.send_replace(None);
+    plan_store.held.send_replace(None);
     let has_retired = node.views().borrow().retiring;
     match &outcome {
         Err(error) if matches!(arrival, Arrival::Successor) => {
@@ -135,44 +141,47 @@ async fn hold(post: Arc<Post>) -> anyhow::Result<(Signals, bool)> {
 
 /// `saved` is the table whose secrets are in the run folder.
 async fn follow_plans(
-    post: &Post,
-    keeper: &Keeper,
+    state: &AgentState,
+    plan_store: &PlanStore,
     node: &Node,
-    (workshop, mut saved): (&Workshop, Router),
+    (factory, mut saved): (&ChildFactory, Router),
 ) -> anyhow::Result<Infallible> {
-    let (own, mut editions) = (&post.charter.station, keeper.held.subscribe());
-    let (mut is_adopted, mut has_desk) = (false, post.lineage.is_first());
+    let own = &state.agent_spec.agent;
+    let mut editions = plan_store.held.subscribe();
+    let mut is_adopted = false;
+    let mut has_listener = state.lifeline.is_first();
     loop {
         let edition = editions.borrow_and_update().clone().expect("it has joined");
-        let (plan, roster) = (&edition.plan, edition.plan.roster(own, &post.blueprint));
-        match plan.find_station(own.id) {
+        let plan = &edition.plan;
+        let topology = edition.plan.topology(own, &state.model_config);
+        match plan.find_agent(own.id) {
             Some(_) => is_adopted = true,
             None if !is_adopted => {}
             None if node.views().borrow().retiring => return std::future::pending().await,
             None => return Err(anyhow!("the cluster has gone on without this supervisor")),
         }
-        let is_present = plan.present_station(&own.node.name).is_some_and(|present| present.id == own.id);
-        if is_present && !has_desk {
-            transport::serve(FRONT_DESK, keeper.routes())?;
+        let is_present = plan.present_agent(&own.node.name).is_some_and(|present| present.id == own.id);
+        if is_present && !has_listener {
+            transport::serve(NODE_LISTENER, plan_store.routes())?;
         }
-        has_desk = is_present;
+        has_listener = is_present;
         if is_present {
-            post.run_dir.save_plan(&edition.text).unwrap_or_else(|error| tracing::warn!("{error:#}"));
-            post.run_dir.sweep(|group, _| group.parse().is_ok_and(|group| plan.group(group).is_none()));
+            state.run_dir.save_plan(&edition.text).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            state.run_dir.sweep(|group, _| group.parse().is_ok_and(|group| plan.group(group).is_none()));
         }
         if plan.config.router != saved {
-            post.run_dir.save_secrets(own.id, &plan.config.router)?;
+            state.run_dir.save_secrets(own.id, &plan.config.router)?;
             saved.clone_from(&plan.config.router);
         }
-        post.caretaker.tend();
-        workshop.tidy(plan);
-        node.follow(roster);
+        state.repair.tend();
+        factory.tidy(plan);
+        node.follow(topology);
         editions.changed().await?;
     }
 }
 
-async fn announce(post: &Post, keeper: &Keeper, node: &Node, arrival: &Arrival) {
-    let own = &post.charter.station;
+async fn announce(state: &AgentState, plan_store: &PlanStore, node: &Node, arrival: &Arrival) {
+    let own = &state.agent_spec.agent;
     let is_own = |group: &GroupView| group.terms.as_ref().is_some_and(|terms| terms.address == own.address());
     let is_settled = |group: &GroupView| match arrival {
         Arrival::Founder | Arrival::Member => group.state() == GroupState::Ready,
@@ -184,21 +193,22 @@ async fn announce(post: &Post, keeper: &Keeper, node: &Node, arrival: &Arrival) 
     if node.views().wait_for(is_ready).await.is_err() {
         return;
     }
-    post.caretaker.tend();
+    state.repair.tend();
     systemd::say_ready();
-    post.tell(&News::Ready(Box::new(own.clone())));
-    if let Some(edition) = keeper.edition().filter(|_| post.news.is_none()) {
-        let text = greeting(&edition.plan, post.launched.elapsed());
+    state.tell(&TaskEvent::Ready(Box::new(own.clone())));
+    if let Some(edition) = plan_store.edition().filter(|_| state.event.is_none()) {
+        let text = greeting(&edition.plan, state.launched.elapsed());
         // Off this thread, since whoever reads the output may not be reading.
         std::thread::spawn(move || say!("{text}"));
     }
 }
 
 /// During an upgrade a node has two, and a signal to either is meant for both.
-async fn stop_stations(run_dir: &RunDir, node: &str) {
-    let (peers, plan) = (Peers::default(), run_dir.plan().ok().flatten());
-    for station in plan.iter().flat_map(|plan| &plan.stations).filter(|station| station.node.name == node) {
-        if let Ok(mut client) = peers.node(station) {
+async fn stop_agents(run_dir: &RunDir, node: &str) {
+    let peers = Peers::default();
+    let plan = run_dir.plan().ok().flatten();
+    for agent in plan.iter().flat_map(|plan| &plan.agents).filter(|agent| agent.node.name == node) {
+        if let Ok(mut client) = peers.node(agent) {
             let _ = answer(client.stop(Empty {})).await;
         }
     }

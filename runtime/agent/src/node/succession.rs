@@ -17,41 +17,46 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::sync::watch;
 
-use super::Post;
+use super::AgentState;
 use crate::binary;
 use crate::bundle::Bundle;
 use crate::peers::Edition;
 use crate::ports::Ports;
-use crate::task::{Errand, Inheritance, News, Orders, Runner};
-use bulkhead_planner::inventory::Site;
-use bulkhead_planner::plan::{Plan, Station};
+use crate::task::{Inheritance, ServeTask, Task, TaskEvent, TaskProcess};
+use bulkhead_planner::inventory::Inventory;
+use bulkhead_planner::plan::{Agent, Plan};
 
 const ADOPTION_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A socket pair. The first process has one end, and all its successors share the other. So each side sees when the
 /// other is gone.
-pub(super) struct Lineage {
+pub(super) struct Lifeline {
     first_end: Option<UnixStream>,
     successors_end: Mutex<Option<UnixStream>>,
 }
 
 impl Inheritance {
-    pub(super) fn accept(self) -> anyhow::Result<(Ports, CoreBoard, Lineage, Option<Site>)> {
+    pub(super) fn accept(self) -> anyhow::Result<(Ports, CoreBoard, Lifeline, Option<Inventory>)> {
         // SAFETY: the predecessor left each of these open for this process, and this is their one use.
         let take = |fd: &RawFd| unsafe { take_inherited(*fd) };
-        let (ports, lifeline) =
-            (self.ports.try_map(|fd| take(fd).map(Into::into))?, UnixStream::from(take(&self.lifeline)?));
+        let ports = self.ports.try_map(|fd| take(fd).map(Into::into))?;
+        let lifeline = UnixStream::from(take(&self.lifeline)?);
         let mut watched = File::from(std::os::fd::OwnedFd::from(lifeline.try_clone()?));
         std::thread::spawn(move || {
             let _ = watched.read_to_end(&mut Vec::new());
             bulkhead_platform::exit_at_once(1)
         });
         let cores = CoreBoard::inherit(take(&self.cores)?.as_raw_fd())?;
-        Ok((ports, cores, Lineage { first_end: None, successors_end: Mutex::new(Some(lifeline)) }, Some(self.site)))
+        Ok((
+            ports,
+            cores,
+            Lifeline { first_end: None, successors_end: Mutex::new(Some(lifeline)) },
+            Some(self.inventory),
+        ))
     }
 }
 
-impl Lineage {
+impl Lifeline {
     pub fn found() -> std::io::Result<Self> {
         let (first_end, successors_end) = UnixStream::pair()?;
         Ok(Self { first_end: Some(first_end), successors_end: Mutex::new(Some(successors_end)) })
@@ -83,28 +88,32 @@ impl Lineage {
 }
 
 /// Kills a successor that no plan has taken in, however the wait for that ends.
-struct OnTrial(Option<Runner>);
+struct OnTrial(Option<TaskProcess>);
 
 impl Drop for OnTrial {
     fn drop(&mut self) {
-        self.0.as_mut().map(|runner| runner.process.start_kill());
+        self.0.as_mut().map(|process| process.process.start_kill());
     }
 }
 
 pub(super) async fn start_successor(
-    post: &Post,
+    state: &AgentState,
     plan: &Plan,
     mut editions: watch::Receiver<Option<Arc<Edition>>>,
     Succession { config, binary }: Succession,
-) -> anyhow::Result<Station> {
-    let own = plan.find_station(post.charter.station.id).unwrap_or(&post.charter.station);
+) -> anyhow::Result<Agent> {
+    let own = plan.find_agent(state.agent_spec.agent.id).unwrap_or(&state.agent_spec.agent);
     let program = binary.as_deref().map_or_else(|| Ok(bulkhead_platform::own_executable()?), binary::installed)?;
     ensure!(program.exists(), "{} is not there; ssh must log in as the user that the node runs as", program.display());
-    let lifeline = post.lineage.successors_end().as_ref().context("it has retired")?.as_raw_fd();
-    let inheritance =
-        Inheritance { ports: post.ports.descriptors(), cores: post.cores.fd(), lifeline, site: own.site.clone() };
+    let lifeline = state.lifeline.successors_end().as_ref().context("it has retired")?.as_raw_fd();
+    let inheritance = Inheritance {
+        ports: state.ports.descriptors(),
+        cores: state.cores.fd(),
+        lifeline,
+        inventory: own.inventory.clone(),
+    };
     let descriptors = inheritance.ports.all().copied().chain([inheritance.cores, lifeline]).collect();
-    let orders = Orders {
+    let task = ServeTask {
         bundle: Bundle::new(serde_json::from_str(&config)?, None),
         node: own.node.name.clone(),
         binary: binary.or(own.binary.clone()),
@@ -112,22 +121,21 @@ pub(super) async fn start_successor(
     };
     let mut command = Command::from(bulkhead_platform::detached_command(&program, descriptors));
     let mut trial = OnTrial(None);
-    let runner = trial.0.insert(Runner::start(command.arg("errand"), &Errand::Serve(Box::new(orders))).await?);
-    let station = loop {
-        if let News::Ready(station) = runner.next().await? {
-            break *station;
+    let process = trial.0.insert(TaskProcess::start(command.arg("errand"), &Task::Serve(Box::new(task))).await?);
+    let agent = loop {
+        if let TaskEvent::Ready(agent) = process.next().await? {
+            break *agent;
         }
     };
-    let id = station.id;
+    let id = agent.id;
     tokio::spawn(async move {
         // A supervisor that has stopped holds no plan.
-        let is_decided =
-            editions.wait_for(|held| held.as_ref().is_none_or(|held| held.plan.find_station(id).is_some()));
+        let is_decided = editions.wait_for(|held| held.as_ref().is_none_or(|held| held.plan.find_agent(id).is_some()));
         let is_adopted =
             matches!(tokio::time::timeout(ADOPTION_TIMEOUT, is_decided).await, Ok(Ok(held)) if held.is_some());
-        if let Some(mut runner) = trial.0.take_if(|_| is_adopted) {
-            let _ = runner.process.wait().await;
+        if let Some(mut process) = trial.0.take_if(|_| is_adopted) {
+            let _ = process.process.wait().await;
         }
     });
-    Ok(station)
+    Ok(agent)
 }

@@ -9,9 +9,9 @@ use bulkhead_agent::banner::admin_key_notice;
 use bulkhead_agent::say;
 use bulkhead_config::Config;
 use bulkhead_config::difference;
-use bulkhead_control::change::{Change, Goal, Supervisors};
+use bulkhead_control::change::{Agents, Change, Goal};
 use bulkhead_control::running::Running;
-use bulkhead_planner::plan::{Plan, Station};
+use bulkhead_planner::plan::{Agent, Plan};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,53 +45,53 @@ pub async fn apply(file: Config, options: &Options) -> anyhow::Result<()> {
     config.router.keep_or_make_admin_key()?;
     config.router.read_secrets()?;
     config.model.base.clone_from(&running.model.base);
-    let (lines, supervisors) = compare(&cluster.plan, &config)?;
-    if cluster.plan.present_stations().iter().any(|station| station.binary != cluster.plan.main_station().binary) {
+    let (lines, agents) = compare(&cluster.plan, &config)?;
+    if cluster.plan.present_agents().iter().any(|agent| agent.binary != cluster.plan.main_agent().binary) {
         say!("The nodes do not all run one binary; `clusterctl restart --rolling` gives them this one.")?;
     }
     if lines.is_empty() {
         return Ok(say!("The cluster is as the file says.")?);
     }
-    carry_out(cluster, &Goal { config, renewed: Vec::new(), supervisors }, &lines, options).await
+    carry_out(cluster, &Goal { config, renewed: Vec::new(), agents }, &lines, options).await
 }
 
 pub async fn restart(name: &str, Restart { group, options, .. }: &Restart) -> anyhow::Result<()> {
     let cluster = find(name).await?;
     let mut config = cluster.plan.config.clone();
     config.router.keep_or_make_admin_key()?;
-    let ((mut lines, mut supervisors), mut renewed) = (compare(&cluster.plan, &config)?, Vec::new());
+    let (mut lines, mut agents) = compare(&cluster.plan, &config)?;
+    let mut renewed = Vec::new();
     if let Some(group) = group {
         ensure!(lines.is_empty(), "an earlier change is under way, or was cut off; run `clusterctl apply` first");
         renewed.push(cluster.group_named(group)?.id);
         lines.push(format!("~ group {group} is restarted"));
     } else {
-        let (from, to) = (&cluster.plan.main_station().release, env!("CARGO_PKG_VERSION"));
-        supervisors = Supervisors::Upgrade;
+        let from = &cluster.plan.main_agent().release;
+        let to = env!("CARGO_PKG_VERSION");
+        agents = Agents::Upgrade;
         lines.push(format!("~ every process goes from release {from} to this binary, release {to}"));
     }
-    carry_out(cluster, &Goal { config, renewed, supervisors }, &lines, options).await
+    carry_out(cluster, &Goal { config, renewed, agents }, &lines, options).await
 }
 
 /// With what runs. After a change that was cut off, that is not what the plan's configuration says.
-fn compare(plan: &Plan, wanted: &Config) -> anyhow::Result<(Vec<String>, Supervisors)> {
+fn compare(plan: &Plan, wanted: &Config) -> anyhow::Result<(Vec<String>, Agents)> {
     let mut running = plan.config.clone();
-    running.nodes.retain(|node| plan.present_station(&node.name).is_some());
+    running.nodes.retain(|node| plan.present_agent(&node.name).is_some());
     running.groups = plan.groups.iter().filter(|group| !group.is_draining).map(|group| group.config.clone()).collect();
     let mut lines = difference::between(&running, wanted)?;
-    let is_outdated =
-        |station: &Station| wanted.node(&station.node.name).is_some() && station.settings != wanted.settings();
-    let supervisors =
-        if plan.present_stations().iter().any(is_outdated) { Supervisors::Restart } else { Supervisors::Keep };
-    if supervisors == Supervisors::Restart {
+    let is_outdated = |agent: &Agent| wanted.node(&agent.node.name).is_some() && agent.settings != wanted.settings();
+    let agents = if plan.present_agents().iter().any(is_outdated) { Agents::Restart } else { Agents::Keep };
+    if agents == Agents::Restart {
         lines.push(
             "Every process is replaced, a group at a time, since some settings are read only at the start.".into(),
         );
     }
     let names = BTreeSet::from_iter(running.groups.iter().map(|group| &group.name));
-    if plan.stations.len() != plan.config.nodes.len() || plan.groups.len() != names.len() {
+    if plan.agents.len() != plan.config.nodes.len() || plan.groups.len() != names.len() {
         lines.push("An earlier change is under way, or was cut off. What is left of it is tidied up.".into());
     }
-    Ok((lines, supervisors))
+    Ok((lines, agents))
 }
 
 async fn carry_out(cluster: Running, goal: &Goal, lines: &[String], options: &Options) -> anyhow::Result<()> {

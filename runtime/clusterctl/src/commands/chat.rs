@@ -59,7 +59,8 @@ async fn take_turn(
     let mut request = Request::chat(messages.clone()).temperature(options.temperature);
     request.message.max_tokens = options.max_tokens;
     request.message.sampling.get_or_insert_default().seed = options.seed;
-    let (mut stream, mut content) = (client.stream(request).await?, String::new());
+    let mut stream = client.stream(request).await?;
+    let mut content = String::new();
     while let Some(response) = stream.next().await? {
         // A model's text must not be able to drive the terminal.
         let shown = (response.reasoning + &response.text)

@@ -1,19 +1,19 @@
 //! `clusterctl check`: all that `up` would find wrong, short of binding ports or downloading weights.
 
-use bulkhead_models::{Blueprint, Place, Weights};
+use bulkhead_models::{ModelConfig, Shard, Weights};
 use futures::future::try_join_all;
 use indicatif::HumanBytes;
 
 use bulkhead_agent::say;
-use bulkhead_agent::task::{Errand, News};
+use bulkhead_agent::task::{Task, TaskEvent};
 use bulkhead_config::{Config, Node, parse_size, role_name};
 use bulkhead_control::ssh;
 use bulkhead_planner::budget::Budget;
 use bulkhead_planner::hardware::Gpus;
-use bulkhead_planner::inventory::Site;
+use bulkhead_planner::inventory::Inventory;
 use bulkhead_planner::model::{self, Source};
 use bulkhead_planner::numa::Numa;
-use bulkhead_planner::plan::{Plan, Station};
+use bulkhead_planner::plan::{Agent, Plan};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -36,26 +36,28 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     Ok(say!("Groups: {}\n{findings}", groups.collect::<Vec<_>>().join(", "))?)
 }
 
-fn plan(config: &Config, sites: Vec<Site>, blueprint: &Blueprint) -> anyhow::Result<Plan> {
-    let stations =
-        config.nodes.iter().cloned().zip(sites).map(|(node, site)| Station::new(config, node, site)).collect();
-    Plan::empty(config.clone(), Vec::new()).revise(config, stations, &[], blueprint)
+fn plan(config: &Config, sites: Vec<Inventory>, model_config: &ModelConfig) -> anyhow::Result<Plan> {
+    let agents =
+        config.nodes.iter().cloned().zip(sites).map(|(node, inventory)| Agent::new(config, node, inventory)).collect();
+    Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[], model_config)
 }
 
-async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Site>, Blueprint)>> {
+async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Inventory>, ModelConfig)>> {
     let ask = async |node: &Node| match ssh::ask(
         node,
-        &Errand::Survey { config: Box::new(config.clone()), node: node.name.clone() },
+        &Task::Survey { config: Box::new(config.clone()), node: node.name.clone() },
     )
     .await?
     {
-        News::Site(site) => Ok(site.map(|site| *site)),
+        TaskEvent::Inventory(inventory) => Ok(inventory.map(|inventory| *inventory)),
         _ => anyhow::bail!("node {} gave some other answer", node.name),
     };
     let sites: Option<Vec<_>> = try_join_all(config.nodes.iter().map(ask)).await?.into_iter().collect();
     sites
         .map(|sites| {
-            Blueprint::random(&sites[0].model)?.with_int8(config.model.is_int8()).map(|blueprint| (sites, blueprint))
+            ModelConfig::random(&sites[0].model)?
+                .with_int8(config.model.is_int8())
+                .map(|model_config| (sites, model_config))
         })
         .transpose()
 }
@@ -65,20 +67,23 @@ fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
     let found = if config.has_nodes() {
         bulkhead_agent::block_on(survey_by_ssh(config))?
     } else {
-        Site::survey_if_downloaded(config, &config.nodes[0].name)?.map(|(site, blueprint)| (vec![site], blueprint))
+        Inventory::survey_if_downloaded(config, &config.nodes[0].name)?
+            .map(|(inventory, model_config)| (vec![inventory], model_config))
     };
-    let Some((sites, blueprint)) = found else {
+    let Some((sites, model_config)) = found else {
         return Ok("There is no such folder, and no such model has been downloaded, so it and the memory plan were not checked.".into());
     };
-    let plan = plan(config, sites, &blueprint)?;
-    let device = |station: &Station| {
-        let node = if config.has_nodes() { format!(" of {}", station.node.name) } else { String::new() };
-        format!("Device{node}: {}\n", plan.describe_hardware(station))
+    let plan = plan(config, sites, &model_config)?;
+    let device = |agent: &Agent| {
+        let node = if config.has_nodes() { format!(" of {}", agent.node.name) } else { String::new() };
+        format!("Device{node}: {}\n", plan.describe_hardware(agent))
     };
-    let (devices, terms) = (plan.stations.iter().map(device).collect::<String>(), plan.terms(&blueprint));
-    let (kernels, longest, key) =
-        (plan.main_station().site.hardware.kernels(), terms.longest_request, terms.limiting_key());
-    Ok(report(&blueprint, &format!("{devices}Kernels: {kernels}\nLongest request: {longest} tokens ({key})"), &plan))
+    let devices = plan.agents.iter().map(device).collect::<String>();
+    let terms = plan.terms(&model_config);
+    let kernels = plan.main_agent().inventory.hardware.kernels();
+    let longest = terms.longest_request;
+    let key = terms.limiting_key();
+    Ok(report(&model_config, &format!("{devices}Kernels: {kernels}\nLongest request: {longest} tokens ({key})"), &plan))
 }
 
 fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyhow::Result<String> {
@@ -90,26 +95,26 @@ fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyh
         !config.model.is_int8(),
         "model.quantize = \"int8\" has only CPU kernels, so it cannot be planned for cards"
     );
-    let blueprint = Blueprint::open(&folder, Weights::Random)?;
+    let model_config = ModelConfig::open(&folder, Weights::Random)?;
     let imagine = |node: &Node| {
         let groups = config.groups_on(&node.name);
-        Ok(Site::imagine(
-            Gpus::imagine(&groups, &blueprint, card_bytes)?,
+        Ok(Inventory::imagine(
+            Gpus::imagine(&groups, &model_config, card_bytes)?,
             Numa::imagine(&groups, host_bytes),
             host_bytes,
         ))
     };
-    let plan = plan(config, config.nodes.iter().map(imagine).collect::<anyhow::Result<_>>()?, &blueprint)?;
-    Ok(report(&blueprint, "This is for the stated sizes. No card, weight or key was looked at.", &plan))
+    let plan = plan(config, config.nodes.iter().map(imagine).collect::<anyhow::Result<_>>()?, &model_config)?;
+    Ok(report(&model_config, "This is for the stated sizes. No card, weight or key was looked at.", &plan))
 }
 
-fn report(blueprint: &Blueprint, machine: &str, plan: &Plan) -> String {
-    let budget = Budget::of(plan, blueprint);
-    let caveats: String = blueprint.caveats().iter().map(|caveat| format!("Note: {caveat}\n")).collect();
-    let cache = blueprint.cache_shape(Place::ALONE);
+fn report(model_config: &ModelConfig, machine: &str, plan: &Plan) -> String {
+    let budget = Budget::of(plan, model_config);
+    let caveats: String = model_config.caveats().iter().map(|caveat| format!("Note: {caveat}\n")).collect();
+    let cache = model_config.cache_shape(Shard::ALONE);
     let state = match cache.state_pages * cache.page_bytes() {
         0 => String::new(),
-        bytes => format!(", and {} for each request and each resume point", HumanBytes(bytes as u64)),
+        bytes => format!(", and {} for each request and each state checkpoint", HumanBytes(bytes as u64)),
     };
     let token_bytes = cache.page_bytes() / cache.page_tokens;
     format!("{caveats}{machine}\nKV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}")

@@ -10,7 +10,7 @@ use bulkhead_agent::peers::{Absent, answer};
 use bulkhead_agent::run_dir::RunDir;
 use bulkhead_agent::say;
 use bulkhead_control::running::Running;
-use bulkhead_planner::plan::Station;
+use bulkhead_planner::plan::Agent;
 
 /// More than the node supervisor's own deadlines after the drain add up to.
 const GRACE: Duration = Duration::from_secs(20);
@@ -29,19 +29,20 @@ pub async fn run(name: &str) -> anyhow::Result<()> {
 pub async fn stop(mut cluster: Running) -> anyhow::Result<()> {
     cluster.refresh().await?;
     let Running { plan, peers, .. } = &cluster;
-    let (name, run_dir) = (&plan.config.name, RunDir::of(&plan.config.name)?);
+    let name = &plan.config.name;
+    let run_dir = RunDir::of(&plan.config.name)?;
     let deadline = Instant::now() + plan.config.supervision.drain_timeout + GRACE;
-    let drain = async |station: &Station| answer(peers.node(station)?.drain(Empty {})).await;
-    let asked = join_all(plan.stations.iter().map(drain)).await;
+    let drain = async |agent: &Agent| answer(peers.node(agent)?.drain(Empty {})).await;
+    let asked = join_all(plan.agents.iter().map(drain)).await;
     let told: Vec<_> =
-        plan.stations.iter().zip(&asked).filter(|(_, asked)| asked.is_ok()).map(|(it, _)| it.clone()).collect();
+        plan.agents.iter().zip(&asked).filter(|(_, asked)| asked.is_ok()).map(|(it, _)| it.clone()).collect();
     let wait_while = async |condition: fn(&ClusterView) -> bool| {
         while peers.views(&told).await.iter().flatten().any(condition) && Instant::now() < deadline {
             tokio::time::sleep(POLL).await;
         }
     };
     wait_while(|view| view.router_pid != 0).await;
-    join_all(told.iter().map(async |station| answer(peers.node(station)?.stop(Empty {})).await)).await;
+    join_all(told.iter().map(async |agent| answer(peers.node(agent)?.stop(Empty {})).await)).await;
     wait_while(|_| true).await;
     // A supervisor that was stopping already may be gone before it answers.
     let deadline = if told.is_empty() { Instant::now() + 50 * POLL } else { deadline };
@@ -51,14 +52,14 @@ pub async fn stop(mut cluster: Running) -> anyhow::Result<()> {
     let has_stopped = !run_dir.is_claimed() && peers.views(&told).await.iter().all(Result::is_err);
     ensure!(has_stopped, "the cluster {name:?} was told to stop, and has not");
     let is_in_doubt = |error: &&anyhow::Error| plan.config.has_nodes() && !error.is::<Absent>();
-    let doubt = |(station, asked): (&Station, &anyhow::Result<_>)| {
+    let doubt = |(agent, asked): (&Agent, &anyhow::Result<_>)| {
         Some(format!(
             "{}: {}",
-            station.node.name,
-            asked.as_ref().err().filter(is_in_doubt).filter(|_| !station.is_retiring)?
+            agent.node.name,
+            asked.as_ref().err().filter(is_in_doubt).filter(|_| !agent.is_retiring)?
         ))
     };
-    let untold: Vec<_> = plan.stations.iter().zip(&asked).filter_map(doubt).collect();
+    let untold: Vec<_> = plan.agents.iter().zip(&asked).filter_map(doubt).collect();
     ensure!(
         untold.is_empty(),
         "the rest has stopped, but some nodes were not told ({}); run `down` again when they are back",

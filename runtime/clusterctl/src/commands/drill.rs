@@ -80,7 +80,9 @@ impl Options {
 }
 
 pub async fn conduct(cluster: &Running, options: &Options) -> anyhow::Result<Outcome> {
-    let (client, groups, target) = (cluster.client()?, &cluster.plan.groups, choose_target(cluster, options).await?);
+    let client = cluster.client()?;
+    let groups = &cluster.plan.groups;
+    let target = choose_target(cluster, options).await?;
     let quiet = probe(&client).await.context("the probe failed before anything was broken")?;
 
     let is_over = Cell::new(false);
@@ -106,8 +108,10 @@ pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
     let identical = outcome.is_identical();
     let Outcome { group: name, quiet, probes, recovery } = outcome;
     let longest = |of: fn(&Probe) -> Duration| probes.iter().map(of).max().unwrap_or_default().as_secs_f64();
-    let (pause_s, first_token_s) = (longest(|probe| probe.longest_gap), longest(|probe| probe.first_token));
-    let (count, recovery_s) = (probes.len(), recovery.as_secs_f64());
+    let pause_s = longest(|probe| probe.longest_gap);
+    let first_token_s = longest(|probe| probe.first_token);
+    let count = probes.len();
+    let recovery_s = recovery.as_secs_f64();
     if options.json {
         say!(
             "{:#}",
@@ -138,7 +142,8 @@ async fn choose_target<'a>(cluster: &'a Running, options: &Options) -> anyhow::R
         None => cluster.plan.groups.last().context("no group is running")?,
         Some(name) => cluster.group_named(name)?,
     };
-    let (name, ranks) = (&target.config.name, target.ranks.len());
+    let name = &target.config.name;
+    let ranks = target.ranks.len();
     ensure!((options.rank as usize) < ranks, "{name} has no rank {}; its last is {}", options.rank, ranks - 1);
     ensure!(
         look_at(cluster, target).await?.state() == GroupState::Ready,
@@ -196,7 +201,8 @@ async fn probe(client: &Client) -> anyhow::Result<Probe> {
         logprobs: Some(0),
         ..GenerateRequest::default()
     };
-    let (mut probe, mut last) = (Probe::default(), Instant::now());
+    let mut probe = Probe::default();
+    let mut last = Instant::now();
     let mut generation = client.stream(request).await?;
     while let Some(response) = generation.next().await? {
         let waited = std::mem::replace(&mut last, Instant::now()).elapsed();

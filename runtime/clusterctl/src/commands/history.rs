@@ -11,7 +11,7 @@ use futures::future::join_all;
 
 use bulkhead_agent::peers::within;
 use bulkhead_agent::task::HistoryQuestion;
-use bulkhead_agent::task::{Errand, News};
+use bulkhead_agent::task::{Task, TaskEvent};
 use bulkhead_config::{Config, Node};
 use bulkhead_control::running::Running;
 use bulkhead_control::ssh;
@@ -31,9 +31,9 @@ impl History {
         let Ok(cluster) = Running::find(&Config::name(file)?).await else {
             return Ok(Self { config: Config::load(file)?, cluster: None, silent: Vec::new() });
         };
-        let stations = cluster.plan.present_stations();
-        let views = stations.iter().zip(cluster.peers.views(&stations).await);
-        let silent = views.filter(|(_, view)| view.is_err()).map(|(station, _)| station.node.name.clone()).collect();
+        let agents = cluster.plan.present_agents();
+        let views = agents.iter().zip(cluster.peers.views(&agents).await);
+        let silent = views.filter(|(_, view)| view.is_err()).map(|(agent, _)| agent.node.name.clone()).collect();
         Ok(Self { config: cluster.plan.config.clone(), cluster: Some(cluster), silent })
     }
 
@@ -69,22 +69,23 @@ impl History {
     }
 
     async fn read_node(&self, node: &Node, question: &HistoryQuestion) -> anyhow::Result<Vec<Record>> {
-        let station = self.cluster.as_ref().and_then(|it| Some((it, it.plan.present_station(&node.name)?)));
-        if let Some((cluster, station)) = station.filter(|_| !self.silent.contains(&node.name)) {
-            let (mut keeper, text) = (cluster.peers.keeper(station.address())?, serde_json::to_string(question)?);
-            let lines = within(READ_TIMEOUT, keeper.history(Text { text }))
+        let agent = self.cluster.as_ref().and_then(|it| Some((it, it.plan.present_agent(&node.name)?)));
+        if let Some((cluster, agent)) = agent.filter(|_| !self.silent.contains(&node.name)) {
+            let mut plan_store = cluster.peers.plan_store(agent.address())?;
+            let text = serde_json::to_string(question)?;
+            let lines = within(READ_TIMEOUT, plan_store.history(Text { text }))
                 .await
                 .with_context(|| format!("node {}", node.name))?;
             return Ok(lines.text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect());
         }
         if node.address.is_none() {
-            let folder = station.map_or_else(|| self.config.recorder_folder(), |(_, station)| station.recorder.clone());
+            let folder = agent.map_or_else(|| self.config.recorder_folder(), |(_, agent)| agent.recorder.clone());
             return recorder::read(&folder, &question.series, question.since_us);
         }
-        match ssh::ask(node, &Errand::History { config: Box::new(self.config.clone()), question: question.clone() })
+        match ssh::ask(node, &Task::History { config: Box::new(self.config.clone()), question: question.clone() })
             .await?
         {
-            News::Records(records) => Ok(records),
+            TaskEvent::Records(records) => Ok(records),
             _ => bail!("node {} gave some other answer", node.name),
         }
     }

@@ -71,11 +71,14 @@ pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()
             group.name
         );
     }
-    (router.http, router.grpc) = (format!("0.0.0.0:{HTTP_PORT}"), format!("0.0.0.0:{GRPC_PORT}"));
-    (telemetry.node_metrics, telemetry.recorder_dir) = (Some(format!("0.0.0.0:{METRICS_PORT}")), None);
+    router.http = format!("0.0.0.0:{HTTP_PORT}");
+    router.grpc = format!("0.0.0.0:{GRPC_PORT}");
+    telemetry.node_metrics = Some(format!("0.0.0.0:{METRICS_PORT}"));
+    telemetry.recorder_dir = None;
     for (node, set) in nodes.iter_mut().zip(&sets) {
         node.address = node.address.as_ref().map(|_| format!("{set}-0.{cluster}-nodes:{GATE_PORT}"));
-        (node.http, node.grpc) = (None, None);
+        node.http = None;
+        node.grpc = None;
         renumber_cards(groups, node);
     }
     if bundle.has_made_api_key {
@@ -84,8 +87,8 @@ pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()
         );
     }
 
-    let (config, labels) =
-        (&bundle.config, json!({"app.kubernetes.io/name": "bulkhead", "app.kubernetes.io/instance": cluster}));
+    let config = &bundle.config;
+    let labels = json!({"app.kubernetes.io/name": "bulkhead", "app.kubernetes.io/instance": cluster});
     let object = |kind: &str, name: String, body: Value| {
         let version = if kind == "StatefulSet" { "apps/v1" } else { "v1" };
         merged(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}), body)
@@ -191,7 +194,8 @@ fn pod(config: &Config, node: &Node, cluster: &str, options: &Options) -> Value 
 
 /// A pod that requests nothing is the first to be evicted.
 fn requests(config: &Config, node: &Node, options: &Options) -> Value {
-    let (mut processes, mut host_cache) = (1, 0);
+    let mut processes = 1;
+    let mut host_cache = 0;
     for group in config.groups_on(&node.name) {
         let ranks = group.ranks_on(&node.name).count() as u32;
         processes += ranks;
@@ -217,7 +221,8 @@ fn renumber_cards(groups: &mut [Group], node: &Node) {
 }
 
 fn cards(config: &Config, node: &Node) -> usize {
-    let (mut listed, mut unlisted) = (BTreeSet::new(), 0);
+    let mut listed = BTreeSet::new();
+    let mut unlisted = 0;
     for group in config.groups_on(&node.name) {
         match &group.device {
             Device::Cuda(Some(cards)) => listed.extend(group.ranks_on(&node.name).map(|rank| cards[rank])),

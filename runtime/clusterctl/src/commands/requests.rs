@@ -13,7 +13,7 @@ use super::table;
 use bulkhead_agent::peers::answer;
 use bulkhead_agent::say;
 use bulkhead_control::running::Running;
-use bulkhead_planner::plan::Station;
+use bulkhead_planner::plan::Agent;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,19 +25,22 @@ pub struct Options {
 pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
     let cluster = Running::find(name).await?;
     let Running { plan, peers, .. } = &cluster;
-    let of_router = async |station: &Station| {
-        answer(RouterClient::new(peers.channel(station.address_of("router"))?).requests(Empty {})).await
+    let of_router = async |agent: &Agent| {
+        answer(RouterClient::new(peers.channel(agent.address_of("router"))?).requests(Empty {})).await
     };
-    let of_node = async |station: &Station| answer(peers.node(station)?.legs(Empty {})).await;
-    let (requests, legs) =
-        tokio::join!(join_all(cluster.routers().map(of_router)), join_all(plan.stations.iter().map(of_node)));
+    let of_node = async |agent: &Agent| answer(peers.node(agent)?.sub_requests(Empty {})).await;
+    let (requests, sub_requests) =
+        tokio::join!(join_all(cluster.routers().map(of_router)), join_all(plan.agents.iter().map(of_node)));
     ensure!(requests.iter().any(Result::is_ok), "the router does not answer; `clusterctl status` shows its state");
-    let mut legs: Vec<_> = legs.into_iter().flatten().flat_map(|list| list.entries).collect();
-    // Of a hand-off's two legs, the one that holds the request up comes last.
-    legs.sort_by_key(|leg| (leg.stage != Phase::AwaitingPrefill.name(), leg.stage != Phase::Receiving.name()));
-    let legs: HashMap<_, _> = legs.into_iter().map(|leg| (leg.attempt, leg)).collect();
+    let mut sub_requests: Vec<_> = sub_requests.into_iter().flatten().flat_map(|list| list.entries).collect();
+    // Of a hand-off's two sub-requests, the one that holds the request up comes last.
+    sub_requests.sort_by_key(|sub_request| {
+        (sub_request.stage != Phase::AwaitingPrefill.name(), sub_request.stage != Phase::Receiving.name())
+    });
+    let sub_requests: HashMap<_, _> =
+        sub_requests.into_iter().map(|sub_request| (sub_request.attempt, sub_request)).collect();
     let joined = requests.into_iter().flatten().flat_map(|list| list.entries).map(|request| {
-        match legs.get(&request.attempt).cloned() {
+        match sub_requests.get(&request.attempt).cloned() {
             Some(Live { stage, waits_for, group, .. }) => Live { stage, waits_for, group, ..request },
             None => request,
         }

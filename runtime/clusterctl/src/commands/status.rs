@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::table;
 use bulkhead_agent::say;
 use bulkhead_control::running::Running;
-use bulkhead_planner::plan::{Deployment, Plan, Station};
+use bulkhead_planner::plan::{Agent, Deployment, Plan};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -23,14 +23,15 @@ struct Status<'a> {
 }
 
 struct Node<'a> {
-    station: &'a Station,
+    agent: &'a Agent,
     view: &'a anyhow::Result<ClusterView>,
 }
 
 pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
     let cluster = Running::find(name).await?;
-    let (plan, views) = (&cluster.plan, cluster.views().await?);
-    let nodes = plan.stations.iter().zip(&views).map(|(station, view)| Node { station, view }).collect();
+    let plan = &cluster.plan;
+    let views = cluster.views().await?;
+    let nodes = plan.agents.iter().zip(&views).map(|(agent, view)| Node { agent, view }).collect();
     let status = Status { plan, nodes, groups: cluster.groups(&views) };
     Ok(if options.json { say!("{:#}", status.to_json()) } else { say!("{}", status.to_text()) }?)
 }
@@ -46,7 +47,7 @@ fn show_pid(id: u32) -> String {
 impl Node<'_> {
     fn state(&self) -> &'static str {
         match self.view {
-            Err(_) if self.station.is_retiring => "retired",
+            Err(_) if self.agent.is_retiring => "retired",
             Err(_) => "unreachable",
             Ok(view) if view.draining => "draining",
             Ok(view) if view.retiring => "retiring",
@@ -68,7 +69,8 @@ impl Node<'_> {
     }
 
     fn router(&self) -> Option<Value> {
-        let ([http, grpc], view) = (self.station.router_ports.as_ref()?, self.view.as_ref().ok());
+        let [http, grpc] = self.agent.router_ports.as_ref()?;
+        let view = self.view.as_ref().ok();
         Some(json!({
             "pid": view.and_then(|view| pid(view.router_pid)),
             "state": self.router_state(),
@@ -80,33 +82,36 @@ impl Node<'_> {
     }
 
     fn to_json(&self) -> Value {
-        let station = self.station;
+        let agent = self.agent;
         json!({
-            "name": station.node.name,
-            "address": station.node.address,
+            "name": agent.node.name,
+            "address": agent.node.address,
             "state": self.state(),
-            "pid": station.pid,
-            "release": station.release,
-            "binary": station.binary,
-            "kernels": station.site.hardware.kernels(),
+            "pid": agent.pid,
+            "release": agent.release,
+            "binary": agent.binary,
+            "kernels": agent.inventory.hardware.kernels(),
             "router": self.router(),
-            "node_metrics": station.metrics_port,
-            "recorder": station.recorder,
+            "node_metrics": agent.metrics_port,
+            "recorder": agent.recorder,
         })
     }
 
     fn to_lines(&self) -> impl Iterator<Item = String> {
-        let Station { node, pid, release, metrics_port, recorder, router_ports, .. } = self.station;
+        let Agent { node, pid, release, metrics_port, recorder, router_ports, .. } = self.agent;
         let place = node.address.as_ref().map_or(String::new(), |address| format!(" {} at {address}", node.name));
         let Ok(view) = self.view else {
             return vec![format!("node{place}: {} ({})", self.state(), self.view.as_ref().unwrap_err())].into_iter();
         };
         let router = router_ports.as_ref().map(|[http, grpc]| {
-            let (state, pid, restarts) = (self.router_state(), show_pid(view.router_pid), view.router_restarts);
+            let state = self.router_state();
+            let pid = show_pid(view.router_pid);
+            let restarts = view.router_restarts;
             format!("  router: {state}, pid {pid}, {restarts} restarts, HTTP {http}, gRPC {grpc}")
         });
         let failure = view.router_last_failure.as_ref().map(|cause| format!("  last failure of the router: {cause}"));
-        let (state, recorder) = (self.state(), recorder.display());
+        let state = self.state();
+        let recorder = recorder.display();
         let own = format!(
             "node{place}: {state}, pid {pid}, release {release}, metrics on {metrics_port}, recorder in {recorder}"
         );
@@ -118,7 +123,7 @@ impl Status<'_> {
     /// How a prefill group's pages reach other groups.
     fn hand_off_route(&self, group: &Deployment, view: &GroupView) -> Option<String> {
         let config = Some(&group.config).filter(|config| config.role == Role::Prefill)?;
-        let gpus = self.plan.supervisor_of(group).site.hardware.gpus().filter(|_| config.nccl_hand_off);
+        let gpus = self.plan.supervisor_of(group).inventory.hardware.gpus().filter(|_| config.nccl_hand_off);
         let Some(gpus) = gpus else { return Some("host memory".into()) };
         Some(match (&gpus.nccl_problem, &view.links) {
             (Some(cause), _) | (_, Some(Receipt { error: Some(cause) })) => format!("host memory, since {cause}"),
@@ -151,26 +156,26 @@ impl Status<'_> {
                 "failed_hand_offs": group.failed_hand_offs,
             })
         };
-        let (config, main) = (&self.plan.config, self.plan.main_station());
-        let front = self
-            .nodes
-            .iter()
-            .min_by_key(|node| (!node.station.node.router, node.view.is_err(), node.station.is_retiring));
+        let config = &self.plan.config;
+        let main = self.plan.main_agent();
+        let router_node =
+            self.nodes.iter().min_by_key(|node| (!node.agent.node.router, node.view.is_err(), node.agent.is_retiring));
         json!({
             "name": config.name,
             "model": config.model.path,
             "device": self.plan.describe_hardware(main),
-            "kernels": main.site.hardware.kernels(),
-            "router": front.and_then(Node::router),
-            "node_metrics": front.map(|node| &node.station.metrics_port),
-            "recorder": front.map(|node| &node.station.recorder),
+            "kernels": main.inventory.hardware.kernels(),
+            "router": router_node.and_then(Node::router),
+            "node_metrics": router_node.map(|node| &node.agent.metrics_port),
+            "recorder": router_node.map(|node| &node.agent.recorder),
             "nodes": Value::from_iter(self.nodes.iter().map(Node::to_json)),
             "groups": Value::from_iter(self.groups.iter().map(group)),
         })
     }
 
     fn to_text(&self) -> String {
-        let (config, main) = (&self.plan.config, self.plan.main_station());
+        let config = &self.plan.config;
+        let main = self.plan.main_agent();
         let row = |(own, group): &(&Deployment, GroupView)| {
             let [restarts, queued, running] =
                 [group.restarts, group.queued, group.running].map(|count| count.to_string());
@@ -182,7 +187,8 @@ impl Status<'_> {
             };
             let node = |rank| if config.has_nodes() { format!("{}:", own.config.node_of(rank)) } else { String::new() };
             let pids = group.rank_pids.iter().enumerate().map(|(rank, id)| node(rank) + &show_pid(*id));
-            let (cached, pids) = (format!("{}{on_host}", group.cached_tokens), pids.collect::<Vec<_>>().join(","));
+            let cached = format!("{}{on_host}", group.cached_tokens);
+            let pids = pids.collect::<Vec<_>>().join(",");
             [
                 group.name.clone(),
                 group.role_name().into(),
@@ -196,7 +202,8 @@ impl Status<'_> {
             ]
         };
         let heading = ["GROUP", "ROLE", "STATE", "RESTARTS", "QUEUED", "RUNNING", "KV TOKENS", "CACHED", "PIDS"];
-        let (kernels, hardware) = (main.site.hardware.kernels(), self.plan.describe_hardware(main));
+        let kernels = main.inventory.hardware.kernels();
+        let hardware = self.plan.describe_hardware(main);
         let mut lines = vec![format!("{}: {}, with {kernels} kernels on {hardware}", config.name, config.model.path)];
         lines.extend(self.nodes.iter().flat_map(Node::to_lines));
         lines.extend(bulkhead_agent::banner::admin_key_notice(config));

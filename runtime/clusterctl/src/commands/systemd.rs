@@ -35,7 +35,8 @@ pub fn run(config: Config, options: &Options) -> anyhow::Result<()> {
     let is_path = program.starts_with('/') && is_plain(program, b"-_./+@ ");
     ensure!(is_path, "--program is {program:?}, and must be a full path of letters, digits, spaces and `-_./+@`");
     let bundle = Bundle::issue(config)?;
-    let (config, file) = (&bundle.config, format!("{}.bundle.json", bundle.config.name));
+    let config = &bundle.config;
+    let file = format!("{}.bundle.json", bundle.config.name);
     std::fs::create_dir_all(output).with_context(|| format!("cannot create {}", output.display()))?;
     write_private(&output.join(&file), &bundle.to_text()?)?;
     say!(
@@ -72,7 +73,9 @@ fn numa_policy(config: &Config, node: &Node) -> String {
 }
 
 fn unit(config: &Config, node: &Node, Options { user, program, .. }: &Options) -> String {
-    let (cluster, name, numa_policy) = (&config.name, &node.name, numa_policy(config, node));
+    let cluster = &config.name;
+    let name = &node.name;
+    let numa_policy = numa_policy(config, node);
     let watchdog_s = (3 * config.supervision.watchdog.as_secs()).max(30);
     let stop_s = config.supervision.drain_timeout.as_secs() + STOP_GRACE_S;
     // After a boot the driver makes its devices through nvidia-modprobe, which needs its setuid bit.

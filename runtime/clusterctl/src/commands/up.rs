@@ -12,7 +12,7 @@ use bulkhead_agent::bundle::Bundle;
 use bulkhead_agent::peers::Absent;
 use bulkhead_agent::say;
 use bulkhead_agent::signals::Signals;
-use bulkhead_agent::task::Orders;
+use bulkhead_agent::task::ServeTask;
 use bulkhead_config::{Config, Node};
 use bulkhead_control::launcher::Launch;
 use bulkhead_control::running::Running;
@@ -41,7 +41,7 @@ pub fn run(config: impl FnOnce() -> anyhow::Result<Config>, options: Options) ->
     }
     let only = Some(&bundle.config.nodes).filter(|nodes| nodes.len() == 1).map(|nodes| nodes[0].name.clone());
     let node = options.node.or(only).context("the bundle has several nodes, so say which this is with --node")?;
-    bulkhead_agent::node::run(Orders { bundle, node, binary: None, inheritance: None }, None)
+    bulkhead_agent::node::run(ServeTask { bundle, node, binary: None, inheritance: None }, None)
 }
 
 fn report(node: &Node, stage: &str) {
@@ -49,7 +49,9 @@ fn report(node: &Node, stage: &str) {
 }
 
 async fn launch(bundle: Bundle, detaches: bool) -> anyhow::Result<()> {
-    let (name, launched, mut signals) = (&bundle.config.name, Instant::now(), Signals::from_a_person()?);
+    let name = &bundle.config.name;
+    let launched = Instant::now();
+    let mut signals = Signals::from_a_person()?;
     let mut running = None;
     if bundle.config.has_nodes() {
         bundle.call_from_outside()?;
@@ -93,7 +95,7 @@ async fn missing_nodes(cluster: &Running) -> Vec<(&Node, anyhow::Error)> {
 /// With the running cluster's configuration and binary, which may both be later than this process's.
 async fn relaunch(cluster: &Running, nodes: &[&Node], interrupted: impl Future) -> anyhow::Result<()> {
     let bundle = &cluster.bundle();
-    Launch { bundle, binary: cluster.plan.main_station().binary.as_deref(), report: &report }
+    Launch { bundle, binary: cluster.plan.main_agent().binary.as_deref(), report: &report }
         .run(nodes, interrupted)
         .await
 }
@@ -104,7 +106,8 @@ async fn watch(cluster: &mut Running) -> anyhow::Result<()> {
     loop {
         tokio::time::sleep(WATCH_INTERVAL).await;
         cluster.refresh().await?;
-        let (views, missing) = (cluster.peers.views(&cluster.plan.stations).await, missing_nodes(cluster).await);
+        let views = cluster.peers.views(&cluster.plan.agents).await;
+        let missing = missing_nodes(cluster).await;
         if missing.iter().filter(|(_, why)| why.is::<Absent>()).count() == cluster.plan.config.nodes.len() {
             return Ok(say!("The cluster has stopped.")?);
         }
@@ -112,7 +115,7 @@ async fn watch(cluster: &mut Running) -> anyhow::Result<()> {
         let lost: Vec<_> = missing
             .into_iter()
             .map(|(node, _)| node)
-            .filter(|node| cluster.plan.present_station(&node.name).is_some())
+            .filter(|node| cluster.plan.present_agent(&node.name).is_some())
             .collect();
         if lost.is_empty() || views.iter().all(Result::is_err) || views.iter().flatten().any(|view| view.draining) {
             whole_at = Instant::now();

@@ -77,7 +77,8 @@ pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
     let own = Running::find(name).await?.client()?;
     let other = JsonApi::new(options.against.trim_end_matches('/').trim_end_matches("/v1"), "OPENAI_API_KEY")?;
     let model = other.get("/v1/models")?["data"].get(0).cloned().context("the other server lists no model")?;
-    let (pair, mut findings) = (Pair { own, other, model }, Vec::new());
+    let pair = Pair { own, other, model };
+    let mut findings = Vec::new();
     findings.push(pair.compare_templates().await?);
     for (kind, text) in PASSAGES {
         findings.push(pair.compare_scores(kind, text, options.tolerance).await?);
@@ -107,7 +108,7 @@ impl Pair {
         let body =
             json!({"model": self.model["id"], "messages": [{"role": "user", "content": QUESTION}], "max_tokens": 1});
         let theirs =
-            self.other.post("/v1/chat/completions", &body).map(|reply| reply["usage"]["prompt_tokens"].as_u64());
+            self.other.state("/v1/chat/completions", &body).map(|reply| reply["usage"]["prompt_tokens"].as_u64());
         let own = self.own.generate(Request::chat([("user", QUESTION)]).max_tokens(1)).await;
         let [own, theirs] = [own.ok().and_then(|it| Some(it.usage?.prompt_tokens.into())), theirs.ok().flatten()];
         let show = |count: Option<u64>| count.map_or("no answer".into(), |count| format!("{count} prompt tokens"));
@@ -118,13 +119,15 @@ impl Pair {
     async fn compare_scores(&self, kind: &str, text: &str, tolerance: f64) -> anyhow::Result<Finding> {
         let ids = self.own.tokenize(text).await?;
         let mut request = Request::tokens(ids.clone()).max_tokens(0);
-        (request.message.echo, request.message.logprobs) = (true, Some(0));
+        request.message.echo = true;
+        request.message.logprobs = Some(0);
         let own = self.own.generate(request).await?.prompt_tokens;
         let gaps = own[1..]
             .iter()
             .zip(self.other_scores(&ids)?)
             .map(|(own, theirs)| (f64::from(own.logprob()) - theirs).abs());
-        let (mean, worst) = (gaps.clone().sum::<f64>() / gaps.len() as f64, gaps.fold(0.0, f64::max));
+        let mean = gaps.clone().sum::<f64>() / gaps.len() as f64;
+        let worst = gaps.fold(0.0, f64::max);
         Ok(Finding {
             check: format!("log-probabilities, {kind}"),
             result: format!("they differ by {mean:.4} on average, and by {worst:.3} at most"),
@@ -138,12 +141,12 @@ impl Pair {
             list.as_array()?.get(1..ids.len())?.iter().map(|entry| of(entry).as_f64()).collect()
         };
         let body = json!({"model": self.model["id"], "prompt": ids, "max_tokens": 1, "temperature": 0, "echo": true, "logprobs": 1});
-        let echoed = self.other.post("/v1/completions", &body);
+        let echoed = self.other.state("/v1/completions", &body);
         let native = || {
             let sampling = json!({"max_new_tokens": 1, "temperature": 0});
             let body =
                 json!({"input_ids": ids, "sampling_params": sampling, "return_logprob": true, "logprob_start_len": 0});
-            scores(&self.other.post("/generate", &body).ok()?["meta_info"]["input_token_logprobs"], |entry| &entry[0])
+            scores(&self.other.state("/generate", &body).ok()?["meta_info"]["input_token_logprobs"], |entry| &entry[0])
         };
         let found =
             echoed.as_ref().ok().and_then(|it| scores(&it["choices"][0]["logprobs"]["token_logprobs"], |entry| entry));
@@ -154,11 +157,12 @@ impl Pair {
     }
 
     async fn compare_recall(&self, length: u32) -> anyhow::Result<Finding> {
-        let (mut own, mut theirs) = (0, 0);
+        let mut own = 0;
+        let mut theirs = 0;
         for (seed, depth) in (u64::from(length)..).zip(DEPTHS) {
             let (ids, number) = self.haystack(length.saturating_sub(2 * ANSWER_TOKENS), depth, seed).await?;
             let body = json!({"model": self.model["id"], "prompt": ids, "max_tokens": ANSWER_TOKENS, "temperature": 0});
-            let reply = self.other.post("/v1/completions", &body)?;
+            let reply = self.other.state("/v1/completions", &body)?;
             theirs += u32::from(reply["choices"][0]["text"].as_str().is_some_and(|text| text.contains(&number)));
             let reply = self.own.generate(Request::tokens(ids).max_tokens(ANSWER_TOKENS).temperature(0.0)).await?;
             own += u32::from(reply.text.contains(&number));
@@ -177,7 +181,8 @@ impl Pair {
         const WHAT: [&str; 5] = ["looked at the sea", "slept", "mended a rope", "counted the gulls", "wrote a letter"];
         const WHEN: [&str; 4] = ["at dawn", "all afternoon", "before supper", "in the rain"];
         let mut random = fastrand::Rng::with_seed(seed);
-        let (number, cue) = (random.u32(10_000..100_000).to_string(), "The code of the ship's safe is");
+        let number = random.u32(10_000..100_000).to_string();
+        let cue = "The code of the ship's safe is";
         let mut pick = |words: &[&'static str]| words[random.usize(..words.len())];
         let all: Vec<_> =
             (0..length / 4).map(|_| format!("{} {} {}. ", pick(&WHO), pick(&WHAT), pick(&WHEN))).collect();

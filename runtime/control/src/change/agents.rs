@@ -8,12 +8,12 @@ use bulkhead_agent::peers::{answer, within};
 use bulkhead_config::{Config, Node};
 use bulkhead_core::change::{AgentStatus, GroupStatus};
 use bulkhead_core::{AgentId, GroupId};
-use bulkhead_planner::plan::Station;
+use bulkhead_planner::plan::Agent;
 use bulkhead_proto::internal::router_client::RouterClient;
 use bulkhead_proto::internal::{Empty, GroupState, GroupView, Succession, Text};
 use futures::future::{join_all, try_join_all};
 
-use super::{Change, Goal, Supervisors, report};
+use super::{Agents, Change, Goal, report};
 use crate::launcher::Launch;
 use crate::ssh;
 
@@ -33,7 +33,7 @@ impl Change {
         self.publish(next).await?;
         let launch = Launch {
             bundle: &self.cluster.bundle(),
-            binary: self.cluster.plan.main_station().binary.as_deref(),
+            binary: self.cluster.plan.main_agent().binary.as_deref(),
             report: &|node: &Node, stage: &str| report(&format!("{}: {stage}", node.name)),
         };
         launch.run(&new, std::future::pending::<()>()).await?;
@@ -42,7 +42,7 @@ impl Change {
 
     pub(super) async fn start_successor(&mut self, name: &str, goal: &Goal) -> anyhow::Result<()> {
         let node = goal.config.node(name).context("the goal has no such node")?;
-        let is_upgrade = goal.supervisors == Supervisors::Upgrade;
+        let is_upgrade = goal.agents == Agents::Upgrade;
         let binary = is_upgrade.then(binary::digest).transpose()?.map(String::from);
         let start = async {
             match &node.address {
@@ -53,15 +53,15 @@ impl Change {
                 _ => {}
             }
             report(&format!("Starting a new supervisor{} on {name}", if node.router { " and router" } else { "" }));
-            let present = self.cluster.plan.present_station(name).context("it is not running")?;
+            let present = self.cluster.plan.present_agent(name).context("it is not running")?;
             let succession = Succession { config: serde_json::to_string(&goal.config)?, binary };
             let Text { text } =
-                within(NODE_TIMEOUT, self.cluster.peers.keeper(present.address())?.succeed(succession)).await?;
+                within(NODE_TIMEOUT, self.cluster.peers.plan_store(present.address())?.succeed(succession)).await?;
             Ok(serde_json::from_str(&text)?)
         };
         let successor = self.cluster.plan.on_node(name, start.await)?;
         let mut next = self.cluster.plan.clone();
-        next.stations.push(successor);
+        next.agents.push(successor);
         self.publish(next).await
     }
 
@@ -69,11 +69,11 @@ impl Change {
         let plan = &self.cluster.plan;
         let started = Instant::now();
         let wanted = plan.config.router.secrets()?.digest();
-        for station in self.answering(&plan.stations).iter().filter(|station| station.node.router) {
-            let mut router = RouterClient::new(self.cluster.peers.channel(station.address_of("router"))?);
+        for agent in self.answering(&plan.agents).iter().filter(|agent| agent.node.router) {
+            let mut router = RouterClient::new(self.cluster.peers.channel(agent.address_of("router"))?);
             // One that is not running reads them when it starts.
             while answer(router.present_terms(Empty {})).await.is_ok_and(|terms| terms.secrets != wanted) {
-                let node = &station.node.name;
+                let node = &agent.node.name;
                 ensure!(started.elapsed() < SECRETS_TIMEOUT, "the router of {node} has not taken up its keys");
                 tokio::time::sleep(SECRETS_POLL).await;
             }
@@ -82,20 +82,21 @@ impl Change {
     }
 
     /// Each node's present one. A node with cards is asked about any that it has not looked at.
-    pub(super) async fn describe_stations(&self, config: &Config) -> anyhow::Result<Vec<Station>> {
+    pub(super) async fn describe_agents(&self, config: &Config) -> anyhow::Result<Vec<Agent>> {
         let plan = &self.cluster.plan;
         let text = serde_json::to_string(config)?;
         let describe = async |node: &Node| {
-            let known =
-                plan.present_station(&node.name).with_context(|| format!("node {} is not running", node.name))?;
+            let known = plan.present_agent(&node.name).with_context(|| format!("node {} is not running", node.name))?;
             if self.silent.contains(&known.id)
-                || known.site.hardware.gpus().is_none_or(|gpus| gpus.cards.iter().all(Result::is_ok))
+                || known.inventory.hardware.gpus().is_none_or(|gpus| gpus.cards.iter().all(Result::is_ok))
             {
                 return Ok(known.clone());
             }
-            let answer =
-                within(NODE_TIMEOUT, self.cluster.peers.keeper(known.address())?.describe(Text { text: text.clone() }))
-                    .await;
+            let answer = within(
+                NODE_TIMEOUT,
+                self.cluster.peers.plan_store(known.address())?.describe(Text { text: text.clone() }),
+            )
+            .await;
             // If it is down, a change that does not concern it can still go ahead.
             answer.map_or(Ok(known.clone()), |answer| anyhow::Ok(serde_json::from_str(&answer.text)?))
         };
@@ -104,8 +105,8 @@ impl Change {
 
     pub(super) async fn observe(&self, agents: &[AgentId]) -> Vec<Result<AgentStatus, String>> {
         let ask = async |agent: &AgentId| {
-            let station = self.cluster.plan.find_station(agent.0).ok_or("it has left the cluster")?;
-            let view = self.cluster.peers.view(station).await.map_err(|error| format!("{error:#}"))?;
+            let agent = self.cluster.plan.find_agent(agent.0).ok_or("it has left the cluster")?;
+            let view = self.cluster.peers.view(agent).await.map_err(|error| format!("{error:#}"))?;
             let groups = view.groups.iter().map(|group| (GroupId(group.id), status_of(group))).collect();
             Ok(AgentStatus { plan_version: view.plan_version, groups })
         };

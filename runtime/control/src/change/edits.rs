@@ -15,20 +15,20 @@ pub(super) fn apply(edit: &Edit, plan: &Plan, target: &Plan) -> Plan {
             next.config = Config { nodes, ..target.config.clone() };
             next.largest_pool = plan.largest_pool.max(target.largest_pool);
             next.groups.iter_mut().for_each(|group| group.is_draining &= target.group(group.id).is_none());
-            for station in &mut next.stations {
-                target.find_station(station.id).inspect(|described| station.site = described.site.clone());
+            for agent in &mut next.agents {
+                target.find_agent(agent.id).inspect(|described| agent.inventory = described.inventory.clone());
             }
         }
         Edit::AddGroup(id) => next.groups.extend(target.group(id.0).cloned()),
         Edit::DrainGroup(id) => next.groups.iter_mut().for_each(|group| group.is_draining |= group.id == id.0),
         Edit::RemoveGroup(id) => next.groups.retain(|group| group.id != id.0),
         Edit::RetireAgents(ids) => {
-            next.stations.iter_mut().for_each(|station| station.is_retiring = ids.contains(&AgentId(station.id)));
+            next.agents.iter_mut().for_each(|agent| agent.is_retiring = ids.contains(&AgentId(agent.id)));
         }
         Edit::Conclude => {
             next.config = target.config.clone();
             next.largest_pool = target.largest_pool;
-            next.stations.retain(|station| target.find_station(station.id).is_some());
+            next.agents.retain(|agent| target.find_agent(agent.id).is_some());
             next.groups.sort_by_key(|group| target.groups.iter().position(|it| it.id == group.id));
         }
     }

@@ -11,9 +11,9 @@ use bulkhead_agent::signals::Signals;
 use bulkhead_config::{Config, Group};
 use bulkhead_core::change::{self, Action, Answer, Ending, Failure, Progress, Request, Target};
 use bulkhead_core::{AgentId, GroupId, Time};
-use bulkhead_models::Blueprint;
+use bulkhead_models::ModelConfig;
 use bulkhead_planner::budget::Budget;
-use bulkhead_planner::plan::{Plan, Station};
+use bulkhead_planner::plan::{Agent, Plan};
 
 use crate::running::Running;
 
@@ -21,11 +21,11 @@ pub struct Goal {
     pub config: Config,
     /// Groups to start anew, though they have not changed.
     pub renewed: Vec<u32>,
-    pub supervisors: Supervisors,
+    pub agents: Agents,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Supervisors {
+pub enum Agents {
     Keep,
     /// With the binary that each has.
     Restart,
@@ -35,8 +35,8 @@ pub enum Supervisors {
 
 pub struct Change {
     cluster: Running,
-    blueprint: Blueprint,
-    /// The stations that did not answer at the start.
+    model_config: ModelConfig,
+    /// The agents that did not answer at the start.
     silent: Vec<u32>,
     before: Plan,
     /// The plan that the cluster is moving to: at first the goal's, and in a rollback the one from before.
@@ -50,23 +50,23 @@ fn report(step: &str) {
 impl Change {
     pub async fn new(cluster: Running, goal: &Goal) -> anyhow::Result<Self> {
         let mut silent = Vec::new();
-        for (station, view) in cluster.plan.stations.iter().zip(cluster.views().await?) {
+        for (agent, view) in cluster.plan.agents.iter().zip(cluster.views().await?) {
             if let Err(error) = view {
-                silent.push(station.id);
-                let node = &station.node.name;
+                silent.push(agent.id);
+                let node = &agent.node.name;
                 report(&format!("A supervisor on {node} does not answer ({error}), and is not waited for."));
             }
         }
-        let blueprint = cluster.plan.blueprint(&goal.config)?;
-        Ok(Self { blueprint, silent, before: cluster.plan.clone(), target: cluster.plan.clone(), cluster })
+        let model_config = cluster.plan.model_config(&goal.config)?;
+        Ok(Self { model_config, silent, before: cluster.plan.clone(), target: cluster.plan.clone(), cluster })
     }
 
     /// The plan that the goal comes to, unless it needs nodes that are not running yet.
     pub async fn foresee(&self, goal: &Goal) -> anyhow::Result<Option<Plan>> {
         let plan = &self.cluster.plan;
-        let rolls = goal.supervisors != Supervisors::Keep;
+        let rolls = goal.agents != Agents::Keep;
         let stays = |group: &Group| plan.groups.iter().any(|it| it.config == *group && !goal.renewed.contains(&it.id));
-        for Station { node, .. } in plan.present_stations().iter().filter(|it| self.silent.contains(&it.id)) {
+        for Agent { node, .. } in plan.present_agents().iter().filter(|it| self.silent.contains(&it.id)) {
             ensure!(
                 goal.config.node(&node.name).is_none()
                     || !rolls && goal.config.groups_on(&node.name).into_iter().all(stays),
@@ -74,24 +74,24 @@ impl Change {
                 node.name
             );
         }
-        if goal.config.nodes.iter().any(|node| plan.present_station(&node.name).is_none()) {
+        if goal.config.nodes.iter().any(|node| plan.present_agent(&node.name).is_none()) {
             return Ok(None);
         }
         let all = Vec::from_iter(plan.groups.iter().map(|group| group.id));
         let renewed = if rolls { &all } else { &goal.renewed };
-        plan.revise(&goal.config, self.describe_stations(&goal.config).await?, renewed, &self.blueprint).map(Some)
+        plan.revise(&goal.config, self.describe_agents(&goal.config).await?, renewed, &self.model_config).map(Some)
     }
 
     pub async fn run(mut self, goal: &Goal) -> anyhow::Result<()> {
         let mut signals = Signals::from_a_person()?;
-        let stations = self.answering(&self.before.stations);
-        let nodes = stations.iter().map(|station| &station.node);
+        let agents = self.answering(&self.before.agents);
+        let nodes = agents.iter().map(|agent| &agent.node);
         let later = self.cluster.peers.latest(nodes, self.before.edition()).await?;
         ensure!(later.is_none(), "nothing was done, since the cluster has changed meanwhile; try again");
 
         let request = Request {
             nodes: goal.config.nodes.iter().map(|node| node.name.clone()).collect(),
-            replaces_agents: goal.supervisors != Supervisors::Keep,
+            replaces_agents: goal.agents != Agents::Keep,
             silent: self.silent.iter().copied().map(AgentId).collect(),
         };
         let mut machine = change::Change::new(request, &self.before.summary());
@@ -134,31 +134,30 @@ impl Change {
 
     async fn plan(&mut self, target: Target, goal: &Goal) -> anyhow::Result<Plan> {
         if target == Target::Goal {
-            let stations = self.describe_stations(&goal.config).await?;
-            return self.cluster.plan.revise(&goal.config, stations, &goal.renewed, &self.blueprint);
+            let agents = self.describe_agents(&goal.config).await?;
+            return self.cluster.plan.revise(&goal.config, agents, &goal.renewed, &self.model_config);
         }
         self.cluster.refresh().await?;
         let plan = &self.cluster.plan;
-        let still_there =
-            |station: &Station| plan.find_station(station.id).or(plan.present_station(&station.node.name)).cloned();
-        let stations = self.before.present_stations().iter().filter_map(still_there).collect();
-        plan.revise(&self.before.config, stations, &[], &self.blueprint)
+        let still_there = |agent: &Agent| plan.find_agent(agent.id).or(plan.present_agent(&agent.node.name)).cloned();
+        let agents = self.before.present_agents().iter().filter_map(still_there).collect();
+        plan.revise(&self.before.config, agents, &[], &self.model_config)
     }
 
     fn fits(&self, group: GroupId) -> bool {
         let mut both = self.cluster.plan.clone();
         both.groups.extend(self.target.group(group.0).cloned());
-        Budget::of(&both, &self.blueprint).check().is_ok()
+        Budget::of(&both, &self.model_config).check().is_ok()
     }
 
     async fn publish(&mut self, next: Plan) -> anyhow::Result<()> {
-        let stations = self.answering(&next.stations);
-        self.cluster.plan = self.cluster.peers.publish(next, &stations).await?.plan;
+        let agents = self.answering(&next.agents);
+        self.cluster.plan = self.cluster.peers.publish(next, &agents).await?.plan;
         Ok(())
     }
 
-    fn answering(&self, stations: &[Station]) -> Vec<Station> {
-        stations.iter().filter(|station| !self.silent.contains(&station.id)).cloned().collect()
+    fn answering(&self, agents: &[Agent]) -> Vec<Agent> {
+        agents.iter().filter(|agent| !self.silent.contains(&agent.id)).cloned().collect()
     }
 }
 

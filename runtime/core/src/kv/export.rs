@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Context, Effect, Ending, Pages};
-use crate::protocol::{Command, PeerMessage, Shard};
+use crate::protocol::{Command, PeerMessage, RankHeads};
 use crate::{AttemptId, GroupId, Time};
 
 /// An offer is repeated this many times within the timeout, so that losing a few does no harm.
@@ -22,7 +22,7 @@ pub(super) struct Export {
     /// The pages that the destination has already.
     skipped: u32,
     /// For each of our ranks, who gets which of its heads. It is known once the destination is ready.
-    routes: Option<Vec<Vec<Shard>>>,
+    routes: Option<Vec<Vec<RankHeads>>>,
     /// The pages before this are on their way or delivered.
     next_page: u32,
     /// The ranks that have yet to finish each send, by its first page in the hand-off.
@@ -82,7 +82,8 @@ impl Export {
             PeerMessage::Ready { shards, held_pages } => {
                 if self.routes.is_none() {
                     self.routes = Some(routes(&context.config.shards, &shards));
-                    (self.skipped, self.next_page) = (held_pages, held_pages);
+                    self.skipped = held_pages;
+                    self.next_page = held_pages;
                 }
                 None
             }
@@ -138,7 +139,8 @@ impl Export {
             if self.sends.is_empty() {
                 self.sent_at = context.now;
             }
-            let (attempt, first) = (self.attempt, self.next_page - self.skipped);
+            let attempt = self.attempt;
+            let first = self.next_page - self.skipped;
             let end = self.computed.min(self.next_page + context.config.pages_per_send);
             let pages = &self.pages.ids()[std::mem::replace(&mut self.next_page, end) as usize..end as usize];
             for (rank, routes) in all_routes.iter().enumerate().filter(|(_, routes)| !routes.is_empty()) {
@@ -150,7 +152,8 @@ impl Export {
     }
 }
 
-/// Sends what each destination has room for. Those with the least left go first, so a long prompt holds up no short one.
+/// Sends what each destination has room for. Those with the least left go first, so a long prompt holds up no short
+/// one.
 pub(super) fn send_more(exports: &mut BTreeMap<AttemptId, Export>, context: &mut Context) {
     let mut in_flight = BTreeMap::<GroupId, usize>::new();
     exports.values().for_each(|export| *in_flight.entry(export.to).or_default() += export.sends.len());
@@ -163,15 +166,15 @@ pub(super) fn send_more(exports: &mut BTreeMap<AttemptId, Export>, context: &mut
 
 /// Re-shards. Ranks' heads may overlap on either side: a head goes to all who need it, and those who have it take
 /// turns at sending it.
-fn routes(sources: &[Shard], targets: &[Shard]) -> Vec<Vec<Shard>> {
-    let mut routes = vec![Vec::<Shard>::new(); sources.len()];
-    for (turn, Shard { address, heads }) in targets.iter().enumerate() {
+fn routes(sources: &[RankHeads], targets: &[RankHeads]) -> Vec<Vec<RankHeads>> {
+    let mut routes = vec![Vec::<RankHeads>::new(); sources.len()];
+    for (turn, RankHeads { address, heads }) in targets.iter().enumerate() {
         for head in heads.clone() {
             let holders: Vec<_> = (0..sources.len()).filter(|&rank| sources[rank].heads.contains(&head)).collect();
             let own = &mut routes[holders[turn % holders.len()]];
             match own.last_mut().filter(|last| last.address == *address && last.heads.end == head) {
                 Some(last) => last.heads.end += 1,
-                None => own.push(Shard { address: address.clone(), heads: head..head + 1 }),
+                None => own.push(RankHeads { address: address.clone(), heads: head..head + 1 }),
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::{AttemptId, GroupId, Time};
 #[derive(Debug)]
 pub(super) struct Import {
     attempt: AttemptId,
-    /// Who offered, and when it last did. Until then the prefill leg is queueing, which no timer measures.
+    /// Who offered, and when it last did. Until then the prefill sub-request is queueing, which no timer measures.
     source: Option<(GroupId, Time)>,
     stage: Stage,
 }
@@ -23,7 +23,7 @@ enum Stage {
         expecting: BTreeSet<usize>,
         received: BTreeSet<usize>,
     },
-    /// Kept until the leg ends, to answer a source that missed the commit.
+    /// Kept until the sub-request ends, to answer a source that missed the commit.
     Committed,
 }
 

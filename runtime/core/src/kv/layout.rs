@@ -1,19 +1,19 @@
-//! How a model's cache lies in pages. It is all that the scheduler, the ledger and a hand-off know of a model.
+//! How a model's cache lies in pages. It is all that the scheduler, the page pool and a hand-off know of a model.
 //!
 //! What grows with a sequence is in its pages. What does not, such as a sliding window, is its *state*: a few more
 //! pages, which every step overwrites. To go on from a prefix, a sequence needs that prefix's pages and a copy of the
-//! state as it was at their end, which is a *resume point*.
+//! state as it was at their end, which is a *state checkpoint*.
 
 use crate::PAGE_TOKENS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Layout {
+pub struct CacheLayout {
     /// A multiple of [`PAGE_TOKENS`].
     pub page_tokens: u32,
     pub state_pages: u32,
 }
 
-impl Layout {
+impl CacheLayout {
     /// Every token's keys and values are kept, and nothing else.
     pub const PLAIN: Self = Self { page_tokens: PAGE_TOKENS, state_pages: 0 };
 
@@ -26,7 +26,7 @@ impl Layout {
         tokens.div_ceil(self.page_tokens) + self.state_pages
     }
 
-    /// The smallest pool in which such a sequence can start from a resume point.
+    /// The smallest pool in which such a sequence can start from a state checkpoint.
     pub fn pool_for(self, tokens: u32) -> u32 {
         self.pages(tokens) + self.state_pages
     }
@@ -44,7 +44,7 @@ impl Layout {
         tokens - tokens % self.page_tokens
     }
 
-    /// How much of a prompt a hand-off covers. With a state it ends at a resume point, which both groups then keep.
+    /// How much of a prompt a hand-off covers. With a state it ends at a state checkpoint, which both groups then keep.
     pub fn handed(self, length: u32) -> u32 {
         if self.has_state() { self.in_whole_pages(length - 1) } else { length - 1 }
     }

@@ -1,4 +1,4 @@
-//! A group's KV: the ledger of its pages, and the KV cache manager, which runs its host copies and its hand-offs.
+//! A group's KV: the page pool of its pages, and the KV cache manager, which runs its host copies and its hand-offs.
 //!
 //! A hand-off only saves work. Whatever goes wrong with one, it is dropped, its pages are released without waiting
 //! for the peer, and the router has the prompt computed again.
@@ -6,7 +6,7 @@
 mod export;
 mod import;
 mod layout;
-mod ledger;
+mod page_pool;
 mod tier;
 mod tree;
 
@@ -15,18 +15,18 @@ use std::time::Duration;
 
 use export::Export;
 use import::Import;
-pub use layout::Layout;
-pub use ledger::Transit;
-pub use ledger::{CacheConfig, Found, Ledger, Pages, Prefix, Usage};
+pub use layout::CacheLayout;
+pub use page_pool::Swap;
+pub use page_pool::{CacheConfig, Found, PagePool, Pages, Prefix, Usage};
 
-use crate::protocol::{Command, PeerMessage, Shard, TransferNote};
+use crate::protocol::{Command, PeerMessage, RankHeads, TransferNote};
 use crate::{AttemptId, Fingerprint, GroupId, Machine, Time};
 
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct KvConfig {
     pub fingerprint: Fingerprint,
     /// This group's ranks, in order, with the heads that each holds.
-    pub shards: Vec<Shard>,
+    pub shards: Vec<RankHeads>,
     pub pages_per_send: u32,
     /// To one group, which bounds the bytes in flight. With several, reading, the wire and writing overlap.
     pub sends_at_once: usize,
@@ -44,18 +44,18 @@ pub enum Event {
 /// From the scheduler.
 #[derive(Debug)]
 pub enum Instruction {
-    /// A prefill leg has its pages, and is about to compute all but the cached ones. Any state comes last.
+    /// A prefill sub-request has its pages, and is about to compute all but the cached ones. Any state comes last.
     Export { attempt: AttemptId, to: GroupId, cached_pages: u32, pages: Pages },
     /// The first `pages` of them are finished.
     Computed { attempt: AttemptId, pages: u32 },
-    /// A decode leg has been accepted, so an offer will come.
+    /// A decode sub-request has been accepted, so an offer will come.
     Await { attempt: AttemptId },
     /// It has the first `held_pages` of those that it was offered, and these are reserved for the rest.
     Import { attempt: AttemptId, held_pages: u32, pages: Pages },
-    /// The leg is over, for whatever reason.
+    /// The sub-request is over, for whatever reason.
     End { attempt: AttemptId },
-    /// `attempt` is the leg that waits for it, if one does.
-    Copy { attempt: Option<AttemptId>, transit: Transit },
+    /// `attempt` is the sub-request that waits for it, if one does.
+    Copy { attempt: Option<AttemptId>, swap: Swap },
 }
 
 /// To the scheduler.
@@ -118,24 +118,24 @@ enum Ending {
 
 #[derive(Debug)]
 pub struct KvManager {
-    config: Config,
+    config: KvConfig,
     exports: BTreeMap<AttemptId, Export>,
     imports: BTreeMap<AttemptId, Import>,
-    /// By ticket, each with its leg and the ranks that have made it.
-    copies: BTreeMap<u64, (Transit, Option<AttemptId>, BTreeSet<usize>)>,
-    tickets: u64,
+    /// By id, each with its sub-request and the ranks that have made it.
+    copies: BTreeMap<u64, (Swap, Option<AttemptId>, BTreeSet<usize>)>,
+    copy_ids: u64,
 }
 
 /// What a transfer needs to take its turn.
 struct Context<'a> {
-    config: &'a Config,
+    config: &'a KvConfig,
     now: Time,
     effects: &'a mut Vec<Effect>,
 }
 
 impl KvManager {
-    pub fn new(config: Config) -> Self {
-        Self { config, exports: BTreeMap::new(), imports: BTreeMap::new(), copies: BTreeMap::new(), tickets: 0 }
+    pub fn new(config: KvConfig) -> Self {
+        Self { config, exports: BTreeMap::new(), imports: BTreeMap::new(), copies: BTreeMap::new(), copy_ids: 0 }
     }
 }
 
@@ -144,7 +144,7 @@ impl Machine for KvManager {
     type Effect = Effect;
 
     fn handle(&mut self, event: Event, now: Time) -> Vec<Effect> {
-        let Self { config, exports, imports, copies, tickets } = self;
+        let Self { config, exports, imports, copies, copy_ids } = self;
         let mut effects = Vec::new();
         let config = &*config;
         let context = &mut Context { config, now, effects: &mut effects };
@@ -168,18 +168,18 @@ impl Machine for KvManager {
                     import.close(context);
                 }
             }
-            Event::Scheduler(Instruction::Copy { attempt, transit }) => {
-                *tickets += 1;
-                context.command_all(&transit.command(*tickets));
-                copies.insert(*tickets, (transit, attempt, BTreeSet::new()));
+            Event::Scheduler(Instruction::Copy { attempt, swap }) => {
+                *copy_ids += 1;
+                context.command_all(&swap.command(*copy_ids));
+                copies.insert(*copy_ids, (swap, attempt, BTreeSet::new()));
             }
-            Event::Rank { rank, note: TransferNote::Copied { ticket } } => {
+            Event::Rank { rank, note: TransferNote::Copied { copy_id } } => {
                 let is_over =
                     |(.., done): &mut (_, _, BTreeSet<_>)| done.insert(rank) && done.len() == config.shards.len();
-                if copies.get_mut(&ticket).is_some_and(is_over)
-                    && let Some((transit, attempt, _)) = copies.remove(&ticket)
+                if copies.get_mut(&copy_id).is_some_and(is_over)
+                    && let Some((swap, attempt, _)) = copies.remove(&copy_id)
                 {
-                    transit.complete();
+                    swap.complete();
                     context.notify(attempt.map_or(Notice::PagesReleased, |attempt| Notice::Loaded { attempt }));
                 }
             }

@@ -1,8 +1,8 @@
-//! The places of one tier of memory. Each is free, held, or cached: held by nobody, but known to the prefix tree.
+//! The slots of one tier of memory. Each is free, held, or cached: held by nobody, but known to the prefix tree.
 
 use super::tree::NodeId;
 
-/// Where a place goes in the order of eviction.
+/// Where a slot goes in the order of eviction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Age {
     Newest,
@@ -11,17 +11,17 @@ pub(super) enum Age {
 
 #[derive(Debug)]
 pub(super) struct Tier {
-    places: Vec<Place>,
-    /// A stack, so that the places in use are the ones whose memory is resident already.
+    slots: Vec<Slot>,
+    /// A stack, so that the slots in use are the ones whose memory is resident already.
     free: Vec<u32>,
-    /// The places below this height of the stack have not been used since they were last rested.
+    /// The slots below this height of the stack have not been used since they were last rested.
     untouched: usize,
     cached: u32,
 }
 
-/// The cached places form a ring, from the oldest to the newest, through one more place at the end of the list.
+/// The cached slots form a ring, from the oldest to the newest, through one more slot at the end of the list.
 #[derive(Clone, Debug)]
-struct Place {
+struct Slot {
     holders: u32,
     node: Option<NodeId>,
     older: u32,
@@ -30,8 +30,8 @@ struct Place {
 
 impl Tier {
     pub fn new(total: u32) -> Self {
-        let places = vec![Place { holders: 0, node: None, older: total, newer: total }; total as usize + 1];
-        Self { places, free: (0..total).rev().collect(), untouched: total as usize, cached: 0 }
+        let slots = vec![Slot { holders: 0, node: None, older: total, newer: total }; total as usize + 1];
+        Self { slots, free: (0..total).rev().collect(), untouched: total as usize, cached: 0 }
     }
 
     /// A tier with only what this one has cached or attached, in the same order of eviction.
@@ -48,7 +48,7 @@ impl Tier {
     }
 
     pub fn total(&self) -> u32 {
-        self.places.len() as u32 - 1
+        self.slots.len() as u32 - 1
     }
 
     pub fn free(&self) -> u32 {
@@ -60,19 +60,19 @@ impl Tier {
     }
 
     pub fn is_held(&self, index: u32) -> bool {
-        self.places[index as usize].holders > 0
+        self.slots[index as usize].holders > 0
     }
 
     pub fn node(&self, index: u32) -> Option<NodeId> {
-        self.places[index as usize].node
+        self.slots[index as usize].node
     }
 
     pub fn oldest_first(&self) -> impl Iterator<Item = u32> {
-        let newer = |index: &u32| Some(self.places[*index as usize].newer).filter(|next| *next != self.total());
+        let newer = |index: &u32| Some(self.slots[*index as usize].newer).filter(|next| *next != self.total());
         std::iter::successors(newer(&self.total()), newer)
     }
 
-    /// Holds a free place, or else the oldest cached one, whose node is then returned too.
+    /// Holds a free slot, or else the oldest cached one, whose node is then returned too.
     pub fn take(&mut self) -> Option<(u32, Option<NodeId>)> {
         let index = self.free.pop().or_else(|| self.oldest_first().next())?;
         self.untouched = self.untouched.min(self.free.len());
@@ -81,9 +81,10 @@ impl Tier {
     }
 
     pub fn hold(&mut self, index: u32) {
-        let Place { holders, node, older, newer } = *self.at(index);
+        let Slot { holders, node, older, newer } = *self.at(index);
         if holders == 0 && node.is_some() {
-            (self.at(older).newer, self.at(newer).older) = (newer, older);
+            self.at(older).newer = newer;
+            self.at(newer).older = older;
             self.cached -= 1;
         }
         self.at(index).holders += 1;
@@ -92,8 +93,8 @@ impl Tier {
     pub fn release(&mut self, index: u32, age: Age) {
         self.at(index).holders -= 1;
         match *self.at(index) {
-            Place { holders: 0, node: Some(_), .. } => self.link(index, age),
-            Place { holders: 0, node: None, .. } => self.free.push(index),
+            Slot { holders: 0, node: Some(_), .. } => self.link(index, age),
+            Slot { holders: 0, node: None, .. } => self.free.push(index),
             _ => {}
         }
     }
@@ -103,7 +104,7 @@ impl Tier {
         self.release(index, Age::Newest);
     }
 
-    /// Makes a place that is held or cached known to the tree as this node, or as none.
+    /// Makes a slot that is held or cached known to the tree as this node, or as none.
     pub fn attach(&mut self, index: u32, node: Option<NodeId>) {
         self.hold(index);
         self.at(index).node = node;
@@ -114,14 +115,14 @@ impl Tier {
         self.untouched < self.free.len()
     }
 
-    /// Lists the free places that take up memory, in order, and counts them as untouched again.
+    /// Lists the free slots that take up memory, in order, and counts them as untouched again.
     pub fn rest(&mut self) -> impl Iterator<Item = u32> {
         let touched = std::mem::replace(&mut self.untouched, self.free.len());
         self.free[touched..].sort_unstable_by(|a, b| b.cmp(a));
         self.free[touched..].iter().rev().copied()
     }
 
-    /// Checks that every place is exactly one of free, cached and held.
+    /// Checks that every slot is exactly one of free, cached and held.
     pub fn audit(&self) -> bool {
         let mut states: Vec<_> = (0..self.total()).map(|index| u32::from(self.is_held(index))).collect();
         self.free.iter().copied().chain(self.oldest_first()).for_each(|index| states[index as usize] += 1);
@@ -133,12 +134,14 @@ impl Tier {
     fn link(&mut self, index: u32, age: Age) {
         let end = self.total();
         let (older, newer) = if age == Age::Newest { (self.at(end).older, end) } else { (end, self.at(end).newer) };
-        (self.at(older).newer, self.at(newer).older) = (index, index);
-        (self.at(index).older, self.at(index).newer) = (older, newer);
+        self.at(older).newer = index;
+        self.at(newer).older = index;
+        self.at(index).older = older;
+        self.at(index).newer = newer;
         self.cached += 1;
     }
 
-    fn at(&mut self, index: u32) -> &mut Place {
-        &mut self.places[index as usize]
+    fn at(&mut self, index: u32) -> &mut Slot {
+        &mut self.slots[index as usize]
     }
 }

@@ -1,7 +1,7 @@
 //! The prefix tree: a node for each whole page of tokens, which says where that page's KV is.
 //!
 //! An edge is the page's own tokens and not a digest of them, so a match is exact. A large page takes several edges.
-//! Each page of a resume point is a leaf, so it is copied, evicted and flushed like any other. A node whose KV is
+//! Each page of a state checkpoint is a leaf, so it is copied, evicted and flushed like any other. A node whose KV is
 //! nowhere stays only while it has a child or a pin, and a search ends at it.
 
 use std::collections::HashMap;
@@ -17,7 +17,7 @@ pub(super) struct NodeId(u32);
 pub(super) enum Parent {
     Root(Salt),
     Node(NodeId),
-    /// The resume point at the end of this node's page. The edges from it are the numbers of its pages.
+    /// The state checkpoint at the end of this node's page. The edges from it are the numbers of its pages.
     State(NodeId),
 }
 
@@ -61,7 +61,7 @@ impl Tree {
         })
     }
 
-    /// One page of the resume point after `page`, if it is somewhere.
+    /// One page of the state checkpoint after `page`, if it is somewhere.
     pub fn state(&self, page: NodeId, index: u32) -> Option<NodeId> {
         self.edges.get(&(Parent::State(page), [index; _])).copied().filter(|node| self.is_somewhere(*node))
     }
@@ -95,7 +95,8 @@ impl Tree {
     pub fn host_part(&self) -> Self {
         let mut tree = self.clone();
         for node in tree.nodes.iter_mut().flatten() {
-            (node.copies.device, node.pins) = (None, 0);
+            node.copies.device = None;
+            node.pins = 0;
         }
         (0..tree.nodes.len() as u32).for_each(|id| tree.prune(NodeId(id)));
         tree

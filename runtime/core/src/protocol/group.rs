@@ -1,4 +1,4 @@
-//! Between a router and a group's scheduler. Any of these may be lost or repeated: the roll call puts it right.
+//! Between a router and a group's scheduler. Any of these may be lost or repeated: the reconciliation puts it right.
 
 use std::time::Duration;
 
@@ -21,14 +21,15 @@ pub enum Order {
     Flush {},
 }
 
-/// One leg of an attempt.
+/// One sub-request of an attempt.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dispatch {
-    /// Rises with each of a router's dispatches, so that a repeat cannot bring a leg that has ended back to life.
+    /// Rises with each of a router's dispatches, so that a repeat cannot bring a sub-request that has ended back to
+    /// life.
     pub serial: u64,
     pub attempt: AttemptId,
     pub generation: Generation,
-    pub duty: Duty,
+    pub role: SubRequestRole,
     pub claim: Claim,
     pub priority: i32,
     pub tenant: Tenant,
@@ -40,21 +41,21 @@ pub struct Dispatch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Duty {
+pub enum SubRequestRole {
     /// Compute the prompt and the output.
     Whole {},
     /// Compute all known tokens but the last, and hand their pages to another group.
     Prefill { to: GroupId },
-    /// Receive those pages, then compute the last token and the output. So all output comes from one leg.
+    /// Receive those pages, then compute the last token and the output. So all output comes from one sub-request.
     Decode {},
 }
 
-/// On what terms a leg joins the queue.
+/// On what terms a sub-request joins the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
-    /// Only if its first token can be promised within `budget`, and within the client's own `deadline`. Of both, `queued`
-    /// will go to waiting at the other leg's group.
-    Ask { budget: Duration, deadline: Option<Duration>, queued: Duration },
+    /// Only if its first token can be promised within `budget`, and within the client's own `deadline`. Of both,
+    /// `queued` will go to waiting at the other sub-request's group.
+    Checked { budget: Duration, deadline: Option<Duration>, queued: Duration },
     /// At the back, with no promise, and a slice of `budget` at a time: its request's first choice was admitted.
     Follow { budget: Duration },
     /// With no promise: admission is switched off, and its client has stated no deadline.
@@ -79,7 +80,7 @@ pub enum Report {
         attempt: AttemptId,
         output: Output,
     },
-    /// A prefill leg's pages have all been committed by the decode leg.
+    /// A prefill sub-request's pages have all been committed by the decode sub-request.
     HandedOff {
         attempt: AttemptId,
     },
@@ -87,11 +88,11 @@ pub enum Report {
         attempt: AttemptId,
         cause: String,
     },
-    /// Every leg that the scheduler holds for this router.
-    RollCall {
-        legs: Vec<Presence>,
+    /// Every sub-request that the scheduler holds for this router.
+    Reconcile {
+        sub_requests: Vec<Presence>,
     },
-    /// The epoch is over, and every leg with it. The suspects were in a step at the time.
+    /// The epoch is over, and every sub-request with it. The suspects were in a step at the time.
     EpochEnded {
         suspects: Vec<AttemptId>,
         blame: Blame,

@@ -4,6 +4,6 @@ mod group;
 mod peer;
 mod rank;
 
-pub use group::{Blame, Claim, Dispatch, Duty, Order, Output, Presence, Refusal, RefusalReason, Report};
-pub use peer::{Chunk, PeerMessage, Shard};
-pub use rank::{Activity, Begin, Command, Mask, Plan, Produced, Pulse, StepResult, TransferNote, Work};
+pub use group::{Blame, Claim, Dispatch, Order, Output, Presence, Refusal, RefusalReason, Report, SubRequestRole};
+pub use peer::{Chunk, PeerMessage, RankHeads};
+pub use rank::{Activity, Begin, Command, Heartbeat, Mask, Plan, Produced, StepResult, TransferNote, Work};

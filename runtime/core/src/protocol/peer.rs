@@ -17,13 +17,13 @@ pub enum PeerMessage {
     Wait {},
     /// The pages are reserved, and these ranks expect them.
     Ready {
-        shards: Vec<Shard>,
+        shards: Vec<RankHeads>,
         /// The destination has this many already. The hand-off's pages are numbered from the next.
         held_pages: u32,
     },
     /// Every rank has every page.
     Committed {},
-    /// The destination has no such leg: it was cancelled, or its failure has been reported there.
+    /// The destination has no such sub-request: it was cancelled, or its failure has been reported there.
     Gone {},
     Declined {
         cause: String,
@@ -32,7 +32,7 @@ pub enum PeerMessage {
 
 /// A rank's address, and a range of KV heads.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Shard {
+pub struct RankHeads {
     pub address: String,
     pub heads: Range<u32>,
 }

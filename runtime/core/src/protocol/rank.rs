@@ -1,17 +1,18 @@
 //! Between a group and each of its ranks: one ordered stream each way, on which everything names its epoch.
 
-use super::Shard;
+use super::RankHeads;
 use crate::{AttemptId, PageId, Sampling, SequenceId, StepId, Token};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
-    /// Starts an epoch: forget everything but the weights and the host tier, and connect to these peers, listed by rank.
+    /// Starts an epoch: forget everything but the weights and the host tier, and connect to these peers, listed by
+    /// rank.
     Join {
         peers: Vec<String>,
     },
     /// Ends the epoch: abort any collective, and drop every plan and transfer.
     Leave {},
-    /// Asks for a [`Pulse`].
+    /// Asks for a [`Heartbeat`].
     Probe {},
     Step {
         plan: Plan,
@@ -38,11 +39,11 @@ pub enum Command {
         attempt: AttemptId,
         first: u32,
         pages: Vec<PageId>,
-        routes: Vec<Shard>,
+        routes: Vec<RankHeads>,
     },
     /// Copy between these pages and these slots of the host tier, beside any step.
     Copy {
-        ticket: u64,
+        copy_id: u64,
         to_host: bool,
         pages: Vec<PageId>,
         slots: Vec<u32>,
@@ -68,7 +69,7 @@ pub struct Begin {
     pub score_prompt: bool,
     /// Its request's [`crate::Tag::trace`].
     pub trace: String,
-    /// See [`crate::kv::Layout`].
+    /// See [`crate::kv::CacheLayout`].
     pub state: Vec<PageId>,
 }
 
@@ -79,13 +80,13 @@ pub struct Work {
     pub start: u32,
     pub end: u32,
     pub new_pages: Vec<PageId>,
-    /// A resume point to copy into its state beforehand, or nothing.
+    /// A state checkpoint to copy into its state beforehand, or nothing.
     pub restore: Vec<PageId>,
     /// Where to copy its state afterwards, or nothing.
     pub save: Vec<PageId>,
     /// What the next tokens may be. Each is computed too, and a token is sampled after each that was right.
-    pub guesses: Vec<u32>,
-    /// Its token is drawn under a mask. If none comes for it, it gets no token.
+    pub draft_tokens: Vec<u32>,
+    /// Its token is sampled under a mask. If none comes for it, it gets no token.
     pub is_masked: bool,
 }
 
@@ -99,7 +100,7 @@ pub struct Mask {
 impl Work {
     /// Whether the token that was sampled after these counts.
     pub fn goes_on_after(&self, sampled: &[Token]) -> bool {
-        sampled.iter().map(|token| &token.id).eq(self.guesses.iter().take(sampled.len()))
+        sampled.iter().map(|token| &token.id).eq(self.draft_tokens.iter().take(sampled.len()))
     }
 }
 
@@ -117,7 +118,7 @@ pub struct Produced {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pulse {
+pub struct Heartbeat {
     /// Grows with every kernel that runs and every piece of the weights that is read.
     pub progress: u64,
     pub activity: Activity,
@@ -147,6 +148,6 @@ pub enum TransferNote {
         error: Option<String>,
     },
     Copied {
-        ticket: u64,
+        copy_id: u64,
     },
 }

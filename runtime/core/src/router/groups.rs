@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::hints::{Digests, Hints};
-use crate::kv::Layout;
+use crate::kv::CacheLayout;
 use crate::protocol::{Refusal, RefusalReason};
 use crate::{AttemptId, Fingerprint, Generation, GroupId, PAGE_TOKENS, Role};
 
@@ -25,7 +25,7 @@ pub struct GroupConfig {
     pub role: Role,
     /// The tokens that its pool can hold for one request.
     pub longest_request: u32,
-    pub layout: Layout,
+    pub layout: CacheLayout,
     pub keeps_prefixes: bool,
     pub host_tokens: u64,
 }
@@ -52,10 +52,10 @@ pub enum Availability {
 struct Group {
     config: GroupConfig,
     availability: Availability,
-    /// Its legs, with their tokens, and the sum of those.
-    legs: BTreeMap<AttemptId, u32>,
+    /// Its sub-requests, with their tokens, and the sum of those.
+    sub_requests: BTreeMap<AttemptId, u32>,
     load: u64,
-    /// The number of its last leg among all groups' legs.
+    /// The number of its last sub-request among all groups' sub-requests.
     last_turn: u64,
     hints: Hints,
     owes_flush: bool,
@@ -69,7 +69,7 @@ pub(super) struct Groups {
 }
 
 /// What a request asks of the groups that it is placed on.
-pub(super) struct Wish<'a> {
+pub(super) struct Requirements<'a> {
     pub generation: &'a Generation,
     /// The tokens that the group of its output must be able to hold.
     pub room: u32,
@@ -97,7 +97,7 @@ impl Groups {
         groups
     }
 
-    /// Those that are left out must have no legs.
+    /// Those that are left out must have no sub-requests.
     pub fn configure(&mut self, configs: &[GroupConfig]) {
         let mut known = std::mem::take(&mut self.all);
         for &config in configs {
@@ -105,7 +105,7 @@ impl Groups {
             let group = known.remove(&config.id).unwrap_or_else(|| Group {
                 config,
                 availability: Availability::Expected,
-                legs: BTreeMap::new(),
+                sub_requests: BTreeMap::new(),
                 load: 0,
                 last_turn: 0,
                 hints: Hints::new((tokens as usize / PAGE_TOKENS as usize).min(MAX_HINTED_PAGES / configs.len())),
@@ -128,7 +128,7 @@ impl Groups {
     }
 
     fn get_mut(&mut self, group: GroupId) -> &mut Group {
-        self.all.get_mut(&group).expect("legs are placed only on groups that are configured")
+        self.all.get_mut(&group).expect("sub-requests are placed only on groups that are configured")
     }
 
     pub fn flush(&mut self) {
@@ -156,8 +156,8 @@ impl Groups {
         if group.config.host_tokens == 0 {
             group.hints.clear();
         }
-        // A new link is to a scheduler that knows nothing of the old link's legs.
-        group.legs.keys().copied().collect()
+        // A new link is to a scheduler that knows nothing of the old link's sub-requests.
+        group.sub_requests.keys().copied().collect()
     }
 
     pub fn is_attached(&self, group: GroupId) -> bool {
@@ -183,22 +183,24 @@ impl Groups {
         Refusal { reason: RefusalReason::Unavailable, retry_after, message }
     }
 
-    pub fn add_leg(&mut self, group: GroupId, attempt: AttemptId, tokens: u32) {
+    pub fn add_sub_request(&mut self, group: GroupId, attempt: AttemptId, tokens: u32) {
         self.turns += 1;
-        let (turn, group) = (self.turns, self.get_mut(group));
-        group.legs.insert(attempt, tokens);
-        (group.load, group.last_turn) = (group.load + u64::from(tokens), turn);
+        let turn = self.turns;
+        let group = self.get_mut(group);
+        group.sub_requests.insert(attempt, tokens);
+        group.load = group.load + u64::from(tokens);
+        group.last_turn = turn;
     }
 
-    pub fn remove_leg(&mut self, group: GroupId, attempt: AttemptId) {
+    pub fn remove_sub_request(&mut self, group: GroupId, attempt: AttemptId) {
         let group = self.get_mut(group);
-        group.load -= group.legs.remove(&attempt).map_or(0, u64::from);
+        group.load -= group.sub_requests.remove(&attempt).map_or(0, u64::from);
     }
 
     /// The best groups of the right roles. A group takes the other role only when none of that role that could hold the
     /// request is up: overload must not spill over, or one burst would flood both compartments.
-    pub fn choose(&self, wish: Wish, digests: &Digests) -> Choice {
-        let Wish { generation, room, fingerprint, may_hand_off, refused_by } = wish;
+    pub fn choose(&self, requirements: Requirements, digests: &Digests) -> Choice {
+        let Requirements { generation, room, fingerprint, may_hand_off, refused_by } = requirements;
         // A stream waits for a group that gives its bits, even one that is draining, for as long as one may come.
         let may_come = |group: &&Group| !matches!(group.availability, Availability::OutOfService { .. });
         let alike = || self.all.values().filter(may_come).filter(|it| Some(it.config.fingerprint) == fingerprint);

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::kv::Layout;
+use crate::kv::CacheLayout;
 use crate::{Generation, PAGE_TOKENS};
 
 /// A digest for each whole page of a request's tokens, which covers all before it.
@@ -27,8 +27,8 @@ impl Digests {
         Self { pages, tokens: generation.length() }
     }
 
-    /// What stands for a resume point after this many tokens.
-    fn point(&self, tokens: u32) -> Option<u64> {
+    /// What stands for a state checkpoint after this many tokens.
+    fn checkpoint(&self, tokens: u32) -> Option<u64> {
         Some(!self.pages[(tokens / PAGE_TOKENS).checked_sub(1)? as usize])
     }
 }
@@ -46,10 +46,10 @@ impl Hints {
         Self { generations: Default::default(), each_holds: pages * 2 / 3 }
     }
 
-    pub fn record(&mut self, digests: &Digests, layout: Layout) {
-        let point = layout.has_state().then(|| digests.point(layout.handed(digests.tokens))).flatten();
+    pub fn record(&mut self, digests: &Digests, layout: CacheLayout) {
+        let checkpoint = layout.has_state().then(|| digests.checkpoint(layout.handed(digests.tokens))).flatten();
         let [younger, older] = &mut self.generations;
-        for digest in digests.pages.iter().chain(&point).take(self.each_holds) {
+        for digest in digests.pages.iter().chain(&checkpoint).take(self.each_holds) {
             if younger.len() == self.each_holds && !younger.contains(digest) {
                 std::mem::swap(younger, older);
                 younger.clear();
@@ -66,11 +66,12 @@ impl Hints {
     }
 
     /// As much of the overlap as is sure to be of use: with a state, that is up to where an earlier request ended.
-    pub fn resumable(&self, digests: &Digests, layout: Layout) -> u32 {
+    pub fn resumable(&self, digests: &Digests, layout: CacheLayout) -> u32 {
         let overlap = self.overlap(digests);
         let mut edges = (1..=overlap / layout.page_tokens).map(|pages| pages * layout.page_tokens);
-        let has_point = |tokens: &u32| digests.point(*tokens).is_some_and(|point| self.knows(&point));
-        if layout.has_state() { edges.rfind(has_point).unwrap_or(0) } else { overlap }
+        let has_checkpoint =
+            |tokens: &u32| digests.checkpoint(*tokens).is_some_and(|checkpoint| self.knows(&checkpoint));
+        if layout.has_state() { edges.rfind(has_checkpoint).unwrap_or(0) } else { overlap }
     }
 
     fn knows(&self, digest: &u64) -> bool {
@@ -100,7 +101,7 @@ impl Repeats {
         let pages = digests.pages.iter().copied().skip(Self::STRIDE - 1).step_by(Self::STRIDE).collect();
         let sparse = Digests { pages, ..*digests };
         let tokens = self.0.overlap(&sparse) * Self::STRIDE as u32;
-        self.0.record(&sparse, Layout::PLAIN);
+        self.0.record(&sparse, CacheLayout::PLAIN);
         tokens
     }
 }

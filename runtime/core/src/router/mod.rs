@@ -1,9 +1,9 @@
-//! The router's policy: it owns each request from the door to its one final outcome.
+//! The router's policy: it owns each request from admission to its one final outcome.
 //!
 //! It holds the prompt, the seed and the tokens sent so far, and output depends on nothing else. So whatever is lost,
 //! and however it was lost, recovery is the same: place the request again, from the token where it stands.
 
-mod door;
+mod caps;
 mod groups;
 mod hints;
 mod insight;
@@ -13,7 +13,7 @@ mod reports;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use door::Door;
+use caps::AdmissionCaps;
 use groups::Groups;
 pub use groups::{Availability, GroupConfig, Routing};
 use hints::{Digests, Repeats};
@@ -22,11 +22,11 @@ pub use insight::RequestView;
 use crate::protocol::{Order, Output, Refusal, RefusalReason, Report};
 use crate::{AttemptId, Fingerprint, Generation, GroupId, Machine, RequestId, Tag, Tenant, Time};
 
-/// A leg that its scheduler has not vouched for in this long, over several roll calls, is lost.
+/// A sub-request that its scheduler has not vouched for in this long, over several reconciliations, is lost.
 const SILENCE: Duration = Duration::from_millis(4500);
 
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct RouterConfig {
     pub groups: Vec<GroupConfig>,
     pub routing: Routing,
     /// `None` switches admission by predicted time off.
@@ -172,9 +172,9 @@ pub enum Failure {
 
 #[derive(Debug)]
 pub struct Router {
-    config: Config,
+    config: RouterConfig,
     groups: Groups,
-    door: Door,
+    caps: AdmissionCaps,
     repeats: Repeats,
     requests: BTreeMap<RequestId, Request>,
     attempts: BTreeMap<AttemptId, RequestId>,
@@ -222,39 +222,39 @@ struct Record {
 #[derive(Debug)]
 struct Placement {
     attempt: AttemptId,
-    /// The leg that the output comes from.
-    output: Leg,
-    /// The leg that computes the prompt for it, until the hand-off is over.
-    prefill: Option<Leg>,
+    /// The sub-request that the output comes from.
+    output: SubRequest,
+    /// The sub-request that computes the prompt for it, until the hand-off is over.
+    prefill: Option<SubRequest>,
     digests: Digests,
 }
 
 #[derive(Debug)]
-struct Leg {
+struct SubRequest {
     group: GroupId,
-    state: LegState,
+    state: SubRequestState,
     heard_at: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum LegState {
-    /// A prefill leg is sent only once the decode leg is accepted, so no prompt is computed in vain.
+enum SubRequestState {
+    /// A prefill sub-request is sent only once the decode sub-request is accepted, so no prompt is computed in vain.
     Unsent,
     Sent,
     Accepted,
 }
 
 impl Placement {
-    fn legs(&self) -> impl Iterator<Item = &Leg> {
+    fn sub_requests(&self) -> impl Iterator<Item = &SubRequest> {
         std::iter::once(&self.output).chain(&self.prefill)
     }
 }
 
 impl Router {
-    pub fn new(config: Config) -> Self {
+    pub fn new(config: RouterConfig) -> Self {
         Self {
             groups: Groups::new(&config.groups, config.routing),
-            door: Door::new(config.max_queued_requests, config.max_queued_tokens, config.is_shared),
+            caps: AdmissionCaps::new(config.max_queued_requests, config.max_queued_tokens, config.is_shared),
             repeats: Repeats::default(),
             requests: BTreeMap::new(),
             attempts: BTreeMap::new(),
@@ -273,7 +273,7 @@ impl Router {
             let message = "the server is shutting down".into();
             Err(Refusal { reason: RefusalReason::Draining, retry_after: Duration::from_secs(1), message })
         } else {
-            self.door.enter(request, submission.tenant, submission.generation.length(), now)
+            self.caps.enter(request, submission.tenant, submission.generation.length(), now)
         };
         if let Err(refusal) = entry {
             return self.tell(request, Update::Refused(refusal));
@@ -313,7 +313,7 @@ impl Router {
         self.withdraw(request);
         let Some(state) = self.requests.remove(&request) else { return };
         self.line.remove(&(state.standing, request));
-        self.door.leave(request, None);
+        self.caps.leave(request, None);
         self.effects.extend(outcome.map(|update| Effect::ToClient { request, update }));
     }
 
@@ -343,14 +343,16 @@ impl Router {
                 .flatten()
                 .fold(self.config.recovery_timeout, Duration::min),
         };
-        let is_silent = |leg: &Leg| leg.state != LegState::Unsent && now - leg.heard_at > SILENCE;
+        let is_silent = |sub_request: &SubRequest| {
+            sub_request.state != SubRequestState::Unsent && now - sub_request.heard_at > SILENCE
+        };
         if self.drain_ends.is_some_and(|ends| now >= ends) {
             self.give_up(request, Failure::ShutDown);
         } else if state.paused_since.is_some_and(|since| now - since > self.config.slow_client_timeout) {
             self.give_up(request, Failure::SlowClient);
         } else if state.adrift_since.is_some_and(|since| now - since > patience) && !self.waits_for_pacing(state) {
             self.give_up(request, Failure::NoGroup);
-        } else if state.placement.as_ref().is_some_and(|placement| placement.legs().any(is_silent)) {
+        } else if state.placement.as_ref().is_some_and(|placement| placement.sub_requests().any(is_silent)) {
             self.lose(request, Loss::Silence, now);
         }
     }
@@ -371,8 +373,9 @@ impl Machine for Router {
                 let gone: Vec<_> = self.groups.ids().filter(|id| groups.iter().all(|group| group.id != *id)).collect();
                 gone.into_iter().for_each(|group| self.set_availability(group, Availability::Expected, now));
                 self.groups.configure(&groups);
-                self.door.resize(max_queued_requests, max_queued_tokens, is_shared);
-                (self.config.first_token_budget, self.config.is_shared) = (first_token_budget, is_shared);
+                self.caps.resize(max_queued_requests, max_queued_tokens, is_shared);
+                self.config.first_token_budget = first_token_budget;
+                self.config.is_shared = is_shared;
             }
             Event::Abort { id } => {
                 let named =

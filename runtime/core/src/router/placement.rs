@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use super::groups::{Choice, Wish};
+use super::groups::{Choice, Requirements};
 use super::hints::Digests;
 use super::{
-    Availability, Effect, Failure, Leg, LegState, Loss, Placement, Request, Router, Standing, Submission, Update,
+    Availability, Effect, Failure, Loss, Placement, Request, Router, Standing, SubRequest, SubRequestState, Submission,
+    Update,
 };
-use crate::protocol::{Blame, Claim, Dispatch, Duty, Order};
+use crate::protocol::{Blame, Claim, Dispatch, Order, SubRequestRole};
 use crate::{AttemptId, Generation, GroupId, RequestId, Time};
 
 /// For each group that is up, replays are let go while fewer than this many of their tokens are being recomputed.
@@ -19,7 +20,7 @@ const MAX_LOSSES_IN_A_ROW: u32 = 64;
 /// With no budget, only a client's own deadline binds.
 const NO_BUDGET: Duration = Duration::from_hours(24 * 365);
 
-/// What the group of an accepted leg has said of its share of the wait.
+/// What the group of an accepted sub-request has said of its share of the wait.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Wait {
     pub predicted: Duration,
@@ -54,7 +55,8 @@ impl Router {
 
     fn place(&mut self, request: RequestId, now: Time) {
         let state = &self.requests[&request];
-        let (standing, tokens) = (state.standing, state.submission.generation.length());
+        let standing = state.standing;
+        let tokens = state.submission.generation.length();
         let may_hand_off = !state.record.hand_off_failed && state.record.blame < SUSPECT;
         if self.groups.attached() == 0 && !self.groups.all_out_of_service() {
             return;
@@ -63,8 +65,8 @@ impl Router {
         let Request { submission, fingerprint, refused_by, .. } = state;
         let Submission { generation, is_open_ended, .. } = submission;
         let room = generation.final_length().min(if *is_open_ended { 2 * tokens } else { u32::MAX });
-        let wish = Wish { generation, room, fingerprint: *fingerprint, may_hand_off, refused_by };
-        let (output, prefill) = match self.groups.choose(wish, &digests) {
+        let requirements = Requirements { generation, room, fingerprint: *fingerprint, may_hand_off, refused_by };
+        let (output, prefill) = match self.groups.choose(requirements, &digests) {
             Choice::Route { output, prefill } => (output, prefill),
             Choice::Refused => {
                 let refusal = self.request_mut(request).best_refusal.take();
@@ -76,9 +78,11 @@ impl Router {
             Choice::Nowhere => return,
         };
         let attempt = self.next_attempt.take_next();
-        let leg = |group| Leg { group, state: LegState::Unsent, heard_at: now };
-        let placement = Placement { attempt, output: leg(output), prefill: prefill.map(leg), digests };
-        placement.legs().for_each(|leg| self.groups.add_leg(leg.group, attempt, tokens));
+        let sub_request = |group| SubRequest { group, state: SubRequestState::Unsent, heard_at: now };
+        let placement = Placement { attempt, output: sub_request(output), prefill: prefill.map(sub_request), digests };
+        placement
+            .sub_requests()
+            .for_each(|sub_request| self.groups.add_sub_request(sub_request.group, attempt, tokens));
         self.line.remove(&(standing, request));
         self.attempts.insert(attempt, request);
         let state = self.request_mut(request);
@@ -87,13 +91,14 @@ impl Router {
             state.adrift_since = state.adrift_since.map(|since| if state.record.losses > 1 { since } else { now });
             self.replaying.insert(request, tokens);
         }
-        self.dispatch_next_leg(request, Wait::default(), now);
+        self.dispatch_next_sub_request(request, Wait::default(), now);
     }
 
-    /// Sends the first leg that is unsent, if any.
-    pub(super) fn dispatch_next_leg(&mut self, request: RequestId, other: Wait, now: Time) -> bool {
+    /// Sends the first sub-request that is unsent, if any.
+    pub(super) fn dispatch_next_sub_request(&mut self, request: RequestId, other: Wait, now: Time) -> bool {
         self.dispatches += 1;
-        let (budget, serial) = (self.config.first_token_budget, self.dispatches);
+        let budget = self.config.first_token_budget;
+        let serial = self.dispatches;
         let state = self.requests.get_mut(&request).expect("only open requests are placed");
         // What an idle cluster takes too may put a prompt in the long lane. A wait behind others must not.
         let queued = if other.is_busy { other.predicted } else { Duration::ZERO };
@@ -104,27 +109,31 @@ impl Router {
                 Claim::Unchecked {}
             }
             (Standing::Asking, Some(budget)) if state.submission.follows => Claim::Follow { budget },
-            (Standing::Asking, budget) => Claim::Ask {
+            (Standing::Asking, budget) => Claim::Checked {
                 budget: budget.unwrap_or(NO_BUDGET).saturating_sub(spent),
                 deadline: state.submission.deadline.map(|deadline| deadline.saturating_sub(spent)),
                 queued,
             },
         };
         let Some(Placement { attempt, output, prefill, .. }) = &mut state.placement else { return false };
-        let (whole, room) = (&state.submission.generation, self.groups.longest_request(output.group));
+        let whole = &state.submission.generation;
+        let room = self.groups.longest_request(output.group);
         let max_tokens = whole.max_tokens.min(room - whole.prompt_length);
-        let (leg, duty) = match (output.state, prefill) {
-            (LegState::Unsent, None) => (output, Duty::Whole {}),
-            (LegState::Unsent, Some(_)) => (output, Duty::Decode {}),
-            (_, Some(prefill)) if prefill.state == LegState::Unsent => (prefill, Duty::Prefill { to: output.group }),
+        let (sub_request, role) = match (output.state, prefill) {
+            (SubRequestState::Unsent, None) => (output, SubRequestRole::Whole {}),
+            (SubRequestState::Unsent, Some(_)) => (output, SubRequestRole::Decode {}),
+            (_, Some(prefill)) if prefill.state == SubRequestState::Unsent => {
+                (prefill, SubRequestRole::Prefill { to: output.group })
+            }
             _ => return false,
         };
-        (leg.state, leg.heard_at) = (LegState::Sent, now);
+        sub_request.state = SubRequestState::Sent;
+        sub_request.heard_at = now;
         let dispatch = Box::new(Dispatch {
             serial,
             attempt: *attempt,
             generation: Generation { max_tokens, ..whole.clone() },
-            duty,
+            role,
             claim,
             priority: state.submission.priority,
             tenant: state.submission.tenant,
@@ -132,7 +141,9 @@ impl Router {
             solo: state.record.blame >= SUSPECT,
             tag: state.submission.tag.clone(),
         });
-        let (group, attempt, paused) = (leg.group, *attempt, state.paused_since.is_some());
+        let group = sub_request.group;
+        let attempt = *attempt;
+        let paused = state.paused_since.is_some();
         self.effects.push(Effect::ToGroup { group, order: Order::Dispatch { dispatch } });
         if paused {
             self.effects.push(Effect::ToGroup { group, order: Order::Pause { attempt, paused } });
@@ -140,15 +151,15 @@ impl Router {
         true
     }
 
-    /// Cancels both legs, if it has any.
+    /// Cancels both sub-requests, if it has any.
     pub(super) fn withdraw(&mut self, request: RequestId) {
         let Some(placement) = self.requests.get_mut(&request).and_then(|state| state.placement.take()) else { return };
         let attempt = placement.attempt;
         self.attempts.remove(&attempt);
         self.replaying.remove(&request);
-        for &Leg { group, state, .. } in placement.legs() {
-            self.groups.remove_leg(group, attempt);
-            if state != LegState::Unsent && self.groups.is_attached(group) {
+        for &SubRequest { group, state, .. } in placement.sub_requests() {
+            self.groups.remove_sub_request(group, attempt);
+            if state != SubRequestState::Unsent && self.groups.is_attached(group) {
                 self.effects.push(Effect::ToGroup { group, order: Order::Cancel { attempt } });
             }
         }

@@ -1,7 +1,7 @@
 //! What the router does with each thing that a scheduler tells it.
 
 use super::placement::Wait;
-use super::{Availability, Effect, Leg, LegState, Loss, Placement, Record, Router, Standing, Update};
+use super::{Availability, Effect, Loss, Placement, Record, Router, Standing, SubRequest, SubRequestState, Update};
 use crate::protocol::{Order, Output, Presence, Refusal, Report};
 use crate::{AttemptId, Finish, GroupId, RequestId, Time};
 
@@ -19,17 +19,17 @@ impl Router {
             }
             Report::HandedOff { attempt } => {
                 if let Some(request) = self.vouched_for(group, attempt, Wait::default(), now) {
-                    self.end_prefill_leg(request);
+                    self.end_prefill_sub_request(request);
                 }
             }
             Report::HandOffFailed { attempt, cause } => {
-                if let Some((request, _)) = self.leg_mut(group, attempt) {
+                if let Some((request, _)) = self.sub_request_mut(group, attempt) {
                     self.request_mut(request).record.hand_off_failed = true;
                     self.lose(request, Loss::HandOff(cause), now);
                 }
             }
-            Report::RollCall { legs } => {
-                legs.into_iter().for_each(|presence| self.check_presence(group, presence, now))
+            Report::Reconcile { sub_requests } => {
+                sub_requests.into_iter().for_each(|presence| self.check_presence(group, presence, now))
             }
             Report::EpochEnded { suspects, blame } => {
                 self.apportion(&suspects, blame);
@@ -38,20 +38,22 @@ impl Router {
         }
     }
 
-    fn leg_mut(&mut self, group: GroupId, attempt: AttemptId) -> Option<(RequestId, &mut Leg)> {
+    fn sub_request_mut(&mut self, group: GroupId, attempt: AttemptId) -> Option<(RequestId, &mut SubRequest)> {
         let request = *self.attempts.get(&attempt)?;
         let placement = self.requests.get_mut(&request)?.placement.as_mut()?;
-        let leg =
-            std::iter::once(&mut placement.output).chain(&mut placement.prefill).find(|leg| leg.group == group)?;
-        Some((request, leg))
+        let sub_request = std::iter::once(&mut placement.output)
+            .chain(&mut placement.prefill)
+            .find(|sub_request| sub_request.group == group)?;
+        Some((request, sub_request))
     }
 
-    /// Any word of a leg shows that it was accepted, whether or not that report arrived.
+    /// Any word of a sub-request shows that it was accepted, whether or not that report arrived.
     fn vouched_for(&mut self, group: GroupId, attempt: AttemptId, wait: Wait, now: Time) -> Option<RequestId> {
-        let (request, leg) = self.leg_mut(group, attempt)?;
-        leg.heard_at = now;
-        let newly_accepted = std::mem::replace(&mut leg.state, LegState::Accepted) != LegState::Accepted;
-        if newly_accepted && !self.dispatch_next_leg(request, wait, now) {
+        let (request, sub_request) = self.sub_request_mut(group, attempt)?;
+        sub_request.heard_at = now;
+        let newly_accepted =
+            std::mem::replace(&mut sub_request.state, SubRequestState::Accepted) != SubRequestState::Accepted;
+        if newly_accepted && !self.dispatch_next_sub_request(request, wait, now) {
             let state = self.request_mut(request);
             state.adrift_since = None;
             if let Some(Placement { output, prefill, digests, .. }) = &self.requests[&request].placement {
@@ -73,7 +75,10 @@ impl Router {
     }
 
     fn refused(&mut self, group: GroupId, attempt: AttemptId, refusal: Refusal) {
-        let Some((request, Leg { state: LegState::Sent, .. })) = self.leg_mut(group, attempt) else { return };
+        let Some((request, SubRequest { state: SubRequestState::Sent, .. })) = self.sub_request_mut(group, attempt)
+        else {
+            return;
+        };
         self.withdraw(request);
         let state = self.request_mut(request);
         state.refused_by.push(group);
@@ -95,11 +100,11 @@ impl Router {
         }
     }
 
-    fn end_prefill_leg(&mut self, request: RequestId) {
+    fn end_prefill_sub_request(&mut self, request: RequestId) {
         if let Some(placement) = &mut self.requests.get_mut(&request).expect("it was just looked up").placement
-            && let Some(leg) = placement.prefill.take()
+            && let Some(sub_request) = placement.prefill.take()
         {
-            self.groups.remove_leg(leg.group, placement.attempt);
+            self.groups.remove_sub_request(sub_request.group, placement.attempt);
             self.groups.remember(placement.output.group, &placement.digests);
         }
     }
@@ -113,10 +118,10 @@ impl Router {
         if output.position > known {
             return self.lose(request, Loss::OutputGap, now);
         }
-        // Output proves that the hand-off is over, even if the prefill leg's reports are still on their way.
-        self.end_prefill_leg(request);
+        // Output proves that the hand-off is over, even if the prefill sub-request's reports are still on their way.
+        self.end_prefill_sub_request(request);
         self.admit(request);
-        self.door.leave(request, Some(now));
+        self.caps.leave(request, Some(now));
         self.replaying.remove(&request);
         let fingerprint = self.groups.fingerprint(group);
         if std::mem::replace(&mut self.request_mut(request).fingerprint, fingerprint)
@@ -125,12 +130,14 @@ impl Router {
             self.effects.push(Effect::Crossed { request });
         }
         let state = self.request_mut(request);
-        (state.record, state.adrift_since) = (Record::default(), None);
+        state.record = Record::default();
+        state.adrift_since = None;
         state.submission.generation.score_prompt = false;
         state.submission.generation.tokens.extend(output.tokens.iter().map(|token| token.id));
         // It has filled its group's pool, and goes on in a larger one.
         if output.finish == Some(Finish::Length) && state.submission.generation.finish().is_none() {
-            (output.finish, state.adrift_since) = (None, Some(now));
+            output.finish = None;
+            state.adrift_since = Some(now);
             self.withdraw(request);
             self.line.insert((Standing::Admitted, request));
         }

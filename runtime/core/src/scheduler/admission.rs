@@ -1,13 +1,13 @@
-//! Decides whether a new leg can be promised its first token in time, and where in the queue it goes.
+//! Decides whether a new sub-request can be promised its first token in time, and where in the queue it goes.
 //!
-//! A leg passes those that it outranks, as far as their own promises allow. That one rule lets short prompts,
+//! A sub-request passes those that it outranks, as far as their own promises allow. That one rule lets short prompts,
 //! quiet API keys and a key's own high priorities go first, and starves nobody.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Scheduler;
-use super::leg::{Leg, Turn};
+use super::sub_request::{SubRequest, Turn};
 use crate::protocol::{Claim, Refusal, RefusalReason};
 use crate::{AttemptId, Tenant, Time};
 
@@ -25,48 +25,56 @@ const SLICE: f64 = 0.25;
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED_TENANTS: usize = 1024;
 
-pub(super) struct Place {
+pub(super) struct QueuePosition {
     pub index: usize,
     pub predicted_wait: Duration,
 }
 
 /// Why not, and in how many seconds that should have changed.
-struct No(RefusalReason, f64, String);
+struct Rejection(RefusalReason, f64, String);
 
 impl Scheduler {
-    pub(super) fn admit(&mut self, leg: &mut Leg, claim: Claim, now: Time) -> Result<Place, Refusal> {
-        let at_back = Place { index: self.queue.len(), predicted_wait: Duration::ZERO };
+    pub(super) fn admit(
+        &mut self,
+        sub_request: &mut SubRequest,
+        claim: Claim,
+        now: Time,
+    ) -> Result<QueuePosition, Refusal> {
+        let at_back = QueuePosition { index: self.queue.len(), predicted_wait: Duration::ZERO };
         let (budget, deadline, queued) = match claim {
-            Claim::Ask { budget, deadline, queued } => (budget, deadline, queued),
+            Claim::Checked { budget, deadline, queued } => (budget, deadline, queued),
             Claim::Follow { budget } => {
-                if self.alone_s(leg) > SLICE * budget.as_secs_f64() {
-                    self.cut_slice(leg, budget, None, now);
+                if self.alone_s(sub_request) > SLICE * budget.as_secs_f64() {
+                    self.cut_slice(sub_request, budget, None, now);
                 }
                 return Ok(at_back);
             }
-            Claim::Unchecked {} => return Ok(Place { index: self.pass_queue(leg, RESERVE, now).0, ..at_back }),
+            Claim::Unchecked {} => {
+                return Ok(QueuePosition { index: self.pass_queue(sub_request, RESERVE, now).0, ..at_back });
+            }
             Claim::Replay {} => {
-                leg.turn = Turn::Owed;
+                sub_request.turn = Turn::Owed;
                 let index = self.queued().take_while(|other| matches!(other.turn, Turn::Owed)).count();
-                return Ok(Place { index, predicted_wait: Duration::ZERO });
+                return Ok(QueuePosition { index, predicted_wait: Duration::ZERO });
             }
         };
         self.rivals.retain(|_, until| now < *until);
         let limit = deadline.map_or(budget, |deadline| deadline.min(budget));
-        let decision = if limit == budget && self.alone_s(leg) > budget.as_secs_f64() {
-            self.admit_to_long_lane(leg, budget, deadline.map(|deadline| deadline.saturating_sub(queued)), now)
+        let decision = if limit == budget && self.alone_s(sub_request) > budget.as_secs_f64() {
+            self.admit_to_long_lane(sub_request, budget, deadline.map(|deadline| deadline.saturating_sub(queued)), now)
         } else {
             let allowed = limit.saturating_sub(queued);
-            leg.turn = Turn::Promised { due: now + allowed, budget: allowed };
+            sub_request.turn = Turn::Promised { due: now + allowed, budget: allowed };
             let name = if limit < budget { "the client's deadline" } else { "admission.first_token_budget" };
-            self.check_fair_share(leg, budget).and_then(|()| self.find_place(leg, (limit, name), queued, now))
+            self.check_fair_share(sub_request, budget)
+                .and_then(|()| self.find_place(sub_request, (limit, name), queued, now))
         };
-        decision.map_err(|No(reason, retry_s, why)| {
+        decision.map_err(|Rejection(reason, retry_s, why)| {
             // A client gains nothing by asking for the impossible, and little by saying that it will not wait.
-            let is_for_others_work =
-                reason != RefusalReason::Deadline && self.legs.values().any(|it| it.tenant != leg.tenant);
+            let is_for_others_work = reason != RefusalReason::Deadline
+                && self.sub_requests.values().any(|it| it.tenant != sub_request.tenant);
             if is_for_others_work && self.rivals.len() < MAX_REMEMBERED_TENANTS {
-                let until = self.rivals.entry(leg.tenant).or_insert(now);
+                let until = self.rivals.entry(sub_request.tenant).or_insert(now);
                 *until = (*until).max(now + 2 * limit.min(LONGEST_PATIENCE));
             }
             let tokens: usize = self.queued().map(|other| other.gap().len()).sum();
@@ -78,104 +86,117 @@ impl Scheduler {
 
     /// Puts a long prompt's next slice at the back of the queue.
     pub(super) fn queue_next_slice(&mut self, attempt: AttemptId, now: Time) {
-        let Some(mut leg) = self.legs.remove(&attempt) else { return };
+        let Some(mut sub_request) = self.sub_requests.remove(&attempt) else { return };
         self.queue.retain(|other| *other != attempt);
-        if let Turn::Slice { budget, deadline, .. } = leg.turn {
-            self.cut_slice(&mut leg, budget, deadline, now);
+        if let Turn::Slice { budget, deadline, .. } = sub_request.turn {
+            self.cut_slice(&mut sub_request, budget, deadline, now);
         }
-        self.legs.insert(attempt, leg);
+        self.sub_requests.insert(attempt, sub_request);
         self.queue.push(attempt);
     }
 
-    pub(super) fn queued(&self) -> impl Iterator<Item = &Leg> + Clone {
-        self.queue.iter().map(|attempt| &self.legs[attempt])
+    pub(super) fn queued(&self) -> impl Iterator<Item = &SubRequest> + Clone {
+        self.queue.iter().map(|attempt| &self.sub_requests[attempt])
     }
 
-    fn work_s(&self, leg: &Leg) -> f64 {
-        self.cost().seconds(leg.load(leg.gap()))
+    fn work_s(&self, sub_request: &SubRequest) -> f64 {
+        self.cost().seconds(sub_request.load(sub_request.gap()))
     }
 
-    /// How long a leg would take on an idle group, with the fixed cost of its steps.
-    fn alone_s(&self, leg: &Leg) -> f64 {
+    /// How long a sub-request would take on an idle group, with the fixed cost of its steps.
+    fn alone_s(&self, sub_request: &SubRequest) -> f64 {
         let step_s = self.cost().seconds(super::Load::step());
-        self.work_s(leg) * (1.0 + step_s / super::plan::chunk_seconds(self.cost(), None)) + step_s
+        self.work_s(sub_request) * (1.0 + step_s / super::plan::chunk_seconds(self.cost(), None)) + step_s
     }
 
-    /// When each turn would end with `leg` put in at `index`.
-    fn forecast_with(&self, leg: &Leg, index: usize, now: Time) -> Vec<f64> {
+    /// When each turn would end with `sub_request` put in at `index`.
+    fn forecast_with(&self, sub_request: &SubRequest, index: usize, now: Time) -> Vec<f64> {
         let mut queue: Vec<_> = self.queued().collect();
-        queue.insert(index, leg);
+        queue.insert(index, sub_request);
         self.forecast(&queue, now)
     }
 
     /// While other tenants are being turned away, each may fill only its share of the budget.
-    fn check_fair_share(&self, leg: &Leg, budget: Duration) -> Result<(), No> {
-        let rivals = self.rivals.keys().filter(|tenant| **tenant != leg.tenant).count();
-        let queued_s: f64 = self.queued().filter(|other| other.tenant == leg.tenant).map(|own| self.work_s(own)).sum();
-        let excess_s = queued_s + self.work_s(leg) - (1.0 - RESERVE) * budget.as_secs_f64() / (rivals + 1) as f64;
+    fn check_fair_share(&self, sub_request: &SubRequest, budget: Duration) -> Result<(), Rejection> {
+        let rivals = self.rivals.keys().filter(|tenant| **tenant != sub_request.tenant).count();
+        let queued_s: f64 =
+            self.queued().filter(|other| other.tenant == sub_request.tenant).map(|own| self.work_s(own)).sum();
+        let excess_s =
+            queued_s + self.work_s(sub_request) - (1.0 - RESERVE) * budget.as_secs_f64() / (rivals + 1) as f64;
         if rivals > 0 && queued_s > 0.0 && excess_s > 0.0 {
             let why = format!(
                 "this API key has its share of admission.first_token_budget ({budget:.1?}), with {queued_s:.1}s of \
                  work queued while other keys are being refused"
             );
-            return Err(No(RefusalReason::FairShare, excess_s.min(queued_s) * (rivals + 1) as f64, why));
+            return Err(Rejection(RefusalReason::FairShare, excess_s.min(queued_s) * (rivals + 1) as f64, why));
         }
         Ok(())
     }
 
-    /// The furthest forward that a new leg may go, and in how many seconds its turn would then end.
-    fn pass_queue(&self, leg: &Leg, reserve: f64, now: Time) -> (usize, f64) {
-        let (queue, own_s) = (self.queued().collect::<Vec<_>>(), self.work_s(leg));
-        let mut backlogs = BTreeMap::<Tenant, f64>::from([(leg.tenant, own_s)]);
+    /// The furthest forward that a new sub-request may go, and in how many seconds its turn would then end.
+    fn pass_queue(&self, sub_request: &SubRequest, reserve: f64, now: Time) -> (usize, f64) {
+        let queue = self.queued().collect::<Vec<_>>();
+        let own_s = self.work_s(sub_request);
+        let mut backlogs = BTreeMap::<Tenant, f64>::from([(sub_request.tenant, own_s)]);
         queue.iter().for_each(|other| *backlogs.entry(other.tenant).or_default() += self.work_s(other));
-        let cached_pages = self.cached_pages(leg);
-        let outranks = |other: &Leg| {
+        let cached_pages = self.cached_pages(sub_request);
+        let outranks = |other: &SubRequest| {
             // Its own work was counted without the prefix that this one will have computed.
-            if self.pages_in_common(leg, other) > cached_pages {
+            if self.pages_in_common(sub_request, other) > cached_pages {
                 return false;
             }
             // Only a promise keeps a long prompt from being passed for ever.
             let is_shorter = 2.0 * own_s < self.work_s(other) && !matches!(other.turn, Turn::InOrder);
-            match other.tenant == leg.tenant {
-                true => leg.priority > other.priority || leg.priority == other.priority && is_shorter,
-                false => is_shorter || backlogs[&leg.tenant] < backlogs[&other.tenant],
+            match other.tenant == sub_request.tenant {
+                true => sub_request.priority > other.priority || sub_request.priority == other.priority && is_shorter,
+                false => is_shorter || backlogs[&sub_request.tenant] < backlogs[&other.tenant],
             }
         };
-        let still_in_time = |other: &Leg, ends_s: f64| match other.turn {
+        let still_in_time = |other: &SubRequest, ends_s: f64| match other.turn {
             Turn::Promised { due, budget } => ends_s + reserve * budget.as_secs_f64() <= (due - now).as_secs_f64(),
             Turn::Slice { due, .. } => ends_s <= (due - now).as_secs_f64(),
             Turn::InOrder => true,
             Turn::Owed => false,
         };
-        let at_back = self.forecast_with(leg, queue.len(), now);
-        let may_pass = |(other, ends_s): &(&&Leg, &f64)| outranks(other) && still_in_time(other, *ends_s + own_s);
+        let at_back = self.forecast_with(sub_request, queue.len(), now);
+        let may_pass =
+            |(other, ends_s): &(&&SubRequest, &f64)| outranks(other) && still_in_time(other, *ends_s + own_s);
         let ahead = queue.len() - queue.iter().zip(&at_back).rev().take_while(may_pass).count();
-        // That left out the pages and the time that the new leg takes as a stream. A full forecast has the last word.
-        let passing = (ahead < queue.len()).then(|| self.forecast_with(leg, ahead, now)).filter(|ends| {
+        // That left out the pages and the time that the new sub-request takes as a stream. A full forecast has the last
+        // word.
+        let passing = (ahead < queue.len()).then(|| self.forecast_with(sub_request, ahead, now)).filter(|ends| {
             queue[ahead..].iter().zip(&ends[ahead + 1..]).all(|(other, &ends_s)| still_in_time(other, ends_s))
         });
         passing.map_or((queue.len(), at_back[queue.len()]), |ends| (ahead, ends[ahead]))
     }
 
-    fn find_place(&self, leg: &Leg, (limit, name): (Duration, &str), queued: Duration, now: Time) -> Result<Place, No> {
-        let (own_s, allowed_s) = (self.work_s(leg), limit.saturating_sub(queued).as_secs_f64());
+    fn find_place(
+        &self,
+        sub_request: &SubRequest,
+        (limit, name): (Duration, &str),
+        queued: Duration,
+        now: Time,
+    ) -> Result<QueuePosition, Rejection> {
+        let own_s = self.work_s(sub_request);
+        let allowed_s = limit.saturating_sub(queued).as_secs_f64();
         let favoured = own_s < SMALL * allowed_s
-            || self.queued().all(|other| other.tenant != leg.tenant)
-            || self.queued().all(|other| other.tenant == leg.tenant && leg.priority > other.priority);
+            || self.queued().all(|other| other.tenant != sub_request.tenant)
+            || self.queued().all(|other| other.tenant == sub_request.tenant && sub_request.priority > other.priority);
         let reserve = if favoured { LAST_RESERVE } else { RESERVE };
-        let (index, ends_s) = self.pass_queue(leg, reserve, now);
+        let (index, ends_s) = self.pass_queue(sub_request, reserve, now);
 
-        let usable_s = allowed_s * if self.legs.is_empty() { 1.0 } else { 1.0 - reserve };
+        let usable_s = allowed_s * if self.sub_requests.is_empty() { 1.0 } else { 1.0 - reserve };
         if ends_s <= usable_s {
-            return Ok(Place { index, predicted_wait: seconds(ends_s) });
+            return Ok(QueuePosition { index, predicted_wait: seconds(ends_s) });
         }
-        let unstarted = self.queued().chain([leg]).filter(|leg| leg.pages_held() == 0);
-        let waits_for_pages = unstarted.map(Leg::pages_needed).fold(self.streams.len() as u32, u32::saturating_add)
-            > self.ledger.usage().available
-            && ends_s > 2.0 * (own_s + self.queued().map(|other| self.work_s(other)).sum::<f64>())
-            && !self.streams.is_empty();
+        let unstarted = self.queued().chain([sub_request]).filter(|sub_request| sub_request.pages_held() == 0);
+        let waits_for_pages =
+            unstarted.map(SubRequest::pages_needed).fold(self.streams.len() as u32, u32::saturating_add)
+                > self.page_pool.usage().available
+                && ends_s > 2.0 * (own_s + self.queued().map(|other| self.work_s(other)).sum::<f64>())
+                && !self.streams.is_empty();
         let wait_s = ends_s + queued.as_secs_f64();
-        let (reason, why) = match self.alone_s(leg) {
+        let (reason, why) = match self.alone_s(sub_request) {
             alone_s if alone_s > limit.as_secs_f64() => (
                 RefusalReason::Deadline,
                 format!("this prompt needs about {alone_s:.1}s even on an idle group, and {name} is {limit:.1?}"),
@@ -190,52 +211,54 @@ impl Scheduler {
         };
         // The wait allows for errors of prediction. Once the queue is empty, nothing more is gained by it.
         let excess_s = ends_s - usable_s + LAST_RESERVE * allowed_s;
-        Err(No(reason, excess_s.min((wait_s - own_s).max(0.0)), why))
+        Err(Rejection(reason, excess_s.min((wait_s - own_s).max(0.0)), why))
     }
 
     fn admit_to_long_lane(
         &self,
-        leg: &mut Leg,
+        sub_request: &mut SubRequest,
         budget: Duration,
         deadline: Option<Duration>,
         now: Time,
-    ) -> Result<Place, No> {
+    ) -> Result<QueuePosition, Rejection> {
         let needs = format!(
             "this prompt needs about {:.1}s, too long for admission.first_token_budget ({budget:.1?})",
-            self.alone_s(leg)
+            self.alone_s(sub_request)
         );
         // Keys that are checked have a lane each. Any others could be made up without end.
-        let has_the_lane =
-            |other: &&Leg| matches!(other.turn, Turn::Slice { .. }) && (other.tenant == leg.tenant || !leg.is_shared);
+        let has_the_lane = |other: &&SubRequest| {
+            matches!(other.turn, Turn::Slice { .. }) && (other.tenant == sub_request.tenant || !sub_request.is_shared)
+        };
         if let Some(holder) = self.queued().find(has_the_lane) {
             let why = format!("{needs}, and another has the one lane for such prompts");
-            return Err(No(RefusalReason::LongLane, self.work_s(holder), why));
+            return Err(Rejection(RefusalReason::LongLane, self.work_s(holder), why));
         }
         let index = self.queue.len();
-        let ends_s = self.forecast_with(leg, index, now)[index];
+        let ends_s = self.forecast_with(sub_request, index, now)[index];
         if let Some(deadline) = deadline.filter(|deadline| ends_s > deadline.as_secs_f64()) {
             let why = format!("{needs}, and would miss the client's deadline ({deadline:.1?})");
-            let reason = if self.alone_s(leg) > deadline.as_secs_f64() {
+            let reason = if self.alone_s(sub_request) > deadline.as_secs_f64() {
                 RefusalReason::Deadline
             } else {
                 RefusalReason::Backlog
             };
-            return Err(No(reason, (ends_s - self.alone_s(leg)).max(0.0), why));
+            return Err(Rejection(reason, (ends_s - self.alone_s(sub_request)).max(0.0), why));
         }
-        self.cut_slice(leg, budget, deadline.map(|deadline| now + deadline), now);
-        Ok(Place { index, predicted_wait: seconds(ends_s) })
+        self.cut_slice(sub_request, budget, deadline.map(|deadline| now + deadline), now);
+        Ok(QueuePosition { index, predicted_wait: seconds(ends_s) })
     }
 
-    /// Gives a leg that is about to join the back of the queue its next slice.
-    fn cut_slice(&self, leg: &mut Leg, budget: Duration, deadline: Option<Time>, now: Time) {
-        let (gap, slice) = (leg.gap(), budget.mul_f64(SLICE));
-        let end = self.cost().furthest(gap.clone(), leg.generation.score_prompt, slice.as_secs_f64());
-        let end = (end + 1).next_multiple_of(leg.layout.page_tokens).min(gap.end);
-        leg.turn = Turn::Slice { due: now, end, budget, deadline };
-        let due = now + seconds(self.forecast_with(leg, self.queue.len(), now)[self.queue.len()]) + 2 * slice;
+    /// Gives a sub-request that is about to join the back of the queue its next slice.
+    fn cut_slice(&self, sub_request: &mut SubRequest, budget: Duration, deadline: Option<Time>, now: Time) {
+        let gap = sub_request.gap();
+        let slice = budget.mul_f64(SLICE);
+        let end = self.cost().furthest(gap.clone(), sub_request.generation.score_prompt, slice.as_secs_f64());
+        let end = (end + 1).next_multiple_of(sub_request.layout.page_tokens).min(gap.end);
+        sub_request.turn = Turn::Slice { due: now, end, budget, deadline };
+        let due = now + seconds(self.forecast_with(sub_request, self.queue.len(), now)[self.queue.len()]) + 2 * slice;
         // Going to the back again may cost a whole budget, and streams may halve the speed of what is left.
-        let rest = seconds(2.0 * self.cost().seconds(leg.load(end..gap.end)));
-        leg.turn = match deadline {
+        let rest = seconds(2.0 * self.cost().seconds(sub_request.load(end..gap.end)));
+        sub_request.turn = match deadline {
             Some(due_in_full) if due + budget + rest > due_in_full => {
                 let due = now + (due_in_full - now).mul_f64(1.0 - RESERVE);
                 Turn::Slice { due, end: gap.end, budget, deadline }

@@ -37,7 +37,8 @@ impl Load {
 
     /// Computing these positions of one sequence, with `logit_rows` of them taken as far as logits.
     pub fn span(positions: Range<u32>, logit_rows: u32) -> Self {
-        let (start, end) = (f64::from(positions.start), f64::from(positions.end));
+        let start = f64::from(positions.start);
+        let end = f64::from(positions.end);
         let mut load = Self::default();
         load.0[TOKENS] = end - start;
         load.0[LOGITS] = f64::from(logit_rows);
@@ -49,10 +50,11 @@ impl Load {
         load
     }
 
-    /// Guesses after a stream's last token, which has read their context already.
-    pub fn guesses(position: u32, count: u32) -> Self {
+    /// Draft tokens after a stream's last token, which has read their context already.
+    pub fn draft_tokens(position: u32, count: u32) -> Self {
         let mut load = Self::default();
-        (load.0[TOKENS], load.0[LOGITS]) = (count.into(), count.into());
+        load.0[TOKENS] = count.into();
+        load.0[LOGITS] = count.into();
         load.0[ATTENDED] = f64::from(count) * f64::from(position);
         load
     }
@@ -100,7 +102,8 @@ impl CostModel {
 
     /// The furthest end within `positions` that fits in `seconds`. `scored` says that every row needs logits.
     pub fn furthest(&self, positions: Range<u32>, scored: bool, seconds: f64) -> u32 {
-        let (mut fits, mut too_far) = (positions.start, positions.end + 1);
+        let mut fits = positions.start;
+        let mut too_far = positions.end + 1;
         while too_far - fits > 1 {
             let end = fits.midpoint(too_far);
             let load = Load::span(positions.start..end, if scored { end - positions.start } else { 0 });

@@ -1,12 +1,12 @@
-//! Plays a queue forward in predicted time, by the planner's rules, to find when each leg's turn would end.
+//! Plays a queue forward in predicted time, by the planner's rules, to find when each sub-request's turn would end.
 //!
 //! Streams share every step with the queue, and hold their pages, for as long as they are expected to run.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::leg::{Leg, Stage, Turn};
 use super::plan::chunk_seconds;
+use super::sub_request::{Stage, SubRequest, Turn};
 use super::{Load, Scheduler};
 use crate::Time;
 
@@ -24,37 +24,44 @@ struct Forecast<'a> {
 
 impl Scheduler {
     /// For each of `queue`, the seconds from now to the end of its turn: infinite if no room can be foreseen.
-    pub(super) fn forecast(&self, queue: &[&Leg], now: Time) -> Vec<f64> {
+    pub(super) fn forecast(&self, queue: &[&SubRequest], now: Time) -> Vec<f64> {
         let under_way_s: f64 = self.under_way.iter().map(|step| self.cost().seconds(step.load)).sum();
         let spent_s = self.under_way.front().map_or(0.0, |step| (now - step.began).as_secs_f64());
         // Held streams give way when their pages are needed.
-        let streams = self.streams.iter().map(|attempt| &self.legs[attempt]).filter(|leg| !leg.is_held());
-        let holders = || streams.clone().chain(queue.iter().copied()).filter(|leg| leg.pages_held() > 0);
-        // That counts shared pages more than once, and the ledger counts those that are about to come free.
-        let unheld = holders().map(Leg::pages_held).fold(self.cache.device_pages, u32::saturating_sub);
+        let streams =
+            self.streams.iter().map(|attempt| &self.sub_requests[attempt]).filter(|sub_request| !sub_request.is_held());
+        let holders =
+            || streams.clone().chain(queue.iter().copied()).filter(|sub_request| sub_request.pages_held() > 0);
+        // That counts shared pages more than once, and the page pool counts those that are about to come free.
+        let unheld = holders().map(SubRequest::pages_held).fold(self.cache.device_pages, u32::saturating_sub);
         let mut forecast = Forecast {
             scheduler: self,
             now,
             seconds: (under_way_s - spent_s).max(0.0),
             steps: 0.0,
-            free_pages: unheld.max(self.ledger.usage().available).into(),
+            free_pages: unheld.max(self.page_pool.usage().available).into(),
             running: holders().count() as u32,
             streams: BinaryHeap::new(),
             streams_s: 0.0,
         };
-        streams.clone().for_each(|leg| forecast.add_stream(leg));
-        let (mut shares, mut ends, mut passed) =
-            (self.shares(queue.iter().copied()), vec![0.0; queue.len()], Vec::new());
-        for (index, leg) in queue.iter().enumerate() {
-            let starts = leg.pages_held() == 0 && !leg.is_held();
-            let is_covered = starts && shares.covers(leg);
-            if starts && !is_covered && shares.may_be_passed(leg) && !(passed.is_empty() && forecast.has_room(leg)) {
+        streams.clone().for_each(|sub_request| forecast.add_stream(sub_request));
+        let mut shares = self.shares(queue.iter().copied());
+        let mut ends = vec![0.0; queue.len()];
+        let mut passed = Vec::new();
+        for (index, sub_request) in queue.iter().enumerate() {
+            let starts = sub_request.pages_held() == 0 && !sub_request.is_held();
+            let is_covered = starts && shares.covers(sub_request);
+            if starts
+                && !is_covered
+                && shares.may_be_passed(sub_request)
+                && !(passed.is_empty() && forecast.has_room(sub_request))
+            {
                 passed.push(index);
                 continue;
             }
-            ends[index] = forecast.take_turn(leg, is_covered);
+            ends[index] = forecast.take_turn(sub_request, is_covered);
             if starts {
-                shares.add(leg);
+                shares.add(sub_request);
             }
         }
         passed.into_iter().for_each(|index| ends[index] = forecast.take_turn(queue[index], false));
@@ -63,50 +70,50 @@ impl Scheduler {
 }
 
 impl Forecast<'_> {
-    /// Room is made at once for a leg that its tenant's share covers.
-    fn take_turn(&mut self, leg: &Leg, is_covered: bool) -> f64 {
-        if leg.is_held() {
+    /// Room is made at once for a sub-request that its tenant's share covers.
+    fn take_turn(&mut self, sub_request: &SubRequest, is_covered: bool) -> f64 {
+        if sub_request.is_held() {
             return self.seconds;
         }
-        let pages = f64::from(leg.pages_needed());
-        if leg.pages_held() == 0 {
+        let pages = f64::from(sub_request.pages_needed());
+        if sub_request.pages_held() == 0 {
             if !is_covered {
-                self.wait_for_room(leg);
+                self.wait_for_room(sub_request);
             }
             self.free_pages -= pages;
             self.running += 1;
         }
-        self.compute(self.scheduler.cost().seconds(leg.load(leg.queued_span())));
+        self.compute(self.scheduler.cost().seconds(sub_request.load(sub_request.queued_span())));
         // The token comes when the step that it shares is over.
         let ends = self.seconds + self.bare_step_s();
-        if leg.queued_span().end == leg.goal() {
-            if leg.exports() || leg.generation.remaining() <= 1 {
+        if sub_request.queued_span().end == sub_request.goal() {
+            if sub_request.exports() || sub_request.generation.remaining() <= 1 {
                 self.free_pages += pages;
                 self.running -= 1;
             } else {
-                self.add_stream(leg);
+                self.add_stream(sub_request);
             }
         }
         ends
     }
 
-    fn wait_for_room(&mut self, leg: &Leg) {
-        while !self.has_room(leg) {
+    fn wait_for_room(&mut self, sub_request: &SubRequest) {
+        while !self.has_room(sub_request) {
             let Some(steps) = self.steps_until_a_stream_ends() else { return self.seconds = f64::INFINITY };
             self.run_steps(steps);
         }
     }
 
-    fn has_room(&self, leg: &Leg) -> bool {
+    fn has_room(&self, sub_request: &SubRequest) -> bool {
         // Growth is counted in fractions of a page, which leaves rounding errors.
         const TOLERANCE: f64 = 0.01;
         // Its pages are taken only when the prefill group starts it, and the streams grow meanwhile.
-        let latest_s = match (&leg.stage, leg.turn) {
+        let latest_s = match (&sub_request.stage, sub_request.turn) {
             (Stage::AwaitingOffer, Turn::Promised { due, .. }) => (due - self.now).as_secs_f64(),
             _ => 0.0,
         };
         self.running < self.scheduler.config.max_running
-            && self.free_pages + TOLERANCE >= f64::from(leg.pages_needed()) + self.headroom(latest_s)
+            && self.free_pages + TOLERANCE >= f64::from(sub_request.pages_needed()) + self.headroom(latest_s)
     }
 
     /// A page for each stream, and what they will take before that time or before one of them ends.
@@ -126,20 +133,21 @@ impl Forecast<'_> {
         }
     }
 
-    fn add_stream(&mut self, leg: &Leg) {
-        let (length, remaining) = (leg.generation.length(), self.expected_steps(leg));
+    fn add_stream(&mut self, sub_request: &SubRequest) {
+        let length = sub_request.generation.length();
+        let remaining = self.expected_steps(sub_request);
         let step_s = self.scheduler.cost().seconds(Load::span(length..length + 1, 1));
-        let page_tokens = f64::from(leg.layout.page_tokens);
+        let page_tokens = f64::from(sub_request.layout.page_tokens);
         let last_step = self.steps.ceil() as u64 + u64::from(remaining);
-        let held = leg.pages_held().max(leg.pages_needed() * u32::from(leg.pages_held() == 0));
+        let held = sub_request.pages_held().max(sub_request.pages_needed() * u32::from(sub_request.pages_held() == 0));
         let grown = ((last_step as f64 - self.steps) / page_tokens).ceil() as u32;
         self.streams.push(Reverse((last_step, held + grown, (step_s * 1e9) as u64)));
         self.streams_s += step_s;
     }
 
     /// To its `max_tokens`, which is often the whole context, or else to well past where answers have been stopping.
-    fn expected_steps(&self, Leg { generation, .. }: &Leg) -> u32 {
-        let typical = self.scheduler.experience.typical_output.filter(|_| !generation.stop_tokens.is_empty());
+    fn expected_steps(&self, SubRequest { generation, .. }: &SubRequest) -> u32 {
+        let typical = self.scheduler.stats.typical_output.filter(|_| !generation.stop_tokens.is_empty());
         typical.map_or(u32::MAX, |typical| (2 * typical).max(generation.generated())).min(generation.remaining())
     }
 

@@ -1,19 +1,19 @@
-//! What a scheduler tells of itself: its figures, where each leg stands, and the first signs of trouble.
+//! What a scheduler tells of itself: its figures, where each sub-request stands, and the first signs of trouble.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::leg::{Leg, Stage, Turn};
+use super::sub_request::{Stage, SubRequest, Turn};
 use super::{CostModel, Effect, Scheduler};
 use crate::kv::Usage;
-use crate::protocol::Duty;
+use crate::protocol::SubRequestRole;
 use crate::{AttemptId, LinkId, Tag, Time};
 
 /// A step is slow at this many times its prediction, and no sooner than [`LONG`].
 const SLOW_STEP: f64 = 10.0;
 const LONG: Duration = Duration::from_secs(3);
-/// For a leg that was promised nothing. It is the default budget.
+/// For a sub-request that was promised nothing. It is the default budget.
 const UNPROMISED_WAIT: Duration = Duration::from_secs(30);
 /// Clients are giving up if this many leave the queue in [`UNPROMISED_WAIT`], each after more than a moment.
 const GIVING_UP: usize = 3;
@@ -22,7 +22,7 @@ const MOMENT: Duration = Duration::from_secs(1);
 /// What one epoch's scheduler passes on to the next. The flight recorder stores it under these names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Experience {
+pub struct GroupStats {
     #[serde(skip)]
     pub cost: Option<CostModel>,
     /// A moving average of the length of outputs that ended at a stop token.
@@ -33,8 +33,10 @@ pub struct Experience {
     pub hand_offs: u64,
     pub failed_hand_offs: u64,
     pub generated_tokens: u64,
-    pub guessed_tokens: u64,
-    pub rightly_guessed_tokens: u64,
+    #[serde(rename = "guessed_tokens")]
+    pub draft_tokens: u64,
+    #[serde(rename = "rightly_guessed_tokens")]
+    pub accepted_draft_tokens: u64,
     /// The tokens of the prompts that it began, and those of them that were in its cache.
     pub started_tokens: u64,
     pub hit_tokens: u64,
@@ -57,7 +59,8 @@ pub struct Histogram {
 impl Histogram {
     pub(super) fn add(&mut self, value: f64) {
         let count = &mut self.counts[(value.log2().ceil() as usize).min(15)];
-        (*count, self.sum) = (count.saturating_add(1), self.sum + value);
+        *count = count.saturating_add(1);
+        self.sum = self.sum + value;
     }
 }
 
@@ -65,7 +68,7 @@ impl Histogram {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Snapshot {
-    /// Legs that hold no pages, and those that do.
+    /// Sub-requests that hold no pages, and those that do.
     pub queued: u32,
     pub running: u32,
     /// Of the queued, those that will send a hand-off and those that will receive one.
@@ -81,7 +84,7 @@ pub struct Snapshot {
     pub cached_tokens: u64,
     pub host_tokens: u64,
     #[serde(rename = "totals")]
-    pub experience: Experience,
+    pub stats: GroupStats,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +99,7 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct LegView<'a> {
+pub struct SubRequestView<'a> {
     pub attempt: AttemptId,
     pub link: LinkId,
     pub tag: &'a Tag,
@@ -127,14 +130,16 @@ impl Phase {
         }
     }
 
-    fn of(leg: &Leg) -> Self {
-        match &leg.stage {
+    fn of(sub_request: &SubRequest) -> Self {
+        match &sub_request.stage {
             Stage::AwaitingOffer => Self::AwaitingPrefill,
             Stage::Waiting { .. } => Self::Queued,
             Stage::Loading { .. } => Self::Loading,
             Stage::Importing(_) => Self::Receiving,
             Stage::Resident(resident) if resident.computed_at.is_some() => Self::Transfer,
-            Stage::Resident(_) if leg.duty == (Duty::Decode {}) || leg.has_output => Self::Decode,
+            Stage::Resident(_) if sub_request.role == (SubRequestRole::Decode {}) || sub_request.has_output => {
+                Self::Decode
+            }
             Stage::Resident(_) => Self::Prefill,
         }
     }
@@ -143,58 +148,61 @@ impl Phase {
 impl Scheduler {
     /// Unlike a snapshot, this is safe to ask after a panic.
     pub fn host_tokens(&self) -> u64 {
-        self.cache.layout.tokens(self.ledger.usage().on_host)
+        self.cache.layout.tokens(self.page_pool.usage().on_host)
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let Usage { used, cached, on_host, .. } = self.ledger.usage();
+        let Usage { used, cached, on_host, .. } = self.page_pool.usage();
         let tokens = |pages| self.cache.layout.tokens(pages);
         let mut snapshot = Snapshot {
             predicted_wait_s: if self.queue.is_empty() { 0.0 } else { self.predicted_wait_s },
             used_tokens: tokens(used),
             cached_tokens: tokens(cached),
             host_tokens: tokens(on_host),
-            experience: self.experience,
+            stats: self.stats,
             ..Snapshot::default()
         };
-        for leg in self.queued() {
-            let (is_queued, phase) = (leg.pages_held() == 0, Phase::of(leg));
+        for sub_request in self.queued() {
+            let is_queued = sub_request.pages_held() == 0;
+            let phase = Phase::of(sub_request);
             snapshot.queued += u32::from(is_queued);
-            snapshot.to_export += u32::from(is_queued && leg.exports());
-            snapshot.to_import += u32::from(leg.is_waiting_to_import());
+            snapshot.to_export += u32::from(is_queued && sub_request.exports());
+            snapshot.to_import += u32::from(sub_request.is_waiting_to_import());
             snapshot.exporting += u32::from(phase == Phase::Transfer);
             snapshot.importing += u32::from(phase == Phase::Receiving);
-            snapshot.pending_tokens += leg.gap().len() as u64;
+            snapshot.pending_tokens += sub_request.gap().len() as u64;
         }
-        Snapshot { running: self.legs.len() as u32 - snapshot.queued, ..snapshot }
+        Snapshot { running: self.sub_requests.len() as u32 - snapshot.queued, ..snapshot }
     }
 
-    pub fn legs(&self) -> impl Iterator<Item = LegView<'_>> {
-        self.legs.iter().map(|(&attempt, leg)| LegView {
+    pub fn sub_requests(&self) -> impl Iterator<Item = SubRequestView<'_>> {
+        self.sub_requests.iter().map(|(&attempt, sub_request)| SubRequestView {
             attempt,
-            link: leg.link,
-            tag: &leg.tag,
-            phase: Phase::of(leg),
-            known_tokens: leg.generation.length(),
-            cached_tokens: leg.cached_tokens,
+            link: sub_request.link,
+            tag: &sub_request.tag,
+            phase: Phase::of(sub_request),
+            known_tokens: sub_request.generation.length(),
+            cached_tokens: sub_request.cached_tokens,
         })
     }
 
     /// In words that follow "it waits for".
     pub fn obstacle(&self, attempt: AttemptId) -> String {
-        let leg = &self.legs[&attempt];
-        let ahead = || self.queue.iter().take_while(|other| **other != attempt).map(|other| &self.legs[other]);
-        match Phase::of(leg) {
-            _ if leg.is_held() => "its client to read".into(),
+        let sub_request = &self.sub_requests[&attempt];
+        let ahead = || self.queue.iter().take_while(|other| **other != attempt).map(|other| &self.sub_requests[other]);
+        match Phase::of(sub_request) {
+            _ if sub_request.is_held() => "its client to read".into(),
             Phase::AwaitingPrefill => "the prefill group to start it".into(),
             Phase::Receiving => "its pages to come from the prefill group".into(),
             Phase::Loading => "its pages to come from the host tier".into(),
             Phase::Transfer => "its pages to reach the decode group".into(),
-            Phase::Queued | Phase::Decode if leg.lacks_mask() && leg.resident().is_none_or(|it| it.sampling == 0) => {
+            Phase::Queued | Phase::Decode
+                if sub_request.lacks_mask() && sub_request.resident().is_none_or(|it| it.sampling == 0) =>
+            {
                 "its format, to say which tokens may come next".into()
             }
             Phase::Queued if self.short_of_pages_since.is_some() => {
-                format!("{} tokens of room in the KV pool", leg.layout.tokens(leg.pages_needed()))
+                format!("{} tokens of room in the KV pool", sub_request.layout.tokens(sub_request.pages_needed()))
             }
             Phase::Queued if self.snapshot().running >= self.config.max_running => {
                 "a place under group.max_running_requests".into()
@@ -204,25 +212,27 @@ impl Scheduler {
                 format!("{} requests ahead of it, with {work} tokens to compute", ahead().count())
             }
             _ if self.under_way.front().is_some_and(|step| step.raised_alarm) => "a step that is overdue".into(),
-            Phase::Prefill => format!("the ranks, with {} tokens still to plan", leg.gap().len()),
+            Phase::Prefill => format!("the ranks, with {} tokens still to plan", sub_request.gap().len()),
             Phase::Decode => "its next token".into(),
         }
     }
 
     pub(super) fn look_for_trouble(&mut self, now: Time) {
-        let Some(cost) = self.experience.cost.filter(|_| self.warm_up.is_none()) else { return };
+        let Some(cost) = self.stats.cost.filter(|_| self.warm_up.is_none()) else { return };
         let queue: Vec<_> = self.queued().collect();
         let predicted_wait_s = self.forecast(&queue, now).into_iter().rfind(|ends| ends.is_finite());
-        let is_late = |leg: &&&Leg| match leg.turn {
-            _ if leg.has_output || leg.waits_for_peer() => false,
+        let is_late = |sub_request: &&&SubRequest| match sub_request.turn {
+            _ if sub_request.has_output || sub_request.waits_for_peer() => false,
             Turn::Promised { due, .. } => now - due > MOMENT,
-            Turn::InOrder => queue.len() > 1 && now - leg.arrived > UNPROMISED_WAIT,
+            Turn::InOrder => queue.len() > 1 && now - sub_request.arrived > UNPROMISED_WAIT,
             Turn::Owed | Turn::Slice { .. } => false,
         };
-        let late = queue.iter().find(is_late).map(|leg| Alarm::LateFirstToken { waited: now - leg.arrived });
+        let late =
+            queue.iter().find(is_late).map(|sub_request| Alarm::LateFirstToken { waited: now - sub_request.arrived });
         let short = self.short_of_pages_since.map(|since| now - since).filter(|lasted| *lasted > MOMENT);
         let slow = self.under_way.front_mut().and_then(|step| {
-            let (lasted, predicted) = (now - step.began, Duration::from_secs_f64(cost.seconds(step.load).min(1e6)));
+            let lasted = now - step.began;
+            let predicted = Duration::from_secs_f64(cost.seconds(step.load).min(1e6));
             step.raised_alarm = lasted > LONG.max(predicted.mul_f64(SLOW_STEP));
             step.raised_alarm.then_some(Alarm::SlowStep { lasted, predicted })
         });
@@ -232,19 +242,21 @@ impl Scheduler {
     }
 
     pub(super) fn note_cancellation(&mut self, attempt: AttemptId, now: Time) {
-        let was_waiting = |leg: &&Leg| !leg.has_output && !leg.waits_for_peer() && now - leg.arrived > MOMENT;
-        let Some(leg) = self.legs.get(&attempt).filter(was_waiting) else { return };
+        let was_waiting = |sub_request: &&SubRequest| {
+            !sub_request.has_output && !sub_request.waits_for_peer() && now - sub_request.arrived > MOMENT
+        };
+        let Some(sub_request) = self.sub_requests.get(&attempt).filter(was_waiting) else { return };
         // A request's choices are one client.
-        self.abandoned.retain(|(_, id)| *id != leg.tag.id);
-        self.abandoned.push_front((now, leg.tag.id.clone()));
+        self.abandoned.retain(|(_, id)| *id != sub_request.tag.id);
+        self.abandoned.push_front((now, sub_request.tag.id.clone()));
         self.abandoned.truncate(GIVING_UP);
         if self.abandoned.get(GIVING_UP - 1).is_some_and(|(first, _)| now - *first < UNPROMISED_WAIT) {
-            self.effects.push(Effect::Alarm(Alarm::ClientsGiveUp { waited: now - leg.arrived }));
+            self.effects.push(Effect::Alarm(Alarm::ClientsGiveUp { waited: now - sub_request.arrived }));
         }
     }
 }
 
-impl Leg {
+impl SubRequest {
     /// It waits for the other group of its hand-off, and not for this one's queue.
     fn waits_for_peer(&self) -> bool {
         matches!(Phase::of(self), Phase::AwaitingPrefill | Phase::Receiving | Phase::Transfer)

@@ -1,49 +1,49 @@
-//! A group's scheduler: it admits legs, plans steps for the ranks, and reports what they produce.
+//! A group's scheduler: it admits sub-requests, plans steps for the ranks, and reports what they produce.
 //!
-//! There are no phases. A leg has known tokens and computed tokens, and a step closes the gap between them. A chunk
-//! of a prompt, a decoded token, the end of a hand-off and a replay are all that one thing.
+//! There are no phases. A sub-request has known tokens and computed tokens, and a step closes the gap between them. A
+//! chunk of a prompt, a decoded token, the end of a hand-off and a replay are all that one thing.
 
 mod admission;
+mod checkpoints;
 mod cost;
 mod forecast;
-mod guides;
 mod insight;
-mod leg;
+mod matchers;
 mod ngram;
 mod plan;
 mod results;
-mod resume;
 mod shares;
 mod speculation;
 mod start;
+mod sub_request;
 mod warm_up;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 pub use cost::{CostModel, CostShape, Load};
-pub use guides::{Guidance, GuideOrder};
-pub use insight::{Alarm, Experience, Histogram, LegView, Phase, Snapshot};
-use leg::{Leg, Stage, Turn};
+pub use insight::{Alarm, GroupStats, Histogram, Phase, Snapshot, SubRequestView};
+pub use matchers::{MatcherOrder, NextMask};
 use results::StepUnderWay;
+use sub_request::{Stage, SubRequest, Turn};
 pub use warm_up::{WarmUp, WarmUpProgress};
 
-use crate::kv::{CacheConfig, Instruction, Ledger, Notice};
-use crate::protocol::{Blame, Command, Dispatch, Duty, Order, Presence, Report, StepResult};
+use crate::kv::{CacheConfig, Instruction, Notice, PagePool};
+use crate::protocol::{Blame, Command, Dispatch, Order, Presence, Report, StepResult, SubRequestRole};
 use crate::{AttemptId, LinkId, Machine, SequenceId, StepId, Tenant, Time};
 
-const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(1);
+const RECONCILE_INTERVAL: Duration = Duration::from_secs(1);
 /// Memory is given back after this much idleness, so that a client's next request does not fault it all in again.
 const REST_AFTER: Duration = Duration::from_millis(500);
 /// An idle group does not refuse twice on timings that are older than this.
 const STALE_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
-pub struct Config {
+pub struct SchedulerConfig {
     pub ranks: usize,
     /// The most prompt tokens in a step. Predicted time usually sets a lower limit.
     pub max_chunk_tokens: u32,
-    /// The most legs that hold pages at once.
+    /// The most sub-requests that hold pages at once.
     pub max_running: u32,
     /// Only for a model with no state.
     pub speculates: bool,
@@ -59,7 +59,7 @@ pub enum Event {
         link: LinkId,
         orders: Vec<Order>,
     },
-    /// The router is gone, so nobody would receive its legs' output.
+    /// The router is gone, so nobody would receive its sub-requests' output.
     Detached {
         link: LinkId,
     },
@@ -68,9 +68,9 @@ pub enum Event {
         result: StepResult,
     },
     Kv(Notice),
-    Guided {
+    Masked {
         attempt: AttemptId,
-        guidance: Guidance,
+        next_mask: NextMask,
     },
     /// An [`Effect::MaskTimer`] has run out.
     MasksOverdue {
@@ -91,7 +91,7 @@ pub enum Effect {
     },
     ToRanks(Command),
     ToKv(Instruction),
-    ToGuides(GuideOrder),
+    ToMatchers(MatcherOrder),
     /// It is finer than a tick.
     MaskTimer {
         step: StepId,
@@ -106,20 +106,20 @@ pub enum Effect {
 
 #[derive(Debug)]
 pub struct Scheduler {
-    config: Config,
-    ledger: Ledger,
+    config: SchedulerConfig,
+    page_pool: PagePool,
     cache: CacheConfig,
-    experience: Experience,
+    stats: GroupStats,
     warm_up: Option<WarmUp>,
 
-    legs: BTreeMap<AttemptId, Leg>,
-    /// The legs with a prompt to compute, in the order in which they get pages and time.
+    sub_requests: BTreeMap<AttemptId, SubRequest>,
+    /// The sub-requests with a prompt to compute, in the order in which they get pages and time.
     queue: Vec<AttemptId>,
-    /// The legs that get a token in every step, in order of precedence: a tenant's last is preempted first.
+    /// The sub-requests that get a token in every step, in order of precedence: a tenant's last is preempted first.
     streams: Vec<AttemptId>,
     /// Those who were turned away for others' work, and until when that is remembered.
     rivals: BTreeMap<Tenant, Time>,
-    /// A waiting leg for which another tenant's streams are being preempted.
+    /// A waiting sub-request for which another tenant's streams are being preempted.
     claimant: Option<AttemptId>,
     arrivals: u64,
     last_serials: BTreeMap<LinkId, u64>,
@@ -134,8 +134,8 @@ pub struct Scheduler {
 
     /// When it last became idle, or `None` while it is busy.
     idle_since: Option<Time>,
-    called_roll_at: Time,
-    /// Since when the next leg to start has not fitted in the pool.
+    reconciled_at: Time,
+    /// Since when the next sub-request to start has not fitted in the pool.
     short_of_pages_since: Option<Time>,
     /// When clients last gave up in the queue.
     abandoned: VecDeque<(Time, String)>,
@@ -145,14 +145,14 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(config: Config, ledger: Ledger, experience: Experience) -> Self {
+    pub fn new(config: SchedulerConfig, page_pool: PagePool, stats: GroupStats) -> Self {
         Self {
-            warm_up: Some(WarmUp::new(&config, &ledger, experience.cost)),
-            cache: ledger.config(),
+            warm_up: Some(WarmUp::new(&config, &page_pool, stats.cost)),
+            cache: page_pool.config(),
             config,
-            ledger,
-            experience,
-            legs: BTreeMap::new(),
+            page_pool,
+            stats,
+            sub_requests: BTreeMap::new(),
             queue: Vec::new(),
             streams: Vec::new(),
             rivals: BTreeMap::new(),
@@ -166,7 +166,7 @@ impl Scheduler {
             last_step_was_solo: false,
             last_step_s: 0.0,
             idle_since: Some(Time::default()),
-            called_roll_at: Time::default(),
+            reconciled_at: Time::default(),
             short_of_pages_since: None,
             abandoned: VecDeque::new(),
             predicted_wait_s: 0.0,
@@ -182,31 +182,34 @@ impl Scheduler {
                 self.note_cancellation(attempt, now);
                 self.remove(attempt);
             }
-            Order::Pause { attempt, paused } => _ = self.legs.entry(attempt).and_modify(|leg| leg.paused = paused),
-            Order::Flush {} => self.ledger.flush(),
+            Order::Pause { attempt, paused } => {
+                _ = self.sub_requests.entry(attempt).and_modify(|sub_request| sub_request.paused = paused)
+            }
+            Order::Flush {} => self.page_pool.flush(),
         }
     }
 
     fn receive(&mut self, link: LinkId, dispatch: Dispatch, now: Time) {
-        let (attempt, claim) = (dispatch.attempt, dispatch.claim);
+        let attempt = dispatch.attempt;
+        let claim = dispatch.claim;
         let last_serial = self.last_serials.entry(link).or_default();
         if dispatch.serial <= *last_serial {
             return;
         }
         *last_serial = dispatch.serial;
         self.arrivals += 1;
-        let mut leg = Leg::new(link, dispatch, self.cache.layout, self.arrivals, now);
-        leg.cached_tokens = self.expected_hit(&leg);
-        let report = match self.admit(&mut leg, claim, now) {
+        let mut sub_request = SubRequest::new(link, dispatch, self.cache.layout, self.arrivals, now);
+        sub_request.cached_tokens = self.expected_hit(&sub_request);
+        let report = match self.admit(&mut sub_request, claim, now) {
             Ok(place) => {
-                if leg.duty == (Duty::Decode {}) {
+                if sub_request.role == (SubRequestRole::Decode {}) {
                     self.effects.push(Effect::ToKv(Instruction::Await { attempt }));
                 }
-                self.open_guide(attempt, &mut leg, now);
-                self.mark_forks(&leg);
-                self.legs.insert(attempt, leg);
+                self.open_matcher(attempt, &mut sub_request, now);
+                self.mark_forks(&sub_request);
+                self.sub_requests.insert(attempt, sub_request);
                 self.queue.insert(place.index, attempt);
-                Report::Accepted { attempt, predicted_wait: place.predicted_wait, is_busy: self.legs.len() > 1 }
+                Report::Accepted { attempt, predicted_wait: place.predicted_wait, is_busy: self.sub_requests.len() > 1 }
             }
             Err(refusal) => {
                 self.time_again_if_idle(now);
@@ -219,10 +222,10 @@ impl Scheduler {
     /// A group that refuses everything runs no steps, and so would never learn that a slow spell is over.
     fn time_again_if_idle(&mut self, now: Time) {
         if self.warm_up.is_none()
-            && self.legs.is_empty()
+            && self.sub_requests.is_empty()
             && self.idle_since.is_some_and(|since| now - since > STALE_AFTER)
         {
-            self.warm_up = Some(WarmUp::new(&self.config, &self.ledger, None));
+            self.warm_up = Some(WarmUp::new(&self.config, &self.page_pool, None));
             self.continue_warm_up(None, now);
         }
     }
@@ -230,39 +233,42 @@ impl Scheduler {
     fn hear_from_kv(&mut self, notice: Notice, now: Time) {
         match notice {
             Notice::Offered { attempt, cached_pages } => {
-                if let Some(leg @ Leg { stage: Stage::AwaitingOffer, .. }) = self.legs.get_mut(&attempt) {
-                    leg.stage = Stage::Waiting { import: true };
-                    leg.cached_tokens = cached_pages * leg.layout.page_tokens;
+                if let Some(sub_request @ SubRequest { stage: Stage::AwaitingOffer, .. }) =
+                    self.sub_requests.get_mut(&attempt)
+                {
+                    sub_request.stage = Stage::Waiting { import: true };
+                    sub_request.cached_tokens = cached_pages * sub_request.layout.page_tokens;
                 }
             }
             Notice::Loaded { attempt } | Notice::Imported { attempt } => {
-                let Some(leg) = self.legs.get_mut(&attempt) else { return };
-                match std::mem::replace(&mut leg.stage, Stage::AwaitingOffer) {
+                let Some(sub_request) = self.sub_requests.get_mut(&attempt) else { return };
+                match std::mem::replace(&mut sub_request.stage, Stage::AwaitingOffer) {
                     Stage::Loading { pages, hits, import } => self.begin(attempt, pages, hits, import, now),
                     Stage::Importing(pages) => {
-                        let computed = leg.layout.handed(leg.goal());
+                        let computed = sub_request.layout.handed(sub_request.goal());
                         self.settle(attempt, pages, computed);
-                        self.experience.hand_offs += 1;
+                        self.stats.hand_offs += 1;
                     }
-                    _ => unreachable!("a leg leaves those stages only by these notices, and each comes once"),
+                    _ => unreachable!("a sub-request leaves those stages only by these notices, and each comes once"),
                 }
             }
             Notice::Exported { attempt, pages, took } => {
-                let computed_at = self.legs.get(&attempt).and_then(|leg| leg.resident()?.computed_at);
+                let computed_at =
+                    self.sub_requests.get(&attempt).and_then(|sub_request| sub_request.resident()?.computed_at);
                 if let Some(link) = self.remove(attempt) {
-                    self.experience.sent_tokens += self.cache.layout.tokens(pages);
-                    self.experience.sending_s += took.as_secs_f64();
-                    self.experience.hand_off_tail_s = computed_at.map_or(0.0, |then| (now - then).as_secs_f32());
-                    self.experience.hand_off_tails_ms.add(1e3 * f64::from(self.experience.hand_off_tail_s));
+                    self.stats.sent_tokens += self.cache.layout.tokens(pages);
+                    self.stats.sending_s += took.as_secs_f64();
+                    self.stats.hand_off_tail_s = computed_at.map_or(0.0, |then| (now - then).as_secs_f32());
+                    self.stats.hand_off_tails_ms.add(1e3 * f64::from(self.stats.hand_off_tail_s));
                     let thousands = self.cache.layout.tokens(pages) as f64 / 1e3;
-                    self.experience.hand_off_speeds.add(thousands / took.as_secs_f64().max(1e-6));
-                    self.experience.hand_offs += 1;
+                    self.stats.hand_off_speeds.add(thousands / took.as_secs_f64().max(1e-6));
+                    self.stats.hand_offs += 1;
                     self.report(link, Report::HandedOff { attempt });
                 }
             }
             Notice::Failed { attempt, cause } => {
                 if let Some(link) = self.remove(attempt) {
-                    self.experience.failed_hand_offs += 1;
+                    self.stats.failed_hand_offs += 1;
                     self.report(link, Report::HandOffFailed { attempt, cause });
                 }
             }
@@ -276,19 +282,19 @@ impl Scheduler {
         }
     }
 
-    /// The one way out for a leg, whatever its stage and whatever the reason. Returns whose it was.
+    /// The one way out for a sub-request, whatever its stage and whatever the reason. Returns whose it was.
     fn remove(&mut self, attempt: AttemptId) -> Option<LinkId> {
-        let leg = self.legs.remove(&attempt)?;
+        let sub_request = self.sub_requests.remove(&attempt)?;
         self.queue.retain(|other| *other != attempt);
         self.streams.retain(|other| *other != attempt);
-        if leg.duty != (Duty::Whole {}) {
+        if sub_request.role != (SubRequestRole::Whole {}) {
             self.effects.push(Effect::ToKv(Instruction::End { attempt }));
         }
-        if leg.guide.is_some() {
-            self.effects.push(Effect::ToGuides(GuideOrder::Close { attempt }));
+        if sub_request.matcher.is_some() {
+            self.effects.push(Effect::ToMatchers(MatcherOrder::Close { attempt }));
         }
-        self.vacate(leg.stage);
-        Some(leg.link)
+        self.vacate(sub_request.stage);
+        Some(sub_request.link)
     }
 
     fn preempt_for_pages(&mut self, attempt: AttemptId) {
@@ -298,18 +304,19 @@ impl Scheduler {
 
     fn preempt(&mut self, attempt: AttemptId) {
         self.requeue(attempt);
-        self.experience.preemptions += 1;
+        self.stats.preemptions += 1;
     }
 
     /// Takes a stream's pages, and puts it at the front of the queue.
     fn requeue(&mut self, attempt: AttemptId) {
         self.streams.retain(|other| *other != attempt);
         let has_host = self.cache.host_pages > 0;
-        let leg = self.leg_mut(attempt);
-        leg.turn = Turn::Owed;
+        let sub_request = self.sub_request_mut(attempt);
+        sub_request.turn = Turn::Owed;
         // Its pages are wanted for something else, so only the host can be counted on to keep them.
-        leg.cached_tokens = if has_host { leg.layout.in_whole_pages(leg.generation.length() - 1) } else { 0 };
-        let stage = std::mem::replace(&mut leg.stage, Stage::Waiting { import: false });
+        sub_request.cached_tokens =
+            if has_host { sub_request.layout.in_whole_pages(sub_request.generation.length() - 1) } else { 0 };
+        let stage = std::mem::replace(&mut sub_request.stage, Stage::Waiting { import: false });
         self.vacate(stage);
         self.queue.insert(0, attempt);
     }
@@ -323,22 +330,22 @@ impl Scheduler {
         }
     }
 
-    fn call_roll(&mut self) {
+    fn reconcile(&mut self) {
         let mut rolls = BTreeMap::<LinkId, Vec<Presence>>::new();
-        for (&attempt, leg) in &self.legs {
-            rolls.entry(leg.link).or_default().push(Presence { attempt, paused: leg.paused });
+        for (&attempt, sub_request) in &self.sub_requests {
+            rolls.entry(sub_request.link).or_default().push(Presence { attempt, paused: sub_request.paused });
         }
-        for (link, legs) in rolls {
-            self.report(link, Report::RollCall { legs });
+        for (link, sub_requests) in rolls {
+            self.report(link, Report::Reconcile { sub_requests });
         }
     }
 
     fn cost(&self) -> &CostModel {
-        self.experience.cost.as_ref().expect("routers attach only after the warm-up")
+        self.stats.cost.as_ref().expect("routers attach only after the warm-up")
     }
 
-    fn leg_mut(&mut self, attempt: AttemptId) -> &mut Leg {
-        self.legs.get_mut(&attempt).expect("the queue and the streams list only legs that exist")
+    fn sub_request_mut(&mut self, attempt: AttemptId) -> &mut SubRequest {
+        self.sub_requests.get_mut(&attempt).expect("the queue and the streams list only sub-requests that exist")
     }
 
     fn report(&mut self, link: LinkId, report: Report) {
@@ -347,7 +354,7 @@ impl Scheduler {
 
     /// Each router gets one message for all that happened.
     fn flush(&mut self, now: Time) -> Vec<Effect> {
-        let busy = !self.legs.is_empty() || !self.under_way.is_empty() || self.ledger.usage().is_copying;
+        let busy = !self.sub_requests.is_empty() || !self.under_way.is_empty() || self.page_pool.usage().is_copying;
         if busy == self.idle_since.is_some() {
             self.idle_since = (!busy).then_some(now);
             self.effects.push(Effect::Busy(busy));
@@ -368,12 +375,17 @@ impl Machine for Scheduler {
             Event::Orders { link, orders } => orders.into_iter().for_each(|order| self.obey(link, order, now)),
             Event::Detached { link } => {
                 self.last_serials.remove(&link);
-                let orphans: Vec<_> = self.legs.iter().filter(|(_, leg)| leg.link == link).map(|(id, _)| *id).collect();
+                let orphans: Vec<_> = self
+                    .sub_requests
+                    .iter()
+                    .filter(|(_, sub_request)| sub_request.link == link)
+                    .map(|(id, _)| *id)
+                    .collect();
                 orphans.into_iter().for_each(|attempt| _ = self.remove(attempt));
             }
             Event::Stepped { rank, result } => self.collect(rank, result, now),
             Event::Kv(notice) => self.hear_from_kv(notice, now),
-            Event::Guided { attempt, guidance } => self.take_guidance(attempt, guidance, now),
+            Event::Masked { attempt, next_mask } => self.take_mask(attempt, next_mask, now),
             Event::MasksOverdue { step } => self.send_masks(Some(step), now),
             Event::EndEpoch { blame, links } => {
                 let report = Report::EpochEnded { suspects: self.suspects(), blame };
@@ -391,18 +403,18 @@ impl Machine for Scheduler {
 
     fn tick(&mut self, now: Time) -> Vec<Effect> {
         self.look_for_trouble(now);
-        if now - self.called_roll_at >= ROLL_CALL_INTERVAL {
-            self.called_roll_at = now;
-            self.call_roll();
+        if now - self.reconciled_at >= RECONCILE_INTERVAL {
+            self.reconciled_at = now;
+            self.reconcile();
         }
-        if self.idle_since.is_some_and(|since| now - since >= REST_AFTER) && self.ledger.needs_rest() {
+        if self.idle_since.is_some_and(|since| now - since >= REST_AFTER) && self.page_pool.needs_rest() {
             self.forgotten.clear();
-            self.effects.push(Effect::ToRanks(Command::Rest { pages: self.ledger.rest() }));
+            self.effects.push(Effect::ToRanks(Command::Rest { pages: self.page_pool.rest() }));
         }
         self.flush(now)
     }
 
     fn wants_ticks(&self) -> bool {
-        self.idle_since.is_none() || self.ledger.needs_rest()
+        self.idle_since.is_none() || self.page_pool.needs_rest()
     }
 }

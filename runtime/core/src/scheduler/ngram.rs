@@ -1,19 +1,19 @@
-//! Guesses a stream's next tokens from where its last few came before, in its prompt or its output.
+//! Draft tokens a stream's next tokens from where its last few came before, in its prompt or its output.
 //!
-//! A guess is kept only if it is the very token that would have been drawn, so the output never depends on it. Every
-//! guess is scored, also when it was not sent, so a stream whose guesses miss soon costs nothing.
+//! A draft token is kept only if it is the very token that would have been sampled, so the output never depends on it.
+//! Every draft token is scored, also when it was not sent, so a stream whose draft tokens miss soon costs nothing.
 
 const GRAM: usize = 3;
 /// With its known token, that is two full tiles of the CPU kernels.
-const MAX_GUESSES: u32 = 11;
-/// Beyond its prompt's, a guesser has slots for this many grams. Later ones push earlier ones out.
+const MAX_DRAFT_TOKENS: u32 = 11;
+/// Beyond its prompt's, a drafter has slots for this many grams. Later ones push earlier ones out.
 const OUTPUT_SLOTS: usize = 4096;
 const FIRST_ACCURACY: f32 = 0.4;
-/// The weight of the latest guess in the accuracy.
+/// The weight of the latest draft token in the accuracy.
 const LEARNING_RATE: f32 = 0.1;
 
 #[derive(Debug)]
-pub(super) struct Guesser {
+pub(super) struct NgramDrafter {
     /// By a gram's hash, the position after the latest place where it came. It takes no more room than the tokens do.
     followers: Vec<u32>,
     /// The tokens that it has read.
@@ -23,7 +23,7 @@ pub(super) struct Guesser {
     accuracy: f32,
 }
 
-impl Guesser {
+impl NgramDrafter {
     pub fn new(prompt_length: usize) -> Self {
         Self { followers: vec![0; prompt_length + OUTPUT_SLOTS], length: 0, source: None, accuracy: FIRST_ACCURACY }
     }
@@ -54,11 +54,11 @@ impl Guesser {
     /// Those that are each right more often than `least_chance`.
     pub fn worth(&self, least_chance: f64) -> u32 {
         let is_worth = |count: &u32| f64::from(self.accuracy).powi(*count as i32) > least_chance;
-        self.source.and_then(|_| (1..=MAX_GUESSES).take_while(is_worth).last()).unwrap_or(0)
+        self.source.and_then(|_| (1..=MAX_DRAFT_TOKENS).take_while(is_worth).last()).unwrap_or(0)
     }
 
-    /// A passage that runs into the guesses themselves repeats.
-    pub fn guess(&self, tokens: &[u32], count: u32) -> Vec<u32> {
+    /// A passage that runs into the draft tokens themselves repeats.
+    pub fn draft(&self, tokens: &[u32], count: u32) -> Vec<u32> {
         self.source.map_or(Vec::new(), |source| tokens[source..].iter().copied().cycle().take(count as usize).collect())
     }
 }
@@ -67,29 +67,30 @@ impl Guesser {
 mod tests {
     use super::*;
 
-    fn after(prompt: &[u32], output: &[u32]) -> (Guesser, Vec<u32>) {
-        let (mut guesser, tokens) = (Guesser::new(prompt.len()), [prompt, output].concat());
-        guesser.catch_up(&tokens, prompt.len());
-        (guesser, tokens)
+    fn after(prompt: &[u32], output: &[u32]) -> (NgramDrafter, Vec<u32>) {
+        let mut drafter = NgramDrafter::new(prompt.len());
+        let tokens = [prompt, output].concat();
+        drafter.catch_up(&tokens, prompt.len());
+        (drafter, tokens)
     }
 
     #[test]
     fn it_follows_a_passage_past_a_gram_that_came_again_and_picks_it_up_after_an_edit() {
         let prompt = [1, 2, 3, 4, 5, 6, 7, 8, 9, 3, 4, 5, 0];
-        for (output, guesses) in
+        for (output, draft_tokens) in
             [(&[1, 2, 3, 4, 5][..], &[6, 7][..]), (&[1, 2, 3, 99], &[]), (&[1, 2, 3, 99, 6, 7, 8], &[9, 3])]
         {
-            let (guesser, tokens) = after(&prompt, output);
-            assert_eq!(guesser.guess(&tokens, 2), guesses);
+            let (drafter, tokens) = after(&prompt, output);
+            assert_eq!(drafter.draft(&tokens, 2), draft_tokens);
         }
-        let (guesser, tokens) = after(&[7, 8, 7, 8], &[7]);
-        assert_eq!(guesser.guess(&tokens, 5), [8, 7, 8, 7, 8]);
+        let (drafter, tokens) = after(&[7, 8, 7, 8], &[7]);
+        assert_eq!(drafter.draft(&tokens, 5), [8, 7, 8, 7, 8]);
     }
 
     #[test]
     fn it_guesses_further_as_it_is_right_and_stops_when_it_is_wrong() {
         let passage = Vec::from_iter(0..60);
-        assert_eq!(after(&passage, &passage[..40]).0.worth(0.15), MAX_GUESSES);
+        assert_eq!(after(&passage, &passage[..40]).0.worth(0.15), MAX_DRAFT_TOKENS);
         let misleading: Vec<_> = (100..130).flat_map(|fresh| [fresh, 1, 2, 3]).collect();
         assert_eq!(after(&passage, &misleading).0.worth(0.15), 0);
     }

@@ -2,8 +2,8 @@
 //!
 //! Some stream can always advance, since streams are preempted until one has its page. So the pool never deadlocks.
 
-use super::leg::{Leg, Stage};
 use super::results::{StepUnderWay, Task};
+use super::sub_request::{Stage, SubRequest};
 use super::{CostModel, Effect, Load, Scheduler};
 use crate::kv::Pages;
 use crate::protocol::{Begin, Command, Plan, Work};
@@ -27,12 +27,12 @@ pub(super) fn chunk_seconds(cost: &CostModel, streams_s: Option<f64>) -> f64 {
 
 /// A step being put together.
 #[derive(Default)]
-struct Draft {
+struct NextStep {
     plan: Plan,
     /// One for each piece of work.
     tasks: Vec<Task>,
     load: Load,
-    guessed: u32,
+    drafted: u32,
 }
 
 impl Scheduler {
@@ -47,7 +47,7 @@ impl Scheduler {
             if !self.may_send_step() || !(streams_have_room || self.may_preempt()) {
                 return;
             }
-            let Some(Draft { plan, tasks, mut load, .. }) = self.draft(now) else { return };
+            let Some(NextStep { plan, tasks, mut load, .. }) = self.plan_work(now) else { return };
             load += Load::step();
             self.last_step_s = self.cost().seconds(load);
             self.send_step(plan, tasks, load, now);
@@ -79,9 +79,10 @@ impl Scheduler {
     fn make_room_for_streams(&mut self) -> bool {
         let mut index = 0;
         while let Some(&attempt) = self.streams.get(index) {
-            let leg = &self.legs[&attempt];
-            let needed = if leg.is_held() || !leg.wants_more() { 0 } else { leg.pages_needed() };
-            if self.leg_mut(attempt).resident_mut().is_some_and(|resident| resident.pages.grow_to(needed)) {
+            let sub_request = &self.sub_requests[&attempt];
+            let needed =
+                if sub_request.is_held() || !sub_request.wants_more() { 0 } else { sub_request.pages_needed() };
+            if self.sub_request_mut(attempt).resident_mut().is_some_and(|resident| resident.pages.grow_to(needed)) {
                 index += 1;
             } else if self.preempt_held_stream() {
                 index = 0;
@@ -97,64 +98,75 @@ impl Scheduler {
 
     /// While a step or a copy is under way, pages may be about to come free, and a preempted stream's would not.
     pub(super) fn may_preempt(&self) -> bool {
-        self.under_way.is_empty() && !self.ledger.usage().is_copying
+        self.under_way.is_empty() && !self.page_pool.usage().is_copying
     }
 
     pub(super) fn preempt_held_stream(&mut self) -> bool {
-        let held = self.streams.iter().rev().copied().find(|attempt| self.legs[attempt].is_held());
+        let held = self.streams.iter().rev().copied().find(|attempt| self.sub_requests[attempt].is_held());
         held.filter(|_| self.may_preempt()).map(|attempt| self.preempt_for_pages(attempt)).is_some()
     }
 
     /// A suspect stays one until its token is back, so no other step is sent behind its own.
     fn next_suspect(&self) -> Option<AttemptId> {
-        let is_suspect = |leg: &Leg| leg.solo && leg.resident().is_some();
-        self.queue.iter().copied().find(|attempt| is_suspect(&self.legs[attempt]))
+        let is_suspect = |sub_request: &SubRequest| sub_request.solo && sub_request.resident().is_some();
+        self.queue.iter().copied().find(|attempt| is_suspect(&self.sub_requests[attempt]))
     }
 
     /// Suspects take turns with everyone else, in steps of their own.
-    fn draft(&mut self, now: Time) -> Option<Draft> {
+    fn plan_work(&mut self, now: Time) -> Option<NextStep> {
         let suspect = self.next_suspect();
-        let mut draft = Draft::default();
+        let mut next = NextStep::default();
         if suspect.is_none() || self.last_step_was_solo {
-            self.add_streams(&mut draft);
-            let others = self.queue.iter().copied().filter(|attempt| !self.legs[attempt].solo).collect();
-            self.add_chunks(&mut draft, others, now);
+            self.add_streams(&mut next);
+            let others = self.queue.iter().copied().filter(|attempt| !self.sub_requests[attempt].solo).collect();
+            self.add_chunks(&mut next, others, now);
         }
-        self.last_step_was_solo = draft.tasks.is_empty();
-        if draft.tasks.is_empty() {
-            self.add_chunks(&mut draft, Vec::from_iter(suspect), now);
+        self.last_step_was_solo = next.tasks.is_empty();
+        if next.tasks.is_empty() {
+            self.add_chunks(&mut next, Vec::from_iter(suspect), now);
         }
-        (!draft.tasks.is_empty()).then_some(draft)
+        (!next.tasks.is_empty()).then_some(next)
     }
 
-    fn add_streams(&mut self, draft: &mut Draft) {
+    fn add_streams(&mut self, next: &mut NextStep) {
         for index in 0..self.streams.len() {
-            let (attempt, leg) = (self.streams[index], &self.legs[&self.streams[index]]);
-            if !leg.is_held() && !leg.waits_for_mask() && leg.wants_more() && leg.pages_held() >= leg.pages_needed() {
+            let attempt = self.streams[index];
+            let sub_request = &self.sub_requests[&self.streams[index]];
+            if !sub_request.is_held()
+                && !sub_request.waits_for_mask()
+                && sub_request.wants_more()
+                && sub_request.pages_held() >= sub_request.pages_needed()
+            {
                 // They share the step's rows with the queue, which keeps half.
-                let (goal, room) = (leg.goal(), self.config.max_chunk_tokens / 2 - draft.guessed);
-                let guesses = self.guess(attempt, room);
-                self.add_work(draft, attempt, goal, guesses);
+                let goal = sub_request.goal();
+                let room = self.config.max_chunk_tokens / 2 - next.drafted;
+                let draft_tokens = self.draft(attempt, room);
+                self.add_work(next, attempt, goal, draft_tokens);
             }
         }
     }
 
-    fn add_chunks(&mut self, draft: &mut Draft, candidates: Vec<AttemptId>, now: Time) {
-        let (cost, page) = (*self.cost(), self.cache.layout.page_tokens);
-        let streams_s = cost.seconds(draft.load);
+    fn add_chunks(&mut self, next: &mut NextStep, candidates: Vec<AttemptId>, now: Time) {
+        let cost = *self.cost();
+        let page = self.cache.layout.page_tokens;
+        let streams_s = cost.seconds(next.load);
         let limit_s = streams_s + chunk_seconds(&cost, (!self.streams.is_empty()).then_some(streams_s));
-        let room = self.config.max_chunk_tokens - draft.guessed;
+        let room = self.config.max_chunk_tokens - next.drafted;
         let mut tokens_left = room;
         for attempt in candidates {
-            let leg = &self.legs[&attempt];
-            let (span, goal) = (leg.queued_span(), leg.goal());
-            if leg.resident().is_none_or(|resident| resident.sampling > 0) || leg.is_held() || span.is_empty() {
+            let sub_request = &self.sub_requests[&attempt];
+            let span = sub_request.queued_span();
+            let goal = sub_request.goal();
+            if sub_request.resident().is_none_or(|resident| resident.sampling > 0)
+                || sub_request.is_held()
+                || span.is_empty()
+            {
                 continue;
             }
-            let stop = self.next_stop(leg).min(span.end);
+            let stop = self.next_stop(sub_request).min(span.end);
             let allowed = span.start..stop.min(span.start + tokens_left);
             let mut end =
-                cost.furthest(allowed.clone(), leg.generation.score_prompt, limit_s - cost.seconds(draft.load));
+                cost.furthest(allowed.clone(), sub_request.generation.score_prompt, limit_s - cost.seconds(next.load));
             if end < stop {
                 // Whole pages make full tiles. The first chunk gets at least one, however slow the machine is.
                 let least = if tokens_left == room { span.start / page + 1 } else { 0 };
@@ -164,7 +176,7 @@ impl Scheduler {
                 return;
             }
             tokens_left -= end - span.start;
-            self.add_work(draft, attempt, end, Vec::new());
+            self.add_work(next, attempt, end, Vec::new());
             if end < stop {
                 return;
             }
@@ -174,20 +186,23 @@ impl Scheduler {
         }
     }
 
-    fn add_work(&mut self, draft: &mut Draft, attempt: AttemptId, end: u32, guesses: Vec<u32>) {
-        let saved = self.room_for_point(end);
-        let leg = self.legs.get_mut(&attempt).expect("work is drafted only for legs that exist");
-        let (start, samples) = (leg.gap().start, end == leg.goal() && !leg.exports());
-        let (guessed, is_masked) = (guesses.len() as u32, samples && leg.guide.is_some());
-        draft.load += leg.load(start..end);
-        draft.load += Load::guesses(end, guessed);
-        draft.guessed += guessed;
-        let Leg { stage: Stage::Resident(resident), generation, tag, .. } = leg else {
-            unreachable!("work is drafted only for resident legs")
+    fn add_work(&mut self, next: &mut NextStep, attempt: AttemptId, end: u32, draft_tokens: Vec<u32>) {
+        let saved = self.room_for_checkpoint(end);
+        let sub_request =
+            self.sub_requests.get_mut(&attempt).expect("work is planned only for sub-requests that exist");
+        let start = sub_request.gap().start;
+        let samples = end == sub_request.goal() && !sub_request.exports();
+        let drafted = draft_tokens.len() as u32;
+        let is_masked = samples && sub_request.matcher.is_some();
+        next.load += sub_request.load(start..end);
+        next.load += Load::draft_tokens(end, drafted);
+        next.drafted += drafted;
+        let SubRequest { stage: Stage::Resident(resident), generation, tag, .. } = sub_request else {
+            unreachable!("work is planned only for resident sub-requests")
         };
         let sequence = *resident.sequence.get_or_insert_with(|| {
             let sequence = self.next_sequence.take_next();
-            draft.plan.begin.push(Begin {
+            next.plan.begin.push(Begin {
                 sequence,
                 tokens: generation.tokens.clone(),
                 prompt_length: generation.prompt_length,
@@ -203,10 +218,10 @@ impl Scheduler {
         resident.pages_announced += new_pages.len();
         resident.planned = end;
         resident.sampling += u32::from(samples);
-        let (restore, save) =
-            (resident.pages.origin().to_vec(), saved.iter().flat_map(Pages::state).copied().collect());
-        draft.plan.work.push(Work { sequence, start, end, new_pages, restore, save, guesses, is_masked });
+        let restore = resident.pages.origin().to_vec();
+        let save = saved.iter().flat_map(Pages::state).copied().collect();
+        next.plan.work.push(Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked });
         let _origin = resident.pages.take_origin();
-        draft.tasks.push(Task { attempt, sequence, end, guessed, is_masked, saved, _origin });
+        next.tasks.push(Task { attempt, sequence, end, drafted, is_masked, saved, _origin });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::leg::{Leg, Stage};
+use super::sub_request::{Stage, SubRequest};
 use super::{Effect, Load, Scheduler, WarmUpProgress};
 use crate::kv::{Instruction, Pages, Prefix};
 use crate::protocol::{Output, Produced, Report, StepResult};
@@ -22,19 +22,19 @@ pub(super) struct StepUnderWay {
     pub is_timed: bool,
     unanswered: Vec<bool>,
     produced: Vec<Produced>,
-    /// Pages of legs that have left, kept from reuse until the step is over.
+    /// Pages of sub-requests that have left, kept from reuse until the step is over.
     pub retired: Vec<Pages>,
 }
 
-/// One leg's part in a step.
+/// One sub-request's part in a step.
 #[derive(Debug)]
 pub(super) struct Task {
     pub attempt: AttemptId,
     pub sequence: SequenceId,
     pub end: u32,
-    pub guessed: u32,
+    pub drafted: u32,
     pub is_masked: bool,
-    /// Where the step leaves a resume point.
+    /// Where the step leaves a state checkpoint.
     pub saved: Option<Pages>,
     /// Held for as long as the step may read it.
     pub _origin: Option<Pages>,
@@ -57,8 +57,8 @@ impl StepUnderWay {
         }
     }
 
-    pub fn has_guesses(&self) -> bool {
-        self.tasks.iter().any(|task| task.guessed > 0)
+    pub fn has_draft_tokens(&self) -> bool {
+        self.tasks.iter().any(|task| task.drafted > 0)
     }
 }
 
@@ -75,11 +75,11 @@ impl Scheduler {
             if let Some(next) = self.under_way.front_mut() {
                 next.began = now;
             }
-            self.experience.steps += 1;
+            self.stats.steps += 1;
             if self.warm_up.is_some() {
                 return self.continue_warm_up(Some(took_s), now);
             }
-            if let Some(cost) = self.experience.cost.as_mut().filter(|_| std::mem::take(&mut timed) && step.is_timed) {
+            if let Some(cost) = self.stats.cost.as_mut().filter(|_| std::mem::take(&mut timed) && step.is_timed) {
                 cost.learn(step.load, took_s);
             }
             assert_eq!(step.tasks.len(), step.produced.len(), "rank 0 answers every piece of work");
@@ -93,14 +93,15 @@ impl Scheduler {
         match self.warm_up.as_mut().map(|warm_up| warm_up.next(took_s)) {
             Some(WarmUpProgress::Run(plan)) => self.send_step(plan, Vec::new(), Load::step(), now),
             Some(WarmUpProgress::Done(cost)) => {
-                (self.warm_up, self.experience.cost) = (None, Some(cost));
+                self.warm_up = None;
+                self.stats.cost = Some(cost);
                 self.effects.push(Effect::Warm);
             }
             None => {}
         }
     }
 
-    /// The legs that the ranks may be working on now.
+    /// The sub-requests that the ranks may be working on now.
     pub(super) fn suspects(&self) -> Vec<AttemptId> {
         let mut suspects: Vec<_> =
             self.under_way.iter().flat_map(|step| &step.tasks).map(|task| task.attempt).collect();
@@ -110,20 +111,21 @@ impl Scheduler {
     }
 
     fn take_in(&mut self, task: Task, produced: Produced, now: Time) {
-        let Task { attempt, sequence, end, guessed, is_masked, saved, .. } = task;
-        let Some(leg) = self.legs.get_mut(&attempt) else { return };
-        let (exports, goal, point) =
-            (leg.exports(), leg.goal(), saved.as_ref().map(|it| (it.state(), leg.lasting_points())));
-        let Leg { stage: Stage::Resident(resident), generation, .. } = leg else { return };
+        let Task { attempt, sequence, end, drafted, is_masked, saved, .. } = task;
+        let Some(sub_request) = self.sub_requests.get_mut(&attempt) else { return };
+        let exports = sub_request.exports();
+        let goal = sub_request.goal();
+        let checkpoint = saved.as_ref().map(|it| (it.state(), sub_request.lasting_checkpoints()));
+        let SubRequest { stage: Stage::Resident(resident), generation, .. } = sub_request else { return };
         if resident.sequence != Some(sequence) {
             return;
         }
         let computed = Prefix { salt: generation.salt, tokens: &generation.tokens[..end as usize] };
         let stores = [
             resident.pages.publish(computed),
-            point.and_then(|(state, lasts)| resident.pages.publish_point(state, lasts)),
+            checkpoint.and_then(|(state, lasts)| resident.pages.publish_checkpoint(state, lasts)),
         ];
-        let copy = |transit| Effect::ToKv(Instruction::Copy { attempt: None, transit });
+        let copy = |swap| Effect::ToKv(Instruction::Copy { attempt: None, swap });
         self.effects.extend(stores.into_iter().flatten().map(copy));
         if exports {
             resident.computed_at = (end == goal).then_some(now);
@@ -133,51 +135,58 @@ impl Scheduler {
         resident.prompt_scores.extend(produced.prompt_scores);
         if produced.tokens.is_empty() {
             if is_masked {
-                self.draw_again(attempt);
+                self.sample_again(attempt);
             }
             return;
         }
         resident.sampling -= 1;
-        // Each token after the first shows that a guess was right, and so has its KV.
+        // Each token after the first shows that a draft token was right, and so has its KV.
         let right = produced.tokens.len() as u32 - 1;
         resident.planned += right;
-        self.experience.guessed_tokens += u64::from(guessed);
-        self.experience.rightly_guessed_tokens += u64::from(right);
+        self.stats.draft_tokens += u64::from(drafted);
+        self.stats.accepted_draft_tokens += u64::from(right);
         let prompt_scores = std::mem::take(&mut resident.prompt_scores);
-        let (position, cached_tokens) = (leg.generation.length(), leg.cached_tokens);
+        let position = sub_request.generation.length();
+        let cached_tokens = sub_request.cached_tokens;
         let mut output = Output { position, prompt_scores, cached_tokens, ..Output::default() };
         for token in produced.tokens {
-            if leg.generation.finish().is_none() {
-                leg.generation.tokens.push(token.id);
+            if sub_request.generation.finish().is_none() {
+                sub_request.generation.tokens.push(token.id);
                 output.tokens.push(token);
             }
         }
-        if let Leg { stage: Stage::Resident(resident), generation, .. } = leg
+        if let SubRequest { stage: Stage::Resident(resident), generation, .. } = sub_request
             && right > 0
         {
             let tokens = &generation.tokens[..generation.tokens.len() - 1];
             self.effects.extend(resident.pages.publish(Prefix { salt: generation.salt, tokens }).map(copy));
         }
-        output.finish = leg.generation.finish();
-        self.experience.generated_tokens += output.tokens.len() as u64;
+        output.finish = sub_request.generation.finish();
+        self.stats.generated_tokens += output.tokens.len() as u64;
         if output.finish == Some(Finish::Stop) {
-            let (typical, length) = (&mut self.experience.typical_output, leg.generation.generated());
+            let typical = &mut self.stats.typical_output;
+            let length = sub_request.generation.generated();
             *typical = Some(typical.map_or(length, |typical| (7 * typical + length).div_ceil(8)));
         }
-        (leg.generation.score_prompt, leg.solo, leg.has_output) = (false, false, true);
+        sub_request.generation.score_prompt = false;
+        sub_request.solo = false;
+        sub_request.has_output = true;
         if self.config.speculates {
-            leg.learn_from_output();
+            sub_request.learn_from_output();
         }
-        let (link, finished) = (leg.link, output.finish.is_some());
+        let link = sub_request.link;
+        let finished = output.finish.is_some();
         self.report(link, Report::Output { attempt, output });
         if finished {
             self.remove(attempt);
             return;
         }
-        self.advance_guide(attempt, now);
+        self.advance_matcher(attempt, now);
         if let Some(index) = self.queue.iter().position(|other| *other == attempt) {
             self.queue.remove(index);
-            let precedence = |attempt: &AttemptId| (Reverse(self.legs[attempt].priority), self.legs[attempt].arrival);
+            let precedence = |attempt: &AttemptId| {
+                (Reverse(self.sub_requests[attempt].priority), self.sub_requests[attempt].arrival)
+            };
             let place = self.streams.partition_point(|other| precedence(other) < precedence(&attempt));
             self.streams.insert(place, attempt);
         }

@@ -1,25 +1,26 @@
 //! Divides a group's running slots and pages among the tenants that want them.
 //!
 //! A tenant may use all that nobody else wants. What it has beyond an equal share is taken back, by preemption, for one
-//! that has less. A tenant's only running leg is never taken for that.
+//! that has less. A tenant's only running sub-request is never taken for that.
 
 use std::collections::BTreeMap;
 
 use super::Scheduler;
-use super::leg::Leg;
+use super::sub_request::SubRequest;
 use crate::{AttemptId, Tenant};
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Holding {
     slots: u32,
     pages: u32,
-    largest_leg: u32,
+    largest_sub_request: u32,
 }
 
 impl Holding {
     fn add(&mut self, pages: u32) {
         self.slots += u32::from(pages > 0);
-        (self.pages, self.largest_leg) = (self.pages.saturating_add(pages), self.largest_leg.max(pages));
+        self.pages = self.pages.saturating_add(pages);
+        self.largest_sub_request = self.largest_sub_request.max(pages);
     }
 }
 
@@ -46,58 +47,63 @@ impl Shares {
         ((self.slots / tenants).max(1), self.pages / tenants)
     }
 
-    /// Whether a waiting leg is within its tenant's share, and room can be made for it from others' surplus.
-    pub fn covers(&self, leg: &Leg) -> bool {
-        let ((slots, pages), own) = (self.each(), self.held[&leg.tenant]);
-        let others = || self.held.iter().filter(|(tenant, _)| **tenant != leg.tenant).map(|(_, held)| held);
+    /// Whether a waiting sub-request is within its tenant's share, and room can be made for it from others' surplus.
+    pub fn covers(&self, sub_request: &SubRequest) -> bool {
+        let (slots, pages) = self.each();
+        let own = self.held[&sub_request.tenant];
+        let others = || self.held.iter().filter(|(tenant, _)| **tenant != sub_request.tenant).map(|(_, held)| held);
         let kept_slots = || others().map(|held| held.slots.min(slots)).sum::<u32>();
         let kept_pages =
-            || others().map(|held| held.pages.min(pages).max(held.largest_leg)).fold(0, u32::saturating_add);
+            || others().map(|held| held.pages.min(pages).max(held.largest_sub_request)).fold(0, u32::saturating_add);
         self.is_contested()
             && own.slots < slots.min(self.slots.saturating_sub(kept_slots()))
-            && own.pages.saturating_add(leg.pages_needed()) <= pages.min(self.pages.saturating_sub(kept_pages()))
+            && own.pages.saturating_add(sub_request.pages_needed())
+                <= pages.min(self.pages.saturating_sub(kept_pages()))
     }
 
-    /// Whether legs that are covered may start while this one waits for room. A tenant's first keeps its place, or a
-    /// large prompt might never fit.
-    pub fn may_be_passed(&self, leg: &Leg) -> bool {
-        self.is_contested() && self.held[&leg.tenant].slots > 0
+    /// Whether sub-requests that are covered may start while this one waits for room. A tenant's first keeps its place,
+    /// or a large prompt might never fit.
+    pub fn may_be_passed(&self, sub_request: &SubRequest) -> bool {
+        self.is_contested() && self.held[&sub_request.tenant].slots > 0
     }
 
-    /// A prefill leg keeps its room until a decode group has some for it, and cannot be preempted. So where other
-    /// tenants may come, one starts no more of them than fit in its share, or in half.
-    pub fn holds_back(&self, leg: &Leg) -> bool {
-        let (own, tenants) = (self.held[&leg.tenant], self.held.len().max(2) as u32);
-        let fits =
-            own.slots < self.slots / tenants && own.pages.saturating_add(leg.pages_needed()) <= self.pages / tenants;
-        leg.is_shared && leg.exports() && own.slots > 0 && !fits
+    /// A prefill sub-request keeps its room until a decode group has some for it, and cannot be preempted. So where
+    /// other tenants may come, one starts no more of them than fit in its share, or in half.
+    pub fn holds_back(&self, sub_request: &SubRequest) -> bool {
+        let own = self.held[&sub_request.tenant];
+        let tenants = self.held.len().max(2) as u32;
+        let fits = own.slots < self.slots / tenants
+            && own.pages.saturating_add(sub_request.pages_needed()) <= self.pages / tenants;
+        sub_request.is_shared && sub_request.exports() && own.slots > 0 && !fits
     }
 
-    pub fn add(&mut self, leg: &Leg) {
-        self.held.entry(leg.tenant).or_default().add(leg.pages_needed());
+    pub fn add(&mut self, sub_request: &SubRequest) {
+        self.held.entry(sub_request.tenant).or_default().add(sub_request.pages_needed());
     }
 
     /// How much of it a tenant has, if some of that may be taken back.
     fn surplus(&self, tenant: Tenant, scarce: Scarce) -> Option<u32> {
-        let ((slots, pages), held) = (self.each(), self.held[&tenant]);
+        let (slots, pages) = self.each();
+        let held = self.held[&tenant];
         let (has, share) = if scarce == Scarce::Slots { (held.slots, slots) } else { (held.pages, pages) };
         (has > share && held.slots > 1).then_some(has)
     }
 }
 
 impl Scheduler {
-    /// `queue` may have a leg that is not admitted yet.
-    pub(super) fn shares<'a>(&'a self, queue: impl Iterator<Item = &'a Leg>) -> Shares {
+    /// `queue` may have a sub-request that is not admitted yet.
+    pub(super) fn shares<'a>(&'a self, queue: impl Iterator<Item = &'a SubRequest>) -> Shares {
         let mut held = BTreeMap::<Tenant, Holding>::new();
-        for leg in self.streams.iter().map(|attempt| &self.legs[attempt]).chain(queue) {
-            held.entry(leg.tenant).or_default().add(leg.pages_held());
+        for sub_request in self.streams.iter().map(|attempt| &self.sub_requests[attempt]).chain(queue) {
+            held.entry(sub_request.tenant).or_default().add(sub_request.pages_held());
         }
         Shares { held, slots: self.config.max_running, pages: self.cache.device_pages }
     }
 
     /// The last stream of the tenant that is furthest over its share.
     pub(super) fn surplus_stream(&self, shares: &Shares, scarce: Scarce) -> Option<AttemptId> {
-        let surplus = |attempt: &AttemptId| Some((shares.surplus(self.legs[attempt].tenant, scarce)?, *attempt));
+        let surplus =
+            |attempt: &AttemptId| Some((shares.surplus(self.sub_requests[attempt].tenant, scarce)?, *attempt));
         self.streams.iter().filter_map(surplus).max_by_key(|(has, _)| *has).map(|(_, attempt)| attempt)
     }
 
@@ -105,8 +111,9 @@ impl Scheduler {
     pub(super) fn stream_to_preempt_for(&self, needy: AttemptId) -> Option<AttemptId> {
         let shares = self.shares(self.queued());
         let newest = || {
-            let lasts = BTreeMap::from_iter(self.streams.iter().map(|attempt| (self.legs[attempt].tenant, *attempt)));
-            lasts.into_values().max_by_key(|attempt| self.legs[attempt].arrival)
+            let lasts =
+                BTreeMap::from_iter(self.streams.iter().map(|attempt| (self.sub_requests[attempt].tenant, *attempt)));
+            lasts.into_values().max_by_key(|attempt| self.sub_requests[attempt].arrival)
         };
         // A stream that only waited for a page would keep other tenants waiting behind it.
         let may_be_needy = shares.is_contested() && self.streams.len() > 1;

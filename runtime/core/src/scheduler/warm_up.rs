@@ -1,7 +1,7 @@
 //! The first steps of an epoch. They prove that every rank works, and time the group if it has not been timed yet.
 
-use super::{Config, CostModel, CostShape};
-use crate::kv::{CacheConfig, Layout, Ledger, Pages};
+use super::{CostModel, CostShape, SchedulerConfig};
+use crate::kv::{CacheConfig, CacheLayout, PagePool, Pages};
 use crate::protocol::{Begin, Plan, Work};
 use crate::{Sampling, SequenceId};
 
@@ -12,7 +12,7 @@ const FIRST_CHUNK_TOKENS: u32 = 48;
 #[derive(Debug)]
 pub struct WarmUp {
     pages: Pages,
-    layout: Layout,
+    layout: CacheLayout,
     max_tokens: u32,
     vocabulary: u32,
     shape: CostShape,
@@ -37,10 +37,10 @@ pub enum WarmUpProgress {
 }
 
 impl WarmUp {
-    pub fn new(config: &Config, ledger: &Ledger, known: Option<CostModel>) -> Self {
-        let CacheConfig { layout, device_pages, .. } = ledger.config();
+    pub fn new(config: &SchedulerConfig, page_pool: &PagePool, known: Option<CostModel>) -> Self {
+        let CacheConfig { layout, device_pages, .. } = page_pool.config();
         Self {
-            pages: ledger.no_pages(),
+            pages: page_pool.no_pages(),
             layout,
             max_tokens: config.max_chunk_tokens.min(layout.longest(device_pages)),
             vocabulary: config.vocabulary,
@@ -72,7 +72,7 @@ impl WarmUp {
 
     fn plan(&mut self) -> Plan {
         let length = if let Probe::Chunk { tokens, .. } = self.probe { tokens } else { 1 };
-        assert!(self.pages.grow_to(self.layout.pages(length)), "no leg holds a page during a warm-up");
+        assert!(self.pages.grow_to(self.layout.pages(length)), "no sub-request holds a page during a warm-up");
         let sequence = SequenceId(0);
         // Equal tokens would all go to the same experts, and a mixture would seem cheaper than it is.
         let tokens = (0..length).map(|position| position.wrapping_mul(7919) % self.vocabulary).collect();

@@ -9,9 +9,9 @@ mod watchdog;
 use std::time::Duration;
 
 pub use restarts::{Restart, RestartBudget, TIME_OUT};
-use watchdog::{Hang, Vitals};
+use watchdog::{Hang, LastHeartbeat};
 
-use crate::protocol::{Blame, Pulse};
+use crate::protocol::{Blame, Heartbeat};
 use crate::{Epoch, Machine, Time};
 
 /// A new process has this long, beyond the watchdog's limit, to give its first answer.
@@ -19,7 +19,7 @@ const EXEC_GRACE: Duration = Duration::from_secs(2);
 const PROBES_PER_LIMIT: u32 = 20;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Config {
+pub struct SupervisionConfig {
     pub ranks: usize,
     pub watchdog: Duration,
     /// Per minute.
@@ -33,9 +33,9 @@ pub enum Event {
     Loaded {
         rank: usize,
     },
-    Pulse {
+    Heartbeat {
         rank: usize,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
     },
     Exited {
         rank: usize,
@@ -119,7 +119,7 @@ enum Rank {
     Down,
     Up {
         loaded: bool,
-        vitals: Vitals,
+        last_heartbeat: LastHeartbeat,
         /// It was running when the group last failed, and has not served since. Its own failure is of that event.
         saw_failure: bool,
     },
@@ -129,7 +129,7 @@ enum Rank {
 
 #[derive(Debug)]
 pub struct Supervisor {
-    config: Config,
+    config: SupervisionConfig,
     ranks: Vec<Rank>,
     budget: RestartBudget,
     snapshot: Snapshot,
@@ -145,7 +145,7 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(config: Config) -> Self {
+    pub fn new(config: SupervisionConfig) -> Self {
         Self {
             config,
             ranks: vec![Rank::Down; config.ranks],
@@ -175,7 +175,8 @@ impl Supervisor {
             self.effects.push(Effect::EndEpoch { blame });
         }
         self.effects.push(Effect::Failed { fault, cause: cause.clone() });
-        (self.busy, self.snapshot.stalled) = (false, false);
+        self.busy = false;
+        self.snapshot.stalled = false;
         self.snapshot.restarts += 1;
         self.snapshot.last_failure = Some(cause.clone());
         if !is_new_event {
@@ -193,7 +194,8 @@ impl Supervisor {
                 let limit = self.config.max_restarts;
                 self.snapshot.last_failure =
                     Some(format!("{cause}, after supervision.max_restarts ({limit}) restarts in a minute"));
-                (self.snapshot.state, self.hold_until) = (GroupState::OutOfService, now + TIME_OUT);
+                self.snapshot.state = GroupState::OutOfService;
+                self.hold_until = now + TIME_OUT;
             }
         }
     }
@@ -215,11 +217,14 @@ impl Supervisor {
         if !self.in_epoch && now >= self.hold_until {
             self.snapshot.state = self.returning_state();
             for (rank, state) in self.ranks.iter_mut().enumerate().filter(|(_, state)| matches!(state, Rank::Down)) {
-                *state = Rank::Up { loaded: false, vitals: Vitals::new(now + EXEC_GRACE), saw_failure: false };
+                *state = Rank::Up {
+                    loaded: false,
+                    last_heartbeat: LastHeartbeat::new(now + EXEC_GRACE),
+                    saw_failure: false,
+                };
                 self.effects.push(Effect::Spawn { rank });
             }
-            let is_free =
-                |rank: &Rank| matches!(rank, Rank::Up { loaded: true, vitals, .. } if !vitals.is_under_suspicion());
+            let is_free = |rank: &Rank| matches!(rank, Rank::Up { loaded: true, last_heartbeat, .. } if !last_heartbeat.is_under_suspicion());
             if self.ranks.iter().all(is_free) {
                 self.in_epoch = true;
                 self.snapshot.epoch.take_next();
@@ -231,13 +236,16 @@ impl Supervisor {
 
     fn watch(&mut self, now: Time) {
         let up = |(rank, state): (usize, &Rank)| match state {
-            Rank::Up { vitals, .. } => Some((rank, *vitals)),
+            Rank::Up { last_heartbeat, .. } => Some((rank, *last_heartbeat)),
             Rank::Down | Rank::Dying => None,
         };
         let (ranks, all): (Vec<_>, Vec<_>) = self.ranks.iter().enumerate().filter_map(up).unzip();
         let limit = self.config.watchdog;
-        self.snapshot.stalled = all.iter().any(|vitals| vitals.hang(&all, limit / 2, now).is_some());
-        let hung = ranks.iter().zip(&all).find_map(|(&rank, vitals)| Some((rank, vitals.hang(&all, limit, now)?)));
+        self.snapshot.stalled = all.iter().any(|last_heartbeat| last_heartbeat.hang(&all, limit / 2, now).is_some());
+        let hung = ranks
+            .iter()
+            .zip(&all)
+            .find_map(|(&rank, last_heartbeat)| Some((rank, last_heartbeat.hang(&all, limit, now)?)));
         if let Some((rank, hang)) = hung {
             let (what, blame) = match hang {
                 Hang::Frozen => ("did not answer", Blame::Outside),
@@ -256,8 +264,8 @@ impl Supervisor {
             self.fail(fault, cause, blame, is_new_event, now);
             // Those who waited with it get the time to notice that the epoch is over.
             for state in &mut self.ranks {
-                if let Rank::Up { vitals, .. } = state {
-                    vitals.excuse_waiting(hang == Hang::Deadlocked, now);
+                if let Rank::Up { last_heartbeat, .. } = state {
+                    last_heartbeat.excuse_waiting(hang == Hang::Deadlocked, now);
                 }
             }
         } else if now - self.probed_at >= limit / PROBES_PER_LIMIT {
@@ -280,9 +288,9 @@ impl Machine for Supervisor {
                     *loaded = true;
                 }
             }
-            Event::Pulse { rank, pulse } => {
-                if let Rank::Up { vitals, .. } = &mut self.ranks[rank] {
-                    vitals.record(pulse, now);
+            Event::Heartbeat { rank, heartbeat } => {
+                if let Rank::Up { last_heartbeat, .. } = &mut self.ranks[rank] {
+                    last_heartbeat.record(heartbeat, now);
                 }
             }
             Event::Exited { rank, cause, blame } => {
@@ -294,7 +302,8 @@ impl Machine for Supervisor {
             Event::CannotLoad { cause } if self.has_served => self.last_words = Some(format!("cannot load: {cause}")),
             Event::CannotLoad { cause } => self.effects.push(Effect::CannotStart { cause }),
             Event::Warm { epoch } if self.is_current(epoch) => {
-                (self.snapshot.state, self.has_served) = (GroupState::Ready, true);
+                self.snapshot.state = GroupState::Ready;
+                self.has_served = true;
                 self.budget.recovered();
                 self.mark_ranks(false);
             }
@@ -306,8 +315,8 @@ impl Machine for Supervisor {
         }
         if !was_watching {
             for state in &mut self.ranks {
-                if let Rank::Up { vitals, .. } = state {
-                    vitals.resume(now);
+                if let Rank::Up { last_heartbeat, .. } = state {
+                    last_heartbeat.checkpoints(now);
                 }
             }
         }
@@ -324,8 +333,7 @@ impl Machine for Supervisor {
 
     /// A rank that was asked and has not answered stays under watch, even if the work that it held up is cancelled.
     fn wants_ticks(&self) -> bool {
-        let owes_answer =
-            |rank: &Rank| matches!(rank, Rank::Up { vitals, .. } if vitals.is_silent_since(self.probed_at));
+        let owes_answer = |rank: &Rank| matches!(rank, Rank::Up { last_heartbeat, .. } if last_heartbeat.is_silent_since(self.probed_at));
         self.busy
             || self.snapshot.state != GroupState::Ready
             || self.snapshot.stalled

@@ -55,7 +55,8 @@ mod tests {
 
     #[test]
     fn backoff_doubles_until_recovery_and_the_budget_refills_in_a_minute() {
-        let (mut budget, start) = (RestartBudget::new(5), Time::default());
+        let mut budget = RestartBudget::new(5);
+        let start = Time::default();
         let after = |millis| Restart::After(Duration::from_millis(millis));
         assert_eq!([(); 4].map(|()| budget.failed(start)), [0, 100, 200, 400].map(after));
         budget.recovered();

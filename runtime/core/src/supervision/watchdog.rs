@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::protocol::{Activity, Pulse};
+use crate::protocol::{Activity, Heartbeat};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Vitals {
+pub(super) struct LastHeartbeat {
     answered_at: Time,
     /// When it last showed progress, or that it had no work.
     moved_at: Time,
-    last: Pulse,
+    last: Heartbeat,
     /// It was in a deadlock, and has not been seen to come out of it.
     suspected: bool,
 }
@@ -25,20 +25,21 @@ pub(super) enum Hang {
     Deadlocked,
 }
 
-impl Vitals {
+impl LastHeartbeat {
     /// Silence is counted from `from`.
     pub fn new(from: Time) -> Self {
         Self {
             answered_at: from,
             moved_at: from,
-            last: Pulse { progress: 0, activity: Activity::Idle },
+            last: Heartbeat { progress: 0, activity: Activity::Idle },
             suspected: false,
         }
     }
 
     /// Nobody was asking until now, so there has been no silence.
-    pub fn resume(&mut self, now: Time) {
-        (self.answered_at, self.moved_at) = (self.answered_at.max(now), self.moved_at.max(now));
+    pub fn checkpoints(&mut self, now: Time) {
+        self.answered_at = self.answered_at.max(now);
+        self.moved_at = self.moved_at.max(now);
     }
 
     pub fn excuse_waiting(&mut self, in_deadlock: bool, now: Time) {
@@ -56,17 +57,21 @@ impl Vitals {
         self.answered_at < asked_at
     }
 
-    pub fn record(&mut self, pulse: Pulse, now: Time) {
-        if pulse.progress != self.last.progress || [pulse, self.last].iter().any(|one| one.activity == Activity::Idle) {
+    pub fn record(&mut self, heartbeat: Heartbeat, now: Time) {
+        if heartbeat.progress != self.last.progress
+            || [heartbeat, self.last].iter().any(|one| one.activity == Activity::Idle)
+        {
             self.moved_at = now;
         }
-        self.suspected &= pulse.activity != Activity::Idle;
-        (self.answered_at, self.last) = (now, pulse);
+        self.suspected &= heartbeat.activity != Activity::Idle;
+        self.answered_at = now;
+        self.last = heartbeat;
     }
 
-    /// `group` has the vitals of all the ranks that are up.
-    pub fn hang(&self, group: &[Vitals], limit: Duration, now: Time) -> Option<Hang> {
-        let peer_is_working = |peer: &Vitals| peer.last.activity != Activity::Idle && now - peer.moved_at <= 2 * limit;
+    /// `group` has the last heartbeat of all the ranks that are up.
+    pub fn hang(&self, group: &[LastHeartbeat], limit: Duration, now: Time) -> Option<Hang> {
+        let peer_is_working =
+            |peer: &LastHeartbeat| peer.last.activity != Activity::Idle && now - peer.moved_at <= 2 * limit;
         match self.last.activity {
             _ if now - self.answered_at > limit => Some(Hang::Frozen),
             // Measured up to its last answer, so that a frozen rank is not taken for a stuck one.

@@ -77,7 +77,8 @@ impl Service {
     ) -> Result<T, Error> {
         let server = Arc::clone(&self.0);
         let tenant = server.config.access.identify(request.metadata().as_ref())?;
-        let (bytes, mut room) = (request.get_ref().encoded_len(), server.lanes.reserve(tenant));
+        let bytes = request.get_ref().encoded_len();
+        let mut room = server.lanes.reserve(tenant);
         room.grow_to(bytes)?;
         self.0.lanes.run(tenant, bytes, move || work(request.into_inner(), tenant, &server.config)).await
     }
@@ -140,7 +141,8 @@ impl InferenceService for Service {
     async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Reply<v1::GetModelResponse> {
         let GatewayConfig { access, model_name, language, .. } = &self.0.config;
         access.identify(request.metadata().as_ref())?;
-        let (name, vocabulary_size) = (model_name.clone(), language.vocabulary());
+        let name = model_name.clone();
+        let vocabulary_size = language.vocabulary();
         Ok(Response::new(v1::GetModelResponse { name, max_context: self.0.config.max_context().0, vocabulary_size }))
     }
 }

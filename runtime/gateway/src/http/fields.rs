@@ -104,7 +104,8 @@ impl<'a> Fields<'a> {
         Ok(all.into_iter().map(|left| Self { left, schemas: self.schemas.clone() }).collect())
     }
 
-    /// Refuses what nobody has taken, except those that cannot change the result, and those whose value asks for nothing.
+    /// Refuses what nobody has taken, except those that cannot change the result, and those whose value asks for
+    /// nothing.
     pub fn finish(self, immaterial: &[&str], neutral: &[(&str, &[&str])]) -> Result<(), Error> {
         let is_harmless = |(name, json): &(&String, &&RawValue)| {
             let is_it = |value: &&str| json.get().chars().filter(|it| !it.is_whitespace()).eq(value.chars());

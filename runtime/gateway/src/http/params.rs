@@ -1,4 +1,5 @@
-//! The parameters that OpenAI's routes and SGLang's have in common. One that is not supported is refused, never ignored.
+//! The parameters that OpenAI's routes and SGLang's have in common. One that is not supported is refused, never
+//! ignored.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -74,7 +74,8 @@ async fn generate(server: &Server) -> Result<(), Error> {
         salt: Salt(fastrand::u64(..)),
         ..Generation::default()
     };
-    let (deadline, tag) = (Some(GENERATE_TIMEOUT / 2), Tag { id: "health_generate".into(), ..Tag::default() });
+    let deadline = Some(GENERATE_TIMEOUT / 2);
+    let tag = Tag { id: "health_generate".into(), ..Tag::default() };
     let mut submission = RouterSubmission::new(
         server.router.clone(),
         SiblingChoices::holding(None),

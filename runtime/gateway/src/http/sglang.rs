@@ -57,9 +57,11 @@ fn decode(Context { server, trace, headers }: &Context, mut fields: Fields) -> R
     let name = if rest.peek("input_ids").is_some() { "input_ids" } else { "text" };
     require!(name == "text" || rest.peek("text").is_none(), "text", "text and input_ids cannot both be given");
     let (inputs, is_list) = params::prompts(rest, name)?;
-    let (wanted, top) = (rest.take("return_logprob")?.unwrap_or(false), rest.take("top_logprobs_num")?.unwrap_or(0));
+    let wanted = rest.take("return_logprob")?.unwrap_or(false);
+    let top = rest.take("top_logprobs_num")?.unwrap_or(0);
     let logprob_start = usize::try_from(rest.take::<i64>("logprob_start_len")?.unwrap_or(-1)).ok();
-    let (count, logprobs) = (inputs.len(), wanted.then_some(top));
+    let count = inputs.len();
+    let logprobs = wanted.then_some(top);
     require!(
         !is_for_each || requests.len() == count,
         PARAMS,
@@ -69,7 +71,8 @@ fn decode(Context { server, trace, headers }: &Context, mut fields: Fields) -> R
     let mut inputs = inputs.into_iter();
     for request in &mut requests {
         request.inputs = inputs.by_ref().take(if is_for_each { 1 } else { count }).collect();
-        (request.sampling.logprobs, request.echo) = (logprobs, wanted && logprob_start.is_some());
+        request.sampling.logprobs = logprobs;
+        request.echo = wanted && logprob_start.is_some();
     }
     rest.take("rid")?.map(|id| trace.rename("rid", id)).transpose()?;
     let encoder = SglangEncoder {

@@ -48,11 +48,12 @@ impl OutputDecoder {
 
     /// `scores` are for each token after the first, or are empty.
     pub fn echo(&mut self, prompt: Vec<u32>, scores: Vec<Token>, spell: impl Fn(u32) -> Spelling) -> OutputChunk {
-        let (mut chunk, mut detokenizer) = (OutputChunk::default(), Detokenizer::new(Start::Fresh));
+        let mut chunk = OutputChunk::default();
+        let mut detokenizer = Detokenizer::new(Start::Fresh);
         let mut scores = std::iter::once(None).chain(scores.into_iter().map(Some));
         for id in prompt {
-            let (token, text) =
-                (scores.next().flatten().unwrap_or(Token { id, ..Token::default() }), detokenizer.push(&spell(id)));
+            let token = scores.next().flatten().unwrap_or(Token { id, ..Token::default() });
+            let text = detokenizer.push(&spell(id));
             chunk.echoed.push(self.locate(token, &text));
             chunk.echoed_text += &text;
         }
@@ -69,7 +70,8 @@ impl OutputDecoder {
         spell: impl Fn(u32) -> Spelling,
         chunk: &mut OutputChunk,
     ) {
-        let (mut shown, mut stop_string) = (String::new(), None);
+        let mut shown = String::new();
+        let mut stop_string = None;
         for token in tokens {
             self.tokens_read += 1;
             let spelling = spell(token.id);
@@ -149,7 +151,8 @@ mod tests {
                 tool_format: None,
                 tool_names: Arc::default(),
             };
-            let (mut decoder, mut streamed) = (OutputDecoder::new(options, 0), OutputChunk::default());
+            let mut decoder = OutputDecoder::new(options, 0);
+            let mut streamed = OutputChunk::default();
             for id in 0..100 {
                 let mut chunk = OutputChunk::default();
                 decoder.read(vec![Token { id, ..Token::default() }], (id == 99).then_some(Finish::Length), spell, &mut chunk);

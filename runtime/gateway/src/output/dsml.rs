@@ -55,10 +55,12 @@ impl Reader {
             return Some(Read::Arguments(if count == 0 { "{}" } else { "}" }.into()));
         }
         let rest = tag.strip_prefix(PARAMETER[0])?;
-        let (name, is_string) =
-            (rest.strip_suffix(AS_STRING).or(rest.strip_suffix(AS_JSON))?, rest.ends_with(AS_STRING));
-        (self.arguments, self.is_string) = (Some(count + 1), Some(is_string));
-        let (before, quote) = (if count == 0 { "{" } else { ", " }, if is_string { "\"" } else { "" });
+        let name = rest.strip_suffix(AS_STRING).or(rest.strip_suffix(AS_JSON))?;
+        let is_string = rest.ends_with(AS_STRING);
+        self.arguments = Some(count + 1);
+        self.is_string = Some(is_string);
+        let before = if count == 0 { "{" } else { ", " };
+        let quote = if is_string { "\"" } else { "" };
         Some(Read::Arguments(format!("{before}{}: {quote}", json!(name))))
     }
 
@@ -70,7 +72,8 @@ impl Reader {
             value = quoted[1..quoted.len() - usize::from(matched < PARAMETER[1].len())].into();
         }
         if matched == PARAMETER[1].len() {
-            (self.held, self.is_string) = (String::new(), None);
+            self.held = String::new();
+            self.is_string = None;
         }
         value
     }

@@ -13,7 +13,8 @@ pub enum Opening<'a> {
 
 pub fn read_opening(text: &str) -> Opening<'_> {
     let read = || {
-        let (mut rest, mut name) = (expect(text, '{')?, None);
+        let mut rest = expect(text, '{')?;
+        let mut name = None;
         loop {
             let (key, after) = string(rest)?;
             let after = expect(after, ':')?;

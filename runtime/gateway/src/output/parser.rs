@@ -300,7 +300,8 @@ mod tests {
 
     #[test]
     fn each_tool_format_is_read_and_what_only_looks_like_markup_stays_text() {
-        let (hermes, llama) = (Some(ToolFormat::Hermes), Some(ToolFormat::Llama3));
+        let hermes = Some(ToolFormat::Hermes);
+        let llama = Some(ToolFormat::Llama3);
         let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": [\"}</tool_call>\\\\\"]}}\n</tool_call>";
         let read = "f{\"a\": [\"}</tool_call>\\\\\"]}";
         let answer = format!("<think>\nHm, {}\n</think>\n\nWait.\n{call}\n{call}", TOOL_CALL[0]);

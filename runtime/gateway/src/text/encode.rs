@@ -1,7 +1,7 @@
 //! Tokenizes a long text a window at a time, since the tokenizer takes some 200 bytes of memory for each of text.
 //!
-//! A window starts at a token of the one before, and takes over only where the two give the same tokens. So the result is
-//! that of the whole text.
+//! A window starts at a token of the one before, and takes over only where the two give the same tokens. So the result
+//! is that of the whole text.
 
 use std::ops::Range;
 
@@ -33,7 +33,8 @@ pub fn encode(tokenizer: &Tokenizer, text: &str, add_special_tokens: bool, most:
             .find_map(|overlap| follow(tokenizer, text, &tokens, end - overlap).transpose())
             .ok_or("the text has 200 KiB that the tokenizer cannot cut anywhere")??;
         ids.extend(tokens[..kept].iter().map(|token| token.id));
-        (tokens, end) = (next, next_end);
+        tokens = next;
+        end = next_end;
     }
     ids.extend(tokens.iter().map(|token| token.id).chain(after));
     Ok(ids)
@@ -56,14 +57,16 @@ fn follow(
         let [first, last] = [COMPARED.start, COMPARED.end].map(|at| tokens.partition_point(|it| it.start < start + at));
         (first, Vec::from_iter(tokens[first..last].iter().map(|token| (token.id, token.start))))
     };
-    let ((kept, own), (skipped, theirs)) = (compared(tokens), compared(&next));
+    let (kept, own) = compared(tokens);
+    let (skipped, theirs) = compared(&next);
     Ok((own == theirs && !own.is_empty()).then(|| (kept, next.split_off(skipped), end)))
 }
 
 fn window(tokenizer: &Tokenizer, text: &str, start: usize) -> Result<(Vec<Token>, usize), Error> {
     let end = text.floor_char_boundary(start + WINDOW_BYTES);
     let encoding = tokenizer.encode(&text[start..end], false)?;
-    let (words, offsets) = (encoding.get_word_ids(), encoding.get_offsets());
+    let words = encoding.get_word_ids();
+    let offsets = encoding.get_offsets();
     let token = |(at, id): (usize, &u32)| Token {
         id: *id,
         start: start + offsets[at].0,
@@ -75,7 +78,8 @@ fn window(tokenizer: &Tokenizer, text: &str, start: usize) -> Result<(Vec<Token>
 /// The tokens that go before a text, and after it.
 fn added_round(tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<u32>), Error> {
     let sample = tokenizer.encode_fast("a", true)?;
-    let (ids, is_added) = (sample.get_ids(), sample.get_special_tokens_mask());
+    let ids = sample.get_ids();
+    let is_added = sample.get_special_tokens_mask();
     let before = is_added.iter().take_while(|it| **it == 1).count();
     let after = is_added[before..].iter().rev().take_while(|it| **it == 1).count();
     Ok((ids[..before].to_vec(), ids[ids.len() - after..].to_vec()))

@@ -114,7 +114,8 @@ impl Language {
 
     /// `None` if it is longer than `most_bytes`.
     pub(crate) fn decode(&self, ids: &[u32], keeps_special_tokens: bool, most_bytes: usize) -> Option<String> {
-        let (mut detokenizer, mut text) = (Detokenizer::new(Start::Fresh), String::new());
+        let mut detokenizer = Detokenizer::new(Start::Fresh);
+        let mut text = String::new();
         for spelling in ids.iter().map(|id| self.spell(*id)).filter(|it| keeps_special_tokens || !it.is_special) {
             text += &detokenizer.push(&spelling);
             (text.len() <= most_bytes).then_some(())?;
@@ -149,8 +150,8 @@ fn add_listed_tokens(tokenizer: &mut Tokenizer, config: &Value) -> anyhow::Resul
         listed.map(|(id, token)| anyhow::Ok((id.parse::<u32>()?, token))).collect::<Result<BTreeMap<_, _>, _>>()?;
     let mut missing = Vec::new();
     for (id, token) in listed {
-        let (content, flag) =
-            (token["content"].as_str().context("an added token has no content")?, |name: &str| token[name].as_bool());
+        let content = token["content"].as_str().context("an added token has no content")?;
+        let flag = |name: &str| token[name].as_bool();
         if !tokenizer.get_added_vocabulary().get_vocab().contains_key(content) {
             let special = flag("special").unwrap_or(false);
             let added = AddedToken::from(content, special).normalized(flag("normalized").unwrap_or(!special));

@@ -49,8 +49,8 @@ impl StopWatch {
         Self { matched: vec![0; strings.0.len()], strings, held: String::new() }
     }
 
-    /// Appends to `out` what is now safe to show. It returns any stop string that it finds, and must not be fed after that.
-    /// Unless `may_stop`, one that ends in this text is ordinary text, but one may still begin in it.
+    /// Appends to `out` what is now safe to show. It returns any stop string that it finds, and must not be fed after
+    /// that. Unless `may_stop`, one that ends in this text is ordinary text, but one may still begin in it.
     pub fn feed(&mut self, text: &str, may_stop: bool, out: &mut String) -> Option<String> {
         let start = self.held.len();
         self.held.push_str(text);
@@ -95,13 +95,15 @@ mod tests {
             pieces in prop::collection::vec("[abéè]{0,4}", 0..12),
             early in 0..4_usize,
         ) {
-            let (whole, early_bytes) = (pieces.concat(), pieces.iter().take(early).map(String::len).sum::<usize>());
+            let whole = pieces.concat();
+            let early_bytes = pieces.iter().take(early).map(String::len).sum::<usize>();
             let stops_at = |at: usize| {
                 let rest = &whole[at..];
                 stops.iter().filter(move |stop| rest.starts_with(*stop)).map(move |stop| (at + stop.len(), at))
             };
             let first = whole.char_indices().flat_map(|(at, _)| stops_at(at)).filter(|(end, _)| *end > early_bytes).min();
-            let (mut watch, mut shown) = (StopWatch::new(Arc::new(StopStrings::new(stops))), String::new());
+            let mut watch = StopWatch::new(Arc::new(StopStrings::new(stops)));
+            let mut shown = String::new();
             let stopped = pieces.iter().enumerate().any(|(at, chunk)| watch.feed(chunk, at >= early, &mut shown).is_some());
             if !stopped {
                 watch.release(&mut shown);

@@ -15,7 +15,8 @@ const ELEMENT_NAME: &str = r#"/[^"<>\n]{1,256}/"#;
 
 impl Rules<'_> {
     pub(super) fn array(&mut self, shape: &Shape) -> Written {
-        let (mut count, comma) = (shape.count(|node| node.item_count), self.comma());
+        let mut count = shape.count(|node| node.item_count);
+        let comma = self.comma();
         let listed = shape.0.iter().map(|node| node.prefix_items.len()).max().unwrap_or(0);
         if shape.0.iter().any(|node| node.has_unique_items) && count.allows(count.least.max(2)) {
             match self.nodes.all_values(&shape.item(None)).filter(|all| listed == 0 && all.len() < MAX_PERMUTED) {
@@ -39,7 +40,8 @@ impl Rules<'_> {
         let rest = items.pop_if(|_| count.most.is_none_or(|most| most > listed.max(1)));
         let mut body = rest.map(|item| repeat(&format!("{comma} {item}"), items.len(), count)).unwrap_or_default();
         for (index, item) in items.iter().enumerate().rev() {
-            let (before, optional) = (if index > 0 { comma } else { "" }, if index < count.least { "" } else { "?" });
+            let before = if index > 0 { comma } else { "" };
+            let optional = if index < count.least { "" } else { "?" };
             body = self.lark.rule(format!("({before} {item} {body}){optional}"));
         }
         Ok(Some(self.enclosed(['[', ']'], &format!("\"\" {body}"))))
@@ -61,7 +63,8 @@ impl Rules<'_> {
     }
 
     pub(super) fn member(&mut self, name: &str, value: &str) -> String {
-        let (name, colon) = (self.quoted(name), if self.is_free { r#"WS? ":" WS?"# } else { r#"":" " ""# });
+        let name = self.quoted(name);
+        let colon = if self.is_free { r#"WS? ":" WS?"# } else { r#"":" " ""# };
         self.lark.rule(format!("{name} {colon} {value}"))
     }
 
@@ -73,7 +76,8 @@ impl Rules<'_> {
         let not_a_string = self.nodes.add(Node { excluded_kinds: STRING, ..Node::default() });
         let element = |rules: &mut Self, name: &str, ids: Vec<Id>| {
             let mut start = |kind: &Value| rules.lark.terminal(format!("({name}) {kind}"));
-            let (string_start, json_start) = (start(&as_string), start(&as_json));
+            let string_start = start(&as_string);
+            let json_start = start(&as_json);
             let string = rules.any_string(&ids, Spelling::Raw)?.map(|body| match Some(&body) == any_text.as_ref() {
                 true => format!("{string_start} {}", rules.lark.lazy_rule(format!("TEXT {close}"))),
                 false => format!(
@@ -117,7 +121,8 @@ impl Rules<'_> {
             let free = Vec::from_iter([format!("({any_name})")].into_iter().chain(limit).chain(taken)).join(" & ");
             others = self.unnamed_members(shape, (&free, spelling), &mut member)?;
         }
-        let (other, count) = (any_of(others).map(|all| format!("({all})")), shape.count(|node| node.property_count));
+        let other = any_of(others).map(|all| format!("({all})"));
+        let count = shape.count(|node| node.property_count);
         let mut list = List { named, other, count, separator, in_any_order: self.is_free };
         if self.is_loose && list.is_counted() && !list.named.is_empty() {
             list.count = Count { least: count.least.min(1), most: None };

@@ -46,7 +46,8 @@ impl Nodes {
 
     /// The least that makes an object of this shape fail the other.
     fn apart_as_objects(&mut self, shape: &Shape, other: &Shape) -> Option<Node> {
-        let (own, theirs) = (shape.names(), other.names());
+        let own = shape.names();
+        let theirs = other.names();
         let is_allowed = |name: &String| !self.shapes(&shape.property(name)).is_empty();
         let differs = |name: &String| self.are_disjoint(&shape.property(name), &other.property(name));
         let require = |name: &String| Node { required: vec![name.clone()], ..Node::default() };

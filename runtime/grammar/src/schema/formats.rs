@@ -28,7 +28,8 @@ pub fn pattern(format: &str) -> Option<Pattern> {
         "ipv6" => ipv6(),
         "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".into(),
         "uri" => {
-            let (segment, rest) = (format!("({URI_LETTER}|[:@])"), format!("({URI_LETTER}|[:@/?])*"));
+            let segment = format!("({URI_LETTER}|[:@])");
+            let rest = format!("({URI_LETTER}|[:@/?])*");
             let authority = format!(r"(({URI_LETTER}|:)*@)?(({URI_LETTER})*|\[{}\])(:\d*)?", ipv6());
             let path = format!("//{authority}(/{segment}*)*|/?({segment}+(/{segment}*)*)?");
             format!(r"[a-zA-Z][a-zA-Z0-9+.-]*:({path})(\?{rest})?(#{rest})?")

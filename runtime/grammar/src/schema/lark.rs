@@ -62,7 +62,8 @@ impl Lark {
 
     /// `None` if no list would do. The count must be of no more members than can be told apart.
     pub fn list(&mut self, mut list: List) -> Result<Option<String>, String> {
-        let (named, required) = (list.named.len(), list.named.iter().filter(|(_, must)| *must).count());
+        let named = list.named.len();
+        let required = list.named.iter().filter(|(_, must)| *must).count();
         let room = Count { least: required, most: list.other.is_none().then_some(named) };
         let Count { least, most } = list.count.and(room);
         let body = match (&list.other, most) {
@@ -111,7 +112,8 @@ impl Lark {
         most: Option<usize>,
     ) -> String {
         named.sort_by_key(|(_, must)| !must);
-        let (all, required) = (named.len(), named.iter().filter(|(_, must)| *must).count());
+        let all = named.len();
+        let required = named.iter().filter(|(_, must)| *must).count();
         let [member, rest] = ["m", "n"].map(|prefix| self.name(prefix));
         let has_room = most.map(|most| format!("bit_count_lt([{required}:{all}], {})", most - required));
         let cases = named.iter().enumerate().map(|(bit, (named, must))| {

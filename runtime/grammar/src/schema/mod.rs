@@ -25,7 +25,7 @@ use nodes::{ARRAY, BOOLEAN, FRACTION, INTEGER, Id, NULL, Nodes, OBJECT, STRING};
 use shape::Shape;
 use spelling::Spelling;
 
-use crate::{Compiler, Flaw, Layout, Slot};
+use crate::{Compiler, Flaw, JsonStyle, Slot};
 
 /// White space is a few spaces, or a new line and its indent, so that a weak model cannot stay in it for long.
 const COMMON: &str = r"TEXT: /(?s:.*)/
@@ -69,11 +69,13 @@ impl<'a> Rules<'a> {
     }
 
     pub fn add(&mut self, index: usize, slot: &Slot) -> Result<(), Flaw> {
-        (self.slot, self.is_free, self.is_loose) = (index, slot.layout != Layout::Line, slot.is_loose);
+        self.slot = index;
+        self.is_free = slot.style != JsonStyle::Line;
+        self.is_loose = slot.is_loose;
         let root = self.nodes.read(slot, &|path| (self.suspect)(Some(index), path));
-        let body = match &slot.layout {
-            Layout::Tagged(tags) => self.any_shape(&[root], |rules, shape| rules.elements(shape, tags)),
-            Layout::Line | Layout::Free => self.value(vec![root]),
+        let body = match &slot.style {
+            JsonStyle::Tagged(tags) => self.any_shape(&[root], |rules, shape| rules.elements(shape, tags)),
+            JsonStyle::Line | JsonStyle::Free => self.value(vec![root]),
         };
         let body = self.nodes.untested.take().map_or(body, |(path, cause)| Err(self.flaw(&path, cause)));
         let body = body?.ok_or_else(|| self.flaw("", "no value could match it"))?;
@@ -102,7 +104,8 @@ impl<'a> Rules<'a> {
         if let Some(written) = self.written.get(&key) {
             return written.clone();
         }
-        let (name, begun) = (self.lark.name("v"), self.begun.len());
+        let name = self.lark.name("v");
+        let begun = self.begun.len();
         self.written.insert(key.clone(), Ok(Some(name.clone())));
         self.begun.push(key.clone());
         match self.any_shape(&key.0, Self::json) {
@@ -122,7 +125,8 @@ impl<'a> Rules<'a> {
     /// A format leaves out a case that cannot be enforced, if another has more to offer than null. A call must not.
     fn any_shape(&mut self, ids: &[Id], mut write: impl FnMut(&mut Self, &Shape) -> Written) -> Written {
         ids.first().inspect(|first| (self.suspect)(Some(self.slot), &self.nodes[**first].path));
-        let (mut cases, mut first_flaw) = (Vec::new(), None);
+        let mut cases = Vec::new();
+        let mut first_flaw = None;
         for whole in self.nodes.shapes(ids) {
             let is_listed = whole.0.iter().any(|node| node.values.is_some());
             let shape = if is_listed { whole } else { self.nodes.narrow(whole) };

@@ -165,7 +165,8 @@ impl<'a> Reader<'a> {
         if let Some(id) = self.known.get(&std::ptr::from_ref(schema)) {
             return *id;
         }
-        let (id, mut node) = (self.nodes.add(Node::default()), Node { path: path.into(), ..Node::default() });
+        let id = self.nodes.add(Node::default());
+        let mut node = Node { path: path.into(), ..Node::default() };
         self.known.insert(schema, id);
         (self.suspect)(path);
         // Before 2019, keywords beside a reference had no force, so a call that ignores them is valid.
@@ -217,7 +218,7 @@ impl<'a> Reader<'a> {
             return;
         }
         let number = |keyword: &str| schema[keyword].as_number().map(Decimal::of);
-        // In the fourth draft an exclusive bound is a flag beside the other.
+        // In the fourth outline an exclusive bound is a flag beside the other.
         let least = if schema["exclusiveMinimum"] == true { Bound::ExclusiveMinimum } else { Bound::Minimum };
         let most = if schema["exclusiveMaximum"] == true { Bound::ExclusiveMaximum } else { Bound::Maximum };
         let bounds = [
@@ -243,8 +244,10 @@ impl<'a> Reader<'a> {
         let path = &format!("{}[]", node.path);
         let (first, rest) =
             if schema["items"].is_array() { ("items", "additionalItems") } else { ("prefixItems", "items") };
-        (node.prefix_items, node.items) = (self.read_all(&schema[first], path), self.read(&schema[rest], path));
-        (node.item_count, node.has_unique_items) = (count(schema, "Items"), schema["uniqueItems"] == true);
+        node.prefix_items = self.read_all(&schema[first], path);
+        node.items = self.read(&schema[rest], path);
+        node.item_count = count(schema, "Items");
+        node.has_unique_items = schema["uniqueItems"] == true;
     }
 
     fn read_object(&mut self, schema: &'a Value, node: &mut Node) {

@@ -74,7 +74,9 @@ fn split_look_aheads(text: &str) -> (String, Vec<(String, bool)>) {
 }
 
 fn find_outside_groups(regex: &str, wanted: char) -> Option<usize> {
-    let (mut letters, mut depth, mut in_class) = (regex.char_indices(), 0, false);
+    let mut letters = regex.char_indices();
+    let mut depth = 0;
+    let mut in_class = false;
     while let Some((at, letter)) = letters.next() {
         match letter {
             '\\' => _ = letters.next(),
@@ -100,18 +102,21 @@ fn spell(hir: &Hir, spelling: Spelling, sides @ [left, right]: [Side; 2]) -> Opt
             return Some(format!("(?:{})", cases.join("|")));
         }
         HirKind::Concat(parts) => {
-            let (mut parts, [mut left, mut right]) = (&parts[..], sides);
+            let mut parts = &parts[..];
+            let [mut left, mut right] = sides;
             while let [first, rest @ ..] = parts
                 && is(first, Look::Start)
                 && left != Side::Inner
             {
-                (parts, left) = (rest, Side::Anchored);
+                parts = rest;
+                left = Side::Anchored;
             }
             while let [rest @ .., last] = parts
                 && is(last, Look::End)
                 && right != Side::Inner
             {
-                (parts, right) = (rest, Side::Anchored);
+                parts = rest;
+                right = Side::Anchored;
             }
             let side = |is_at_edge, side| if is_at_edge { side } else { Side::Inner };
             let part = |(at, part)| spell(part, spelling, [side(at == 0, left), side(at + 1 == parts.len(), right)]);

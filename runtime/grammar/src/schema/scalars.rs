@@ -107,7 +107,8 @@ impl Rules<'_> {
                         let value = each(self, member)?;
                         named.push((self.member(&text(name, Spelling::Json), &value), true));
                     }
-                    let (separator, in_any_order) = (self.comma(), self.is_free);
+                    let separator = self.comma();
+                    let in_any_order = self.is_free;
                     let list =
                         self.list(List { named, other: None, count: Count::default(), separator, in_any_order }, path)?;
                     self.enclosed(['{', '}'], &list.unwrap_or_default())

@@ -71,7 +71,8 @@ impl Node {
 impl Nodes {
     /// One for each way to choose. A node counts once however often it is reached, so a chain that doubles stays short.
     pub fn shapes(&self, ids: &[Id]) -> Vec<Shape> {
-        let (mut shapes, mut open) = (Vec::new(), vec![(Shape::default(), Vec::from_iter(ids.iter().rev().copied()))]);
+        let mut shapes = Vec::new();
+        let mut open = vec![(Shape::default(), Vec::from_iter(ids.iter().rev().copied()))];
         while let Some((mut shape, mut pending)) = open.pop() {
             let cases = loop {
                 let Some(node) = pending.pop().map(|id| &self[id]) else { break None };
@@ -96,7 +97,8 @@ impl Nodes {
 
     /// All that it allows, if it lists them.
     pub fn values(&self, shape: &Shape) -> Option<Vec<Value>> {
-        let (listing, mut seen) = (shape.0.iter().position(|node| node.values.is_some())?, HashSet::new());
+        let listing = shape.0.iter().position(|node| node.values.is_some())?;
+        let mut seen = HashSet::new();
         let is_listed = |value: &Value| shape.0[listing + 1..].iter().all(|node| lists(node, value));
         let fits = |value: &&Value| is_listed(value) && shape.0.iter().all(|node| self.fits(node, value));
         Some(
@@ -113,7 +115,8 @@ impl Nodes {
 
     /// All that these allow together, if each of their shapes lists them.
     pub fn all_values(&self, ids: &[Id]) -> Option<Vec<Value>> {
-        let (mut all, mut seen) = (Vec::new(), HashSet::new());
+        let mut all = Vec::new();
+        let mut seen = HashSet::new();
         for shape in self.shapes(ids) {
             all.extend(self.values(&shape)?.into_iter().filter(|value| seen.insert(identity(value))));
         }

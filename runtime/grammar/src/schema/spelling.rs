@@ -45,7 +45,8 @@ impl Spelling {
         if self == Self::Raw {
             return brackets(class).unwrap_or_else(|| r"[^\s\S]".into());
         }
-        let (mut plain, mut escaped) = (class.clone(), class.clone());
+        let mut plain = class.clone();
+        let mut escaped = class.clone();
         plain.difference(&class_of(&[('\0', '\x1f'), ('"', '"'), ('\\', '\\')]));
         if self == Self::Json && class.is_ascii() {
             escaped.intersect(&class_of(&[('\0', '\x1f'), ('&', '\''), ('<', '>'), ('\x7f', '\x7f')]));
@@ -104,14 +105,16 @@ fn hex(numbers: RangeInclusive<u32>, digits: u32) -> Vec<String> {
 
 /// Cuts numbers into at most three blocks. Each has every one of its quotients with every one of its remainders.
 fn blocks(numbers: RangeInclusive<u32>, unit: u32) -> Vec<(RangeInclusive<u32>, RangeInclusive<u32>)> {
-    let (first, last) = (*numbers.start(), *numbers.end());
+    let first = *numbers.start();
+    let last = *numbers.end();
     if numbers.is_empty() {
         return Vec::new();
     }
     if first / unit == last / unit {
         return vec![(first / unit..=last / unit, first % unit..=last % unit)];
     }
-    let (whole_from, whole_until) = (first.div_ceil(unit), (last + 1) / unit);
+    let whole_from = first.div_ceil(unit);
+    let whole_until = (last + 1) / unit;
     let head = (!first.is_multiple_of(unit)).then(|| (first / unit..=first / unit, first % unit..=unit - 1));
     let whole = (whole_from < whole_until).then(|| (whole_from..=whole_until - 1, 0..=unit - 1));
     let tail = (!(last + 1).is_multiple_of(unit)).then(|| (last / unit..=last / unit, 0..=last % unit));

@@ -1,7 +1,7 @@
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 
-use crate::{Compiler, Draft, Flaw, Layout, Slot, Tags, Vocabulary};
+use crate::{Compiler, Flaw, JsonStyle, Outline, Slot, Tags, Vocabulary};
 
 const END: u32 = 256;
 
@@ -11,10 +11,11 @@ fn compiler() -> Compiler {
     Compiler::new(Vocabulary { spellings, end_tokens: vec![END] }).unwrap()
 }
 
-fn matcher(schema: &Value, layout: Layout, is_loose: bool) -> Result<impl Fn(&str) -> bool + use<>, Flaw> {
-    let slot = Slot { rule: "it".into(), schema: schema.clone(), layout, is_loose, unenforced: Vec::new() };
-    let (compiler, draft) = (compiler(), Draft { lark: "start: it".into(), slots: vec![slot], ..Draft::default() });
-    let start = compiler.compile(&draft.write(&compiler, &|_, _| {})?.0).unwrap().unwrap();
+fn matcher(schema: &Value, style: JsonStyle, is_loose: bool) -> Result<impl Fn(&str) -> bool + use<>, Flaw> {
+    let slot = Slot { rule: "it".into(), schema: schema.clone(), style, is_loose, unenforced: Vec::new() };
+    let compiler = compiler();
+    let outline = Outline { lark: "start: it".into(), slots: vec![slot], ..Outline::default() };
+    let start = compiler.compile(&outline.write(&compiler, &|_, _| {})?.0).unwrap().unwrap();
     Ok(move |text: &str| {
         let mut cursor = start.fork();
         text.bytes().all(|byte| cursor.advance(byte.into())) && cursor.allows(END)
@@ -23,19 +24,20 @@ fn matcher(schema: &Value, layout: Layout, is_loose: bool) -> Result<impl Fn(&st
 
 #[track_caller]
 fn check(schema: Value, allowed: &[&str], refused: &[&str]) {
-    let matches = matcher(&schema, Layout::Free, false).unwrap();
+    let matches = matcher(&schema, JsonStyle::Free, false).unwrap();
     allowed.iter().for_each(|text| assert!(matches(text), "{schema} refuses {text}"));
     refused.iter().for_each(|text| assert!(!matches(text), "{schema} allows {text}"));
 }
 
 /// A schema, and a value that matches it.
-fn draw(random: &mut Rng, depth: u32) -> (Value, Value) {
+fn random_case(random: &mut Rng, depth: u32) -> (Value, Value) {
     let word = |random: &mut Rng| {
         String::from_iter(
             (0..random.usize(1..5)).filter_map(|_| random.choice("ab é/\"\\\n<🦀".chars().collect::<Vec<_>>())),
         )
     };
-    let (text, number) = (word(random), random.i64(-50..50));
+    let text = word(random);
+    let number = random.i64(-50..50);
     match random.u32(..if depth == 0 { 7 } else { 13 }) {
         0 => (json!({"type": "string"}), text.into()),
         1 => (json!({"type": "string", "maxLength": text.chars().count(), "pattern": "^[^z]+$"}), text.into()),
@@ -45,11 +47,12 @@ fn draw(random: &mut Rng, depth: u32) -> (Value, Value) {
         5 => (json!({"type": "string", "format": "uri"}), "https://example.org/a?b=c".into()),
         6 => (json!({}), json!({text: [number, {"k": null}]})),
         7 => {
-            let (schema, item) = draw(random, depth - 1);
+            let (schema, item) = random_case(random, depth - 1);
             (json!({"type": "array", "items": schema, "maxItems": 3}), vec![item; random.usize(..4)].into())
         }
         8 => {
-            let ((first, _), (second, value)) = (draw(random, depth - 1), draw(random, depth - 1));
+            let (first, _) = random_case(random, depth - 1);
+            let (second, value) = random_case(random, depth - 1);
             (json!({"anyOf": [first, {"allOf": [second, {}]}]}), value)
         }
         _ => draw_object(random, depth - 1),
@@ -57,9 +60,11 @@ fn draw(random: &mut Rng, depth: u32) -> (Value, Value) {
 }
 
 fn draw_object(random: &mut Rng, depth: u32) -> (Value, Value) {
-    let (mut properties, mut required, mut members) = (Map::new(), Vec::new(), Map::new());
+    let mut properties = Map::new();
+    let mut required = Vec::new();
+    let mut members = Map::new();
     for name in ["start", "end", "end ", "größe", "s"].into_iter().take(random.usize(..6)) {
-        let (schema, value) = draw(random, depth);
+        let (schema, value) = random_case(random, depth);
         properties.insert(name.into(), schema);
         if random.u8(..4) > 0 {
             members.insert(name.into(), value);
@@ -105,7 +110,7 @@ fn a_valid_call_is_never_changed_by_its_grammar() {
     for seed in 0..150 {
         let random = &mut Rng::with_seed(seed);
         let (schema, value) = draw_object(random, 2);
-        let matches = matcher(&schema, Layout::Free, random.bool()).unwrap();
+        let matches = matcher(&schema, JsonStyle::Free, random.bool()).unwrap();
         for text in [(); 3].map(|()| write(&value, random)) {
             assert!(matches(&text), "{schema} refuses {text}");
         }
@@ -130,7 +135,7 @@ fn a_valid_call_in_elements_is_never_changed_by_its_grammar() {
         };
         let mut elements: Vec<_> = value.as_object().unwrap().iter().map(element).collect();
         random.shuffle(&mut elements);
-        let matches = matcher(&schema, Layout::Tagged(tags.clone()), false).unwrap();
+        let matches = matcher(&schema, JsonStyle::Tagged(tags.clone()), false).unwrap();
         assert!(matches(&elements.join("\n")), "{schema} refuses {elements:?}");
         assert!(
             elements.is_empty() || schema["additionalProperties"] == true || !matches(&elements.concat().repeat(2))
@@ -141,10 +146,11 @@ fn a_valid_call_in_elements_is_never_changed_by_its_grammar() {
 #[test]
 fn a_format_is_one_line_in_the_schemas_order_and_so_is_a_call_of_over_64_properties() {
     let schema = |count| json!({"properties": Map::from_iter((0..count).map(|it| (format!("p{it}"), json!({"const": 1})))), "additionalProperties": false});
-    let (line, widest, too_wide) = [(2, Layout::Line), (64, Layout::Free), (65, Layout::Free)]
-        .map(|(count, layout)| matcher(&schema(count), layout, false).unwrap())
+    let (line, widest, too_wide) = [(2, JsonStyle::Line), (64, JsonStyle::Free), (65, JsonStyle::Free)]
+        .map(|(count, style)| matcher(&schema(count), style, false).unwrap())
         .into();
-    let (in_order, reversed) = (r#"{"p0": 1, "p1": 1}"#, r#"{"p1": 1, "p0": 1}"#);
+    let in_order = r#"{"p0": 1, "p1": 1}"#;
+    let reversed = r#"{"p1": 1, "p0": 1}"#;
     assert!(line(in_order) && line("{}") && !line(reversed) && !line(r#"{"p0":1}"#));
     assert!(widest(reversed) && widest(r#"{"p63": 1, "p0": 1}"#) && too_wide(in_order) && !too_wide(reversed));
 }
@@ -245,7 +251,7 @@ fn a_loose_schema_of_an_old_draft_ignores_what_is_beside_a_reference() {
     let schema =
         json!({"$schema": "http://json-schema.org/draft-07/schema#", "definitions": {"any": {}}, "items": beside});
     assert_eq!(
-        [true, false].map(|is_loose| matcher(&schema, Layout::Free, is_loose).unwrap()(r#"["ab"]"#)),
+        [true, false].map(|is_loose| matcher(&schema, JsonStyle::Free, is_loose).unwrap()(r#"["ab"]"#)),
         [true, false]
     );
 }
@@ -260,15 +266,15 @@ fn a_flaw_names_its_property_and_a_loose_schema_loses_only_that_keyword() {
     ] {
         let inner = json!({"type": "object", "properties": {"odd": flawed, "level": {"enum": [1]}}, "required": null});
         let schema = json!({"type": "object", "properties": {"list": {"type": "array", "items": inner}}});
-        let flaw = matcher(&schema, Layout::Free, false).err().unwrap();
+        let flaw = matcher(&schema, JsonStyle::Free, false).err().unwrap();
         assert!(flaw.path == "list[].odd" && flaw.cause.contains(cause), "{flaw:?}");
-        let matches = matcher(&schema, Layout::Free, true).unwrap();
+        let matches = matcher(&schema, JsonStyle::Free, true).unwrap();
         let call = |odd: &str, level: u32| format!(r#"{{"list":[{{"odd":{odd},"level":{level}}}]}}"#);
         assert!(matches(&call(sample, 1)) && !matches(&call(sample, 2)) && !matches(&call("true", 1)));
     }
     let either = json!({"anyOf": [{"type": "number"}, {"type": "string", "pattern": "a(?=b)"}]});
-    let format = matcher(&either, Layout::Line, false).unwrap();
-    assert!(format("1") && !format("\"a\"") && matcher(&either, Layout::Free, false).is_err());
+    let format = matcher(&either, JsonStyle::Line, false).unwrap();
+    assert!(format("1") && !format("\"a\"") && matcher(&either, JsonStyle::Free, false).is_err());
 }
 
 #[test]
@@ -278,7 +284,7 @@ fn what_would_let_invalid_output_through_is_refused() {
         json!({"type": "array", "uniqueItems": true, "items": {"enum": ["cat", "dog"], "pattern": r"\bcat"}}),
         json!({"enum": [[1], [2]], "contains": {"const": 1}}),
     ] {
-        assert!(matcher(&schema, Layout::Line, false).is_err(), "{schema}");
+        assert!(matcher(&schema, JsonStyle::Line, false).is_err(), "{schema}");
     }
     check(json!({"uniqueItems": true, "items": {"enum": [1, 1.0, 2]}}), &["[2,1.0]"], &["[1,1.0]"]);
     let inner = json!({"$id": "urn:o", "$defs": {"x": {"const": 2}}, "$ref": "#/$defs/x"});
@@ -300,7 +306,7 @@ fn a_number_is_allowed_exactly_if_it_is_within_its_bounds() {
         .chain(numbers.iter().zip(tests.iter().rev().cycle()))
     {
         let schema = json!({"type": "number", *keyword: size(bound)});
-        let matches = matcher(&schema, Layout::Line, false).unwrap();
+        let matches = matcher(&schema, JsonStyle::Line, false).unwrap();
         for text in numbers
             .iter()
             .filter(|text| !text.contains("e3") || text.contains("2.5"))

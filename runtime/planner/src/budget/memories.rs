@@ -1,11 +1,11 @@
 //! A cluster's memories, and what each group's ranks need of each.
 
 use bulkhead_cuda::Cuda;
-use bulkhead_models::{Blueprint, Place};
+use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_ops::Backend;
 
 use crate::hardware::Gpus;
-use crate::plan::{Deployment, Plan, Seat, Station};
+use crate::plan::{Agent, Deployment, Plan, RankPlacement};
 use bulkhead_config::Group;
 
 /// The node supervisor and the router, with their requests.
@@ -43,33 +43,38 @@ pub(super) struct Demand {
 }
 
 /// Ranks with the same heads share one copy.
-pub(super) fn host_page_bytes(group: &Deployment, place: Place, blueprint: &Blueprint) -> u64 {
-    if group.ranks[place.rank].host_keeper == place.rank { blueprint.cache_shape(place).page_bytes() as u64 } else { 0 }
+pub(super) fn host_page_bytes(group: &Deployment, shard: Shard, model_config: &ModelConfig) -> u64 {
+    if group.ranks[shard.rank].host_writer == shard.rank {
+        model_config.cache_shape(shard).page_bytes() as u64
+    } else {
+        0
+    }
 }
 
-pub(super) fn of_node(plan: &Plan, Station { node, site, .. }: &Station, blueprint: &Blueprint) -> Vec<Memory> {
-    let gpus = site.hardware.gpus();
-    let demands = |is_card: bool, is_here: &dyn Fn(&Seat) -> bool| {
+pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_config: &ModelConfig) -> Vec<Memory> {
+    let gpus = inventory.hardware.gpus();
+    let demands = |is_card: bool, is_here: &dyn Fn(&RankPlacement) -> bool| {
         let demand = |(index, group): (usize, &Deployment)| {
-            let is_here = |seat: &Seat| plan.station(seat.station).node.name == node.name && is_here(seat);
-            let places: Vec<_> = Place::all(group.ranks.len()).filter(|it| is_here(&group.ranks[it.rank])).collect();
+            let is_here =
+                |placement: &RankPlacement| plan.agent(placement.agent).node.name == node.name && is_here(placement);
+            let places: Vec<_> = Shard::all(group.ranks.len()).filter(|it| is_here(&group.ranks[it.rank])).collect();
             let computes_here = is_card == gpus.is_some();
-            let activations = group.config.max_step_tokens() as u64 * blueprint.activation_bytes_per_token();
+            let activations = group.config.max_step_tokens() as u64 * model_config.activation_bytes_per_token();
             let workspace = match gpus {
-                Some(gpus) if is_card => card_workspace(plan, gpus, &group.config, blueprint) + activations,
+                Some(gpus) if is_card => card_workspace(plan, gpus, &group.config, model_config) + activations,
                 Some(_) => GPU_RANK_HOST_BYTES,
                 None => RANK_BYTES + activations,
             };
-            let page_bytes = places.iter().map(|place| blueprint.cache_shape(*place).page_bytes() as u64).sum();
+            let page_bytes = places.iter().map(|shard| model_config.cache_shape(*shard).page_bytes() as u64).sum();
             (!places.is_empty()).then(|| Demand {
                 group: index,
-                weights: places.iter().filter(|_| computes_here).map(|place| blueprint.weight_bytes(*place)).sum(),
+                weights: places.iter().filter(|_| computes_here).map(|shard| model_config.weight_bytes(*shard)).sum(),
                 workspace: places.len() as u64 * workspace,
                 page_bytes: if computes_here { page_bytes } else { 0 },
                 host_page_bytes: places
                     .iter()
                     .filter(|_| !is_card)
-                    .map(|it| host_page_bytes(group, *it, blueprint))
+                    .map(|it| host_page_bytes(group, *it, model_config))
                     .sum(),
             })
         };
@@ -85,24 +90,24 @@ pub(super) fn of_node(plan: &Plan, Station { node, site, .. }: &Station, bluepri
     };
     let mut memories = Vec::new();
     for card in gpus.iter().flat_map(|gpus| gpus.usable()) {
-        let demands = demands(true, &|seat| seat.card == Some(card.ordinal));
+        let demands = demands(true, &|placement| placement.card == Some(card.ordinal));
         memories.push(memory(format!("cuda:{}", card.ordinal), card.free_bytes, CARD_POOLS_SHARE, demands));
     }
-    for (&id, &available) in &site.numa.available_bytes {
-        let demands = demands(false, &|seat| seat.numa_node == Some(id));
+    for (&id, &available) in &inventory.numa.available_bytes {
+        let demands = demands(false, &|placement| placement.numa_node == Some(id));
         memories.push(memory(format!("NUMA node {id}"), available, HOST_POOLS_SHARE, demands));
     }
     memories.retain(|memory| !memory.demands.is_empty());
-    let host = memory("the host".into(), site.available_bytes, HOST_POOLS_SHARE, demands(false, &|_| true));
+    let host = memory("the host".into(), inventory.available_bytes, HOST_POOLS_SHARE, demands(false, &|_| true));
     memories.push(Memory { overhead: NODE_BYTES, ..host });
     memories
 }
 
-fn card_workspace(plan: &Plan, gpus: &Gpus, own: &Group, blueprint: &Blueprint) -> u64 {
+fn card_workspace(plan: &Plan, gpus: &Gpus, own: &Group, model_config: &ModelConfig) -> u64 {
     let peers = plan.config.groups.iter().filter(|other| gpus.hands_off_by_nccl(other) != gpus.hands_off_by_nccl(own));
     // A rank's heads overlap those of at most this many of another group's.
     let links: u32 = peers.map(|other| other.tp.div_ceil(own.tp) + 1).sum();
     // The sampler has a list as large as the logits.
-    let logits = 2 * 4 * Cuda::DRAW_ROWS as u64 * u64::from(blueprint.vocabulary());
+    let logits = 2 * 4 * Cuda::SAMPLE_ROWS as u64 * u64::from(model_config.vocabulary());
     GPU_RANK_CARD_BYTES + logits + LINK_BYTES * u64::from(links)
 }

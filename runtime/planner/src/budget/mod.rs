@@ -5,15 +5,15 @@ mod memories;
 use std::fmt;
 
 use anyhow::ensure;
-use bulkhead_core::kv::Layout;
-use bulkhead_models::{Blueprint, Place};
+use bulkhead_core::kv::CacheLayout;
+use bulkhead_models::{ModelConfig, Shard};
 use indicatif::HumanBytes;
 use memories::{Demand, Memory, host_page_bytes};
 
 use crate::plan::{Deployment, Plan};
 use bulkhead_config::{Group, HostCache, MIN_KV_TOKENS};
 
-/// On either tier. The ledger's own tables would grow large beyond it.
+/// On either tier. The page pool's own tables would grow large beyond it.
 const MAX_PAGES: u32 = 1 << 26;
 const MAX_DEFAULT_PAGES: u32 = 1 << 20;
 
@@ -21,7 +21,7 @@ const MAX_DEFAULT_PAGES: u32 = 1 << 20;
 pub struct Budget {
     memories: Vec<Memory>,
     groups: Vec<Group>,
-    layout: Layout,
+    layout: CacheLayout,
     /// One page of each group on the host, over all its ranks.
     page_bytes: Vec<u64>,
     /// The size of each group's pool.
@@ -29,34 +29,36 @@ pub struct Budget {
 }
 
 /// Sizes the caches of the groups from `first_new` on, in what the earlier ones leave.
-pub fn size_pools(plan: &mut Plan, first_new: usize, blueprint: &Blueprint) -> anyhow::Result<()> {
-    let layout = blueprint.layout();
+pub fn size_pools(plan: &mut Plan, first_new: usize, model_config: &ModelConfig) -> anyhow::Result<()> {
+    let layout = model_config.layout();
     for group in &mut plan.groups[first_new..] {
         group.pages = layout.pool_for(group.config.kv_tokens.unwrap_or(MIN_KV_TOKENS));
     }
-    let mut budget = Budget::of(plan, blueprint);
-    budget.grow_default_pools(first_new, crate::model::context(&plan.config.model, blueprint)?);
+    let mut budget = Budget::of(plan, model_config);
+    budget.grow_default_pools(first_new, crate::model::context(&plan.config.model, model_config)?);
     budget.check()?;
     for (index, group) in plan.groups.iter_mut().enumerate().skip(first_new) {
-        let (Group { name, host_cache, .. }, host_pages) = (&group.config, budget.host_pages(index));
+        let Group { name, host_cache, .. } = &group.config;
+        let host_pages = budget.host_pages(index);
         ensure!(
             *host_cache == HostCache::None || (1..=MAX_PAGES.into()).contains(&host_pages),
             "the host cache of {name} must hold from 1 to {MAX_PAGES} pages of {} tokens",
             layout.page_tokens
         );
-        (group.pages, group.host_pages) = (budget.pages[index], host_pages as u32);
+        group.pages = budget.pages[index];
+        group.host_pages = host_pages as u32;
     }
     Ok(())
 }
 
 impl Budget {
-    pub fn of(plan: &Plan, blueprint: &Blueprint) -> Self {
+    pub fn of(plan: &Plan, model_config: &ModelConfig) -> Self {
         let page_bytes =
-            |group: &Deployment| Place::all(group.ranks.len()).map(|it| host_page_bytes(group, it, blueprint)).sum();
+            |group: &Deployment| Shard::all(group.ranks.len()).map(|it| host_page_bytes(group, it, model_config)).sum();
         Self {
-            memories: plan.present_stations().iter().flat_map(|it| memories::of_node(plan, it, blueprint)).collect(),
+            memories: plan.present_agents().iter().flat_map(|it| memories::of_node(plan, it, model_config)).collect(),
             groups: plan.groups.iter().map(|group| group.config.clone()).collect(),
-            layout: blueprint.layout(),
+            layout: model_config.layout(),
             page_bytes: plan.groups.iter().map(page_bytes).collect(),
             pages: plan.groups.iter().map(|group| group.pages).collect(),
         }
@@ -166,7 +168,8 @@ impl fmt::Display for Budget {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut lines = Vec::new();
         for memory in &self.memories {
-            let (total, available) = (HumanBytes(self.total(memory)), HumanBytes(memory.available));
+            let total = HumanBytes(self.total(memory));
+            let available = HumanBytes(memory.available);
             lines.push(format!("  on {}: {total}, of {available} available", memory.name));
             for demand in &memory.demands {
                 let tokens = |pages: u64| pages * u64::from(self.layout.page_tokens);

@@ -7,9 +7,9 @@ use serde_json::json;
 
 use super::*;
 use crate::hardware::{Gpus, Hardware};
-use crate::inventory::Site;
+use crate::inventory::Inventory;
 use crate::numa::Numa;
-use crate::plan::Station;
+use crate::plan::Agent;
 use bulkhead_config::Config;
 
 const GB: u64 = 1_000_000_000;
@@ -42,35 +42,36 @@ fn plan(file: &str, on_cards: bool, available_bytes: u64) -> Result<(Plan, Strin
             &format!("bus/pci/devices/0000:{}:00.0/numa_node", bus.to_lowercase()),
             &format!("{}\n", ordinal / 4),
         );
-        let (name, bus_id) = ("a card".into(), format!("0000:{bus}:00.0"));
+        let name = "a card".into();
+        let bus_id = format!("0000:{bus}:00.0");
         Card { ordinal, name, bus_id, architecture: 120, multiprocessors: 188, free_bytes: 96 * GB, ..Card::default() }
     };
     let cards = BUSES.into_iter().enumerate().map(card).map(Ok).collect();
     let gpus = Gpus { cards, architecture: 120, nvrtc: (13, 0), ..Gpus::default() };
-    let mut site = Site::imagine(gpus.clone(), Numa::read(root, &gpus.usable()), available_bytes);
+    let mut inventory = Inventory::imagine(gpus.clone(), Numa::read(root, &gpus.usable()), available_bytes);
     if !on_cards {
-        site.hardware = Hardware::Cpu { kernels: "portable".into(), why: String::new() };
+        inventory.hardware = Hardware::Cpu { kernels: "portable".into(), why: String::new() };
     }
 
     write(root, "cluster.toml", file);
     let config = Config::load(Some(&root.join("cluster.toml"))).unwrap();
-    let stations = config.nodes.iter().map(|node| Station::new(&config, node.clone(), site.clone())).collect();
-    let plan = Plan::empty(config.clone(), Vec::new()).revise(&config, stations, &[], &llama());
+    let agents = config.nodes.iter().map(|node| Agent::new(&config, node.clone(), inventory.clone())).collect();
+    let plan = Plan::empty(config.clone(), Vec::new()).revise(&config, agents, &[], &llama());
     let plan = plan.map_err(|error| format!("{error:#}"))?;
     let budget = Budget::of(&plan, &llama()).to_string();
     Ok((plan, budget))
 }
 
-fn llama() -> Blueprint {
+fn llama() -> ModelConfig {
     let config = json!({
         "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
         "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 131_072,
     });
-    Blueprint::random(&config).unwrap()
+    ModelConfig::random(&config).unwrap()
 }
 
 fn numa_nodes(plan: &Plan) -> Vec<Vec<Option<u32>>> {
-    plan.groups.iter().map(|group| group.ranks.iter().map(|seat| seat.numa_node).collect()).collect()
+    plan.groups.iter().map(|group| group.ranks.iter().map(|placement| placement.numa_node).collect()).collect()
 }
 
 fn split(prefill: &str, decode: &str) -> String {
@@ -81,7 +82,7 @@ fn split(prefill: &str, decode: &str) -> String {
 fn ranks_follow_their_cards_unless_a_node_is_named() {
     let (plain, _) = plan(&split("", ""), true, 480 * GB).unwrap();
     assert_eq!(numa_nodes(&plain), [[Some(0); 4], [Some(1); 4]]);
-    assert_eq!(plain.stations[0].site.numa.available_bytes, [(0, 240 * GB), (1, 240 * GB)].into());
+    assert_eq!(plain.agents[0].inventory.numa.available_bytes, [(0, 240 * GB), (1, 240 * GB)].into());
     assert_eq!(numa_nodes(&plan(&split("numa_node = 1", ""), true, 480 * GB).unwrap().0), [[Some(1); 4]; 2]);
     assert_eq!(numa_nodes(&plan(&split("numa_node = 1", ""), false, 480 * GB).unwrap().0), [[Some(1); 4], [None; 4]]);
     assert!(plan(&split("numa_node = 2", ""), true, 480 * GB).err().unwrap().contains("with CPUs are [0, 1]"));
@@ -145,12 +146,12 @@ fn a_change_leaves_the_other_groups_as_they_are_and_fits_beside_them() {
     before.advance();
     let mut config = before.config.clone();
     config.groups[1].tp = 4;
-    let after = before.revise(&config, before.present_stations(), &[], &llama()).unwrap();
+    let after = before.revise(&config, before.present_agents(), &[], &llama()).unwrap();
     let gist = |group: &Deployment| (group.id, group.pages, group.device());
     assert_eq!(gist(&after.groups[0]), gist(&before.groups[0]));
     assert!(after.groups[1].id != before.groups[1].id && after.groups[1].device() == "cuda:2,3,4,5");
 
     config.groups[1].device = bulkhead_config::Device::Cuda(Some(vec![0, 1, 2, 3]));
-    let error = before.revise(&config, before.present_stations(), &[], &llama()).unwrap_err();
+    let error = before.revise(&config, before.present_agents(), &[], &llama()).unwrap_err();
     assert!(error.to_string().starts_with("there is too little memory on cuda:0"), "{error}");
 }

@@ -89,7 +89,9 @@ class AsyncClient:
         retries: int = 2,
         authority: bytes | None = None,
     ) -> None:
-        self._routers, self._api_key, self._retries = Routers(grpc.aio, address, authority), api_key, retries
+        self._routers = Routers(grpc.aio, address, authority)
+        self._api_key = api_key
+        self._retries = retries
 
     async def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Returns once the request is admitted."""
@@ -127,7 +129,8 @@ class AsyncClient:
         retries = Retries(Tour(self._routers), self._retries, UNARY_TIMEOUT_S)
         while True:
             try:
-                call, metadata = retries.tour.stub(method), tuple(_wire.metadata(self._api_key).items())
+                call = retries.tour.stub(method)
+                metadata = tuple(_wire.metadata(self._api_key).items())
                 return await call(_wire.message(method, **fields), timeout=retries.time_left(), metadata=metadata)
             except grpc.RpcError as error:
                 await asyncio.sleep(retries.wait_after(typed(error)))

@@ -10,7 +10,8 @@ class BulkheadError(Exception):
 
     def __init__(self, message: str, code: str | None = None, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.code, self.retry_after = code, retry_after
+        self.code = code
+        self.retry_after = retry_after
 
 
 class InvalidRequest(BulkheadError):
@@ -53,6 +54,7 @@ RESETS = (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 
 def typed(error: Any) -> BulkheadError:
     metadata = {name: value for name, value in error.trailing_metadata() or ()}
-    code, wait = metadata.get("error-code"), metadata.get("retry-after")
+    code = metadata.get("error-code")
+    wait = metadata.get("retry-after")
     kind = Unavailable if code is None and error.code() in RESETS else KINDS.get(error.code(), BulkheadError)
     return kind(error.details() or error.code().name, code, float(wait) if wait else None)

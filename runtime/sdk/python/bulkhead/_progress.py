@@ -20,7 +20,8 @@ RESUME_FOR_S = 60.0
 class Retries:
     def __init__(self, tour: Tour, count: float, timeout: float | None = None) -> None:
         self.tour = tour
-        self.left, self.deadline = count, math.inf if timeout is None else time.monotonic() + timeout
+        self.left = count
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     def time_left(self) -> float | None:
         return None if self.deadline == math.inf else self.deadline - time.monotonic()
@@ -29,7 +30,8 @@ class Retries:
         """The seconds until it is worth trying again. It raises the error if that will never be in time."""
         if self.tour.moves_on(error):
             return 0
-        wait, self.left = min(error.retry_after or BACKOFF_S, LONGEST_WAIT_S), self.left - 1
+        wait = min(error.retry_after or BACKOFF_S, LONGEST_WAIT_S)
+        self.left = self.left - 1
         if not isinstance(error, Overloaded | Unavailable) or self.left < 0 or time.monotonic() + wait > self.deadline:
             raise error from None
         return wait
@@ -43,19 +45,23 @@ class Progress:
         self.retries = Retries(Tour(routers), retries, options.get("timeout"))
         named = {"traceparent": options.get("traceparent"), "x-request-id": options.get("request_id")}
         self.metadata = _wire.metadata(api_key) | {name: value for name, value in named.items() if value}
-        self.id, self.seed, self.choices = "", 0, options.get("n") or 1
+        self.id = ""
+        self.seed = 0
+        self.choices = options.get("n") or 1
         self.unfinished: dict[int, list[int]] = {}
         self.first_in_call = 0
         self.resuming: Retries | None = None
 
     def call(self) -> Any:
-        generate, request = self.retries.tour.stub("Generate"), type(self.request)()
+        generate = self.retries.tour.stub("Generate")
+        request = type(self.request)()
         request.CopyFrom(self.request)
         if self.id:
             self.first_in_call, tokens = next(iter(self.unfinished.items()))
             request.ClearField("n")
             request.resume_token_ids.extend(tokens)
-            request.sampling.seed, request.echo = (self.seed + self.first_in_call) % 2**64, request.echo and not tokens
+            request.sampling.seed = (self.seed + self.first_in_call) % 2**64
+            request.echo = request.echo and not tokens
         return generate(request, timeout=self.retries.time_left(), metadata=tuple(self.metadata.items()))
 
     def take(self, response: Any) -> Output | None:
@@ -66,10 +72,13 @@ class Progress:
             return None
         if response.HasField("seed"):
             if not self.id:
-                self.id, self.seed, self.metadata["x-request-id"] = response.id, response.seed, response.id
+                self.id = response.id
+                self.seed = response.seed
+                self.metadata["x-request-id"] = response.id
                 self.unfinished = {index: [] for index in range(self.choices)}
             return None
-        part, self.resuming = _wire.output(response, self.first_in_call + response.index), None
+        part = _wire.output(response, self.first_in_call + response.index)
+        self.resuming = None
         self.unfinished[part.index] += [token.id for token in part.tokens]
         if part.finish_reason:
             del self.unfinished[part.index]

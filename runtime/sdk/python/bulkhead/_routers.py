@@ -16,7 +16,9 @@ class Tour:
     """One request's way round them."""
 
     def __init__(self, routers: Routers) -> None:
-        self.routers, self.index, self.failures = routers, routers.present, 0
+        self.routers = routers
+        self.index = routers.present
+        self.failures = 0
 
     def stub(self, method: str) -> Any:
         return _wire.stub(self.routers.channels[self.index], method)
@@ -25,6 +27,7 @@ class Tour:
         """Whether there is another router to try at once. After a whole round, it is time to wait."""
         if not isinstance(error, Unavailable):
             return False
-        count, self.failures = len(self.routers.channels), self.failures + 1
+        count = len(self.routers.channels)
+        self.failures = self.failures + 1
         self.routers.present = self.index = (self.index + 1) % count
         return self.failures % count != 0

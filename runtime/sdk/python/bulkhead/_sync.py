@@ -87,7 +87,9 @@ class Client:
         retries: int = 2,
         authority: bytes | None = None,
     ) -> None:
-        self._routers, self._api_key, self._retries = Routers(grpc, address, authority), api_key, retries
+        self._routers = Routers(grpc, address, authority)
+        self._api_key = api_key
+        self._retries = retries
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Returns once the request is admitted."""
@@ -125,7 +127,8 @@ class Client:
         retries = Retries(Tour(self._routers), self._retries, UNARY_TIMEOUT_S)
         while True:
             try:
-                call, metadata = retries.tour.stub(method), tuple(_wire.metadata(self._api_key).items())
+                call = retries.tour.stub(method)
+                metadata = tuple(_wire.metadata(self._api_key).items())
                 return call(_wire.message(method, **fields), timeout=retries.time_left(), metadata=metadata)
             except grpc.RpcError as error:
                 time.sleep(retries.wait_after(typed(error)))

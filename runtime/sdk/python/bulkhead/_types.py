@@ -119,7 +119,8 @@ class Output:
                 self.tool_calls[-1].arguments += call.arguments
             else:
                 self.tool_calls.append(ToolCall(call.index, call.id, call.name, call.arguments))
-        self.finish_reason, self.usage = part.finish_reason, part.usage
+        self.finish_reason = part.finish_reason
+        self.usage = part.usage
 
     def as_message(self) -> Message:
         """For the next turn of the conversation."""

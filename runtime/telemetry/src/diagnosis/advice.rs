@@ -8,7 +8,8 @@ use crate::record::{Kind, Traffic};
 const WORTHWHILE: f64 = 0.1;
 
 pub(super) fn on(first: &Symptom, figures: &Figures) -> (Vec<String>, Vec<String>) {
-    let (mut change, mut futile) = (Vec::<String>::new(), Vec::<String>::new());
+    let mut change = Vec::<String>::new();
+    let mut futile = Vec::<String>::new();
     let group = first.group.as_deref().unwrap_or("the group");
     if figures.had_drill {
         change.push("A drill was run at about that time. If it was the cause, nothing needs changing.".into());

@@ -84,7 +84,8 @@ impl<'a> Figures<'a> {
                 let outcomes = self.traffic.outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}"));
                 [
                     self.peak(|group| group.work.pending_tokens as f64).map(|Group { name, work, .. }| {
-                        let (requests, tokens) = (work.queued + work.running, work.pending_tokens);
+                        let requests = work.queued + work.running;
+                        let tokens = work.pending_tokens;
                         format!(
                             "the longest queue that was sampled had {tokens} tokens to compute for {requests} requests, a \
                              predicted {:.1} s, in {name}",
@@ -101,11 +102,10 @@ impl<'a> Figures<'a> {
                         100.0 * share
                     )
                 }),
-                Some(format!("{} streams were preempted", self.rise(|group| group.work.experience.preemptions))),
+                Some(format!("{} streams were preempted", self.rise(|group| group.work.stats.preemptions))),
             ],
             Verdict::TransferStalled => {
-                let received =
-                    self.rise(|group| if group.role == "prefill" { 0 } else { group.work.experience.hand_offs });
+                let received = self.rise(|group| if group.role == "prefill" { 0 } else { group.work.stats.hand_offs });
                 [Some(format!("{received} hand-offs were completed")), None]
             }
             Verdict::RankCrashed => {
@@ -120,9 +120,7 @@ impl<'a> Figures<'a> {
                 });
                 [memory, self.card_trouble()]
             }
-            Verdict::StepHung => {
-                [Some(format!("{} steps were run", self.rise(|group| group.work.experience.steps))), None]
-            }
+            Verdict::StepHung => [Some(format!("{} steps were run", self.rise(|group| group.work.stats.steps))), None],
             Verdict::Healthy | Verdict::Unknown => [None, None],
         };
         lines.into_iter().flatten().collect()

@@ -176,7 +176,8 @@ pub(crate) fn present_trouble(records: &[&Record]) -> Option<String> {
 pub fn diagnose_last_launch(records: &[&Record], is_running: bool) -> Diagnosis {
     let launch = records.iter().rposition(|record| kind(record) == Some(Kind::Launched));
     let (before, latest) = records.split_at(launch.unwrap_or(0));
-    let (earlier, mut diagnosis) = (diagnose(before, false), diagnose(latest, is_running));
+    let earlier = diagnose(before, false);
+    let mut diagnosis = diagnose(latest, is_running);
     diagnosis.earlier_incidents.splice(..0, earlier.earlier_incidents.into_iter().chain(earlier.first_event));
     diagnosis
 }
@@ -235,7 +236,8 @@ fn incidents(records: &[&Record], is_running: bool) -> Vec<Vec<Symptom>> {
     }
     symptoms.sort_by_key(Symptom::order);
     let recoveries = Vec::from_iter(records.iter().copied().filter(|record| kind(record) == Some(Kind::Recovered)));
-    let (mut incidents, mut last_us) = (Vec::<Vec<_>>::new(), 0);
+    let mut incidents = Vec::<Vec<_>>::new();
+    let mut last_us = 0;
     for symptom in symptoms {
         // Once all that failed is back, the next failure has a cause of its own. So has any symptom after a pause.
         let so_far = incidents.last().map_or(&[][..], Vec::as_slice);
@@ -269,7 +271,8 @@ impl fmt::Display for Diagnosis {
         };
         let weighed = self.hypotheses.iter().flat_map(|it| {
             let heading = format!("{}: {}", words(it.name), words(it.standing).replace('_', " "));
-            let (pros, cons) = (it.evidence_for.iter(), it.evidence_against.iter());
+            let pros = it.evidence_for.iter();
+            let cons = it.evidence_against.iter();
             [heading]
                 .into_iter()
                 .chain(pros.map(|text| format!("  + {text}")))

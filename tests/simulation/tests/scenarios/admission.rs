@@ -20,7 +20,8 @@ fn topologies() -> [Setup; 2] {
 fn offer(cluster: &mut Cluster, load: f64, duration: Duration, max_tokens: u32) {
     let end = cluster.now() + duration;
     while cluster.now() < end {
-        let (length, gap) = (cluster.random().u32(1024..3072), -cluster.random().f64().ln());
+        let length = cluster.random().u32(1024..3072);
+        let gap = -cluster.random().f64().ln();
         cluster.ask(length, max_tokens);
         cluster.run_for(seconds(gap * 2048.0 / (load * CAPACITY)));
     }
@@ -165,7 +166,8 @@ fn a_prompt_too_long_for_the_budget_has_one_lane_and_finishes_under_constant_ove
 #[test]
 fn one_keys_burst_does_not_lock_out_another_key() {
     for setup in topologies() {
-        let (mut cluster, mut quiet) = (Cluster::start(&setup, 1), Vec::new());
+        let mut cluster = Cluster::start(&setup, 1);
+        let mut quiet = Vec::new();
         for _ in 0..50 {
             offer(&mut cluster, 10.0, seconds(8.0), 8);
             let submission = Submission { tenant: Tenant(1), ..cluster.request(1500, 8) };

@@ -79,7 +79,8 @@ fn a_hand_off_sends_only_the_pages_that_decode_lacks() {
     let mut cluster = Cluster::start(&split(4096), 1);
     let first = cluster.ask(1600, 2);
     cluster.settle();
-    let (pages, longer) = (Rc::new(Cell::new(0)), cluster.follow_up(first, 600, 2));
+    let pages = Rc::new(Cell::new(0));
+    let longer = cluster.follow_up(first, 600, 2);
     let counter = Rc::clone(&pages);
     cluster.intercept(move |mail| {
         if let Mail::Rank(_, 0, ToRank::Chunk { chunk, .. }) = mail {
@@ -89,7 +90,7 @@ fn a_hand_off_sends_only_the_pages_that_decode_lacks() {
     });
     let client = cluster.submit(longer);
     run_until_tokens(&mut cluster, client, 1);
-    assert_eq!((pages.get(), cluster.scheduling(DECODE).experience.hand_offs), (2201_usize.div_ceil(16) - 100, 2));
+    assert_eq!((pages.get(), cluster.scheduling(DECODE).stats.hand_offs), (2201_usize.div_ceil(16) - 100, 2));
 }
 
 #[test]
@@ -111,7 +112,8 @@ fn a_slow_load_holds_up_no_stream_and_its_pages_are_not_read_or_reused_until_it_
         let [evicted, evictor] = [cluster.request(500, 5), cluster.request(1000, 5)];
         [&evicted, &evictor].into_iter().for_each(|request| _ = serve(&mut cluster, request));
         cluster.intercept(|mail| if is_copy(mail) { Fate::Hold } else { Fate::Deliver });
-        let (loading, stream) = (cluster.submit(evicted), cluster.ask(10, 200));
+        let loading = cluster.submit(evicted);
+        let stream = cluster.ask(10, 200);
         cluster.run_for(seconds(1.0));
         if cancels {
             cluster.cancel(loading);
@@ -138,7 +140,8 @@ fn a_restarted_rank_comes_back_warm_and_recomputes_only_the_tail() {
 #[test]
 fn a_page_that_was_half_written_at_a_crash_is_never_served() {
     let mut cluster = Cluster::start(&with_host(true), 1);
-    let (request, mut copies) = (cluster.request(900, 1), 0);
+    let request = cluster.request(900, 1);
+    let mut copies = 0;
     cluster.intercept(move |mail| {
         copies += u32::from(is_copy(mail));
         if is_copy(mail) && copies > 2 { Fate::Lose } else { Fate::Deliver }
@@ -167,7 +170,7 @@ fn a_preempted_request_resumes_from_the_host() {
         let mut cluster = Cluster::start(&Setup { first_token_budget: None, ..setup }, 1);
         let [first, second] = [(); 2].map(|()| cluster.ask(450, 550));
         assert_all_served(&mut cluster);
-        assert_eq!(cluster.scheduling(0).experience.preemptions, 1);
+        assert_eq!(cluster.scheduling(0).stats.preemptions, 1);
         let freed_at = *cluster.clients()[first].token_times.last().unwrap();
         *cluster.clients()[second].token_times.iter().find(|at| **at > freed_at).unwrap() - freed_at
     };

@@ -32,7 +32,8 @@ fn send_choices(cluster: &mut Cluster, first: &Submission, n: u64) {
 /// The loud key acts before each of the quiet one's requests.
 #[track_caller]
 fn assert_quiet_key_is_served(setup: &Setup, wait: Duration, gap: Duration, loud: impl Fn(&mut Cluster)) {
-    let (mut cluster, mut quiet) = (Cluster::start(setup, 1), Vec::new());
+    let mut cluster = Cluster::start(setup, 1);
+    let mut quiet = Vec::new();
     for _ in 0..6 {
         loud(&mut cluster);
         cluster.run_for(seconds(5.0));

@@ -1,5 +1,5 @@
 use bulkhead_core::protocol::{Order, PeerMessage, Report};
-use bulkhead_simulation::{Cluster, Fate, Fault, Mail, Outcome, Setup, ToFront, ToGroup, ToRank, Weather};
+use bulkhead_simulation::{Cluster, Conditions, Fate, Fault, Mail, Outcome, Setup, ToGroup, ToRank, ToRouter};
 
 use crate::{DECODE, PREFILL, assert_all_served, run_until_tokens, seconds, split};
 
@@ -8,7 +8,7 @@ fn is_chunk(mail: &Mail) -> bool {
 }
 
 fn hand_offs(cluster: &Cluster) -> (u64, u64) {
-    let [source, target] = [PREFILL, DECODE].map(|group| cluster.scheduling(group).experience);
+    let [source, target] = [PREFILL, DECODE].map(|group| cluster.scheduling(group).stats);
     (target.hand_offs, source.failed_hand_offs + target.failed_hand_offs)
 }
 
@@ -69,7 +69,8 @@ fn a_cancellation_at_any_moment_has_one_outcome_frees_everything_and_disturbs_no
     let mut outcomes = Vec::new();
     for moment in 0..200 {
         let mut cluster = Cluster::start(&split(512), moment);
-        let (neighbour, client) = (cluster.ask(40, 30), cluster.ask(300, 5));
+        let neighbour = cluster.ask(40, 30);
+        let client = cluster.ask(300, 5);
         cluster.run_for(seconds(moment as f64 * 0.004));
         cluster.cancel(client);
         cluster.settle();
@@ -110,7 +111,7 @@ fn no_hand_off_times_out_while_it_only_queues() {
 #[test]
 fn a_storm_of_aborts_on_ranks_that_lag_each_other_deadlocks_nothing() {
     let mut cluster = Cluster::start(&split(1024), 1);
-    cluster.set_weather(Weather { late: 0.3, latest: seconds(0.05), ..Weather::default() });
+    cluster.set_weather(Conditions { late: 0.3, latest: seconds(0.05), ..Conditions::default() });
     for _ in 0..300 {
         let client = cluster.ask(60, 40);
         let lag = cluster.random().f64() * 0.2;
@@ -160,10 +161,11 @@ fn a_peer_that_failed_once_or_restarted_is_used_again() {
 fn a_request_survives_the_loss_of_any_one_message() {
     let is_at_risk = |mail: &Mail| {
         let between_groups = matches!(mail, Mail::Group(_, ToGroup::Peer { .. } | ToGroup::Orders(..)));
-        between_groups || is_chunk(mail) || matches!(mail, Mail::Front(ToFront::Reports(..)))
+        between_groups || is_chunk(mail) || matches!(mail, Mail::RouterProcess(ToRouter::Reports(..)))
     };
     for lost in 1..40 {
-        let (mut cluster, mut seen) = (Cluster::start(&split(256), 1), 0);
+        let mut cluster = Cluster::start(&split(256), 1);
+        let mut seen = 0;
         cluster.intercept(move |mail| {
             seen += u32::from(is_at_risk(mail));
             if is_at_risk(mail) && seen == lost { Fate::Lose } else { Fate::Deliver }
@@ -176,11 +178,11 @@ fn a_request_survives_the_loss_of_any_one_message() {
 }
 
 #[test]
-fn a_repeated_dispatch_does_not_revive_a_leg_whose_last_output_was_lost() {
+fn a_repeated_dispatch_does_not_revive_a_sub_request_whose_last_output_was_lost() {
     let mut cluster = Cluster::start(&split(256), 1);
     let mut has_lost_it = false;
     cluster.intercept(move |mail| match mail {
-        Mail::Front(ToFront::Reports(_, _, reports))
+        Mail::RouterProcess(ToRouter::Reports(_, _, reports))
             if matches!(&reports[0], Report::Output { output, .. } if output.finish.is_some()) && !has_lost_it =>
         {
             has_lost_it = true;
@@ -188,9 +190,9 @@ fn a_repeated_dispatch_does_not_revive_a_leg_whose_last_output_was_lost() {
         }
         _ => Fate::Deliver,
     });
-    cluster.set_weather(Weather { repeated: 1.0, latest: seconds(3.0), ..Weather::default() });
+    cluster.set_weather(Conditions { repeated: 1.0, latest: seconds(3.0), ..Conditions::default() });
     let client = cluster.ask(20, 2);
-    cluster.set_weather(Weather::default());
+    cluster.set_weather(Conditions::default());
     run_until_tokens(&mut cluster, client, 2);
     assert_all_served(&mut cluster);
 }

@@ -28,7 +28,8 @@ fn replay(first_token_budget: Option<Duration>) -> Aftermath {
     while !open.is_empty() {
         cluster.run_for(seconds(0.1));
         open.retain_mut(|index| {
-            let (client, now) = (&cluster.clients()[*index], cluster.now());
+            let client = &cluster.clients()[*index];
+            let now = cluster.now();
             match &client.outcome {
                 None if client.token_times.is_empty() && now - client.sent_at > PATIENCE => cluster.cancel(*index),
                 None => {}
@@ -76,6 +77,6 @@ fn one_router_spreads_its_load_over_a_thousand_ranks() {
         cluster.run_for(seconds(0.005));
     }
     crate::assert_all_served(&mut cluster);
-    let busy = (0..250).filter(|&group| cluster.scheduling(group).experience.hand_offs > 0).count();
+    let busy = (0..250).filter(|&group| cluster.scheduling(group).stats.hand_offs > 0).count();
     assert!(busy >= 230, "{busy}");
 }

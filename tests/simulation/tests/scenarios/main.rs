@@ -1,5 +1,5 @@
 //! Ways in which serving engines fail, each played out in virtual time. Clients check every token as it comes, and
-//! `settle` checks the outcomes and the ledgers.
+//! `settle` checks the outcomes and the page pools.
 
 mod admission;
 mod cache;
@@ -9,8 +9,8 @@ mod fairness;
 mod hand_off;
 mod incident;
 mod ranks;
-mod resume_points;
 mod scheduling;
+mod state_checkpoints;
 
 use std::time::Duration;
 

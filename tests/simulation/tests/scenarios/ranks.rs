@@ -14,14 +14,16 @@ fn is_ready(cluster: &Cluster) -> bool {
 #[test]
 fn only_the_rank_that_died_or_hung_is_restarted() {
     for rank in 0..4 {
-        let (group, setup) = (0, single(4, 1024));
+        let group = 0;
+        let setup = single(4, 1024);
         for (fault, noticed_after) in [
             (Fault::Kill { group, rank }, Duration::ZERO),
             (Fault::Freeze { group, rank }, setup.watchdog),
             (Fault::Stick { group, rank }, setup.watchdog),
         ] {
             let mut cluster = Cluster::start(&setup, 1);
-            let (client, before) = (cluster.ask(50, 100), cluster.pids(0));
+            let client = cluster.ask(50, 100);
+            let before = cluster.pids(0);
             run_until_tokens(&mut cluster, client, 10);
             cluster.inject(fault);
             assert_all_served(&mut cluster);
@@ -49,7 +51,8 @@ fn a_group_is_not_ready_until_the_rank_that_died_during_its_restart_is_back_too(
 fn one_event_that_takes_every_rank_is_one_failure() {
     let setup = single(8, 1024);
     for (is_frozen, noticed_after) in [(false, Duration::ZERO), (true, 2 * setup.watchdog)] {
-        let (mut cluster, group) = (Cluster::start(&setup, 1), 0);
+        let mut cluster = Cluster::start(&setup, 1);
+        let group = 0;
         let client = cluster.ask(50, 100);
         run_until_tokens(&mut cluster, client, 10);
         for rank in 0..8 {
@@ -65,7 +68,8 @@ fn one_event_that_takes_every_rank_is_one_failure() {
 #[test]
 fn a_collective_that_deadlocks_gets_a_new_epoch_and_no_rank_is_killed() {
     let mut cluster = Cluster::start(&single(3, 1024), 1);
-    let (client, pids) = (cluster.ask(50, 20), cluster.pids(0));
+    let client = cluster.ask(50, 20);
+    let pids = cluster.pids(0);
     cluster.intercept(|mail| match mail {
         Mail::Rank(_, _, ToRank::Part { epoch, .. }) if epoch.0 == 1 => Fate::Lose,
         _ => Fate::Deliver,
@@ -78,7 +82,9 @@ fn a_collective_that_deadlocks_gets_a_new_epoch_and_no_rank_is_killed() {
 #[test]
 fn a_slow_load_a_long_chunk_and_a_sleep_are_not_hangs() {
     let mut setup = Setup { first_token_budget: None, watchdog: seconds(1.0), ..single(2, 1024) };
-    (setup.speed.load, setup.speed.token_s, setup.speed.one_token_step_s) = (Duration::from_mins(15), 2.0, 5.0);
+    setup.speed.load = Duration::from_mins(15);
+    setup.speed.token_s = 2.0;
+    setup.speed.one_token_step_s = 5.0;
     let mut cluster = Cluster::start(&setup, 1);
     cluster.ask(100, 3);
     for _ in 0..20 {
@@ -191,7 +197,8 @@ fn replay_after_a_large_failure_is_paced_and_the_oldest_stream_resumes_first() {
 fn streams_go_on_after_a_panic_a_cut_link_or_a_new_router_and_no_rank_restarts() {
     for fault in [Fault::Panic { group: DECODE }, Fault::CutLink { group: DECODE }, Fault::RestartRouter] {
         let mut cluster = Cluster::start(&split(1024), 1);
-        let (client, pids) = (cluster.ask(100, 50), cluster.pids(DECODE));
+        let client = cluster.ask(100, 50);
+        let pids = cluster.pids(DECODE);
         run_until_tokens(&mut cluster, client, 5);
         cluster.inject(fault);
         assert_all_served(&mut cluster);
@@ -202,7 +209,8 @@ fn streams_go_on_after_a_panic_a_cut_link_or_a_new_router_and_no_rank_restarts()
 #[test]
 fn a_drain_refuses_new_requests_finishes_what_it_can_and_ends_the_rest_on_time() {
     let mut cluster = Cluster::start(&split(8192), 1);
-    let (short, long) = (cluster.ask(100, 20), cluster.ask(100, 4000));
+    let short = cluster.ask(100, 20);
+    let long = cluster.ask(100, 4000);
     cluster.run_for(seconds(0.1));
     cluster.drain(seconds(5.0));
     let late = cluster.ask(10, 1);

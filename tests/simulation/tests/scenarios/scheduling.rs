@@ -50,7 +50,7 @@ fn a_tiny_pool_preempts_and_every_request_still_finishes() {
         let mut cluster = Cluster::start(&Setup { first_token_budget: None, ..setup.clone() }, 1);
         (0..12).for_each(|index| _ = cluster.ask(10 + index, 100));
         assert_all_served(&mut cluster);
-        assert!(cluster.scheduling(setup.groups.len() - 1).experience.preemptions > 0);
+        assert!(cluster.scheduling(setup.groups.len() - 1).stats.preemptions > 0);
     }
 }
 
@@ -68,9 +68,9 @@ fn a_cancellation_frees_its_pages_within_a_step() {
     let client = cluster.ask(20_000, 10);
     cluster.run_for(seconds(1.0));
     cluster.cancel(client);
-    let steps = cluster.scheduling(0).experience.steps;
+    let steps = cluster.scheduling(0).stats.steps;
     cluster.run_until(|cluster| cluster.scheduling(0).used_tokens == 0);
-    assert_eq!(cluster.scheduling(0).experience.steps, steps + 1);
+    assert_eq!(cluster.scheduling(0).stats.steps, steps + 1);
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn a_request_with_no_max_tokens_that_fills_a_small_pool_goes_on_in_a_larger_one(
     }
     assert_all_served(&mut cluster);
     assert!(cluster.clients().iter().all(|client| client.token_times.len() == 1000));
-    assert!(cluster.scheduling(1).experience.generated_tokens > 0);
+    assert!(cluster.scheduling(1).stats.generated_tokens > 0);
 }
 
 #[test]

@@ -31,8 +31,10 @@ enum Source {
 
 impl Tensor {
     pub(super) fn in_file(file: Arc<File>, data_start: u64, info: &TensorInfo) -> Self {
-        let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
-        let (source, shape) = (Source::File { file, offset: data_start + start }, info.shape.clone());
+        let start = info.data_offsets.0 as u64;
+        let end = info.data_offsets.1 as u64;
+        let source = Source::File { file, offset: data_start + start };
+        let shape = info.shape.clone();
         Self { source, bytes: end - start, dtype: info.dtype, shape, encoding: Encoding::Bf16, scales: None }
     }
 
@@ -54,7 +56,8 @@ impl Tensor {
     }
 
     pub(super) fn unpack_with(&mut self, encoding: Encoding, block: [usize; 2], scales: Self) {
-        (self.encoding, self.scales) = (encoding, Some((Box::new(scales), block)));
+        self.encoding = encoding;
+        self.scales = Some((Box::new(scales), block));
         self.shape[1] *= if encoding == Encoding::Fp4 { 2 } else { 1 };
     }
 
@@ -76,7 +79,8 @@ impl Tensor {
         if self.encoding != Encoding::Bf16 {
             return self.read_packed_rows(first_row, out);
         }
-        let (first, out) = (first_row * self.columns(), bytemuck::cast_slice_mut::<_, u16>(out));
+        let first = first_row * self.columns();
+        let out = bytemuck::cast_slice_mut::<_, u16>(out);
         if self.dtype == Dtype::BF16 {
             return self.read(2 * first as u64, bytemuck::cast_slice_mut(out));
         }
@@ -86,7 +90,8 @@ impl Tensor {
     }
 
     fn read_packed_rows(&self, first_row: usize, out: &mut [u32]) -> io::Result<()> {
-        let (words, slabs) = (self.encoding.slab_words(), self.columns() / SLAB_INPUTS);
+        let words = self.encoding.slab_words();
+        let slabs = self.columns() / SLAB_INPUTS;
         let mut codes = vec![0_u32; out.len() / (words + 1) * words];
         self.read((4 * first_row * slabs * words) as u64, bytemuck::cast_slice_mut(&mut codes))?;
         let rows = first_row..first_row + codes.len() / (slabs * words);

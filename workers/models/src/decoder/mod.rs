@@ -1,4 +1,4 @@
-//! The decoder that Llama and its kin share: attention and a feed-forward network in turn, each after a norm.
+//! The decoder that Llama and its kin share: attention and an MLP in turn, each after a norm.
 
 mod shape;
 
@@ -9,9 +9,9 @@ use bulkhead_ops::{Aborted, Adjustment, Backend, Heads, Model, Output, Rotation,
 use shape::layer_tensor;
 pub use shape::{Experts, Shape};
 
-use crate::Place;
-use crate::ends::Ends;
-use crate::network::{Dense, Mixture, Networks};
+use crate::Shard;
+use crate::embedding_and_head::EmbeddingAndHead;
+use crate::mlp::{Dense, Mixture, Mlps};
 use crate::shard::Shares;
 use crate::weights::Loader;
 
@@ -20,7 +20,7 @@ pub struct Decoder<B: Backend> {
     heads: Heads,
     rotation: Rotation<B::Vector>,
     shares: AllShares,
-    ends: Ends<B>,
+    embedding_and_head: EmbeddingAndHead<B>,
     layers: Vec<Layer<B>>,
     dense: Dense<B>,
     mixture: Option<Mixture<B>>,
@@ -39,7 +39,7 @@ struct Layer<B: Backend> {
     attention_out: B::Matrix,
     mlp_norm: B::Vector,
     router: Option<B::Matrix>,
-    networks: Networks<B>,
+    mlps: Mlps<B>,
 }
 
 struct Workspace<B: Backend> {
@@ -52,12 +52,12 @@ struct Workspace<B: Backend> {
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn load(shape: &Shape, loader: &Loader<B>, place: Place) -> io::Result<Self> {
-        let heads = shape.heads(place);
+    pub fn load(shape: &Shape, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+        let heads = shape.heads(shard);
         let columns = |heads: Range<usize>| heads.start * shape.head_size..heads.end * shape.head_size;
         let shares = AllShares {
-            attended: Shares::new(place, |place| columns(shape.heads(place).query)),
-            hidden: Shares::even(place, shape.hidden),
+            attended: Shares::new(shard, |shard| columns(shape.heads(shard).query)),
+            hidden: Shares::even(shard, shape.hidden),
         };
         let load_layer = |layer| {
             let name = |part: &str| layer_tensor(layer, part);
@@ -82,15 +82,15 @@ impl<B: Backend> Decoder<B> {
                     .experts_of(layer)
                     .map(|_| loader.whole_matrix(&[&name("mlp.gate.weight")]))
                     .transpose()?,
-                networks: Networks::load(shape.networks(layer), |it| shape.network_names(layer, it), loader, place)?,
+                mlps: Mlps::load(shape.mlps(layer), |it| shape.mlp_names(layer, it), loader, shard)?,
             })
         };
         let tensor = |columns, usage| loader.backend.tensor(1, columns, usage);
         Ok(Self {
             layers: (0..shape.layers).map(load_layer).collect::<io::Result<_>>()?,
-            ends: Ends::load(&shape.ends, loader, place)?,
-            dense: Dense::new(loader.backend, shape.dense, place)?,
-            mixture: shape.experts.as_ref().map(|it| Mixture::new(loader.backend, it.sizes, place)).transpose()?,
+            embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
+            dense: Dense::new(loader.backend, shape.dense, shard)?,
+            mixture: shape.experts.as_ref().map(|it| Mixture::new(loader.backend, it.sizes, shard)).transpose()?,
             work: Workspace {
                 residual: tensor(shape.hidden, Use::Exact)?,
                 residual_kept: tensor(shape.hidden, Use::Exact)?,
@@ -111,7 +111,7 @@ impl<B: Backend> Model<B> for Decoder<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let Self { shape, heads, shares, work, .. } = self;
         let batch = backend.prepare(step, &self.rotation);
-        self.ends.embed(backend, step, &mut work.residual)?;
+        self.embedding_and_head.embed(backend, step, &mut work.residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
             backend.rms_norm(&work.residual, &layer.attention_norm, shape.epsilon, &mut work.normed);
             backend.linear(&work.normed, &layer.qkv, Output::Store(0), &mut work.qkv);
@@ -137,25 +137,19 @@ impl<B: Backend> Model<B> for Decoder<B> {
             backend.rms_norm(residual, &layer.mlp_norm, shape.epsilon, &mut work.normed);
             if let (Some(router), Some(mixture), Some(experts)) = (&layer.router, &mut self.mixture, &shape.experts) {
                 let routing = Routing::Softmax { weights_sum_to_one: experts.weights_sum_to_one };
-                mixture.add(backend, &work.normed, (router, routing), &layer.networks, residual)?;
+                mixture.add(backend, &work.normed, (router, routing), &layer.mlps, residual)?;
             } else {
-                self.dense.run(
-                    backend,
-                    &work.normed,
-                    &layer.networks,
-                    Output::Add(shares.hidden.own().start),
-                    residual,
-                )?;
+                self.dense.run(backend, &work.normed, &layer.mlps, Output::Add(shares.hidden.own().start), residual)?;
             }
             backend.gather_columns(residual, &shares.hidden.all)?;
         }
         if step.wants_logits() {
-            self.ends.keep(backend, &work.residual_kept);
+            self.embedding_and_head.keep(backend, &work.residual_kept);
         }
         Ok(())
     }
 
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
-        self.ends.logits(backend, rows)
+        self.embedding_and_head.logits(backend, rows)
     }
 }

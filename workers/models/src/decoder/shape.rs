@@ -9,10 +9,10 @@ use serde_json::Value;
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
 use crate::config::{self, optional, size, width};
-use crate::ends::EndsShape;
-use crate::network::{Names, Sizes};
+use crate::embedding_and_head::EmbeddingAndHeadShape;
+use crate::mlp::{Names, Sizes};
 use crate::quantization::Quantization;
-use crate::{Place, rope};
+use crate::{Shard, rope};
 
 const HEAD: &str = "lm_head.weight";
 
@@ -28,7 +28,7 @@ pub struct Shape {
     pub query_heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
-    pub ends: EndsShape,
+    pub embedding_and_head: EmbeddingAndHeadShape,
     pub full_context: u32,
     /// Attention does not slide, so this is the longest context.
     pub window: Option<NonZeroU32>,
@@ -42,7 +42,7 @@ pub struct Shape {
 
 #[derive(Clone, Debug)]
 pub struct Experts {
-    /// The others have one network.
+    /// The others have one MLP.
     pub layers: Vec<usize>,
     pub sizes: Sizes,
     pub weights_sum_to_one: bool,
@@ -51,7 +51,8 @@ pub struct Experts {
 impl Shape {
     /// With none of the options.
     pub fn plain(config: &Value) -> anyhow::Result<Self> {
-        let (hidden, query_heads) = (width(config, "hidden_size", None)?, size(config, "num_attention_heads", None)?);
+        let hidden = width(config, "hidden_size", None)?;
+        let query_heads = size(config, "num_attention_heads", None)?;
         let kv_heads = size(config, "num_key_value_heads", Some(query_heads))?;
         let head_size = width(config, "head_dim", Some(hidden / query_heads))?;
         ensure!(query_heads.is_multiple_of(kv_heads), "num_key_value_heads does not divide num_attention_heads");
@@ -60,7 +61,8 @@ impl Shape {
         {
             bail!("layer_types has {kind:?}, which is not supported");
         }
-        let (layers, epsilon) = (config::plain_layers(config)?, optional(config, "rms_norm_eps")?.unwrap_or(1e-6));
+        let layers = config::plain_layers(config)?;
+        let epsilon = optional(config, "rms_norm_eps")?.unwrap_or(1e-6);
         let (rotation, full_context) =
             rope::rotation(config, head_size, size(config, "max_position_embeddings", None)?)?;
         Ok(Self {
@@ -70,7 +72,7 @@ impl Shape {
             query_heads,
             kv_heads,
             head_size,
-            ends: EndsShape {
+            embedding_and_head: EmbeddingAndHeadShape {
                 vocabulary: size(config, "vocab_size", None)?,
                 hidden,
                 epsilon,
@@ -93,45 +95,49 @@ impl Shape {
         self.experts.as_ref().filter(|experts| experts.layers.contains(&layer))
     }
 
-    pub fn networks(&self, layer: usize) -> Sizes {
+    pub fn mlps(&self, layer: usize) -> Sizes {
         self.experts_of(layer).map_or(self.dense, |experts| experts.sizes)
     }
 
-    pub fn network_names(&self, layer: usize, expert: usize) -> Names {
+    pub fn mlp_names(&self, layer: usize, expert: usize) -> Names {
         let stem = self.experts_of(layer).map_or("mlp".into(), |_| format!("mlp.experts.{expert}"));
         ["gate", "up", "down"].map(|part| layer_tensor(layer, &format!("{stem}.{part}_proj.weight")))
     }
 
-    pub fn heads(&self, place: Place) -> Heads {
+    pub fn heads(&self, shard: Shard) -> Heads {
         let queries_per_kv = self.query_heads / self.kv_heads;
-        Heads { query: place.share(self.query_heads), queries_per_kv, size: self.head_size }
+        Heads { query: shard.share(self.query_heads), queries_per_kv, size: self.head_size }
     }
 
-    fn layer_tensors(&self, layer: usize, place: Place) -> Vec<Spec> {
-        let (hidden, size, heads, name) =
-            (self.hidden, self.head_size, self.heads(place), |it: &str| layer_tensor(layer, it));
+    fn layer_tensors(&self, layer: usize, shard: Shard) -> Vec<Spec> {
+        let hidden = self.hidden;
+        let size = self.head_size;
+        let heads = self.heads(shard);
+        let name = |it: &str| layer_tensor(layer, it);
         let norms = ["input_layernorm.weight", "post_attention_layernorm.weight"];
         let mut all = Vec::from(norms.map(|norm| Spec::vector(name(norm), &[hidden])));
-        let (queries, keys) = ((self.query_heads, heads.query.len()), (self.kv_heads, heads.kv().len()));
+        let queries = (self.query_heads, heads.query.len());
+        let keys = (self.kv_heads, heads.kv().len());
         for (part, (count, own)) in [("q", queries), ("k", keys), ("v", keys)] {
             let name = |rest: &str| name(&format!("self_attn.{part}_{rest}"));
             all.push(Spec::matrix(name("proj.weight"), [count * size, hidden], own * size, self.encoding));
             all.extend(self.qkv_bias.then(|| Spec::vector(name("proj.bias"), &[count * size])));
             all.extend((self.head_norms && part != "v").then(|| Spec::vector(name("norm.weight"), &[size])));
         }
-        let (out, own_hidden) = ([hidden, self.query_heads * size], place.columns(hidden).len());
+        let out = [hidden, self.query_heads * size];
+        let own_hidden = shard.columns(hidden).len();
         all.push(Spec::matrix(name("self_attn.o_proj.weight"), out, own_hidden, self.encoding));
         if let Some(Experts { sizes, .. }) = self.experts_of(layer) {
             all.push(Spec::matrix(name("mlp.gate.weight"), [sizes.count, hidden], sizes.count, Encoding::Bf16));
         }
-        all.extend(self.networks(layer).tensors(|expert| self.network_names(layer, expert), self.encoding, place));
+        all.extend(self.mlps(layer).tensors(|expert| self.mlp_names(layer, expert), self.encoding, shard));
         all
     }
 }
 
 impl Architecture for Shape {
     fn vocabulary(&self) -> usize {
-        self.ends.vocabulary
+        self.embedding_and_head.vocabulary
     }
 
     fn context(&self) -> (u32, u32) {
@@ -147,9 +153,9 @@ impl Architecture for Shape {
         [self.head_size, self.hidden, self.dense.intermediate].into_iter().chain(experts).collect()
     }
 
-    fn tensors(&self, place: Place) -> Vec<Spec> {
-        let layers = (0..self.layers).flat_map(|layer| self.layer_tensors(layer, place));
-        self.ends.tensors(place).into_iter().chain(layers).collect()
+    fn tensors(&self, shard: Shard) -> Vec<Spec> {
+        let layers = (0..self.layers).flat_map(|layer| self.layer_tensors(layer, shard));
+        self.embedding_and_head.tensors(shard).into_iter().chain(layers).collect()
     }
 
     /// Some checkpoints keep a copy of a tied head, and older ones keep the frequencies.
@@ -157,16 +163,17 @@ impl Architecture for Shape {
         tensor == HEAD || tensor.ends_with("rotary_emb.inv_freq")
     }
 
-    fn kv_heads(&self, place: Place) -> Range<usize> {
-        self.heads(place).kv()
+    fn kv_heads(&self, shard: Shard) -> Range<usize> {
+        self.heads(shard).kv()
     }
 
-    fn cache(&self, place: Place, precision: CachePrecision) -> CacheSpec {
-        CacheSpec::full_attention(self.layers, self.kv_heads(place).len(), self.head_size, precision.values)
+    fn cache(&self, shard: Shard, precision: CachePrecision) -> CacheSpec {
+        CacheSpec::full_attention(self.layers, self.kv_heads(shard).len(), self.head_size, precision.values)
     }
 
     fn activations(&self) -> usize {
-        // The residual and its four copies, the queries, keys and values, the heads' results twice, and the gated features.
+        // The residual and its four copies, the queries, keys and values, the heads' results twice, and the gated
+        // features.
         let plain = 5 * self.hidden + (3 * self.query_heads + 2 * self.kv_heads) * self.head_size;
         plain + self.dense.intermediate + self.experts.as_ref().map_or(0, |experts| experts.sizes.activations())
     }

@@ -8,7 +8,7 @@ use bulkhead_ops::{Aborted, CompressedAttention, Compressor, Context, Entries, H
 
 use super::cache::LayerCache;
 use super::shape::{Reach, Shape};
-use crate::Place;
+use crate::Shard;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
@@ -38,24 +38,27 @@ struct Indexer<B: CompressedAttention> {
 }
 
 impl<B: CompressedAttention> Weights<B> {
-    pub fn load(shape: &Shape, layer: usize, cache: &LayerCache, loader: &Loader<B>, place: Place) -> io::Result<Self> {
-        let (name, heads, groups) =
-            (|part: &str| format!("layers.{layer}.attn.{part}"), shape.query_heads(place), shape.groups(place));
+    pub fn load(shape: &Shape, layer: usize, cache: &LayerCache, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+        let name = |part: &str| format!("layers.{layer}.attn.{part}");
+        let heads = shape.query_heads(shard);
+        let groups = shape.groups(shard);
         let whole = |part| loader.whole_matrix(&[&name(part)]);
         let compression = |stem: &str, (entries, tails): (Entries, Ring)| {
             let name = |part| name(&format!("{stem}.{part}"));
-            let (position_bias, norm) =
-                (loader.whole_vector(&name("ape"))?, loader.whole_vector(&name("norm.weight"))?);
+            let position_bias = loader.whole_vector(&name("ape"))?;
+            let norm = loader.whole_vector(&name("norm.weight"))?;
             io::Result::Ok(Compression {
                 candidates: loader.whole_matrix(&[&name("wkv.weight"), &name("wgate.weight")])?,
                 compressor: Compressor { entries, tails, position_bias, norm, epsilon: shape.epsilon },
             })
         };
         let indexer = |keys| {
-            let (queries, weights) = (whole("indexer.wq_b.weight")?, whole("indexer.weights_proj.weight")?);
+            let queries = whole("indexer.wq_b.weight")?;
+            let weights = whole("indexer.weights_proj.weight")?;
             compression("indexer.compressor", keys).map(|keys| Indexer { keys, queries, weights })
         };
-        let (size, rank) = (shape.head_size, shape.output_rank);
+        let size = shape.head_size;
+        let rank = shape.output_rank;
         Ok(Self {
             query_down: whole("wq_a.weight")?,
             query_norm: loader.whole_vector(&name("q_norm.weight"))?,
@@ -67,7 +70,7 @@ impl<B: CompressedAttention> Weights<B> {
             entries: cache.entries.map(|entries| compression("compressor", entries)).transpose()?,
             indexer: cache.index_keys.map(indexer).transpose()?,
             output_down: loader.stacked(&[(&name("wo_a.weight"), groups.start * rank..groups.end * rank)])?,
-            output_up: loader.stacked(&[(&name("wo_b.weight"), place.columns(shape.hidden))])?,
+            output_up: loader.stacked(&[(&name("wo_b.weight"), shard.columns(shape.hidden))])?,
         })
     }
 }
@@ -98,20 +101,21 @@ struct Staged<B: CompressedAttention> {
 }
 
 impl<B: CompressedAttention> Attention<B> {
-    pub fn new(loader: &Loader<B>, shape: &Shape, place: Place) -> io::Result<Self> {
+    pub fn new(loader: &Loader<B>, shape: &Shape, shard: Shard) -> io::Result<Self> {
         let backend = loader.backend;
-        let (exact, operand) =
-            (|size| backend.tensor(1, size, Use::Exact), |size| backend.tensor(1, size, Use::Operand));
+        let exact = |size| backend.tensor(1, size, Use::Exact);
+        let operand = |size| backend.tensor(1, size, Use::Operand);
         let staged = |size| io::Result::Ok(Staged { raw: exact(size)?, ready: operand(size)? });
         let [near, far] = shape.rotations.each_ref().map(|rotation| loader.rotation(rotation));
-        let (own_heads, rank) = (shape.query_heads(place).len() * shape.head_size, shape.output_rank);
+        let own_heads = shape.query_heads(shard).len() * shape.head_size;
+        let rank = shape.output_rank;
         Ok(Self {
             epsilon: shape.epsilon,
             rotaries: [near?, far?],
-            projected_shares: Shares::new(place, |place| {
-                shape.groups(place).start * rank..shape.groups(place).end * rank
+            projected_shares: Shares::new(shard, |shard| {
+                shape.groups(shard).start * rank..shape.groups(shard).end * rank
             }),
-            first_column: place.columns(shape.hidden).start,
+            first_column: shard.columns(shape.hidden).start,
             low_rank: staged(shape.query_rank)?,
             queries: staged(own_heads)?,
             latest: staged(shape.head_size)?,
@@ -135,8 +139,9 @@ impl<B: CompressedAttention> Attention<B> {
         batch: &B::Located,
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
-        let (rotary, epsilon, size) =
-            (&self.rotaries[usize::from(reach != Reach::Nothing)], self.epsilon, layer.window.size);
+        let rotary = &self.rotaries[usize::from(reach != Reach::Nothing)];
+        let epsilon = self.epsilon;
+        let size = layer.window.size;
         let heads = |x, matrix, heads, out: &mut Staged<B>| {
             backend.linear(x, matrix, Output::Store(0), &mut out.raw);
             backend.rotate_heads(&out.raw, heads, rotary, batch, &mut out.ready);

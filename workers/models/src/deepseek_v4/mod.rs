@@ -14,10 +14,10 @@ use cache::LayerCache;
 pub use shape::{KEYS, Shape};
 use tensors::{expert_names, shared_expert_names};
 
-use crate::Place;
+use crate::Shard;
 use crate::architecture::CachePrecision;
-use crate::ends::Ends;
-use crate::network::{Dense, Mixture, Networks};
+use crate::embedding_and_head::EmbeddingAndHead;
+use crate::mlp::{Dense, Mixture, Mlps};
 use crate::shard::Shares;
 use crate::weights::Loader;
 
@@ -29,7 +29,7 @@ pub fn chat_template(config: &serde_json::Value) -> String {
 
 pub struct DeepSeekV4<B: FullBackend> {
     shape: Shape,
-    ends: Ends<B>,
+    embedding_and_head: EmbeddingAndHead<B>,
     layers: Vec<Layer<B>>,
     last_connection: Connection<B::Vector>,
     attention: Attention<B>,
@@ -44,8 +44,8 @@ struct Layer<B: FullBackend> {
     to_experts: Inlet<B>,
     router: B::Matrix,
     choice: ExpertChoice<B>,
-    shared_expert: Networks<B>,
-    experts: Networks<B>,
+    shared_expert: Mlps<B>,
+    experts: Mlps<B>,
 }
 
 /// How half a layer reads the streams.
@@ -72,7 +72,7 @@ struct Residual<B: FullBackend> {
 }
 
 impl<B: FullBackend> DeepSeekV4<B> {
-    pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, place: Place) -> io::Result<Self> {
+    pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let backend = loader.backend;
         let caches: Vec<_> =
             cache::declare(shape, precision).map().layers.iter().map(|it| LayerCache::new(it)).collect();
@@ -80,7 +80,9 @@ impl<B: FullBackend> DeepSeekV4<B> {
             let [weights, biases, scales] =
                 ["fn", "base", "scale"].map(|it| loader.whole_vector(&format!("{stem}_{it}")));
             let Shape { streams, sinkhorn_rounds, epsilon: norm_epsilon, stream_epsilon: epsilon, .. } = *shape;
-            let (weights, biases, scales) = (weights?, biases?, scales?);
+            let weights = weights?;
+            let biases = biases?;
+            let scales = scales?;
             io::Result::Ok(Connection { streams, weights, biases, scales, sinkhorn_rounds, norm_epsilon, epsilon })
         };
         let load_layer = |(layer, cache): (usize, &LayerCache)| {
@@ -91,7 +93,7 @@ impl<B: FullBackend> DeepSeekV4<B> {
             };
             Ok(Layer {
                 to_attention: inlet("attn")?,
-                attention: attention::Weights::load(shape, layer, cache, loader, place)?,
+                attention: attention::Weights::load(shape, layer, cache, loader, shard)?,
                 to_experts: inlet("ffn")?,
                 router: loader.whole_matrix(&[&name("ffn.gate.weight")])?,
                 choice: if shape.layers[layer].routes_by_token {
@@ -100,20 +102,20 @@ impl<B: FullBackend> DeepSeekV4<B> {
                 } else {
                     ExpertChoice::Biased(loader.whole_vector(&name("ffn.gate.bias"))?)
                 },
-                shared_expert: Networks::load(shape.shared_expert, |_| shared_expert_names(layer), loader, place)?,
-                experts: Networks::load(shape.experts, |expert| expert_names(layer, expert), loader, place)?,
+                shared_expert: Mlps::load(shape.shared_expert, |_| shared_expert_names(layer), loader, shard)?,
+                experts: Mlps::load(shape.experts, |expert| expert_names(layer, expert), loader, shard)?,
             })
         };
         Ok(Self {
             shape: shape.clone(),
-            ends: Ends::load(&shape.ends, loader, place)?,
+            embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
             layers: caches.iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
             last_connection: connection("hc_head")?,
-            attention: Attention::new(loader, shape, place)?,
-            shared_expert: Dense::new(backend, shape.shared_expert, place)?,
-            mixture: Mixture::new(backend, shape.experts, place)?,
+            attention: Attention::new(loader, shape, shard)?,
+            shared_expert: Dense::new(backend, shape.shared_expert, shard)?,
+            mixture: Mixture::new(backend, shape.experts, shard)?,
             residual: Residual {
-                hidden: Shares::even(place, shape.hidden),
+                hidden: Shares::even(shard, shape.hidden),
                 epsilon: shape.epsilon,
                 streams: backend.tensor(1, shape.streams * shape.hidden, Use::Exact)?,
                 streams_kept: backend.tensor(1, shape.streams * shape.hidden, Use::Exact)?,
@@ -144,10 +146,10 @@ impl<B: FullBackend> Residual<B> {
 
 impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
-        let Self { shape, ends, residual, .. } = self;
+        let Self { shape, embedding_and_head, residual, .. } = self;
         let batch = backend.locate(step);
         let first_column = residual.hidden.own().start;
-        ends.embed(backend, step, &mut residual.single)?;
+        embedding_and_head.embed(backend, step, &mut residual.single)?;
         backend.write_streams(&residual.single, None, &mut residual.streams);
         for (layer, kind) in self.layers.iter().zip(&shape.layers) {
             residual.through(backend, &layer.to_attention, |x, out| {
@@ -171,12 +173,12 @@ impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
                 &mut residual.gates,
                 &mut residual.single,
             );
-            ends.keep(backend, &residual.single);
+            embedding_and_head.keep(backend, &residual.single);
         }
         Ok(())
     }
 
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
-        self.ends.logits(backend, rows)
+        self.embedding_and_head.logits(backend, rows)
     }
 }

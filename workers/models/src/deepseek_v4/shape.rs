@@ -5,8 +5,8 @@ use bulkhead_ops::{Encoding, MAX_STREAMS, Rotation};
 use serde_json::{Value, json};
 
 use crate::config::{only, optional, plain_layers, required, size, width, with_defaults};
-use crate::ends::EndsShape;
-use crate::network::Sizes;
+use crate::embedding_and_head::EmbeddingAndHeadShape;
+use crate::mlp::Sizes;
 use crate::quantization::Quantization;
 use crate::rope;
 
@@ -41,7 +41,7 @@ pub struct LayerKind {
 #[derive(Clone, Debug)]
 pub struct Shape {
     pub layers: Vec<LayerKind>,
-    pub ends: EndsShape,
+    pub embedding_and_head: EmbeddingAndHeadShape,
     pub hidden: usize,
     pub epsilon: f32,
     pub context: u32,
@@ -74,25 +74,31 @@ pub struct Shape {
 impl Shape {
     pub fn read(config: &Value) -> anyhow::Result<Self> {
         let config = &with_defaults(config, flash());
-        let (count, wide) = (|key| size(config, key, None), |key| width(config, key, None));
+        let count = |key| size(config, key, None);
+        let wide = |key| width(config, key, None);
         only(config, "num_key_value_heads", 1)?;
         only(config, "n_shared_experts", 1)?;
         only(config, "scoring_func", "sqrtsoftplus")?;
         only(config, "norm_topk_prob", true)?;
-        let (hidden, heads, output_groups) = (wide("hidden_size")?, count("num_attention_heads")?, count("o_groups")?);
+        let hidden = wide("hidden_size")?;
+        let heads = count("num_attention_heads")?;
+        let output_groups = count("o_groups")?;
         ensure!(heads.is_multiple_of(output_groups), "o_groups does not divide num_attention_heads");
-        let (streams, window) = (count("hc_mult")?, count("sliding_window")?);
+        let streams = count("hc_mult")?;
+        let window = count("sliding_window")?;
         ensure!(streams <= MAX_STREAMS, "hc_mult is {streams}, and the limit is {MAX_STREAMS}");
         ensure!(window <= MAX_WINDOW, "sliding_window is {window}, and the limit is {MAX_WINDOW}");
-        let (head_size, index_size) = (wide("head_dim")?, wide("index_head_dim")?);
+        let head_size = wide("head_dim")?;
+        let index_size = wide("index_head_dim")?;
         let [(near, _), (far, context)] = rotations(config, head_size)?;
         ensure!(2 * far.frequencies.len() <= index_size, "qk_rope_head_dim is more than index_head_dim");
-        let (epsilon, encoding) = (required(config, "rms_norm_eps")?, Quantization::encoding(config)?);
+        let epsilon = required(config, "rms_norm_eps")?;
+        let encoding = Quantization::encoding(config)?;
         let shared_expert =
             Sizes { limit: required(config, "swiglu_limit")?, ..Sizes::dense(hidden, wide("moe_intermediate_size")?) };
         Ok(Self {
             layers: layers(config)?,
-            ends: EndsShape {
+            embedding_and_head: EmbeddingAndHeadShape {
                 vocabulary: count("vocab_size")?,
                 hidden,
                 epsilon,
@@ -146,7 +152,8 @@ fn flash() -> Value {
 
 /// The lists may go on past the last layer, for those that predict further tokens.
 fn layers(config: &Value) -> anyhow::Result<Vec<LayerKind>> {
-    let (count, hashed) = (plain_layers(config)?, required::<usize>(config, "num_hash_layers")?);
+    let count = plain_layers(config)?;
+    let hashed = required::<usize>(config, "num_hash_layers")?;
     let listed = ["layer_types", "compress_ratios"].into_iter().find(|key| !config[key].is_null());
     let item = |key: &str, layer: usize| {
         config[key].get(layer).with_context(|| format!("{key} is shorter than num_hidden_layers"))

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::qwen3;
 use crate::config::{optional, size, width, with_defaults};
 use crate::decoder::{Experts, Shape};
-use crate::network::Sizes;
+use crate::mlp::Sizes;
 
 pub const KEYS: &str = "num_experts num_local_experts num_experts_per_tok moe_intermediate_size decoder_sparse_step \
     mlp_only_layers norm_topk_prob";

@@ -2,30 +2,30 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
-use bulkhead_models::{Blueprint, Place, Trial, Weights};
+use bulkhead_models::{ModelConfig, Shard, Trial, Weights};
 use bulkhead_ops::Model;
 
 pub fn folder(model: &str) -> PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference").join(model)
 }
 
-pub fn open(model: &str) -> Blueprint {
-    Blueprint::open(&folder(model), Weights::Checkpoint).unwrap()
+pub fn open(model: &str) -> ModelConfig {
+    ModelConfig::open(&folder(model), Weights::Checkpoint).unwrap()
 }
 
 pub fn on_cpu<'a>(
-    blueprint: &Blueprint,
+    model_config: &ModelConfig,
     tokens: &'a [u32],
     path: Path,
     threads: usize,
 ) -> (Trial<'a>, Cpu, Box<dyn Model<Cpu>>) {
-    let trial = Trial { tokens, cache: blueprint.cache_shape(Place::ALONE) };
+    let trial = Trial { tokens, cache: model_config.cache_shape(Shard::ALONE) };
     let pool = Arc::new(KvPages::new(trial.cache, trial.pages()).unwrap());
     for page in 0..trial.pages() as u32 {
         // SAFETY: nothing else has the pool yet. These are NaNs, which show if a stale slot is ever used.
         unsafe { pool.write(page, 0..trial.cache.heads, &vec![0xff; trial.cache.page_bytes()]) };
     }
     let cpu = Cpu::new(path, Pool::fixed(threads), pool, 0).unwrap();
-    let model = blueprint.load(&cpu, Place::ALONE, Arc::default()).unwrap();
+    let model = model_config.load(&cpu, Shard::ALONE, Arc::default()).unwrap();
     (trial, cpu, model)
 }

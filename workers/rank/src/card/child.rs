@@ -8,7 +8,7 @@ use bulkhead_cuda::{
     Ceilings, Choices, Cuda, DevicePages, Kernels, Peers, Settings, Share, Tuner, Tuning, TuningEvent,
     measure_ceilings, pages_needed,
 };
-use bulkhead_models::{Blueprint, Place, Weights};
+use bulkhead_models::{ModelConfig, Shard, Weights};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -21,7 +21,7 @@ pub struct TuningJob {
     pub cache: PathBuf,
     model: PathBuf,
     weights: Weights,
-    place: Place,
+    shard: Shard,
     max_rows: usize,
     graphs: bool,
     /// It is the same for the ranks of a group whose shares have the same sizes.
@@ -71,40 +71,42 @@ impl TuningJob {
         ordinal: usize,
         cache: &Path,
         (model, weights): (&Path, Weights),
-        blueprint: &Blueprint,
-        place: Place,
+        model_config: &ModelConfig,
+        shard: Shard,
         (max_rows, graphs): (usize, bool),
     ) -> Self {
-        let queries = blueprint.plain_heads(place).map(|heads| heads.query.len());
-        let share = (place.ranks, blueprint.weight_bytes(place), blueprint.cache_shape(place), queries);
-        let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", blueprint.digest()).as_bytes());
-        let key = Share { ranks: place.ranks, digest };
-        Self { ordinal, cache: cache.into(), model: model.into(), weights, place, max_rows, graphs, key }
+        let queries = model_config.plain_heads(shard).map(|heads| heads.query.len());
+        let share = (shard.ranks, model_config.weight_bytes(shard), model_config.cache_shape(shard), queries);
+        let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", model_config.digest()).as_bytes());
+        let key = Share { ranks: shard.ranks, digest };
+        Self { ordinal, cache: cache.into(), model: model.into(), weights, shard, max_rows, graphs, key }
     }
 
     /// The first layers have every shape that the rest have.
-    fn open(&self) -> anyhow::Result<(Blueprint, Kernels, Cuda)> {
-        let (blueprint, Place { rank, ranks }) = (Blueprint::open(&self.model, self.weights)?.abridged(), self.place);
-        let (kernels, shape) = (Kernels::open(self.ordinal, &self.cache)?, blueprint.cache_shape(self.place));
+    fn open(&self) -> anyhow::Result<(ModelConfig, Kernels, Cuda)> {
+        let model_config = ModelConfig::open(&self.model, self.weights)?.abridged();
+        let Shard { rank, ranks } = self.shard;
+        let kernels = Kernels::open(self.ordinal, &self.cache)?;
+        let shape = model_config.cache_shape(self.shard);
         let pages = DevicePages::new(&kernels, shape, pages_needed(&kernels.card, shape), 0)?;
         let alone =
-            Settings::alone(blueprint.plain_heads(self.place), self.max_rows, pages.count() * shape.page_tokens);
+            Settings::alone(model_config.plain_heads(self.shard), self.max_rows, pages.count() * shape.page_tokens);
         let settings = Settings { rank, ranks, peers: Peers::Emulated, graphs: self.graphs, ..alone };
         let cuda = Cuda::new(&kernels, Arc::new(pages), settings, Choices::default())?;
-        Ok((blueprint, kernels, cuda))
+        Ok((model_config, kernels, cuda))
     }
 
     fn tune(&self, known: Tuning, report: &(dyn Fn(TuningEvent) + Sync)) -> anyhow::Result<Reply> {
-        let (blueprint, _, mut cuda) = self.open()?;
-        let mut model = blueprint.load(&cuda, self.place, Arc::default())?;
+        let (model_config, _, mut cuda) = self.open()?;
+        let mut model = model_config.load(&cuda, self.shard, Arc::default())?;
         report(TuningEvent::Preparing);
-        Tuner { cuda: &mut cuda, key: self.key, vocabulary: blueprint.vocabulary(), known, report }
+        Tuner { cuda: &mut cuda, key: self.key, vocabulary: model_config.vocabulary(), known, report }
             .tune(&mut *model)?;
         Ok(Reply::Tuned)
     }
 
     fn check(&self, report: &dyn Fn(TuningEvent)) -> anyhow::Result<Reply> {
-        let (blueprint, kernels, cuda) = self.open()?;
+        let (model_config, kernels, cuda) = self.open()?;
         let ceilings = measure_ceilings(&cuda)?;
         drop(cuda);
         let mut outcomes = Vec::new();
@@ -112,7 +114,7 @@ impl TuningJob {
             outcomes.push(CheckOutcome::new(&check.name, check.run(&kernels)));
             report(TuningEvent::Preparing);
         }
-        outcomes.push(CheckOutcome::new("parity of a small model", self_check::run(&kernels, &blueprint)));
+        outcomes.push(CheckOutcome::new("parity of a small model", self_check::run(&kernels, &model_config)));
         Ok(Reply::Checked(Checks { ceilings, outcomes }))
     }
 }

@@ -10,15 +10,15 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Context;
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Peers, Settings};
-use bulkhead_models::Blueprint;
+use bulkhead_models::ModelConfig;
 use bulkhead_ops::Model;
 use bulkhead_proto::internal::Remark;
 pub use child::{CheckOutcome, Checks, TuningJob, serve_tuning_request};
 use tuning::Observer;
 pub use tuning::TuningSupervisor;
 
-use crate::vitals::Vitals;
-use crate::{Config, Gpu};
+use crate::status::RankStatus;
+use crate::{Gpu, RankConfig};
 
 pub struct Loaded {
     pub cuda: Cuda,
@@ -28,40 +28,43 @@ pub struct Loaded {
 }
 
 pub fn load(
-    config: &Config,
+    config: &RankConfig,
     gpu: &Gpu,
-    blueprint: &Blueprint,
-    vitals: &Vitals,
+    model_config: &ModelConfig,
+    status: &RankStatus,
     log: &dyn Fn(Remark),
 ) -> anyhow::Result<Loaded> {
-    let (place, shape) = (config.place, blueprint.cache_shape(config.place));
-    let kernels = vitals.excuse(|| Kernels::open(gpu.ordinal, &gpu.cache))?;
+    let shard = config.shard;
+    let shape = model_config.cache_shape(config.shard);
+    let kernels = status.excuse(|| Kernels::open(gpu.ordinal, &gpu.cache))?;
     let failed = || format!("the kernels failed their check on cuda:{} ({})", gpu.ordinal, kernels.card.name);
-    vitals.excuse(|| self_check::run(&kernels, blueprint)).with_context(failed)?;
+    status.excuse(|| self_check::run(&kernels, model_config)).with_context(failed)?;
 
     let choices = match &gpu.tuning {
         None => Choices::default(),
         Some(supervisor) => {
             let model = (&*config.model, config.weights);
-            let job = TuningJob::new(gpu.ordinal, &gpu.cache, model, blueprint, place, (gpu.max_rows, gpu.graphs));
-            let identity = vitals.excuse(|| bulkhead_cuda::tuning_identity(&kernels.card))?;
-            let progress = &|| _ = vitals.progress.fetch_add(1, Ordering::Relaxed);
+            let job = TuningJob::new(gpu.ordinal, &gpu.cache, model, model_config, shard, (gpu.max_rows, gpu.graphs));
+            let identity = status.excuse(|| bulkhead_cuda::tuning_identity(&kernels.card))?;
+            let progress = &|| _ = status.progress.fetch_add(1, Ordering::Relaxed);
             supervisor.choices(&job, identity, Observer { progress, log })
         }
     };
     let settings = Settings {
-        rank: place.rank,
-        ranks: place.ranks,
+        rank: shard.rank,
+        ranks: shard.ranks,
         peers: Peers::Nccl,
-        heads: blueprint.plain_heads(place),
+        heads: model_config.plain_heads(shard),
         max_rows: gpu.max_rows,
-        max_context: (blueprint.max_context() as usize).min(config.pages as usize * shape.page_tokens),
+        max_context: (model_config.max_context() as usize).min(config.pages as usize * shape.page_tokens),
         graphs: gpu.graphs,
-        progress: Arc::clone(&vitals.progress),
+        progress: Arc::clone(&status.progress),
     };
-    let pages = Arc::new(vitals.excuse(|| DevicePages::new(&kernels, shape, config.pages as usize, gpu.parcel_bytes))?);
-    let mut cuda = vitals.excuse(|| Cuda::new(&kernels, Arc::clone(&pages), settings, choices))?;
-    let mut model = blueprint.load(&cuda, place, Arc::clone(&vitals.progress))?;
-    vitals.excuse(|| cuda.preload(&mut *model))?;
+    let pages = Arc::new(
+        status.excuse(|| DevicePages::new(&kernels, shape, config.pages as usize, gpu.transfer_buffer_bytes))?,
+    );
+    let mut cuda = status.excuse(|| Cuda::new(&kernels, Arc::clone(&pages), settings, choices))?;
+    let mut model = model_config.load(&cuda, shard, Arc::clone(&status.progress))?;
+    status.excuse(|| cuda.preload(&mut *model))?;
     Ok(Loaded { cuda, model, pages, arithmetic: bulkhead_cuda::arithmetic(kernels.card.architecture, kernels.nvrtc) })
 }

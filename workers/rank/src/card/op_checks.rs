@@ -7,9 +7,9 @@ use anyhow::ensure;
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
 use bulkhead_ops::{
-    Aborted, Adjustment, Backend, Batch, CacheShape, Choice, Compressor, Connection, Context, Draw, Encoding, Entries,
+    Aborted, Adjustment, Backend, Batch, CacheShape, Choice, Compressor, Connection, Context, Encoding, Entries,
     ExpertRows, FullBackend, HeadNorm, Heads, Inspect, Model, Output, PageTable, Pick, Precision, Ring, Rotation,
-    Routing, Span, Use, mix,
+    Routing, SampleSpec, Span, Use, mix,
 };
 
 const MAX_ROWS: usize = 320;
@@ -55,7 +55,7 @@ pub fn all() -> Vec<Check> {
     let gated = Output::SwiGlu { column: 0, limit: 1.5 };
     let mut checks = vec![
         check!("embedding", 0.0, embedding()),
-        check!("tokens from the step before", 0.0, drawn_tokens()),
+        check!("tokens from the step before", 0.0, sampled_tokens()),
         check!("norm", BF16, norm()),
         check!("bf16 product", F32, product((Encoding::Bf16, 1.0), Output::Store(16), Use::Exact, 1)),
         check!("bf16 product, added", F32, product((Encoding::Bf16, 1.0), Output::Add(16), Use::Exact, 1)),
@@ -81,13 +81,11 @@ pub fn all() -> Vec<Check> {
     }
     for (size, query) in [(64, 2..20), (96, 0..1), (128, 3..9), (256, 0..2), (576, 0..2)] {
         let heads = Heads { query, queries_per_kv: if size == 64 { 20 } else { 4 }, size };
-        let (cache, own, other) = (
-            bulkhead_ops::CacheSpec::full_attention(2, heads.kv().len(), size, Precision::Bf16).map().shape,
-            heads.clone(),
-            heads.clone(),
-        );
-        let (on_cpu, on_card) =
-            (Box::new(move |it: &mut Cpu| attention(it, &own)), Box::new(move |it: &mut Cuda| attention(it, &other)));
+        let cache = bulkhead_ops::CacheSpec::full_attention(2, heads.kv().len(), size, Precision::Bf16).map().shape;
+        let own = heads.clone();
+        let other = heads.clone();
+        let on_cpu = Box::new(move |it: &mut Cpu| attention(it, &own));
+        let on_card = Box::new(move |it: &mut Cuda| attention(it, &other));
         checks.push(Check {
             name: format!("rotation and attention, heads of {size}"),
             tolerance: ROUNDED,
@@ -110,14 +108,15 @@ impl Check {
         let mut cpu = Cpu::new(Path::Portable, Pool::fixed(1), Arc::new(KvPages::new(self.cache, POOL_PAGES)?), 0)?;
         let pages = Arc::new(DevicePages::new(kernels, self.cache, POOL_PAGES, 0)?);
         let settings = Settings::alone(self.heads.clone(), MAX_ROWS, POOL_PAGES * self.cache.page_tokens);
-        let (expected, got) =
-            ((self.on_cpu)(&mut cpu)?, (self.on_card)(&mut Cuda::new(kernels, pages, settings, Choices::default())?)?);
+        let expected = (self.on_cpu)(&mut cpu)?;
+        let got = (self.on_card)(&mut Cuda::new(kernels, pages, settings, Choices::default())?)?;
         let typical = expected.iter().map(|value| value.abs()).sum::<f32>() / expected.len() as f32;
         ensure!(typical > 0.0 && got.len() == expected.len(), "there is nothing to compare");
         let errors =
             got.iter().zip(&expected).map(|(got, expected)| (got - expected).abs() / expected.abs().max(typical));
         let largest = errors.max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(0.0);
-        let (percent, limit) = (100.0 * largest, 100.0 * self.tolerance);
+        let percent = 100.0 * largest;
+        let limit = 100.0 * self.tolerance;
         ensure!(largest <= self.tolerance, "a value is {percent:.4}% off the CPU's, and the limit is {limit:.4}%");
         Ok(if largest == 0.0 { "equal to the CPU's".into() } else { format!("within {percent:.4}% of the CPU's") })
     }
@@ -140,7 +139,8 @@ fn matrix<B: Subject>(
     inputs: usize,
     (encoding, scale): (Encoding, f32),
 ) -> anyhow::Result<B::Matrix> {
-    let (words, slab_words) = (encoding.row_words(inputs), encoding.slab_words());
+    let words = encoding.row_words(inputs);
+    let slab_words = encoding.slab_words();
     let word = |row: usize, index: usize| {
         let bits = mix((row * words + index) as u64) as u32;
         match encoding {
@@ -206,15 +206,16 @@ fn embedding<B: Subject>(backend: &mut B) -> Values {
     Ok([backend.values(&all, ROWS)?, backend.values(&some, 3)?].concat())
 }
 
-/// The second step is queued before the first is collected, and takes its tokens from the first one's draws.
-fn drawn_tokens<B: Subject>(backend: &mut B) -> Values {
-    let (table, logits) = (matrix(backend, 50, 96, (Encoding::Bf16, 1.0))?, filled(backend, 3, 50, Use::Logits, 1)?);
+/// The second step is queued before the first is collected, and takes its tokens from the first one's samples.
+fn sampled_tokens<B: Subject>(backend: &mut B) -> Values {
+    let table = matrix(backend, 50, 96, (Encoding::Bf16, 1.0))?;
+    let logits = filled(backend, 3, 50, Use::Logits, 1)?;
     let mut out = backend.tensor(1, 96, Use::Exact)?;
     let forward = |backend: &B, step: &B::Step| backend.embed(&table, std::slice::from_ref(&(0..50)), step, &mut out);
     let mut model = Operations { forward, logits: Some(&logits) };
-    let span = |(page, previous_draw)| Span { previous_draw, ..Span::new(0..1, &PageTable::new([], [page])) };
+    let span = |(page, previous_sample)| Span { previous_sample, ..Span::new(0..1, &PageTable::new([], [page])) };
     backend.forward(&mut model, one_span(3))?;
-    backend.sample(&mut model, &vec![Draw::plain(Pick::Likeliest, None); 3])?;
+    backend.sample(&mut model, &vec![SampleSpec::plain(Pick::Likeliest, None); 3])?;
     backend.forward(&mut model, batch((0..).zip([Some(2), None, Some(0)]).map(span).collect()))?;
     backend.collect(&mut || false)?;
     backend.sample(&mut model, &[])?;
@@ -224,7 +225,8 @@ fn drawn_tokens<B: Subject>(backend: &mut B) -> Values {
 
 fn norm<B: Subject>(backend: &mut B) -> Values {
     const COLUMNS: usize = 2144;
-    let (x, weights) = (filled(backend, ROWS, COLUMNS, Use::Exact, 1)?, backend.load_vector(noise(2, COLUMNS))?);
+    let x = filled(backend, ROWS, COLUMNS, Use::Exact, 1)?;
+    let weights = backend.load_vector(noise(2, COLUMNS))?;
     let mut out = backend.tensor(1, COLUMNS, Use::Operand)?;
     run(backend, one_span(ROWS), |backend, _| backend.rms_norm(&x, &weights, 0.1, &mut out))?;
     Ok(backend.values(&out, ROWS)?)
@@ -237,8 +239,8 @@ fn product<B: Subject>(backend: &mut B, weights: (Encoding, f32), output: Output
         Output::Store(first) | Output::Add(first) => first + parts * OUTPUTS,
         Output::SwiGlu { .. } => OUTPUTS / 2,
     };
-    let (x, weights) =
-        (filled(backend, ROWS, parts * INPUTS, Use::Operand, 1)?, matrix(backend, parts * OUTPUTS, INPUTS, weights)?);
+    let x = filled(backend, ROWS, parts * INPUTS, Use::Operand, 1)?;
+    let weights = matrix(backend, parts * OUTPUTS, INPUTS, weights)?;
     let mut out = filled(backend, ROWS, columns, usage, 2)?;
     run(backend, one_span(ROWS), |backend, _| backend.linear(&x, &weights, output, &mut out))?;
     Ok(backend.values(&out, ROWS)?)
@@ -256,16 +258,18 @@ fn experts<B: Subject>(backend: &mut B, router: Router) -> Values {
     const CHOSEN: usize = 3;
     const HIDDEN: usize = 64;
     const INNER: usize = 96;
-    let (x, scores) = (filled(backend, ROWS, HIDDEN, Use::Operand, 1)?, filled(backend, ROWS, EXPERTS, Use::Exact, 2)?);
+    let x = filled(backend, ROWS, HIDDEN, Use::Operand, 1)?;
+    let scores = filled(backend, ROWS, EXPERTS, Use::Exact, 2)?;
     let inwards = matrix(backend, EXPERTS * 2 * INNER, HIDDEN, (Encoding::Fp4, 0.03125))?;
     let outwards = matrix(backend, EXPERTS * HIDDEN, INNER, (Encoding::Bf16, 1.0))?;
     let biases = backend.load_vector(noise(3, EXPERTS))?;
     // Every token goes to the first expert, which then needs several tiles.
     let table =
         backend.load_vector((0..50 * CHOSEN).map(|at| (at % CHOSEN * (1 + at / CHOSEN % 20)) as f32).collect())?;
-    let (mut routes, mut out) = (backend.routes(EXPERTS, CHOSEN)?, filled(backend, ROWS, HIDDEN, Use::Exact, 4)?);
-    let (mut gated, mut results) =
-        (backend.tensor(CHOSEN, INNER, Use::Operand)?, backend.tensor(CHOSEN, HIDDEN, Use::Exact)?);
+    let mut routes = backend.routes(EXPERTS, CHOSEN)?;
+    let mut out = filled(backend, ROWS, HIDDEN, Use::Exact, 4)?;
+    let mut gated = backend.tensor(CHOSEN, INNER, Use::Operand)?;
+    let mut results = backend.tensor(CHOSEN, HIDDEN, Use::Exact)?;
     run(backend, one_span(ROWS), |backend, step| {
         let routing = match router {
             Router::Softmax => Routing::Softmax { weights_sum_to_one: true },
@@ -283,14 +287,16 @@ fn experts<B: Subject>(backend: &mut B, router: Router) -> Values {
 
 /// A prompt, and then its next token with drafts beside another's first, across the edge of a split.
 fn attention<B: Subject>(backend: &mut B, heads: &Heads) -> Values {
-    let (rotation, columns) = (rotation(backend, heads.size / 2)?, heads.qkv_columns());
+    let rotation = rotation(backend, heads.size / 2)?;
+    let columns = heads.qkv_columns();
     let norms = noise(2, 2 * heads.size).into_iter().map(|weight| 1.0 + weight / 4.0).collect();
     let adjustment = Adjustment {
         bias: Some(backend.load_vector(noise(1, columns))?),
         norms: Some(backend.load_vector(norms)?),
         epsilon: 1e-3,
     };
-    let (long, short) = (PageTable::new([], (20..40).rev()), PageTable::new([], [3]));
+    let long = PageTable::new([], (20..40).rev());
+    let short = PageTable::new([], [3]);
     let mut values = Vec::new();
     for spans in [vec![Span::new(0..253, &long)], vec![Span::new(253..259, &long), Span::new(0..1, &short)]] {
         let batch = batch(spans);
@@ -324,11 +330,11 @@ fn sampling<B: Subject>(backend: &mut B) -> Values {
         (Some(300), 0.5, 0.0),
         (Some(20), 0.95, 0.1),
     ];
-    let mut draws = vec![Draw::plain(Pick::Likeliest, Some(20)), Draw::plain(Pick::Given(5002), Some(0))];
+    let mut samples = vec![SampleSpec::plain(Pick::Likeliest, Some(20)), SampleSpec::plain(Pick::Given(5002), Some(0))];
     for (seed, temperature) in (0..).zip([0.01, 0.3, 1.0, 1.0, 50.0]) {
         for (position, (top_k, top_p, min_p)) in (0..).zip(filters) {
             let is_shaped = seed == 3;
-            draws.push(Draw {
+            samples.push(SampleSpec {
                 pick: Pick::Sample { temperature, top_k, top_p, min_p, seed, position },
                 bias: if is_shaped { (0..40).map(|index| (index * 125, 3.0)).collect() } else { Vec::new() },
                 repeated: is_shaped.then(|| ((0..5000).step_by(3).collect(), 1.5)),
@@ -337,14 +343,16 @@ fn sampling<B: Subject>(backend: &mut B) -> Values {
             });
         }
     }
-    let (coarse, fine) = (noise(1, draws.len() * VOCABULARY), noise(2, draws.len() * VOCABULARY));
+    let coarse = noise(1, samples.len() * VOCABULARY);
+    let fine = noise(2, samples.len() * VOCABULARY);
     let logit = |at: usize| 8.0 * coarse[at].powi(3) + if (at / VOCABULARY).is_multiple_of(3) { 0.0 } else { fine[at] };
     let mut logits = backend.tensor(1, VOCABULARY, Use::Logits)?;
     backend.fill(&Vec::from_iter((0..coarse.len()).map(logit)), &mut logits)?;
     let mut model = Operations { forward: |_: &B, _: &B::Step| Ok(()), logits: Some(&logits) };
-    let drawn = backend.run(&mut model, one_span(draws.len()), &draws)?;
-    let scored =
-        drawn.into_iter().flat_map(|drawn| [(drawn.token, drawn.logprob.unwrap_or(0.0))].into_iter().chain(drawn.top));
+    let sampled = backend.run(&mut model, one_span(samples.len()), &samples)?;
+    let scored = sampled
+        .into_iter()
+        .flat_map(|sampled| [(sampled.token, sampled.logprob.unwrap_or(0.0))].into_iter().chain(sampled.top));
     Ok(scored.flat_map(|(token, logprob)| [token as f32 / 256.0, logprob]).collect())
 }
 
@@ -362,7 +370,8 @@ fn streams<B: Subject>(backend: &mut B) -> Values {
         epsilon: 1e-4,
     };
     let mut streams = filled(backend, 5, STREAMS * WIDTH, Use::Exact, 3)?;
-    let (mut gates, mut single) = (backend.tensor(1, GATES, Use::Exact)?, backend.tensor(1, WIDTH, Use::Exact)?);
+    let mut gates = backend.tensor(1, GATES, Use::Exact)?;
+    let mut single = backend.tensor(1, WIDTH, Use::Exact)?;
     run(backend, one_span(5), |backend, _| {
         backend.read_streams(&streams, &connection, &mut gates, &mut single);
         backend.write_streams(&single, Some(&gates), &mut streams);
@@ -387,31 +396,28 @@ fn compressed_attention<B: Subject>(backend: &mut B) -> Values {
     const HEADS: usize = 3;
     let window = Ring { first_slot: 0, rows: 9, size: ENTRY_SIZE, precision: Precision::Bf16 };
     let tails = Ring { first_slot: 5, rows: 2, size: 3 * ENTRY_SIZE, precision: Precision::F32 };
-    let (position_bias, norm) =
-        (backend.load_vector(noise(1, 4 * 2 * ENTRY_SIZE))?, backend.load_vector(noise(2, ENTRY_SIZE))?);
+    let position_bias = backend.load_vector(noise(1, 4 * 2 * ENTRY_SIZE))?;
+    let norm = backend.load_vector(noise(2, ENTRY_SIZE))?;
     let compressor = Compressor { entries: ENTRIES, tails, position_bias, norm, epsilon: 1e-3 };
-    let (rotation, sinks, table) =
-        (rotation(backend, 8)?, backend.load_vector(noise(3, HEADS))?, PageTable::new([7, 2], [5]));
-    let (mut selection, mut values) = (backend.selection(4)?, Vec::new());
+    let rotation = rotation(backend, 8)?;
+    let sinks = backend.load_vector(noise(3, HEADS))?;
+    let table = PageTable::new([7, 2], [5]);
+    let mut selection = backend.selection(4)?;
+    let mut values = Vec::new();
     for positions in [0..22, 22..23, 23..33] {
-        let (rows, seed) = (positions.len(), 10 * positions.end as u64);
-        let (raw_queries, raw_latest) = (
-            filled(backend, rows, HEADS * ENTRY_SIZE, Use::Exact, seed)?,
-            filled(backend, rows, ENTRY_SIZE, Use::Exact, seed + 1)?,
-        );
-        let (candidates, weights) = (
-            filled(backend, rows, 4 * ENTRY_SIZE, Use::Exact, seed + 2)?,
-            filled(backend, rows, HEADS, Use::Exact, seed + 3)?,
-        );
+        let rows = positions.len();
+        let seed = 10 * positions.end as u64;
+        let raw_queries = filled(backend, rows, HEADS * ENTRY_SIZE, Use::Exact, seed)?;
+        let raw_latest = filled(backend, rows, ENTRY_SIZE, Use::Exact, seed + 1)?;
+        let candidates = filled(backend, rows, 4 * ENTRY_SIZE, Use::Exact, seed + 2)?;
+        let weights = filled(backend, rows, HEADS, Use::Exact, seed + 3)?;
         let index_queries = filled(backend, rows, HEADS * ENTRY_SIZE, Use::Operand, seed + 4)?;
-        let (mut queries, mut out) = (
-            backend.tensor(1, HEADS * ENTRY_SIZE, Use::Operand)?,
-            backend.tensor(1, HEADS * ENTRY_SIZE, Use::Operand)?,
-        );
+        let mut queries = backend.tensor(1, HEADS * ENTRY_SIZE, Use::Operand)?;
+        let mut out = backend.tensor(1, HEADS * ENTRY_SIZE, Use::Operand)?;
         let mut latest = backend.tensor(1, ENTRY_SIZE, Use::Operand)?;
         run(backend, batch(vec![Span::new(positions, &table)]), |backend, step| {
-            let (located, weighted) =
-                (backend.locate(step), HeadNorm::Weighted { weights: &compressor.norm, epsilon: 1e-3 });
+            let located = backend.locate(step);
+            let weighted = HeadNorm::Weighted { weights: &compressor.norm, epsilon: 1e-3 };
             backend.rotate_heads(
                 &raw_queries,
                 (ENTRY_SIZE, HeadNorm::Plain { epsilon: 1e-3 }),

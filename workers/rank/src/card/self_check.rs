@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::ensure;
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
-use bulkhead_models::{Blueprint, Place, Trial};
-use bulkhead_ops::Drawn;
+use bulkhead_models::{ModelConfig, Shard, Trial};
+use bulkhead_ops::Sampled;
 
 /// More than one split of attention.
 const TOKENS: usize = 290;
@@ -20,33 +20,36 @@ const MAX_ERROR: f32 = 0.15;
 const MAX_OTHER_TOKENS: usize = TOKENS / 10;
 
 /// It takes the plain variants, which tuning then holds the others to.
-pub fn run(kernels: &Kernels, real: &Blueprint) -> anyhow::Result<String> {
-    let (blueprint, place) = (Blueprint::random(&real.miniature_config())?, Place::ALONE);
-    let tokens: Vec<_> = (0..TOKENS as u32).map(|position| position * 37 % blueprint.vocabulary()).collect();
-    let trial = Trial { tokens: &tokens, cache: blueprint.cache_shape(place) };
-    let (shape, pages) = (trial.cache, trial.pages());
+pub fn run(kernels: &Kernels, real: &ModelConfig) -> anyhow::Result<String> {
+    let model_config = ModelConfig::random(&real.miniature_config())?;
+    let shard = Shard::ALONE;
+    let tokens: Vec<_> = (0..TOKENS as u32).map(|position| position * 37 % model_config.vocabulary()).collect();
+    let trial = Trial { tokens: &tokens, cache: model_config.cache_shape(shard) };
+    let shape = trial.cache;
+    let pages = trial.pages();
 
     let mut cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), 0)?;
-    let expected = trial.draws(&mut *blueprint.load(&cpu, place, Arc::default())?, &mut cpu, &[TOKENS])?;
+    let expected = trial.samples(&mut *model_config.load(&cpu, shard, Arc::default())?, &mut cpu, &[TOKENS])?;
 
-    let settings = Settings::alone(blueprint.plain_heads(place), TOKENS, TOKENS);
+    let settings = Settings::alone(model_config.plain_heads(shard), TOKENS, TOKENS);
     let mut cuda =
         Cuda::new(kernels, Arc::new(DevicePages::new(kernels, shape, pages, 0)?), settings, Choices::default())?;
-    let mut model = blueprint.load(&cuda, place, Arc::default())?;
-    let in_chunks = trial.draws(&mut *model, &mut cuda, &CHUNKS)?;
+    let mut model = model_config.load(&cuda, shard, Arc::default())?;
+    let in_chunks = trial.samples(&mut *model, &mut cuda, &CHUNKS)?;
     let mean = compare(&in_chunks, &expected)?;
-    ensure!(in_chunks == trial.draws(&mut *model, &mut cuda, &[TOKENS])?, "their results depend on the batch");
+    ensure!(in_chunks == trial.samples(&mut *model, &mut cuda, &[TOKENS])?, "their results depend on the batch");
     Ok(format!("log-probabilities are within {mean:.4} of the CPU's on average, and the same however they are batched"))
 }
 
 /// Returns the mean error.
-fn compare(got: &[Drawn], expected: &[Drawn]) -> anyhow::Result<f32> {
+fn compare(got: &[Sampled], expected: &[Sampled]) -> anyhow::Result<f32> {
     let agreed: Vec<_> = got.iter().zip(expected).filter(|(got, expected)| got.token == expected.token).collect();
-    let scores = |drawn: &Drawn| Vec::from_iter(drawn.logprob.into_iter().chain(drawn.top.iter().map(|top| top.1)));
+    let scores =
+        |sampled: &Sampled| Vec::from_iter(sampled.logprob.into_iter().chain(sampled.top.iter().map(|top| top.1)));
     let pairs = agreed.iter().flat_map(|(got, expected)| scores(got).into_iter().zip(scores(expected)));
     let errors: Vec<_> = pairs.map(|(got, expected)| (got - expected).abs()).collect();
-    let (mean, largest) =
-        (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
+    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+    let largest = errors.iter().copied().fold(0.0, f32::max);
     let others = TOKENS - agreed.len();
     ensure!(
         mean <= MAX_MEAN_ERROR && largest <= MAX_ERROR && others <= MAX_OTHER_TOKENS,

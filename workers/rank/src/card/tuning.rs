@@ -101,8 +101,8 @@ impl TuningSupervisor {
     /// Times every case of these jobs again, for cards of the kind that `identity` names. The results take the place of
     /// the cache's for those cases. A variant that was dropped stays so.
     pub fn retune(&self, jobs: &[TuningJob], identity: String) -> anyhow::Result<Tuning> {
-        let (cache, observer) =
-            (Cache::of(&jobs[0], identity), Observer { progress: &|| {}, log: &|remark| eprintln!("{}", remark.text) });
+        let cache = Cache::of(&jobs[0], identity);
+        let observer = Observer { progress: &|| {}, log: &|remark| eprintln!("{}", remark.text) };
         let _lock = cache.lock(observer.progress);
         let earlier = cache.read();
         let mut tuning = Tuning { dropped: earlier.dropped.clone(), ..Tuning::default() };
@@ -167,8 +167,8 @@ impl TuningSupervisor {
     ) -> anyhow::Result<Result<Reply, Failure>> {
         let spawned = (self.command)()?.stdout(Stdio::piped()).spawn();
         let mut child = Running(spawned.context("cannot start a process to tune in")?);
-        let (output, (lines, received)) =
-            (BufReader::new(child.0.stdout.take().expect("it was piped")), mpsc::channel());
+        let output = BufReader::new(child.0.stdout.take().expect("it was piped"));
+        let (lines, received) = mpsc::channel();
         std::thread::Builder::new()
             .name("tuning".into())
             .spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| lines.send(line)))?;
@@ -179,7 +179,8 @@ impl TuningSupervisor {
             .expect("a child's is piped")
             .write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
 
-        let (mut during, mut heard) = (TuningEvent::Preparing, Instant::now());
+        let mut during = TuningEvent::Preparing;
+        let mut heard = Instant::now();
         let fault = loop {
             progress();
             let limit = if matches!(during, TuningEvent::Trying(_)) {
@@ -200,7 +201,8 @@ impl TuningSupervisor {
                 Ok(Err(_)) | Err(RecvTimeoutError::Disconnected) => {
                     child.0.kill()?;
                     let status = child.0.wait()?;
-                    let (fault, was_killed) = (Fault::Fails(status.to_string()), status.signal() == Some(SIGKILL));
+                    let fault = Fault::Fails(status.to_string());
+                    let was_killed = status.signal() == Some(SIGKILL);
                     return Ok(Err(Failure { during, fault, was_killed }));
                 }
             }

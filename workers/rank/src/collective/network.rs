@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex};
 
 use bulkhead_core::Epoch;
-use bulkhead_models::Place;
+use bulkhead_models::Shard;
 use bulkhead_ops::{Aborted, Collective};
 use bulkhead_proto::internal::GatherPart;
 use bytes::Bytes;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::ABORT_POLL;
-use crate::vitals::Vitals;
+use crate::status::RankStatus;
 
 /// Parts that have arrived, by epoch and sender. A peer may send before this rank has heard of the epoch.
 #[derive(Default)]
@@ -41,25 +41,25 @@ impl Parts {
 }
 
 pub struct NetworkCollective {
-    pub place: Place,
+    pub shard: Shard,
     pub epoch: Epoch,
     /// A stream to each peer. If one breaks, the wait for that peer is the watchdog's to end.
     pub streams: Vec<UnboundedSender<GatherPart>>,
     pub parts: Arc<Parts>,
-    pub vitals: Arc<Vitals>,
+    pub status: Arc<RankStatus>,
 }
 
 impl Collective for NetworkCollective {
     fn all_gather(&mut self, mine: &[u8], parts: &mut [Vec<u8>]) -> Result<(), Aborted> {
-        let part = GatherPart { epoch: self.epoch.0, rank: self.place.rank as u32, data: Bytes::copy_from_slice(mine) };
+        let part = GatherPart { epoch: self.epoch.0, rank: self.shard.rank as u32, data: Bytes::copy_from_slice(mine) };
         self.streams.iter().for_each(|stream| _ = stream.send(part.clone()));
-        for (peer, part) in parts.iter_mut().enumerate().filter(|(peer, _)| *peer != self.place.rank) {
-            part.copy_from_slice(&self.vitals.wait_for_peers(self.epoch, || self.parts.take(self.epoch, peer))?);
+        for (peer, part) in parts.iter_mut().enumerate().filter(|(peer, _)| *peer != self.shard.rank) {
+            part.copy_from_slice(&self.status.wait_for_peers(self.epoch, || self.parts.take(self.epoch, peer))?);
         }
         Ok(())
     }
 
     fn wait(&self, is_over: &mut dyn FnMut() -> bool) -> Result<(), Aborted> {
-        self.vitals.wait_until(self.epoch, is_over)
+        self.status.wait_until(self.epoch, is_over)
     }
 }

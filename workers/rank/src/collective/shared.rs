@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU32, fence};
 use std::time::{Duration, Instant};
 
 use bulkhead_core::Epoch;
-use bulkhead_models::Place;
+use bulkhead_models::Shard;
 use bulkhead_ops::{Aborted, Collective};
 use bulkhead_platform::{SharedMemory, wait_while_equal, wake_all};
 
 use super::ABORT_POLL;
-use crate::vitals::Vitals;
+use crate::status::RankStatus;
 
 const SLOT_BYTES: usize = 256 << 10;
 const HEADER_BYTES: usize = 128;
@@ -34,19 +34,19 @@ pub fn segment_bytes(ranks: usize) -> usize {
 
 pub struct SharedCollective {
     memory: Arc<SharedMemory>,
-    place: Place,
+    shard: Shard,
     epoch: Epoch,
     round: u32,
-    vitals: Arc<Vitals>,
+    status: Arc<RankStatus>,
 }
 
 impl SharedCollective {
     /// Make it on the compute thread, after the last epoch's work there has ended.
-    pub fn join(memory: Arc<SharedMemory>, place: Place, epoch: Epoch, vitals: Arc<Vitals>) -> Self {
-        let collective = Self { memory, place, epoch, round: 0, vitals };
-        collective.word(place.rank, ROUND).store(0, SeqCst);
-        collective.word(place.rank, SLEEPERS).store(0, SeqCst);
-        collective.word(place.rank, EPOCH).store(epoch.0 as u32, SeqCst);
+    pub fn join(memory: Arc<SharedMemory>, shard: Shard, epoch: Epoch, status: Arc<RankStatus>) -> Self {
+        let collective = Self { memory, shard, epoch, round: 0, status };
+        collective.word(shard.rank, ROUND).store(0, SeqCst);
+        collective.word(shard.rank, SLEEPERS).store(0, SeqCst);
+        collective.word(shard.rank, EPOCH).store(epoch.0 as u32, SeqCst);
         collective
     }
 
@@ -61,19 +61,21 @@ impl SharedCollective {
     fn publish(&mut self, piece: &[u8]) {
         self.round = self.round.wrapping_add(1);
         // SAFETY: the slot is inside the segment, only this rank writes it, and no peer of this epoch reads it now.
-        unsafe { self.slot(self.place.rank, piece.len()).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
-        let stamp = self.word(self.place.rank, ROUND);
+        unsafe { self.slot(self.shard.rank, piece.len()).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+        let stamp = self.word(self.shard.rank, ROUND);
         stamp.store(self.round, SeqCst);
-        if self.word(self.place.rank, SLEEPERS).swap(0, SeqCst) != 0 {
+        if self.word(self.shard.rank, SLEEPERS).swap(0, SeqCst) != 0 {
             wake_all(stamp);
         }
     }
 
     fn collect(&self, peer: usize, piece: &mut [u8]) -> Result<(), Aborted> {
         let in_epoch = || self.word(peer, EPOCH).load(Acquire) == self.epoch.0 as u32;
-        let (stamp, mut since) = (self.word(peer, ROUND), None);
-        self.vitals.wait_for_peers(self.epoch, || {
-            let (joined, round) = (in_epoch(), stamp.load(Acquire));
+        let stamp = self.word(peer, ROUND);
+        let mut since = None;
+        self.status.wait_for_peers(self.epoch, || {
+            let joined = in_epoch();
+            let round = stamp.load(Acquire);
             if joined && round.wrapping_sub(self.round) <= 1 {
                 return Some(());
             }
@@ -99,7 +101,7 @@ impl Collective for SharedCollective {
         for start in (0..longest).step_by(SLOT_BYTES) {
             let piece = |length: usize| start.min(length)..(start + SLOT_BYTES).min(length);
             self.publish(&mine[piece(mine.len())]);
-            for (peer, part) in parts.iter_mut().enumerate().filter(|(peer, _)| *peer != self.place.rank) {
+            for (peer, part) in parts.iter_mut().enumerate().filter(|(peer, _)| *peer != self.shard.rank) {
                 let piece = piece(part.len());
                 self.collect(peer, &mut part[piece])?;
             }
@@ -108,6 +110,6 @@ impl Collective for SharedCollective {
     }
 
     fn wait(&self, is_over: &mut dyn FnMut() -> bool) -> Result<(), Aborted> {
-        self.vitals.wait_until(self.epoch, is_over)
+        self.status.wait_until(self.epoch, is_over)
     }
 }

@@ -1,8 +1,8 @@
 //! Carries out a group's plans on one rank.
 //!
 //! `submit` queues a step's forward pass, and `collect` returns its result. The next step may be submitted in between:
-//! a stream's token that is not known yet then goes from one step to the next on the device. A step's draws, with their
-//! masks and penalties, need the tokens before them, so they are made later, while its forward pass runs.
+//! a stream's token that is not known yet then goes from one step to the next on the device. A step's samples, with
+//! their masks and penalties, need the tokens before them, so they are made later, while its forward pass runs.
 
 mod sampling;
 #[cfg(test)]
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use bulkhead_core::protocol::{Mask, Plan, Produced, StepResult, Work};
 use bulkhead_core::rank::{Sequence, Sequences};
 use bulkhead_core::{SequenceId, StepId};
-use bulkhead_ops::{Batch, Collective, Drawn, Executor, Halt, Model, PageTable, Span, TokenSet};
+use bulkhead_ops::{Batch, Collective, Executor, Halt, Model, PageTable, Sampled, Span, TokenSet};
 
 pub struct Runner<B: Executor> {
     /// Before the model, so that a collective is aborted before any memory is freed.
@@ -29,7 +29,7 @@ pub struct Runner<B: Executor> {
 /// What the device has of a sequence.
 struct Resident {
     table: Arc<PageTable>,
-    /// The draw that will give its next token, in a step that has not been collected.
+    /// The sample that will give its next token, in a step that has not been collected.
     pending: Option<(StepId, usize)>,
 }
 
@@ -39,15 +39,15 @@ struct Step {
     is_sampled: bool,
 }
 
-/// One piece of work. Its draws are first those that score known tokens, and then those for new ones.
+/// One piece of work. Its samples are first those that score known tokens, and then those for new ones.
 struct Task {
     work: Work,
     /// Its page table's, which tells the sequence from a later one with the same id.
     table_id: u64,
     /// The positions of the tokens that it scores.
     scored: std::ops::Range<usize>,
-    sampled: usize,
-    /// Its mask did not come, so what is drawn for it is thrown away.
+    sample_count: usize,
+    /// Its mask did not come, so what is sampled for it is thrown away.
     is_void: bool,
 }
 
@@ -75,10 +75,11 @@ impl<B: Executor> Runner<B> {
 
     /// A test of whether a plan can be submitted before the step that is under way is collected.
     fn can_follow(&self) -> impl Fn(&Plan) -> bool + use<B> {
-        // How many guesses were right decides where a sequence goes on.
-        let is_known = self.steps.len() == 1 && self.steps[0].tasks.iter().all(|task| task.work.guesses.is_empty());
+        // How many draft tokens were right decides where a sequence goes on.
+        let is_known =
+            self.steps.len() == 1 && self.steps[0].tasks.iter().all(|task| task.work.draft_tokens.is_empty());
         let most_rows = self.device.most_queued_rows().filter(|_| is_known);
-        let rows = |work: &Work| (work.end - work.start) as usize + work.guesses.len();
+        let rows = |work: &Work| (work.end - work.start) as usize + work.draft_tokens.len();
         move |plan| most_rows.is_some_and(|most| plan.work.iter().map(rows).sum::<usize>() <= most)
     }
 
@@ -98,17 +99,19 @@ impl<B: Executor> Runner<B> {
         self.device.forward(&mut *self.model, batch)
     }
 
-    /// Waits for the oldest step. It is `None` if `has_next` finds, with the test that it is given, a plan to submit first.
+    /// Waits for the oldest step. It is `None` if `has_next` finds, with the test that it is given, a plan to submit
+    /// first.
     pub fn collect(
         &mut self,
         mut has_next: impl FnMut(&dyn Fn(&Plan) -> bool) -> bool,
     ) -> Result<Option<StepResult>, Halt> {
         self.sample(&[])?;
         let can_follow = self.can_follow();
-        let Some(drawn) = self.device.collect(&mut || has_next(&can_follow))? else { return Ok(None) };
+        let Some(sampled) = self.device.collect(&mut || has_next(&can_follow))? else { return Ok(None) };
         let Step { id, tasks, .. } = self.steps.pop_front().expect("a step is under way");
-        let (mut produced, mut drawn) = (vec![Produced::default(); tasks.len()], drawn.into_iter());
-        tasks.iter().zip(&mut produced).for_each(|(task, produced)| self.finish_task(id, task, &mut drawn, produced));
+        let mut produced = vec![Produced::default(); tasks.len()];
+        let mut sampled = sampled.into_iter();
+        tasks.iter().zip(&mut produced).for_each(|(task, produced)| self.finish_task(id, task, &mut sampled, produced));
         Ok(Some(StepResult { step: id, produced }))
     }
 
@@ -118,28 +121,30 @@ impl<B: Executor> Runner<B> {
         if !work.new_pages.is_empty() {
             resident.table.extend(work.new_pages.iter().map(|page| page.0));
         }
-        let (start, end, first_row) = (work.start as usize, work.end as usize, batch.tokens.len());
+        let start = work.start as usize;
+        let end = work.end as usize;
+        let first_row = batch.tokens.len();
         let known = sequence.tokens.len() + usize::from(resident.pending.is_some());
-        let previous_draw = resident.pending.filter(|_| end == known).map(|(_, draw)| draw);
-        match previous_draw {
+        let previous_sample = resident.pending.filter(|_| end == known).map(|(_, spec)| spec);
+        match previous_sample {
             Some(_) => batch.tokens.push(0),
             None => batch.tokens.extend(&sequence.tokens[start..end]),
         }
         assert_eq!(batch.tokens.len() - first_row, end - start, "a token that is not known yet comes alone");
-        batch.tokens.extend(&work.guesses);
+        batch.tokens.extend(&work.draft_tokens);
 
         let scored = start + 1..if sequence.score_prompt { sequence.prompt_length.min(end + 1) } else { 0 };
-        let sampled = if end == known { 1 + work.guesses.len() } else { 0 };
+        let sample_count = if end == known { 1 + work.draft_tokens.len() } else { 0 };
         batch.wanted.extend(first_row..first_row + scored.len());
-        batch.wanted.extend(batch.tokens.len() - sampled..batch.tokens.len());
-        if sampled > 0 {
-            resident.pending = Some((step, batch.wanted.len() - sampled));
+        batch.wanted.extend(batch.tokens.len() - sample_count..batch.tokens.len());
+        if sample_count > 0 {
+            resident.pending = Some((step, batch.wanted.len() - sample_count));
         }
         let state = resident.table.state();
         batch.restores.extend(work.restore.iter().zip(state).map(|(point, own)| (point.0, *own)));
         batch.saves.extend(state.iter().zip(&work.save).map(|(own, point)| (*own, point.0)));
-        batch.spans.push(Span { previous_draw, ..Span::new(start..end + work.guesses.len(), &resident.table) });
-        Task { table_id: resident.table.id(), work, scored, sampled, is_void: false }
+        batch.spans.push(Span { previous_sample, ..Span::new(start..end + work.draft_tokens.len(), &resident.table) });
+        Task { table_id: resident.table.id(), work, scored, sample_count, is_void: false }
     }
 
     /// While this is so, the next call must be `sample`.
@@ -147,41 +152,41 @@ impl<B: Executor> Runner<B> {
         self.steps.front().is_some_and(|step| !step.is_sampled && step.tasks.iter().any(|task| task.work.is_masked))
     }
 
-    /// Queues the oldest step's draws, unless that has been done.
+    /// Queues the oldest step's samples, unless that has been done.
     pub fn sample(&mut self, masks: &[Mask]) -> Result<(), Halt> {
         let Some(step) = self.steps.front_mut().filter(|step| !step.is_sampled) else { return Ok(()) };
         let masks: HashMap<_, _> =
             masks.iter().flat_map(|mask| mask.sequences.iter().map(|sequence| (*sequence, &mask.allowed))).collect();
-        let mut draws = Vec::with_capacity(step.tasks.len());
-        for Task { work, scored, sampled, is_void, .. } in &mut step.tasks {
+        let mut samples = Vec::with_capacity(step.tasks.len());
+        for Task { work, scored, sample_count, is_void, .. } in &mut step.tasks {
             let sequence = self.sequences.get_mut(work.sequence);
-            draws.extend(scored.clone().map(|position| sampling::known_token(sequence, position)));
-            if *sampled == 0 {
+            samples.extend(scored.clone().map(|position| sampling::known_token(sequence, position)));
+            if *sample_count == 0 {
                 continue;
             }
             let allowed = masks.get(&work.sequence).map(|bits| TokenSet(bits.to_vec()));
             *is_void = work.is_masked && allowed.is_none();
-            draws.push(sampling::next_token(sequence, allowed));
-            // Each guess is drawn after as if it were known already.
-            for &guess in &work.guesses {
-                sequence.tokens.push(guess);
-                draws.push(sampling::next_token(sequence, None));
+            samples.push(sampling::next_token(sequence, allowed));
+            // Each draft token is sampled after as if it were known already.
+            for &draft in &work.draft_tokens {
+                sequence.tokens.push(draft);
+                samples.push(sampling::next_token(sequence, None));
             }
-            sequence.tokens.truncate(sequence.tokens.len() - work.guesses.len());
+            sequence.tokens.truncate(sequence.tokens.len() - work.draft_tokens.len());
         }
         step.is_sampled = true;
-        self.device.sample(&mut *self.model, &draws)
+        self.device.sample(&mut *self.model, &samples)
     }
 
     fn finish_task(
         &mut self,
         step: StepId,
         task: &Task,
-        drawn: &mut impl Iterator<Item = Drawn>,
+        sampled: &mut impl Iterator<Item = Sampled>,
         produced: &mut Produced,
     ) {
-        produced.prompt_scores.extend(drawn.by_ref().take(task.scored.len()).map(sampling::to_token));
-        for token in drawn.take(task.sampled).map(sampling::to_token) {
+        produced.prompt_scores.extend(sampled.by_ref().take(task.scored.len()).map(sampling::to_token));
+        for token in sampled.take(task.sample_count).map(sampling::to_token) {
             if !task.is_void && task.work.goes_on_after(&produced.tokens) {
                 produced.tokens.push(token);
             }

@@ -1,16 +1,16 @@
-//! Turns a request's parameters into a draw.
+//! Turns a request's parameters into a sample.
 //!
 //! Penalties and a grammar's state follow from the sequence's own tokens, and the randomness is a hash of the seed and
-//! the position, so a replay draws what the first run did.
+//! the position, so a replay samples what the first run did.
 
 use std::collections::BTreeMap;
 
 use bulkhead_core::rank::Sequence;
 use bulkhead_core::{Candidate, Token};
-use bulkhead_ops::{Draw, Drawn, Pick, TokenSet};
+use bulkhead_ops::{Pick, SampleSpec, Sampled, TokenSet};
 
-/// The draw for the token after the last known one, of those that its grammar has `allowed`.
-pub fn next_token(sequence: &Sequence, allowed: Option<TokenSet>) -> Draw {
+/// The sample for the token after the last known one, of those that its grammar has `allowed`.
+pub fn next_token(sequence: &Sequence, allowed: Option<TokenSet>) -> SampleSpec {
     let Sequence { sampling, stop_tokens, .. } = sequence;
     let mut bias: Vec<_> = sampling.logit_bias.iter().map(|bias| (bias.token, bias.bias)).collect();
     if sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 {
@@ -42,16 +42,16 @@ pub fn next_token(sequence: &Sequence, allowed: Option<TokenSet>) -> Draw {
             position: sequence.tokens.len() as u32,
         }
     };
-    Draw { pick, bias, repeated, allowed, logprobs: sampling.logprobs.map(|count| count as usize) }
+    SampleSpec { pick, bias, repeated, allowed, logprobs: sampling.logprobs.map(|count| count as usize) }
 }
 
-/// The draw that scores the known token at `position`.
-pub fn known_token(sequence: &Sequence, position: usize) -> Draw {
+/// The sample that scores the known token at `position`.
+pub fn known_token(sequence: &Sequence, position: usize) -> SampleSpec {
     let logprobs = Some(sequence.sampling.logprobs.unwrap_or(0) as usize);
-    Draw::plain(Pick::Given(sequence.tokens[position]), logprobs)
+    SampleSpec::plain(Pick::Given(sequence.tokens[position]), logprobs)
 }
 
-pub fn to_token(drawn: Drawn) -> Token {
-    let top = drawn.top.into_iter().map(|(id, logprob)| Candidate { id, logprob }).collect();
-    Token { id: drawn.token, logprob: drawn.logprob, top }
+pub fn to_token(sampled: Sampled) -> Token {
+    let top = sampled.top.into_iter().map(|(id, logprob)| Candidate { id, logprob }).collect();
+    Token { id: sampled.token, logprob: sampled.logprob, top }
 }

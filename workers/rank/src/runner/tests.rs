@@ -1,7 +1,7 @@
 use bulkhead_core::protocol::Begin;
 use bulkhead_core::{PageId, Sampling};
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
-use bulkhead_models::{Blueprint, Place};
+use bulkhead_models::{ModelConfig, Shard};
 use serde_json::json;
 
 use super::*;
@@ -11,14 +11,14 @@ fn runner() -> Runner<Cpu> {
         "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64,
         "num_attention_heads": 2, "vocab_size": 40,
     });
-    let blueprint = Blueprint::random(&config).unwrap();
-    let pages = KvPages::new(blueprint.cache_shape(Place::ALONE), 8).unwrap();
+    let model_config = ModelConfig::random(&config).unwrap();
+    let pages = KvPages::new(model_config.cache_shape(Shard::ALONE), 8).unwrap();
     let cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(pages), 0).unwrap();
-    let model = blueprint.load(&cpu, Place::ALONE, Arc::default()).unwrap();
+    let model = model_config.load(&cpu, Shard::ALONE, Arc::default()).unwrap();
     Runner::new(cpu, model)
 }
 
-/// Penalties make each draw depend on the token before it.
+/// Penalties make each sample depend on the token before it.
 fn begin(sequence: u64, tokens: Vec<u32>, score_prompt: bool) -> Begin {
     let sampling = Sampling {
         seed: sequence,
@@ -27,7 +27,8 @@ fn begin(sequence: u64, tokens: Vec<u32>, score_prompt: bool) -> Begin {
         logprobs: Some(2),
         ..Sampling::default()
     };
-    let (sequence, prompt_length) = (SequenceId(sequence), tokens.len() as u32);
+    let sequence = SequenceId(sequence);
+    let prompt_length = tokens.len() as u32;
     Begin {
         sequence,
         tokens,
@@ -45,7 +46,7 @@ fn work(sequence: u64, start: u32, end: u32) -> Work {
     Work { sequence: SequenceId(sequence), start, end, new_pages, ..Work::default() }
 }
 
-/// Sequences change places, sit a step out, and end or begin anew while a token of theirs is being drawn.
+/// Sequences change places, sit a step out, and end or begin anew while a token of theirs is being sampled.
 fn plans() -> Vec<Plan> {
     let plans = [
         (
@@ -72,8 +73,10 @@ fn plans() -> Vec<Plan> {
 #[test]
 fn submitting_each_step_before_the_last_is_collected_changes_no_result() {
     let collect = |runner: &mut Runner<Cpu>| runner.collect(|_| false).unwrap().unwrap();
-    let (mut one_by_one, mut overlapping) = (runner(), runner());
-    let (mut expected, mut got) = (Vec::new(), Vec::new());
+    let mut one_by_one = runner();
+    let mut overlapping = runner();
+    let mut expected = Vec::new();
+    let mut got = Vec::new();
     for plan in plans() {
         one_by_one.submit(plan.clone()).unwrap();
         expected.push(collect(&mut one_by_one));

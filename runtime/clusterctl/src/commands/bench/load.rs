@@ -62,7 +62,9 @@ impl Workload {
 
     /// Also returns how long it took.
     pub async fn run(&self, level: Level, requests: u32) -> anyhow::Result<(Vec<Result<Reply, Error>>, Duration)> {
-        let (started, mut replies, mut open) = (Instant::now(), Vec::new(), FuturesUnordered::new());
+        let started = Instant::now();
+        let mut replies = Vec::new();
+        let mut open = FuturesUnordered::new();
         // Poisson arrivals, given how many come in all, so that the rate is exactly the one that is stated.
         let mut moments = Vec::from_iter((0..requests).map(|_| fastrand::f64()));
         moments.sort_unstable_by(f64::total_cmp);
@@ -82,7 +84,8 @@ impl Workload {
             let mut request =
                 Request::tokens(Vec::from_iter((0..self.prompt_tokens).map(|_| fastrand::u32(..self.vocabulary))));
             request.message.ignore_eos = true;
-            let (client, request) = (client.clone(), request.max_tokens(self.output_tokens).temperature(0.0));
+            let client = client.clone();
+            let request = request.max_tokens(self.output_tokens).temperature(0.0);
             open.push(tokio::spawn(async move {
                 let reply = ask(client, request).await;
                 if let (Err(Error::Overloaded { retry_after, .. }), Level::Concurrency(_)) = (&reply, level) {
@@ -99,7 +102,9 @@ impl Workload {
 }
 
 async fn ask(client: Client, request: Request) -> Result<Reply, Error> {
-    let (mut last, mut first_token, mut gaps_s) = (Instant::now(), None, Vec::new());
+    let mut last = Instant::now();
+    let mut first_token = None;
+    let mut gaps_s = Vec::new();
     let mut stream = client.stream(request).await?;
     while let Some(part) = stream.next().await? {
         if let count @ 1.. = part.tokens.len() {

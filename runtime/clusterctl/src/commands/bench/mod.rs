@@ -59,9 +59,11 @@ fn parse_rate(text: &str) -> Result<f64, String> {
 
 pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
     let cluster = Running::find(name).await?;
-    let (prompt_tokens, output_tokens) = (options.prompt_tokens, options.output_tokens);
+    let prompt_tokens = options.prompt_tokens;
+    let output_tokens = options.output_tokens;
     let model = cluster.client()?.model().await?;
-    let (asked, most) = (u64::from(prompt_tokens) + u64::from(output_tokens), model.max_context);
+    let asked = u64::from(prompt_tokens) + u64::from(output_tokens);
+    let most = model.max_context;
     ensure!(
         asked <= most.into(),
         "a prompt and its output come to {asked} tokens, and the cluster takes at most {most}"
@@ -82,8 +84,8 @@ pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
         bail!("--requests is too few for {level}");
     }
     let workload = Workload::new(&cluster, prompt_tokens, output_tokens, model.vocabulary_size)?;
-    let (limits, mut summaries) =
-        (Limits { first_token: options.first_token_limit, gap: options.gap_limit }, Vec::new());
+    let limits = Limits { first_token: options.first_token_limit, gap: options.gap_limit };
+    let mut summaries = Vec::new();
     let measure = async {
         workload.run(Level::Concurrency(1), 1).await?;
         for level in levels {
@@ -104,7 +106,8 @@ pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
 
 fn report(summaries: &[Summary], limits: Limits, options: &Options) -> anyhow::Result<()> {
     if options.json {
-        let (first_token_limit_s, gap_limit_s) = (limits.first_token.as_secs_f64(), limits.gap.as_secs_f64());
+        let first_token_limit_s = limits.first_token.as_secs_f64();
+        let gap_limit_s = limits.gap.as_secs_f64();
         say!(
             "{:#}",
             serde_json::json!({

@@ -61,7 +61,8 @@ impl Summary {
     ];
 
     pub fn of(level: Level, replies: &[Result<Reply, Error>], took: Duration, limits: Limits) -> Self {
-        let (served, seconds) = (Vec::from_iter(replies.iter().flatten()), took.as_secs_f64());
+        let served = Vec::from_iter(replies.iter().flatten());
+        let seconds = took.as_secs_f64();
         let errors = replies.iter().filter_map(|reply| reply.as_ref().err());
         let (refused, failed): (Vec<_>, Vec<_>) = errors.partition(|error| matches!(error, Error::Overloaded { .. }));
         let is_good = |Reply { first_token, gaps_s }: &Reply| {

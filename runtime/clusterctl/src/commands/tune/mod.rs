@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{bail, ensure};
-use bulkhead_models::{Blueprint, Place, Weights};
+use bulkhead_models::{ModelConfig, Shard, Weights};
 use bulkhead_rank::{TuningJob, TuningSupervisor};
 use report::{CardReport, Report};
 use serde_json::json;
@@ -37,8 +37,8 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     ensure!(names.contains(&&**node), "the file has no node {node:?}; there is {}", names.join(", "));
     let cache = cache_folder()?;
     let (name, folder, weights) = choose_model(config, &cache)?;
-    let blueprint = Blueprint::open(&folder, weights)?;
-    let gpus = match Hardware::choose(config, node, &blueprint)? {
+    let model_config = ModelConfig::open(&folder, weights)?;
+    let gpus = match Hardware::choose(config, node, &model_config)? {
         Hardware::Cuda(gpus) => gpus,
         Hardware::Cpu { why, .. } => bail!("there is nothing to tune: this cluster would run on the CPU, since {why}"),
     };
@@ -48,15 +48,16 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     }
 
     // Cards of one kind share their results, so the first of each kind takes every rank's job.
-    let (groups, mut jobs) = (config.groups_on(node), BTreeMap::<_, Vec<TuningJob>>::new());
+    let groups = config.groups_on(node);
+    let mut jobs = BTreeMap::<_, Vec<TuningJob>>::new();
     for ((group, rank), ordinal) in gpus.place(&groups, node, Vec::new())? {
         let group = groups.iter().find(|known| known.name == group).expect("it was placed");
-        blueprint.check_ranks(group.tp as usize)?;
-        let (place, own) =
-            (Place { rank, ranks: group.tp as usize }, jobs.entry(&gpus.card(ordinal)?.name).or_default());
-        let (ordinal, sizes) =
-            (own.first().map_or(ordinal, |first| first.ordinal), (group.max_step_tokens(), group.cuda_graphs));
-        own.push(TuningJob::new(ordinal, &cache, (&folder, weights), &blueprint, place, sizes));
+        model_config.check_ranks(group.tp as usize)?;
+        let shard = Shard { rank, ranks: group.tp as usize };
+        let own = jobs.entry(&gpus.card(ordinal)?.name).or_default();
+        let ordinal = own.first().map_or(ordinal, |first| first.ordinal);
+        let sizes = (group.max_step_tokens(), group.cuda_graphs);
+        own.push(TuningJob::new(ordinal, &cache, (&folder, weights), &model_config, shard, sizes));
     }
     ensure!(!jobs.is_empty(), "node {node} has no rank, so there is nothing to tune for");
 
@@ -64,16 +65,18 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     let command = Arc::new(move || environment.child_command("tuner"));
     let supervisor = TuningSupervisor { command, watchdog: config.supervision.watchdog };
     let tune_card = |jobs: &Vec<TuningJob>| {
-        let (card, started) = (gpus.card(jobs[0].ordinal)?.clone(), Instant::now());
+        let card = gpus.card(jobs[0].ordinal)?.clone();
+        let started = Instant::now();
         eprintln!("Tuning for {name} on cuda:{} ({}).", card.ordinal, card.name);
         let identity = gpu_probe::tuning_identity(&gpus.environment, card.ordinal)?;
-        let (tuning, tuning_s) = (supervisor.retune(jobs, identity.clone())?, started.elapsed().as_secs_f64());
+        let tuning = supervisor.retune(jobs, identity.clone())?;
+        let tuning_s = started.elapsed().as_secs_f64();
         eprintln!("Checking each operation against the CPU's.");
         anyhow::Ok(CardReport { card, identity, tuning, tuning_s, checks: supervisor.check(&jobs[0])? })
     };
     let cards = jobs.values().map(tune_card).collect::<anyhow::Result<Vec<_>>>()?;
     eprintln!("Serving a small model, with a hand-off and a killed rank.");
-    let serving = serving_checks::run(config, &gpus, cards[0].card.architecture, &blueprint)?;
+    let serving = serving_checks::run(config, &gpus, cards[0].card.architecture, &model_config)?;
 
     let report = Report { model: name, nccl: gpus.nccl.clone(), cards, serving };
     say!("{}", if options.json { format!("{:#}", report.to_json()) } else { report.to_text() })?;

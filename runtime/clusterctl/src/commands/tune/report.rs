@@ -87,7 +87,8 @@ impl CardReport {
 
     fn summary(&self) -> String {
         let Self { card: Card { ordinal, .. }, identity, tuning_s, checks, .. } = self;
-        let (gb_s, tflop_s) = (checks.ceilings.bytes_per_s / 1e9, checks.ceilings.flops_per_s / 1e12);
+        let gb_s = checks.ceilings.bytes_per_s / 1e9;
+        let tflop_s = checks.ceilings.flops_per_s / 1e12;
         format!(
             "cuda:{ordinal}: {identity}\nIt copies at {gb_s:.0} GB/s, and multiplies at {tflop_s:.0} TFLOP/s. Tuning took {tuning_s:.1}s.\n"
         )

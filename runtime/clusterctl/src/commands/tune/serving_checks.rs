@@ -6,7 +6,7 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_models::Blueprint;
+use bulkhead_models::ModelConfig;
 use bulkhead_proto::internal::{GroupState, GroupView, Receipt};
 use bulkhead_rank::CheckOutcome;
 use bulkhead_sdk::v1::generate_request::Input;
@@ -32,7 +32,7 @@ const NAMES: [&str; 3] = ["the same bits in a crowd", "a hand-off", "a killed ra
 /// Its ranks end with it, and nothing of it is worth draining.
 struct Supervisor(Child, RunDir);
 
-pub fn run(config: &Config, gpus: &Gpus, architecture: u32, real: &Blueprint) -> anyhow::Result<Vec<CheckOutcome>> {
+pub fn run(config: &Config, gpus: &Gpus, architecture: u32, real: &ModelConfig) -> anyhow::Result<Vec<CheckOutcome>> {
     bulkhead_agent::block_on(async {
         let mut signals = Signals::from_a_person()?;
         tokio::select! {
@@ -46,9 +46,10 @@ async fn start_and_check(
     config: &Config,
     gpus: &Gpus,
     architecture: u32,
-    real: &Blueprint,
+    real: &ModelConfig,
 ) -> anyhow::Result<Vec<CheckOutcome>> {
-    let (name, scratch) = (format!("tune-{}", std::process::id()), tempfile::tempdir()?);
+    let name = format!("tune-{}", std::process::id());
+    let scratch = tempfile::tempdir()?;
     let folder = scratch.path();
     fs::write(folder.join("config.json"), real.miniature_config().to_string())?;
     fs::write(folder.join("cluster.toml"), cluster_file(config, gpus, architecture, &name))?;
@@ -83,7 +84,8 @@ fn cluster_file(config: &Config, gpus: &Gpus, architecture: u32, name: &str) -> 
             "[[group]]\nname = {role:?}\nrole = {role:?}\ndevice = {device:?}\nkv_tokens = 4096\nmax_chunk_tokens = 56\nmax_running_requests = 8\n"
         )
     };
-    let (watchdog, decode_ranks) = (config.supervision.watchdog.as_millis(), if gpus.nccl.is_some() { 2 } else { 1 });
+    let watchdog = config.supervision.watchdog.as_millis();
+    let decode_ranks = if gpus.nccl.is_some() { 2 } else { 1 };
     format!(
         "name = {name:?}\n[model]\npath = \".\"\nweights = \"random\"\n[router]\nhttp = \"127.0.0.1:0\"\ngrpc = \"127.0.0.1:0\"\n\
          [admission]\nfirst_token_budget = \"off\"\n[supervision]\nwatchdog = \"{watchdog}ms\"\n{}{}",
@@ -126,7 +128,8 @@ async fn crowd(cluster: &Running) -> anyhow::Result<String> {
 
 /// What the decode group makes of the pages that it was handed must be what the prefill group makes of its own.
 async fn hand_off(cluster: &Running, gpus: &Gpus) -> anyhow::Result<String> {
-    let (prompt, started) = (prompt(PROMPT_TOKENS[3]), Instant::now());
+    let prompt = prompt(PROMPT_TOKENS[3]);
+    let started = Instant::now();
     let route = loop {
         match (&gpus.nccl_problem, &views(cluster).await?[0].links) {
             (Some(cause), _) => break format!("through host memory, since {cause}"),
@@ -157,7 +160,7 @@ async fn killed_rank(cluster: &Running) -> anyhow::Result<String> {
 
 /// The prefill group's, and the decode group's.
 async fn views(cluster: &Running) -> anyhow::Result<Vec<GroupView>> {
-    let views = cluster.peers.view(cluster.plan.main_station()).await?.groups;
+    let views = cluster.peers.view(cluster.plan.main_agent()).await?.groups;
     ensure!(views.len() == 2, "the groups have not started");
     Ok(views)
 }
@@ -178,7 +181,8 @@ async fn generate(cluster: &Running, ids: Vec<u32>, max_tokens: u32) -> anyhow::
         logprobs: Some(0),
         ..GenerateRequest::default()
     };
-    let (mut generation, mut tokens) = (cluster.client()?.stream(request).await?, Vec::new());
+    let mut generation = cluster.client()?.stream(request).await?;
+    let mut tokens = Vec::new();
     while let Some(response) = generation.next().await? {
         tokens.extend(response.prompt_tokens.into_iter().chain(response.tokens));
     }

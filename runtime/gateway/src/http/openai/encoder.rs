@@ -66,8 +66,8 @@ impl OpenAiEncoder {
     /// A prompt counts once, as its first choice found it.
     fn usage(&self, usages: &[Usage]) -> Value {
         let sum = |step, of: fn(&Usage) -> u32| usages.iter().step_by(step).map(of).map(u64::from).sum::<u64>();
-        let (prompt_tokens, completion_tokens) =
-            (sum(self.n, |it| it.prompt_tokens), sum(1, |it| it.completion_tokens));
+        let prompt_tokens = sum(self.n, |it| it.prompt_tokens);
+        let completion_tokens = sum(1, |it| it.completion_tokens);
         json!({
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
@@ -124,7 +124,8 @@ impl OpenAiEncoder {
         let name = move |id| self.server.config.language.spell(id).to_name();
         // The chosen token is listed too. Where two tokens read the same, the likelier one stands.
         let top = move |LocatedToken { token, .. }: &LocatedToken| {
-            let (chosen, mut top) = ((token.id, token.logprob?), Map::new());
+            let chosen = (token.id, token.logprob?);
+            let mut top = Map::new();
             for (id, logprob) in token.top.iter().map(|top| (top.id, top.logprob)).chain([chosen]) {
                 top.entry(name(id)).or_insert(logprob.into());
             }

@@ -72,7 +72,8 @@ fn decode(Context { server, trace, headers }: &Context, mut fields: Fields, is_c
             "add_special_tokens",
             "a chat has its template's special tokens and no others"
         );
-        let (wanted, top) = (rest.take("logprobs")?.unwrap_or(false), rest.take("top_logprobs")?.unwrap_or(0));
+        let wanted = rest.take("logprobs")?.unwrap_or(false);
+        let top = rest.take("top_logprobs")?.unwrap_or(0);
         require!(wanted || top == 0, "top_logprobs", "top_logprobs needs logprobs to be true");
         request.sampling.logprobs = wanted.then_some(top);
     } else {
@@ -83,7 +84,8 @@ fn decode(Context { server, trace, headers }: &Context, mut fields: Fields, is_c
         request.echo = rest.take("echo")?.unwrap_or(false);
     }
     rest.take("rid")?.map(|id| trace.rename("rid", id)).transpose()?;
-    let (streams, mut options) = (rest.take("stream")?.unwrap_or(false), rest.take_object("stream_options")?);
+    let streams = rest.take("stream")?.unwrap_or(false);
+    let mut options = rest.take_object("stream_options")?;
     let encoder = OpenAiEncoder {
         server: Arc::clone(server),
         id: format!("{}-{}", if is_chat { "chatcmpl" } else { "cmpl" }, trace.id()),

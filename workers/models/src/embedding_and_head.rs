@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use bulkhead_ops::{Aborted, Backend, Output, Use};
 
-use crate::Place;
+use crate::Shard;
 use crate::architecture::Spec;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
 #[derive(Clone, Debug)]
-pub struct EndsShape {
+pub struct EmbeddingAndHeadShape {
     pub vocabulary: usize,
     pub hidden: usize,
     pub epsilon: f32,
@@ -21,15 +21,15 @@ pub struct EndsShape {
     pub head: Option<&'static str>,
 }
 
-impl EndsShape {
-    pub fn tensors(&self, place: Place) -> Vec<Spec> {
-        let table = |name| Spec::table(name, [self.vocabulary, self.hidden], place);
+impl EmbeddingAndHeadShape {
+    pub fn tensors(&self, shard: Shard) -> Vec<Spec> {
+        let table = |name| Spec::table(name, [self.vocabulary, self.hidden], shard);
         let norm = Spec::vector(self.norm.into(), &[self.hidden]);
         [table(self.embedding), norm].into_iter().chain(self.head.map(table)).collect()
     }
 }
 
-pub struct Ends<B: Backend> {
+pub struct EmbeddingAndHead<B: Backend> {
     vocabulary: Shares,
     epsilon: f32,
     embedding: B::Matrix,
@@ -40,9 +40,10 @@ pub struct Ends<B: Backend> {
     logits: B::Tensor,
 }
 
-impl<B: Backend> Ends<B> {
-    pub fn load(shape: &EndsShape, loader: &Loader<B>, place: Place) -> io::Result<Self> {
-        let (vocabulary, backend) = (Shares::even(place, shape.vocabulary), loader.backend);
+impl<B: Backend> EmbeddingAndHead<B> {
+    pub fn load(shape: &EmbeddingAndHeadShape, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+        let vocabulary = Shares::even(shard, shape.vocabulary);
+        let backend = loader.backend;
         let load_table = |name| loader.stacked(&[(name, vocabulary.own())]);
         Ok(Self {
             epsilon: shape.epsilon,
@@ -60,7 +61,7 @@ impl<B: Backend> Ends<B> {
         backend.embed(&self.embedding, &self.vocabulary.all, step, out)
     }
 
-    /// Takes the last layer's wanted rows, to draw from.
+    /// Takes the last layer's wanted rows, to sample from.
     pub fn keep(&mut self, backend: &B, x: &B::Tensor) {
         backend.rms_norm(x, &self.norm, self.epsilon, &mut self.normed);
     }

@@ -7,7 +7,7 @@ use bulkhead_proto::internal::{GroupView, Terms};
 use crate::Launch;
 
 #[derive(Clone, Default)]
-pub struct Roster {
+pub struct Topology {
     pub version: u64,
     /// All the cluster's.
     pub groups: Vec<Member>,
@@ -28,10 +28,10 @@ pub struct Member {
 #[derive(Clone)]
 pub struct GroupSpec {
     pub name: String,
-    pub scheduler: bulkhead_core::scheduler::Config,
-    pub kv: bulkhead_core::kv::Config,
+    pub scheduler: bulkhead_core::scheduler::SchedulerConfig,
+    pub kv: bulkhead_core::kv::KvConfig,
     pub cache: bulkhead_core::kv::CacheConfig,
-    pub supervision: bulkhead_core::supervision::Config,
+    pub supervision: bulkhead_core::supervision::SupervisionConfig,
     /// For each rank that is on another node, that node supervisor's address.
     pub hosts: Vec<Option<String>>,
 }
@@ -45,7 +45,7 @@ pub struct Neighbour {
 }
 
 /// Makes this node's processes.
-pub trait Workshop: Send + Sync {
+pub trait ChildFactory: Send + Sync {
     fn router(&self) -> Launch;
 
     /// All the node's groups share them.
@@ -54,7 +54,7 @@ pub trait Workshop: Send + Sync {
     fn rank(&self, group: GroupId, rank: usize, life: u64) -> Launch;
 }
 
-impl Roster {
+impl Topology {
     pub(crate) fn member(&self, group: GroupId) -> Option<&Member> {
         self.groups.iter().find(|member| member.view.id == group.0)
     }

@@ -1,10 +1,10 @@
 //! What is asked of a row of logits, and the answer.
 
-/// The most of the likeliest tokens that a draw can ask for.
+/// The most of the likeliest tokens that a sample can ask for.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 #[derive(Clone, Debug)]
-pub struct Draw {
+pub struct SampleSpec {
     pub pick: Pick,
     /// Added to these tokens' logits before picking. Log-probabilities are the model's own, and ignore it.
     pub bias: Vec<(u32, f32)>,
@@ -16,7 +16,7 @@ pub struct Draw {
     pub logprobs: Option<usize>,
 }
 
-impl Draw {
+impl SampleSpec {
     pub fn plain(pick: Pick, logprobs: Option<usize>) -> Self {
         Self { pick, bias: Vec::new(), repeated: None, allowed: None, logprobs }
     }
@@ -61,7 +61,7 @@ pub enum Pick {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Drawn {
+pub struct Sampled {
     pub token: u32,
     pub logprob: Option<f32>,
     pub top: Vec<(u32, f32)>,

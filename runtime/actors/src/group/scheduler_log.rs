@@ -3,51 +3,52 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use bulkhead_core::scheduler::{Alarm, LegView, Phase, Scheduler};
+use bulkhead_core::scheduler::{Alarm, Phase, Scheduler, SubRequestView};
 use bulkhead_core::{AttemptId, LinkId};
 use bulkhead_telemetry::log;
 use bulkhead_telemetry::record::Kind;
 use bulkhead_telemetry::trace::Span;
 
-pub struct Narrator {
+pub struct SchedulerLog {
     group: String,
-    /// For each leg that is traced, the span of its present phase.
+    /// For each sub-request that is traced, the span of its present phase.
     spans: HashMap<AttemptId, (Phase, Span)>,
 }
 
-impl Narrator {
+impl SchedulerLog {
     pub fn new(group: String) -> Self {
         Self { group, spans: HashMap::new() }
     }
 
     pub fn follow(&mut self, scheduler: &Scheduler) {
         let mut before = std::mem::take(&mut self.spans);
-        for leg in scheduler.legs().filter(|leg| !leg.tag.trace.is_empty()) {
-            let span = match before.remove(&leg.attempt) {
-                Some((phase, span)) if phase == leg.phase => span,
+        for sub_request in scheduler.sub_requests().filter(|sub_request| !sub_request.tag.trace.is_empty()) {
+            let span = match before.remove(&sub_request.attempt) {
+                Some((phase, span)) if phase == sub_request.phase => span,
                 // It started at once, and the trace should show that it did not queue.
-                None if leg.phase == Phase::Prefill => {
-                    drop(self.begin(&leg, Phase::Queued));
-                    self.begin(&leg, leg.phase)
+                None if sub_request.phase == Phase::Prefill => {
+                    drop(self.begin(&sub_request, Phase::Queued));
+                    self.begin(&sub_request, sub_request.phase)
                 }
-                _ => self.begin(&leg, leg.phase),
+                _ => self.begin(&sub_request, sub_request.phase),
             };
-            self.spans.insert(leg.attempt, (leg.phase, span));
+            self.spans.insert(sub_request.attempt, (sub_request.phase, span));
         }
     }
 
-    fn begin(&self, leg: &LegView, phase: Phase) -> Span {
-        let span = Span::under(&leg.tag.trace, phase.name());
+    fn begin(&self, sub_request: &SubRequestView, phase: Phase) -> Span {
+        let span = Span::under(&sub_request.tag.trace, phase.name());
         span.set("bulkhead.group", self.group.clone());
-        span.set("bulkhead.known_tokens", i64::from(leg.known_tokens));
-        span.set("bulkhead.cached_tokens", i64::from(leg.cached_tokens));
+        span.set("bulkhead.known_tokens", i64::from(sub_request.known_tokens));
+        span.set("bulkhead.cached_tokens", i64::from(sub_request.cached_tokens));
         span
     }
 
     /// A router that has died writes no line for its requests.
     pub fn note_orphans(&self, scheduler: &Scheduler, link: LinkId) {
-        let (group, orphans) = (&*self.group, Vec::from_iter(scheduler.legs().filter(|leg| leg.link == link)));
-        for LegView { tag, phase, known_tokens, .. } in &orphans {
+        let group = &*self.group;
+        let orphans = Vec::from_iter(scheduler.sub_requests().filter(|sub_request| sub_request.link == link));
+        for SubRequestView { tag, phase, known_tokens, .. } in &orphans {
             let stage = phase.name();
             tracing::debug!(
                 request = tag.id,
@@ -88,7 +89,7 @@ impl Narrator {
     }
 }
 
-impl Drop for Narrator {
+impl Drop for SchedulerLog {
     fn drop(&mut self) {
         self.spans.values().for_each(|(_, span)| span.fail("its group failed"));
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, ensure};
-use bulkhead_core::kv::Layout;
+use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::scheduler::CostShape;
 use bulkhead_ops::{CacheShape, Encoding, FullBackend, Heads, Model};
 
@@ -17,9 +17,9 @@ use crate::deepseek_v4::{self, DeepSeekV4};
 use crate::families::{Shape, check_folder, shape_of};
 use crate::quantization::Quantization;
 use crate::weights::Loader;
-use crate::{Place, Weights};
+use crate::{Shard, Weights};
 
-pub struct Blueprint {
+pub struct ModelConfig {
     checkpoint: Checkpoint,
     config: serde_json::Value,
     shape: Shape,
@@ -27,7 +27,7 @@ pub struct Blueprint {
     is_int8: bool,
 }
 
-impl Blueprint {
+impl ModelConfig {
     pub fn open(folder: &Path, weights: Weights) -> anyhow::Result<Self> {
         let mut config = check_folder(folder)?;
         if weights == Weights::Random {
@@ -37,15 +37,16 @@ impl Blueprint {
         // As for transformers, a head that is there and is not the embedding wins over the flag.
         if config["tie_word_embeddings"] == true {
             config["tie_word_embeddings"] = false.into();
-            let (Shape::Decoder(decoder::Shape { ends, .. }) | Shape::DeepSeekV4(deepseek_v4::Shape { ends, .. })) =
-                shape_of(&config)?;
-            config["tie_word_embeddings"] =
-                (!checkpoint.differ([ends.embedding, ends.head.unwrap_or_default()])?).into();
+            let (Shape::Decoder(decoder::Shape { embedding_and_head, .. })
+            | Shape::DeepSeekV4(deepseek_v4::Shape { embedding_and_head, .. })) = shape_of(&config)?;
+            config["tie_word_embeddings"] = (!checkpoint
+                .differ([embedding_and_head.embedding, embedding_and_head.head.unwrap_or_default()])?)
+            .into();
         }
         let shape = shape_of(&config)?;
         let architecture = shape.architecture();
         checkpoint
-            .check(architecture.tensors(Place::ALONE), |name| architecture.ignores(name), Quantization::of(&config)?)
+            .check(architecture.tensors(Shard::ALONE), |name| architecture.ignores(name), Quantization::of(&config)?)
             .with_context(|| format!("cannot serve the checkpoint in {}", folder.display()))?;
         Ok(Self { checkpoint, config, shape, precision: CachePrecision::default(), is_int8: false })
     }
@@ -53,7 +54,7 @@ impl Blueprint {
     /// `config` is what a config.json holds.
     pub fn random(config: &serde_json::Value) -> anyhow::Result<Self> {
         let shape = shape_of(config)?;
-        let checkpoint = Checkpoint::random(shape.architecture().tensors(Place::ALONE), config)?;
+        let checkpoint = Checkpoint::random(shape.architecture().tensors(Shard::ALONE), config)?;
         Ok(Self { checkpoint, config: config.clone(), shape, precision: CachePrecision::default(), is_int8: false })
     }
 
@@ -65,7 +66,7 @@ impl Blueprint {
     /// Its matrices are then quantized as they are loaded.
     pub fn with_int8(self, is_int8: bool) -> anyhow::Result<Self> {
         let is_plain = |spec: Spec| self.checkpoint.tensor(&spec.name).encoding() == Encoding::Bf16;
-        let is_plain = || self.architecture().tensors(Place::ALONE).into_iter().all(is_plain);
+        let is_plain = || self.architecture().tensors(Shard::ALONE).into_iter().all(is_plain);
         ensure!(!is_int8 || is_plain(), "model.quantize is \"int8\", and the checkpoint is quantized already");
         Ok(Self { is_int8, ..self })
     }
@@ -123,8 +124,9 @@ impl Blueprint {
     }
 
     pub fn cost_shape(&self) -> CostShape {
-        let (mut layers, mut head) = (0.0, 0.0);
-        for spec in self.architecture().tensors(Place::ALONE) {
+        let mut layers = 0.0;
+        let mut head = 0.0;
+        for spec in self.architecture().tensors(Shard::ALONE) {
             match spec.kind {
                 Kind::Matrix { traffic, .. } => layers += traffic * spec.values() as f64,
                 Kind::Table { .. } => head = spec.values() as f64,
@@ -151,26 +153,26 @@ impl Blueprint {
     }
 
     /// `None` for a model with no plain attention.
-    pub fn plain_heads(&self, place: Place) -> Option<Heads> {
-        if let Shape::Decoder(shape) = &self.shape { Some(shape.heads(place)) } else { None }
+    pub fn plain_heads(&self, shard: Shard) -> Option<Heads> {
+        if let Shape::Decoder(shape) = &self.shape { Some(shape.heads(shard)) } else { None }
     }
 
-    pub fn kv_heads(&self, place: Place) -> Range<u32> {
-        let heads = self.architecture().kv_heads(place);
+    pub fn kv_heads(&self, shard: Shard) -> Range<u32> {
+        let heads = self.architecture().kv_heads(shard);
         heads.start as u32..heads.end as u32
     }
 
-    pub fn cache_shape(&self, place: Place) -> CacheShape {
-        self.architecture().cache(place, self.precision).map().shape
+    pub fn cache_shape(&self, shard: Shard) -> CacheShape {
+        self.architecture().cache(shard, self.precision).map().shape
     }
 
-    pub fn layout(&self) -> Layout {
-        let CacheShape { page_tokens, state_pages, .. } = self.cache_shape(Place::ALONE);
-        Layout { page_tokens: page_tokens as u32, state_pages: state_pages as u32 }
+    pub fn layout(&self) -> CacheLayout {
+        let CacheShape { page_tokens, state_pages, .. } = self.cache_shape(Shard::ALONE);
+        CacheLayout { page_tokens: page_tokens as u32, state_pages: state_pages as u32 }
     }
 
     /// The memory that this rank's share of the weights takes.
-    pub fn weight_bytes(&self, place: Place) -> u64 {
+    pub fn weight_bytes(&self, shard: Shard) -> u64 {
         let bytes = |spec: Spec| match spec.kind {
             Kind::Vector | Kind::Indices { .. } => 4 * spec.values(),
             Kind::Table { own_rows } | Kind::Matrix { own_rows, .. } => {
@@ -179,7 +181,7 @@ impl Blueprint {
                 encoding.bytes(own_rows as u64 * spec.shape[1] as u64)
             }
         };
-        self.architecture().tensors(place).into_iter().map(bytes).sum()
+        self.architecture().tensors(shard).into_iter().map(bytes).sum()
     }
 
     /// The memory that a rank needs for each token in a step.
@@ -191,14 +193,14 @@ impl Blueprint {
     pub fn load<B: FullBackend>(
         &self,
         backend: &B,
-        place: Place,
+        shard: Shard,
         progress: Arc<AtomicU64>,
     ) -> anyhow::Result<Box<dyn Model<B>>> {
         let loader = &Loader { backend, checkpoint: &self.checkpoint, progress, is_int8: self.is_int8 };
         let model: std::io::Result<Box<dyn Model<B>>> = match &self.shape {
-            Shape::Decoder(shape) => Decoder::load(shape, loader, place).map(|it| Box::new(it) as _),
+            Shape::Decoder(shape) => Decoder::load(shape, loader, shard).map(|it| Box::new(it) as _),
             Shape::DeepSeekV4(shape) => {
-                DeepSeekV4::load(shape, self.precision, loader, place).map(|it| Box::new(it) as _)
+                DeepSeekV4::load(shape, self.precision, loader, shard).map(|it| Box::new(it) as _)
             }
         };
         model.context("cannot load the weights")

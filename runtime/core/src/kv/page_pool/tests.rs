@@ -17,8 +17,8 @@ fn the_cache_finds_exactly_what_a_naive_list_would() {
     for seed in 0..50 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let device_pages = random.u32(5..40);
-        let ledger = Ledger::new(CacheConfig {
-            layout: Layout::PLAIN,
+        let page_pool = PagePool::new(CacheConfig {
+            layout: CacheLayout::PLAIN,
             device_pages,
             host_pages: 0,
             keeps_prefixes: true,
@@ -29,14 +29,14 @@ fn the_cache_finds_exactly_what_a_naive_list_would() {
             let (salt, tokens) = random_prompt(random);
             let own: Vec<_> = (1..=tokens.len() / PAGE).map(|pages| (salt, tokens[..pages * PAGE].to_vec())).collect();
             let prefix = Prefix { salt, tokens: &tokens };
-            let (mut pages, hits, _) = ledger.claim(prefix, false, own.len() as u32);
+            let (mut pages, hits, _) = page_pool.claim(prefix, false, own.len() as u32);
             assert_eq!(hits as usize, own.iter().take_while(|prefix| list.contains(prefix)).count());
             assert!(pages.publish(prefix).is_none());
             drop(pages);
             list.retain(|prefix| !own.contains(prefix));
             list.extend(own.into_iter().rev());
             list.drain(..list.len().saturating_sub(device_pages as usize));
-            assert_eq!((ledger.usage().cached as usize, ledger.usage().used), (list.len(), 0));
+            assert_eq!((page_pool.usage().cached as usize, page_pool.usage().used), (list.len(), 0));
         }
     }
 }
@@ -47,26 +47,29 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
     let mut loaded = 0;
     for seed in 0..200 {
         let random = &mut fastrand::Rng::with_seed(seed);
-        let (device_pages, host_pages) = (random.u32(6..20), random.u32(1..40));
-        let mut ledger = Ledger::new(CacheConfig {
-            layout: Layout::PLAIN,
+        let device_pages = random.u32(6..20);
+        let host_pages = random.u32(1..40);
+        let mut page_pool = PagePool::new(CacheConfig {
+            layout: CacheLayout::PLAIN,
             device_pages,
             host_pages,
             keeps_prefixes: true,
             writes_through: random.bool(),
         });
-        let (mut device, mut host) = (BTreeMap::<PageId, _>::new(), BTreeMap::<u32, _>::new());
-        let (mut held, mut stores) = (Vec::<Pages>::new(), Vec::<Transit>::new());
-        let pairs = |transit: &Transit| match transit.command(0) {
+        let mut device = BTreeMap::<PageId, _>::new();
+        let mut host = BTreeMap::<u32, _>::new();
+        let mut held = Vec::<Pages>::new();
+        let mut stores = Vec::<Swap>::new();
+        let pairs = |swap: &Swap| match swap.command(0) {
             Command::Copy { pages, slots, .. } => pages.into_iter().zip(slots),
             _ => unreachable!(),
         };
         for _ in 0..300 {
             let mut started = None;
             match (random.u8(..40), random.choice(0..held.len()), random.choice(0..stores.len())) {
-                (0, ..) => ledger.flush(),
+                (0, ..) => page_pool.flush(),
                 (1, ..) => {
-                    ledger = ledger.successor();
+                    page_pool = page_pool.successor();
                     (held, stores, device) = Default::default();
                 }
                 (2..14, Some(index), _) => drop(held.swap_remove(index)),
@@ -74,17 +77,18 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
                     host.extend(pairs(&stores[index]).map(|(page, slot)| (slot, Clone::clone(&device[&page]))));
                     stores.swap_remove(index).complete();
                 }
-                (24..28, ..) => started = ledger.write_back(random.u32(..8)),
+                (24..28, ..) => started = page_pool.write_back(random.u32(..8)),
                 _ => {
                     let (salt, tokens) = random_prompt(random);
-                    let (prefix, count) = (Prefix { salt, tokens: &tokens }, (tokens.len() / PAGE) as u32);
-                    let found = ledger.find(prefix, false);
-                    if count - found.held > ledger.usage().available {
+                    let prefix = Prefix { salt, tokens: &tokens };
+                    let count = (tokens.len() / PAGE) as u32;
+                    let found = page_pool.find(prefix, false);
+                    if count - found.held > page_pool.usage().available {
                         continue;
                     }
-                    let (mut pages, hits, load) = ledger.claim(prefix, false, count);
+                    let (mut pages, hits, load) = page_pool.claim(prefix, false, count);
                     device.extend(load.iter().flat_map(pairs).map(|(page, slot)| (page, Clone::clone(&host[&slot]))));
-                    load.into_iter().for_each(Transit::complete);
+                    load.into_iter().for_each(Swap::complete);
                     loaded += found.pages - found.on_device;
                     for (index, page) in pages.ids().iter().enumerate() {
                         let own = (salt, tokens[..(index + 1) * PAGE].to_vec());
@@ -101,7 +105,7 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
             stores.extend(started);
             let in_use = held.iter().flat_map(|pages| pages.ids().to_vec());
             let in_use: BTreeSet<_> = in_use.chain(stores.iter().flat_map(pairs).map(|pair| pair.0)).collect();
-            assert!(ledger.audit() && ledger.usage().used as usize == in_use.len(), "seed {seed}");
+            assert!(page_pool.audit() && page_pool.usage().used as usize == in_use.len(), "seed {seed}");
         }
     }
     assert!(loaded > 1000, "{loaded}");
@@ -109,17 +113,17 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
 
 #[test]
 fn only_free_pages_that_were_used_are_rested() {
-    let ledger = Ledger::new(CacheConfig {
-        layout: Layout::PLAIN,
+    let page_pool = PagePool::new(CacheConfig {
+        layout: CacheLayout::PLAIN,
         device_pages: 9,
         host_pages: 0,
         keeps_prefixes: true,
         writes_through: false,
     });
     let prefix = Prefix { salt: Salt(0), tokens: &[7; PAGE] };
-    ledger.claim(prefix, false, 3).0.publish(prefix);
-    assert_eq!(ledger.rest(), [PageId(1), PageId(2)]);
-    assert!(!ledger.needs_rest());
-    ledger.flush();
-    assert_eq!(ledger.rest(), [PageId(0)]);
+    page_pool.claim(prefix, false, 3).0.publish(prefix);
+    assert_eq!(page_pool.rest(), [PageId(1), PageId(2)]);
+    assert!(!page_pool.needs_rest());
+    page_pool.flush();
+    assert_eq!(page_pool.rest(), [PageId(0)]);
 }

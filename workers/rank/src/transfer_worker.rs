@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bulkhead_core::protocol::Chunk;
-use bulkhead_cuda::{DevicePages, Link, NcclId, Parcel};
+use bulkhead_cuda::{DevicePages, Link, NcclId, TransferBuffer};
 use bulkhead_ops::Halt;
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{Announcement, Receipt};
@@ -35,24 +35,24 @@ pub struct Line<In, Out> {
 }
 
 /// A rank's links, for one epoch. Dropping it ends them all.
-pub struct Couriers {
+pub struct TransferWorkers {
     pages: Arc<DevicePages>,
     carry_timeout: Duration,
     epoch: watch::Sender<()>,
-    senders: HashMap<String, mpsc::UnboundedSender<Job>>,
+    senders: HashMap<String, mpsc::UnboundedSender<SendJob>>,
     /// How each peer's last attempt to connect went. One that is connecting has no entry.
     connected: Arc<Mutex<BTreeMap<String, Outcome>>>,
     retries: Arc<Mutex<LinkRetries>>,
     report: Arc<dyn Fn(Outcome) + Send + Sync>,
 }
 
-struct Job {
+struct SendJob {
     chunk: Chunk,
-    parcel: Parcel,
+    transfer_buffer: TransferBuffer,
     done: oneshot::Sender<Outcome>,
 }
 
-impl Couriers {
+impl TransferWorkers {
     /// `report` hears whether every link that was tried has connected.
     pub fn new(
         pages: Arc<DevicePages>,
@@ -60,7 +60,8 @@ impl Couriers {
         retries: Arc<Mutex<LinkRetries>>,
         report: impl Fn(Outcome) + Send + Sync + 'static,
     ) -> Self {
-        let (epoch, senders) = (watch::Sender::new(()), HashMap::new());
+        let epoch = watch::Sender::new(());
+        let senders = HashMap::new();
         Self {
             pages,
             carry_timeout: CARRY_TIMEOUT.min(watchdog),
@@ -89,7 +90,9 @@ impl Couriers {
         connected.remove(address);
         let (jobs, queue) = mpsc::unbounded_channel();
         self.senders.insert(address.into(), jobs);
-        let (address, all, report) = (address.to_owned(), Arc::clone(&self.connected), Arc::clone(&self.report));
+        let address = address.to_owned();
+        let all = Arc::clone(&self.connected);
+        let report = Arc::clone(&self.report);
         let retries = Arc::clone(&self.retries);
         self.start(dial(), move |end| {
             end.send_all(queue, |outcome| {
@@ -103,9 +106,14 @@ impl Couriers {
         false
     }
 
-    pub fn send(&self, address: &str, chunk: Chunk, parcel: Parcel) -> impl Future<Output = Outcome> + use<> {
+    pub fn send(
+        &self,
+        address: &str,
+        chunk: Chunk,
+        transfer_buffer: TransferBuffer,
+    ) -> impl Future<Output = Outcome> + use<> {
         let (done, outcome) = oneshot::channel();
-        let _ = self.senders[address].send(Job { chunk, parcel, done });
+        let _ = self.senders[address].send(SendJob { chunk, transfer_buffer, done });
         async { outcome.await.unwrap_or_else(|_| Err("the NCCL link broke".into())) }
     }
 
@@ -113,7 +121,7 @@ impl Couriers {
     pub fn accept(
         &self,
         line: Line<Announcement, Receipt>,
-        deliver: impl Fn(Chunk, Parcel) -> Outcome + Send + 'static,
+        deliver: impl Fn(Chunk, TransferBuffer) -> Outcome + Send + 'static,
     ) {
         self.start(line, move |mut end| {
             let error = end.receive_all(deliver).err().map(|halt| halt.to_string());
@@ -134,7 +142,7 @@ impl Couriers {
             runtime: Handle::current(),
         };
         // With no thread the line closes, and the chunks go through host memory.
-        let _ = std::thread::Builder::new().name("courier".into()).spawn(|| run(end));
+        let _ = std::thread::Builder::new().name("transfer".into()).spawn(|| run(end));
     }
 }
 
@@ -173,22 +181,22 @@ impl<In, Out> End<In, Out> {
     }
 
     /// Whoever holds the lock gives it up in good time, so the wait for it does not count against this link.
-    fn carry(&self, link: Link, parcel: &Parcel, announce: impl FnOnce()) -> Result<Link, Halt> {
+    fn carry(&self, link: Link, transfer_buffer: &TransferBuffer, announce: impl FnOnce()) -> Result<Link, Halt> {
         link.lock(&self.wait(CONNECT_TIMEOUT))?;
         announce();
-        link.carry(parcel, &self.wait(self.carry_timeout))
+        link.carry(transfer_buffer, &self.wait(self.carry_timeout))
     }
 
-    fn parcel(&self, bytes: usize) -> Result<Parcel, Halt> {
-        let mut parcel = None;
+    fn transfer_buffer(&self, bytes: usize) -> Result<TransferBuffer, Halt> {
+        let mut transfer_buffer = None;
         self.wait(CARRY_TIMEOUT)(&mut || {
-            parcel = self.pages.parcel(bytes);
-            if parcel.is_none() {
+            transfer_buffer = self.pages.transfer_buffer(bytes);
+            if transfer_buffer.is_none() {
                 std::thread::sleep(Duration::from_millis(1));
             }
-            parcel.is_some()
+            transfer_buffer.is_some()
         })?;
-        parcel.ok_or(Halt::Aborted)
+        transfer_buffer.ok_or(Halt::Aborted)
     }
 }
 
@@ -198,13 +206,14 @@ impl End<Receipt, Announcement> {
     }
 
     fn connect(&self) -> Result<Link, Halt> {
-        let (id, wait) = (NcclId::new()?, self.wait(CONNECT_TIMEOUT));
+        let id = NcclId::new()?;
+        let wait = self.wait(CONNECT_TIMEOUT);
         self.announce(Announcement { nccl_id: id.0.to_vec().into(), ..Announcement::default() });
         let link = Link::connect(self.pages.device(), id, true, &wait)?;
-        self.carry(link, &self.parcel(GREETING_BYTES)?, || self.announce(Announcement::default()))
+        self.carry(link, &self.transfer_buffer(GREETING_BYTES)?, || self.announce(Announcement::default()))
     }
 
-    fn send_all(mut self, mut jobs: mpsc::UnboundedReceiver<Job>, report: impl FnOnce(Outcome)) {
+    fn send_all(mut self, mut jobs: mpsc::UnboundedReceiver<SendJob>, report: impl FnOnce(Outcome)) {
         let mut link = match self.connect() {
             Ok(link) => link,
             Err(own) => {
@@ -213,16 +222,17 @@ impl End<Receipt, Announcement> {
             }
         };
         report(Ok(()));
-        while let Some(Job { chunk, parcel, done }) = self.runtime.block_on(async {
+        while let Some(SendJob { chunk, transfer_buffer, done }) = self.runtime.block_on(async {
             tokio::select! {
                 job = jobs.recv() => job,
                 _ = self.line.incoming.recv() => None,
             }
         }) {
-            let (chunk, bytes) = (chunk.to_wire(), parcel.bytes as u64);
+            let chunk = chunk.to_wire();
+            let bytes = transfer_buffer.bytes as u64;
             let announce = || self.announce(Announcement { chunk, bytes, ..Announcement::default() });
-            let Ok(intact) = self.carry(link, &parcel, announce) else { return };
-            drop(parcel);
+            let Ok(intact) = self.carry(link, &transfer_buffer, announce) else { return };
+            drop(transfer_buffer);
             self.announce(Announcement::default());
             let Ok(receipt) = self.next(CARRY_TIMEOUT) else { return };
             let _ = done.send(receipt.error.map_or(Ok(()), Err));
@@ -232,19 +242,20 @@ impl End<Receipt, Announcement> {
 }
 
 impl End<Announcement, Receipt> {
-    fn receive_all(&mut self, deliver: impl Fn(Chunk, Parcel) -> Outcome) -> Result<(), Halt> {
+    fn receive_all(&mut self, deliver: impl Fn(Chunk, TransferBuffer) -> Outcome) -> Result<(), Halt> {
         let malformed = || Halt::Device("the other rank's announcement makes no sense".into());
         let id = self.next(CONNECT_TIMEOUT)?.nccl_id[..].try_into().map_err(|_| malformed())?;
         let link = Link::connect(self.pages.device(), NcclId(id), false, &self.wait(CONNECT_TIMEOUT))?;
         self.next(CONNECT_TIMEOUT)?;
-        let mut link = self.carry(link, &self.parcel(GREETING_BYTES)?, || {})?;
+        let mut link = self.carry(link, &self.transfer_buffer(GREETING_BYTES)?, || {})?;
         loop {
             let Announcement { chunk, bytes, .. } = self.next(Duration::MAX)?;
-            let (chunk, parcel) = (Chunk::from_wire(chunk).map_err(|_| malformed())?, self.parcel(bytes as usize)?);
-            link = self.carry(link, &parcel, || {})?;
+            let chunk = Chunk::from_wire(chunk).map_err(|_| malformed())?;
+            let transfer_buffer = self.transfer_buffer(bytes as usize)?;
+            link = self.carry(link, &transfer_buffer, || {})?;
             // A send that is aborted can still complete its receive, with junk.
             self.next(CARRY_TIMEOUT)?;
-            let _ = self.line.outgoing.send(Receipt { error: deliver(chunk, parcel).err() });
+            let _ = self.line.outgoing.send(Receipt { error: deliver(chunk, transfer_buffer).err() });
         }
     }
 }

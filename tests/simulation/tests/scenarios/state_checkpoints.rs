@@ -1,11 +1,11 @@
-use bulkhead_core::kv::Layout;
+use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::router::Submission;
 use bulkhead_simulation::{Cluster, Fault, GroupSetup, Setup};
 
 use crate::{assert_all_served, run_until_tokens, seconds, single, split};
 
 /// DeepSeek-V4-Flash's.
-const LAYOUT: Layout = Layout { page_tokens: 128, state_pages: 7 };
+const LAYOUT: CacheLayout = CacheLayout { page_tokens: 128, state_pages: 7 };
 
 fn start(setup: Setup) -> Cluster {
     let groups = setup.groups.iter().map(|group| GroupSetup { layout: LAYOUT, ..*group }).collect();

@@ -1,15 +1,15 @@
-//! Gets the masks of legs that have a grammar, without letting a slow one hold up the rest.
+//! Gets the masks of sub-requests that have a grammar, without letting a slow one hold up the rest.
 //!
 //! A mask is computed outside the step, from the token before it. A stream joins a step before its mask is there, so
 //! that the two overlap, and the step's masks follow in a command of their own. If one is late the step goes on without
-//! it, and that token is drawn again later. Such a stream then joins a step only with its mask in hand.
+//! it, and that token is sampled again later. Such a stream then joins a step only with its mask in hand.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::leg::{Guide, Leg};
 use super::results::Task;
+use super::sub_request::{MatcherState, SubRequest};
 use super::{Effect, Scheduler};
 use crate::protocol::{Command, Mask, Output, Report};
 use crate::{AttemptId, Finish, StepId, Tenant, Time};
@@ -19,9 +19,9 @@ const LEAST_PATIENCE: Duration = Duration::from_millis(5);
 /// A stream that was late overlaps again once this many masks in a row have come with time to spare.
 const PROBATION: u32 = 16;
 
-/// Each but `Close` is answered with one [`super::Event::Guided`].
+/// Each but `Close` is answered with one [`super::Event::Masked`].
 #[derive(Clone, Debug, PartialEq)]
-pub enum GuideOrder {
+pub enum MatcherOrder {
     /// `output` is what it has so far. The choices of one `request` share a process and its limits.
     Open {
         attempt: AttemptId,
@@ -39,50 +39,58 @@ pub enum GuideOrder {
 }
 
 /// A bit for each token that may come next, or why the output must end.
-pub type Guidance = Result<Vec<u32>, Finish>;
+pub type NextMask = Result<Vec<u32>, Finish>;
 
-impl Leg {
+impl SubRequest {
     pub(super) fn lacks_mask(&self) -> bool {
-        self.guide.as_ref().is_some_and(|guide| guide.mask.is_none())
+        self.matcher.as_ref().is_some_and(|matcher| matcher.mask.is_none())
     }
 
     /// Whether a stream must sit the next step out.
     pub(super) fn waits_for_mask(&self) -> bool {
-        self.guide.as_ref().is_some_and(|guide| guide.probation > 0)
+        self.matcher.as_ref().is_some_and(|matcher| matcher.probation > 0)
             && (self.lacks_mask() || self.resident().is_some_and(|resident| resident.sampling > 0))
     }
 }
 
 impl Scheduler {
-    pub(super) fn open_guide(&mut self, attempt: AttemptId, leg: &mut Leg, now: Time) {
-        let Some(grammar) = leg.generation.sampling.grammar.take().filter(|_| !leg.exports()) else { return };
-        let output = leg.generation.tokens[leg.generation.prompt_length as usize..].to_vec();
-        let request = (leg.tenant, leg.tag.id.clone());
-        leg.guide = Some(Guide { mask: None, asked_at: now, probation: 0 });
-        self.effects.push(Effect::ToGuides(GuideOrder::Open { attempt, request, grammar, output }));
-    }
-
-    pub(super) fn advance_guide(&mut self, attempt: AttemptId, now: Time) {
-        let Leg { guide: Some(guide), generation, .. } = self.leg_mut(attempt) else { return };
-        (guide.mask, guide.asked_at) = (None, now);
-        let token = *generation.tokens.last().expect("it has just had a token");
-        self.effects.push(Effect::ToGuides(GuideOrder::Advance { attempt, token }));
-    }
-
-    pub(super) fn take_guidance(&mut self, attempt: AttemptId, guidance: Guidance, now: Time) {
-        let patience = patience(self.last_step_s);
-        let Some(Leg { guide: Some(guide), generation, link, cached_tokens, .. }) = self.legs.get_mut(&attempt) else {
+    pub(super) fn open_matcher(&mut self, attempt: AttemptId, sub_request: &mut SubRequest, now: Time) {
+        let Some(grammar) = sub_request.generation.sampling.grammar.take().filter(|_| !sub_request.exports()) else {
             return;
         };
-        match guidance {
+        let output = sub_request.generation.tokens[sub_request.generation.prompt_length as usize..].to_vec();
+        let request = (sub_request.tenant, sub_request.tag.id.clone());
+        sub_request.matcher = Some(MatcherState { mask: None, asked_at: now, probation: 0 });
+        self.effects.push(Effect::ToMatchers(MatcherOrder::Open { attempt, request, grammar, output }));
+    }
+
+    pub(super) fn advance_matcher(&mut self, attempt: AttemptId, now: Time) {
+        let SubRequest { matcher: Some(matcher), generation, .. } = self.sub_request_mut(attempt) else { return };
+        matcher.mask = None;
+        matcher.asked_at = now;
+        let token = *generation.tokens.last().expect("it has just had a token");
+        self.effects.push(Effect::ToMatchers(MatcherOrder::Advance { attempt, token }));
+    }
+
+    pub(super) fn take_mask(&mut self, attempt: AttemptId, next_mask: NextMask, now: Time) {
+        let patience = patience(self.last_step_s);
+        let Some(SubRequest { matcher: Some(matcher), generation, link, cached_tokens, .. }) =
+            self.sub_requests.get_mut(&attempt)
+        else {
+            return;
+        };
+        match next_mask {
             Ok(mask) => {
-                guide.mask = Some(mask);
-                if guide.probation > 0 {
-                    guide.probation = if now - guide.asked_at < patience / 2 { guide.probation - 1 } else { PROBATION };
+                matcher.mask = Some(mask);
+                if matcher.probation > 0 {
+                    matcher.probation =
+                        if now - matcher.asked_at < patience / 2 { matcher.probation - 1 } else { PROBATION };
                 }
             }
             Err(finish) => {
-                let (link, position, cached_tokens) = (*link, generation.length(), *cached_tokens);
+                let link = *link;
+                let position = generation.length();
+                let cached_tokens = *cached_tokens;
                 let output = Output { position, cached_tokens, finish: Some(finish), ..Output::default() };
                 self.report(link, Report::Output { attempt, output });
                 self.remove(attempt);
@@ -94,12 +102,14 @@ impl Scheduler {
     pub(super) fn send_masks(&mut self, overdue: Option<StepId>, now: Time) {
         let Some(step) = self.under_way.front().filter(|step| step.awaits_masks) else { return };
         let is_wanted = |task: &&Task| {
-            let sequence = self.legs.get(&task.attempt).and_then(|leg| leg.resident()?.sequence);
+            let sequence =
+                self.sub_requests.get(&task.attempt).and_then(|sub_request| sub_request.resident()?.sequence);
             task.is_masked && sequence == Some(task.sequence)
         };
-        let (id, step_s) = (step.step, self.cost().seconds(step.load));
+        let id = step.step;
+        let step_s = self.cost().seconds(step.load);
         let wanted = step.tasks.iter().filter(is_wanted);
-        if overdue != Some(id) && wanted.clone().any(|task| self.legs[&task.attempt].lacks_mask()) {
+        if overdue != Some(id) && wanted.clone().any(|task| self.sub_requests[&task.attempt].lacks_mask()) {
             let after = patience(step_s).saturating_sub(now - step.began);
             if !std::mem::replace(&mut self.under_way[0].has_mask_timer, true) {
                 self.effects.push(Effect::MaskTimer { step: id, after });
@@ -107,9 +117,10 @@ impl Scheduler {
             return;
         }
         // Many streams are at the same kind of place, such as inside a string.
-        let (mut alike, mut late) = (BTreeMap::<&[u32], Vec<_>>::new(), Vec::new());
+        let mut alike = BTreeMap::<&[u32], Vec<_>>::new();
+        let mut late = Vec::new();
         for task in wanted {
-            match self.legs[&task.attempt].guide.as_ref().and_then(|guide| guide.mask.as_deref()) {
+            match self.sub_requests[&task.attempt].matcher.as_ref().and_then(|matcher| matcher.mask.as_deref()) {
                 Some(mask) => alike.entry(mask).or_default().push(task.sequence),
                 None => late.push(task.attempt),
             }
@@ -117,19 +128,22 @@ impl Scheduler {
         let masks = alike.into_iter().map(|(allowed, sequences)| Mask { allowed: allowed.to_vec(), sequences });
         self.effects.push(Effect::ToRanks(Command::Masks { masks: masks.collect() }));
         for attempt in late {
-            self.leg_mut(attempt).guide.iter_mut().for_each(|guide| guide.probation = PROBATION);
+            self.sub_request_mut(attempt).matcher.iter_mut().for_each(|matcher| matcher.probation = PROBATION);
         }
         let step = &mut self.under_way[0];
-        (step.awaits_masks, step.is_timed) = (false, (now - step.began).as_secs_f64() <= step_s);
+        step.awaits_masks = false;
+        step.is_timed = (now - step.began).as_secs_f64() <= step_s;
     }
 
-    /// After a step that drew no token for it. Its last position is computed again, which a state cannot do in place.
-    pub(super) fn draw_again(&mut self, attempt: AttemptId) {
+    /// After a step that sampled no token for it. Its last position is computed again, which a state cannot do in
+    /// place.
+    pub(super) fn sample_again(&mut self, attempt: AttemptId) {
         if self.cache.layout.has_state() {
             return self.requeue(attempt);
         }
-        let resident = self.leg_mut(attempt).resident_mut().expect("it has just been in a step");
-        (resident.sampling, resident.planned) = (resident.sampling - 1, resident.planned - 1);
+        let resident = self.sub_request_mut(attempt).resident_mut().expect("it has just been in a step");
+        resident.sampling = resident.sampling - 1;
+        resident.planned = resident.planned - 1;
     }
 }
 

@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_core::scheduler::{Guidance, GuideOrder};
+use bulkhead_core::scheduler::{MatcherOrder, NextMask};
 use bulkhead_core::{AttemptId, Finish, Tenant};
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
@@ -22,10 +22,10 @@ const MAX_MASK: Duration = Duration::from_secs(2);
 /// After a mask that took this long, a worker's next one waits for its turn in the slow lane.
 const SLOW_MASK: Duration = Duration::from_millis(10);
 
-type Answerer = Arc<dyn Fn(AttemptId, Guidance) + Send + Sync>;
+type Answerer = Arc<dyn Fn(AttemptId, NextMask) + Send + Sync>;
 type Key = ((Tenant, String), Arc<str>);
 
-pub struct Guides {
+pub struct Matchers {
     runtime: tokio::runtime::Handle,
     workers: Workers,
     answer: Answerer,
@@ -36,7 +36,7 @@ pub struct Guides {
 /// Dropping it stops the work.
 struct Handle {
     key: Key,
-    orders: mpsc::UnboundedSender<GuideOrder>,
+    orders: mpsc::UnboundedSender<MatcherOrder>,
     task: AbortHandle,
 }
 
@@ -46,19 +46,19 @@ impl Drop for Handle {
     }
 }
 
-impl Guides {
+impl Matchers {
     /// Its tasks run on `runtime`, which must outlive `workers`: a worker dies with the thread that started it.
     pub fn new(
         workers: Workers,
         runtime: tokio::runtime::Handle,
-        answer: impl Fn(AttemptId, Guidance) + Send + Sync + 'static,
+        answer: impl Fn(AttemptId, NextMask) + Send + Sync + 'static,
     ) -> Self {
         Self { workers, runtime, answer: Arc::new(answer), requests: HashMap::new(), outputs: HashMap::new() }
     }
 
-    pub fn obey(&mut self, order: GuideOrder) {
+    pub fn obey(&mut self, order: MatcherOrder) {
         match &order {
-            GuideOrder::Open { attempt, request, grammar, .. } => {
+            MatcherOrder::Open { attempt, request, grammar, .. } => {
                 let handle = self.requests.entry((request.clone(), Arc::clone(grammar))).or_insert_with_key(|key| {
                     let (orders, inbox) = mpsc::unbounded_channel();
                     let request = Request::new(self.workers.clone(), key, Arc::clone(&self.answer));
@@ -71,9 +71,9 @@ impl Guides {
                 self.outputs.insert(*attempt, Arc::clone(handle));
                 _ = handle.orders.send(order);
             }
-            GuideOrder::Advance { attempt, .. } => _ = self.outputs[attempt].orders.send(order),
-            GuideOrder::Close { attempt } => {
-                let handle = self.outputs.remove(attempt).expect("only an open guide is closed");
+            MatcherOrder::Advance { attempt, .. } => _ = self.outputs[attempt].orders.send(order),
+            MatcherOrder::Close { attempt } => {
+                let handle = self.outputs.remove(attempt).expect("only an open matcher is closed");
                 _ = handle.orders.send(order);
                 // The other is that of the table of requests.
                 if Arc::strong_count(&handle) == 2 {
@@ -122,12 +122,12 @@ impl Request {
         }
     }
 
-    async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<GuideOrder>) {
+    async fn serve(mut self, mut orders: mpsc::UnboundedReceiver<MatcherOrder>) {
         while let Some(order) = orders.recv().await {
             self.obey(order);
             while let Some(attempt) = self.owed.pop_front() {
                 match self.step(attempt).await {
-                    Some(guidance) => (self.answer)(attempt, guidance),
+                    Some(next_mask) => (self.answer)(attempt, next_mask),
                     None => self.owed.push_back(attempt),
                 }
                 std::iter::from_fn(|| orders.try_recv().ok()).for_each(|order| self.obey(order));
@@ -135,17 +135,17 @@ impl Request {
         }
     }
 
-    fn obey(&mut self, order: GuideOrder) {
+    fn obey(&mut self, order: MatcherOrder) {
         match order {
-            GuideOrder::Open { attempt, output, .. } => {
+            MatcherOrder::Open { attempt, output, .. } => {
                 self.outputs.insert(attempt, Output { tokens: output, masks: 0 });
                 self.owed.push_back(attempt);
             }
-            GuideOrder::Advance { attempt, token } => {
+            MatcherOrder::Advance { attempt, token } => {
                 self.outputs.entry(attempt).and_modify(|output| output.tokens.push(token));
                 self.owed.push_back(attempt);
             }
-            GuideOrder::Close { attempt } => {
+            MatcherOrder::Close { attempt } => {
                 self.outputs.remove(&attempt);
                 self.owed.retain(|other| *other != attempt);
                 self.worker.iter_mut().for_each(|worker| worker.closed.push(attempt.0));
@@ -154,12 +154,13 @@ impl Request {
     }
 
     /// Computes an output's next mask. It is `None` until that is the one after its last token.
-    async fn step(&mut self, attempt: AttemptId) -> Option<Guidance> {
+    async fn step(&mut self, attempt: AttemptId) -> Option<NextMask> {
         if let Some(failure) = self.failure {
             return Some(Err(failure));
         }
         let Output { tokens, masks } = &self.outputs[&attempt];
-        let (token, wants_mask) = (masks.checked_sub(1).map(|last| tokens[last]), *masks == tokens.len());
+        let token = masks.checked_sub(1).map(|last| tokens[last]);
+        let wants_mask = *masks == tokens.len();
         let outcome = self.run(Step { output: attempt.0, token, wants_mask }).await;
         match outcome.as_ref().map(Answer::verdict) {
             Ok(Verdict::Done) => {
@@ -172,7 +173,7 @@ impl Request {
             Ok(Verdict::OverTime | Verdict::OverMemory) => self.failure = Some(Finish::TooCostly),
             Err(_) => {
                 self.losses += 1;
-                self.failure = (self.losses >= TRIES).then_some(Finish::Unguided);
+                self.failure = (self.losses >= TRIES).then_some(Finish::MatcherLost);
                 self.outputs.values_mut().for_each(|output| output.masks = 0);
             }
         }

@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::cost::Load;
-use super::ngram::Guesser;
-use crate::kv::{Layout, Pages, Prefix};
-use crate::protocol::{Dispatch, Duty};
+use super::ngram::NgramDrafter;
+use crate::kv::{CacheLayout, Pages, Prefix};
+use crate::protocol::{Dispatch, SubRequestRole};
 use crate::{Generation, LinkId, SequenceId, Tag, Tenant, Time, Token};
 
 #[derive(Debug)]
-pub(super) struct Leg {
+pub(super) struct SubRequest {
     pub link: LinkId,
     pub generation: Generation,
-    pub duty: Duty,
+    pub role: SubRequestRole,
     pub priority: i32,
     pub tenant: Tenant,
     pub is_shared: bool,
@@ -28,19 +28,20 @@ pub(super) struct Leg {
     pub has_output: bool,
     /// The leading tokens that come from a cache. Until it starts, that is a forecast.
     pub cached_tokens: u32,
-    pub layout: Layout,
+    pub layout: CacheLayout,
     /// After how many of its pages others are likely to part from it.
     pub forks: BTreeSet<u32>,
-    pub guesser: Option<Guesser>,
-    pub guide: Option<Guide>,
+    pub drafter: Option<NgramDrafter>,
+    pub matcher: Option<MatcherState>,
     pub turn: Turn,
     pub stage: Stage,
 }
 
-/// A leg's life. A decode leg starts at `AwaitingOffer`, any other at `Waiting`, and preemption returns it there.
+/// A sub-request's life. A decode sub-request starts at `AwaitingOffer`, any other at `Waiting`, and preemption returns
+/// it there.
 #[derive(Debug)]
 pub(super) enum Stage {
-    /// The prefill leg has not started.
+    /// The prefill sub-request has not started.
     AwaitingOffer,
     /// It needs pages for all its known tokens.
     Waiting {
@@ -65,16 +66,16 @@ pub(super) struct Resident {
     pub pages_announced: usize,
     /// The tokens before this position are computed, or are in a step that is under way.
     pub planned: u32,
-    /// When a prefill leg's last step ended.
+    /// When a prefill sub-request's last step ended.
     pub computed_at: Option<Time>,
     /// Tokens that steps under way will sample.
     pub sampling: u32,
     pub prompt_scores: Vec<Token>,
 }
 
-/// What the scheduler knows of a leg's grammar matcher.
+/// What the scheduler knows of a sub-request's grammar matcher.
 #[derive(Debug)]
-pub(super) struct Guide {
+pub(super) struct MatcherState {
     /// For the token after the last known one.
     pub mask: Option<Vec<u32>>,
     pub asked_at: Time,
@@ -82,7 +83,7 @@ pub(super) struct Guide {
     pub probation: u32,
 }
 
-/// The terms of a leg's place in the queue.
+/// The terms of a sub-request's place in the queue.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Turn {
     /// It is recovering from a failure or a preemption, and goes before all new work.
@@ -109,15 +110,17 @@ impl Resident {
     }
 }
 
-impl Leg {
-    pub fn new(link: LinkId, dispatch: Dispatch, layout: Layout, arrival: u64, arrived: Time) -> Self {
-        let Dispatch { generation, duty, priority, tenant, is_shared, solo, tag, .. } = dispatch;
-        let stage = if duty == (Duty::Decode {}) { Stage::AwaitingOffer } else { Stage::Waiting { import: false } };
-        let (turn, forks) = (Turn::InOrder, BTreeSet::from([(generation.prompt_length - 1) / layout.page_tokens]));
+impl SubRequest {
+    pub fn new(link: LinkId, dispatch: Dispatch, layout: CacheLayout, arrival: u64, arrived: Time) -> Self {
+        let Dispatch { generation, role, priority, tenant, is_shared, solo, tag, .. } = dispatch;
+        let stage =
+            if role == (SubRequestRole::Decode {}) { Stage::AwaitingOffer } else { Stage::Waiting { import: false } };
+        let turn = Turn::InOrder;
+        let forks = BTreeSet::from([(generation.prompt_length - 1) / layout.page_tokens]);
         Self {
             link,
             generation,
-            duty,
+            role,
             priority,
             tenant,
             is_shared,
@@ -130,8 +133,8 @@ impl Leg {
             cached_tokens: 0,
             layout,
             forks,
-            guesser: None,
-            guide: None,
+            drafter: None,
+            matcher: None,
             turn,
             stage,
         }
@@ -171,7 +174,8 @@ impl Leg {
     /// The tokens whose pages it could take from the cache. It always computes its last token and scores a prompt
     /// afresh, and a hand-off always has a page or a state to commit.
     pub fn reusable(&self) -> Prefix<'_> {
-        let kept_back = if self.duty == (Duty::Whole {}) || self.has_output || self.layout.has_state() { 1 } else { 2 };
+        let kept_back =
+            if self.role == (SubRequestRole::Whole {}) || self.has_output || self.layout.has_state() { 1 } else { 2 };
         let length = if self.generation.score_prompt { 0 } else { self.generation.length().saturating_sub(kept_back) };
         Prefix { salt: self.generation.salt, tokens: &self.generation.tokens[..length as usize] }
     }
@@ -181,7 +185,7 @@ impl Leg {
     }
 
     pub fn exports(&self) -> bool {
-        matches!(self.duty, Duty::Prefill { .. })
+        matches!(self.role, SubRequestRole::Prefill { .. })
     }
 
     /// A pause takes effect after a first token, so that it never holds up the queue.

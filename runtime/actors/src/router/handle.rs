@@ -11,17 +11,18 @@ use super::message::Message;
 /// While it catches up, the router hears of its progress this often, and so does not take it for gone.
 const TELL_EVERY: usize = 16;
 
-/// The front's end. Dropping it cancels the request.
-pub struct Ticket {
+/// The gateway's end. Dropping it cancels the request.
+pub struct RequestHandle {
     request: RequestId,
     router: ActorRef<Message>,
     updates: mpsc::UnboundedReceiver<Update>,
     backlog: SharedBacklog,
 }
 
-impl Ticket {
+impl RequestHandle {
     pub(super) fn new(request: RequestId, tag: Tag, router: ActorRef<Message>) -> (Self, Client) {
-        let ((sender, updates), backlog) = (mpsc::unbounded_channel(), SharedBacklog::default());
+        let (sender, updates) = mpsc::unbounded_channel();
+        let backlog = SharedBacklog::default();
         (
             Self { request, router, updates, backlog: backlog.clone() },
             Client { tag, recovery: None, updates: sender, backlog },
@@ -40,7 +41,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
         if !self.updates.is_closed() {
             let _ = self.router.cast(Message::Event(Event::Cancel { request: self.request }));

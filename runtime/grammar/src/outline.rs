@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Draft {
+pub struct Outline {
     /// It may use `TEXT` for any text, and `WS` for white space.
     pub lark: String,
     pub slots: Vec<Slot>,
@@ -17,7 +17,7 @@ pub struct Slot {
     /// What the Lark calls it.
     pub rule: String,
     pub schema: Value,
-    pub layout: Layout,
+    pub style: JsonStyle,
     /// A keyword that cannot be enforced is left out, and is no error.
     pub is_loose: bool,
     /// The places in a loose schema whose patterns have proved too costly.
@@ -25,7 +25,7 @@ pub struct Slot {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Layout {
+pub enum JsonStyle {
     /// JSON on one line, in the schema's order. Where white space is free, a weak model may never leave it.
     Line,
     /// JSON in any order and spacing.

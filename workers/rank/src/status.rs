@@ -6,14 +6,14 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bulkhead_core::Epoch;
-use bulkhead_core::protocol::{Activity, Pulse};
+use bulkhead_core::protocol::{Activity, Heartbeat};
 use bulkhead_ops::Aborted;
 
 /// Epochs start at 1.
 const NO_EPOCH: u64 = 0;
 
 #[derive(Debug, Default)]
-pub struct Vitals {
+pub struct RankStatus {
     pub progress: Arc<AtomicU64>,
     /// Jobs and copies that have been given and are not finished.
     jobs: AtomicU32,
@@ -21,14 +21,14 @@ pub struct Vitals {
     epoch: AtomicU64,
 }
 
-impl Vitals {
-    pub fn pulse(&self) -> Pulse {
+impl RankStatus {
+    pub fn heartbeat(&self) -> Heartbeat {
         let activity = match (self.jobs.load(Relaxed), self.waiting_for_peers.load(Relaxed)) {
             (0, _) => Activity::Idle,
             (_, false) => Activity::Computing,
             (_, true) => Activity::WaitingForPeers,
         };
-        Pulse { progress: self.progress.load(Relaxed), activity }
+        Heartbeat { progress: self.progress.load(Relaxed), activity }
     }
 
     pub fn job_given(&self) {
@@ -51,7 +51,8 @@ impl Vitals {
     pub fn excuse<T>(&self, work: impl FnOnce() -> T) -> T {
         const AT_MOST: Duration = Duration::from_secs(180);
         const BEAT: Duration = Duration::from_millis(50);
-        let ((working, is_over), started) = (mpsc::channel::<()>(), Instant::now());
+        let (working, is_over) = mpsc::channel::<()>();
+        let started = Instant::now();
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 while is_over.recv_timeout(BEAT) == Err(mpsc::RecvTimeoutError::Timeout) && started.elapsed() < AT_MOST

@@ -1,25 +1,25 @@
 //! Which of a group's pages are held and which are cached, on the device and on the host.
 //!
-//! Places are released by ownership: one is held exactly while a [`Pages`] or a [`Transit`] names it. No path through
+//! Places are released by ownership: one is held exactly while a [`Pages`] or a [`Swap`] names it. No path through
 //! a cancellation or a failure can forget to give one back, and free + cached + used = total on each tier.
 
 mod pages;
-mod transit;
+mod swap;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use pages::Pages;
-use transit::Purpose;
-pub use transit::Transit;
+use swap::Purpose;
+pub use swap::Swap;
 
-use super::Layout;
+use super::CacheLayout;
 use super::tier::Tier;
 use super::tree::{Copies, Tree};
 use crate::{PageId, Salt};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheConfig {
-    pub layout: Layout,
+    pub layout: CacheLayout,
     pub device_pages: u32,
     pub host_pages: u32,
     /// Whether finished pages are kept for other requests at all.
@@ -31,17 +31,17 @@ pub struct CacheConfig {
 /// The scheduler calls it directly, so that planning a step never waits for a message. Pages return to it from wherever
 /// they are dropped.
 #[derive(Clone, Debug)]
-pub struct Ledger(Arc<Mutex<Accounts>>);
+pub struct PagePool(Arc<Mutex<PoolState>>);
 
 #[derive(Debug)]
-pub(super) struct Accounts {
+pub(super) struct PoolState {
     config: CacheConfig,
     pub tree: Tree,
     pub device: Tier,
     pub host: Tier,
     /// Device pages that were copied out since they were last wanted. Once is enough, even if the host has lost it.
     pub written: Vec<bool>,
-    pub transits: u32,
+    pub swaps: u32,
     pub write_backs: u32,
 }
 
@@ -61,9 +61,9 @@ pub struct Usage {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Found {
     pub pages: u32,
-    /// As many or more. Those after the last resume point are of no use yet, but show where prompts part ways.
+    /// As many or more. Those after the last state checkpoint are of no use yet, but show where prompts part ways.
     pub matched: u32,
-    /// The pages of the resume point that it would start from.
+    /// The pages of the state checkpoint that it would start from.
     pub origin: u32,
     /// Of `pages` and `origin`.
     pub on_device: u32,
@@ -82,38 +82,42 @@ pub struct Prefix<'a> {
 struct Hit {
     pages: Vec<Copies>,
     matched: u32,
-    /// The pages of a resume point that is yet to be handed over have no copy.
+    /// The pages of a state checkpoint that is yet to be handed over have no copy.
     origin: Vec<Copies>,
 }
 
-impl Ledger {
+impl PagePool {
     pub fn new(config: CacheConfig) -> Self {
         Self::with_host(config, Tree::default(), Tier::new(config.host_pages))
     }
 
-    /// The next epoch's ledger. It has what is whole on the host, and nothing else.
+    /// The next epoch's page pool. It has what is whole on the host, and nothing else.
     pub fn successor(&self) -> Self {
         match self.0.lock() {
-            Ok(accounts) => Self::with_host(accounts.config, accounts.tree.host_part(), accounts.host.without_holds()),
+            Ok(pool_state) => {
+                Self::with_host(pool_state.config, pool_state.tree.host_part(), pool_state.host.without_holds())
+            }
             // A panic came in the middle of a change.
             Err(poisoned) => Self::new(poisoned.into_inner().config),
         }
     }
 
     fn with_host(config: CacheConfig, tree: Tree, host: Tier) -> Self {
-        let (device, written) = (Tier::new(config.device_pages), vec![false; config.device_pages as usize]);
-        Self(Arc::new(Mutex::new(Accounts { config, tree, device, host, written, transits: 0, write_backs: 0 })))
+        let device = Tier::new(config.device_pages);
+        let written = vec![false; config.device_pages as usize];
+        Self(Arc::new(Mutex::new(PoolState { config, tree, device, host, written, swaps: 0, write_backs: 0 })))
     }
 
     pub fn config(&self) -> CacheConfig {
-        self.accounts().config
+        self.pool_state().config
     }
 
     pub fn usage(&self) -> Usage {
-        let Accounts { device, host, transits, .. } = &*self.accounts();
-        let (cached, available) = (device.cached(), device.free() + device.cached());
+        let PoolState { device, host, swaps, .. } = &*self.pool_state();
+        let cached = device.cached();
+        let available = device.free() + device.cached();
         let on_host = host.total() - host.free();
-        Usage { used: device.total() - available, cached, available, on_host, is_copying: *transits > 0 }
+        Usage { used: device.total() - available, cached, available, on_host, is_copying: *swaps > 0 }
     }
 
     pub fn no_pages(&self) -> Pages {
@@ -122,39 +126,41 @@ impl Ledger {
 
     /// What it finds becomes the last to be evicted, since it is about to be wanted. An import brings its own state.
     pub fn find(&self, prefix: Prefix, is_import: bool) -> Found {
-        let accounts = &mut *self.accounts();
-        let Hit { pages, matched, origin } = accounts.look_up(prefix, is_import);
+        let pool_state = &mut *self.pool_state();
+        let Hit { pages, matched, origin } = pool_state.look_up(prefix, is_import);
         let mut found = Found { pages: pages.len() as u32, matched, origin: origin.len() as u32, ..Found::default() };
         for copies in pages.into_iter().chain(origin).rev() {
             found.on_device += u32::from(copies.device.is_some());
-            found.held += u32::from(copies.device.is_some_and(|page| accounts.device.is_held(page)));
-            accounts.touch(copies);
+            found.held += u32::from(copies.device.is_some_and(|page| pool_state.device.is_held(page)));
+            pool_state.touch(copies);
         }
         found
     }
 
     /// Takes `count` pages, of which the first are those found for `prefix`, and their origin. Any that are only on
-    /// the host are not readable until the transit is over. There must be room, by [`Self::find`] and [`Self::usage`].
-    pub fn claim(&self, prefix: Prefix, is_import: bool, count: u32) -> (Pages, u32, Option<Transit>) {
-        let (mut pages, mut loads) = (self.no_pages(), Vec::new());
-        let accounts = &mut *self.accounts();
-        let (hit, state_pages) = (accounts.look_up(prefix, is_import), accounts.config.layout.state_pages);
+    /// the host are not readable until the swap is over. There must be room, by [`Self::find`] and [`Self::usage`].
+    pub fn claim(&self, prefix: Prefix, is_import: bool, count: u32) -> (Pages, u32, Option<Swap>) {
+        let mut pages = self.no_pages();
+        let mut loads = Vec::new();
+        let pool_state = &mut *self.pool_state();
+        let hit = pool_state.look_up(prefix, is_import);
+        let state_pages = pool_state.config.layout.state_pages;
         // All that was found is held before anything is evicted.
         for copies in hit.pages.iter().chain(&hit.origin) {
             match *copies {
-                Copies { device: Some(page), .. } => accounts.device.hold(page),
-                Copies { host, .. } => host.into_iter().for_each(|slot| accounts.host.hold(slot)),
+                Copies { device: Some(page), .. } => pool_state.device.hold(page),
+                Copies { host, .. } => host.into_iter().for_each(|slot| pool_state.host.hold(slot)),
             }
         }
         let mut take = |found: &[Copies], count: u32| {
             let take_one = |index| {
                 let Copies { device, host } = found.get(index).copied().unwrap_or_default();
-                let page = device.or_else(|| accounts.take_page()).expect("the caller counted the room");
+                let page = device.or_else(|| pool_state.take_page()).expect("the caller counted the room");
                 if let (None, Some(slot)) = (device, host) {
-                    accounts.device.hold(page);
+                    pool_state.device.hold(page);
                     loads.push((PageId(page), slot));
                 }
-                accounts.written[page as usize] = false;
+                pool_state.written[page as usize] = false;
                 PageId(page)
             };
             (0..count as usize).map(take_one).collect()
@@ -162,24 +168,24 @@ impl Ledger {
         pages.ids = take(&hit.pages, count - state_pages);
         pages.origin = take(&hit.origin, hit.origin.len() as u32);
         pages.state = take(&[], state_pages);
-        (pages, hit.pages.len() as u32, Transit::new(self, accounts, Purpose::Load, loads))
+        (pages, hit.pages.len() as u32, Swap::new(self, pool_state, Purpose::Load, loads))
     }
 
     /// Starts saving whatever would be lost if `count` pages were taken now.
-    pub fn write_back(&self, count: u32) -> Option<Transit> {
-        let accounts = &mut *self.accounts();
-        let doomed = if accounts.config.host_pages == 0 { 0 } else { count.saturating_sub(accounts.device.free()) };
-        let victims = accounts.device.oldest_first().take(doomed as usize).collect();
-        Transit::store(self, accounts, Purpose::WriteBack, victims)
+    pub fn write_back(&self, count: u32) -> Option<Swap> {
+        let pool_state = &mut *self.pool_state();
+        let doomed = if pool_state.config.host_pages == 0 { 0 } else { count.saturating_sub(pool_state.device.free()) };
+        let victims = pool_state.device.oldest_first().take(doomed as usize).collect();
+        Swap::store(self, pool_state, Purpose::WriteBack, victims)
     }
 
     pub fn is_writing_back(&self) -> bool {
-        self.accounts().write_backs > 0
+        self.pool_state().write_backs > 0
     }
 
     /// Forgets every prefix, on both tiers. Whoever holds a page keeps it.
     pub fn flush(&self) {
-        let Accounts { tree, device, host, .. } = &mut *self.accounts();
+        let PoolState { tree, device, host, .. } = &mut *self.pool_state();
         let forgets: [fn(&mut Copies); 2] = [|copies| copies.device = None, |copies| copies.host = None];
         for (tier, forget) in [device, host].into_iter().zip(forgets) {
             for index in 0..tier.total() {
@@ -193,37 +199,39 @@ impl Ledger {
 
     /// Whether any free page still takes up memory.
     pub fn needs_rest(&self) -> bool {
-        self.accounts().device.needs_rest()
+        self.pool_state().device.needs_rest()
     }
 
     /// Lists the free pages that take up memory, in order, and counts them as untouched again.
     pub fn rest(&self) -> Vec<PageId> {
-        self.accounts().device.rest().map(PageId).collect()
+        self.pool_state().device.rest().map(PageId).collect()
     }
 
     /// Checks each tier, and that the tiers and the tree agree.
     pub fn audit(&self) -> bool {
-        let Accounts { tree, device, host, .. } = &*self.accounts();
+        let PoolState { tree, device, host, .. } = &*self.pool_state();
         let Some(nodes) = tree.audit().collect::<Option<Vec<_>>>() else { return false };
-        let agrees = |tier: &Tier, place: fn(&Copies) -> Option<u32>| {
-            let mut placed = nodes.iter().filter_map(|(node, copies)| Some((*node, place(copies)?)));
+        let agrees = |tier: &Tier, slot: fn(&Copies) -> Option<u32>| {
+            let mut placed = nodes.iter().filter_map(|(node, copies)| Some((*node, slot(copies)?)));
             placed.clone().count() == (0..tier.total()).filter_map(|index| tier.node(index)).count()
                 && placed.all(|(node, index)| tier.node(index) == Some(node))
         };
         device.audit() && host.audit() && agrees(device, |copies| copies.device) && agrees(host, |copies| copies.host)
     }
 
-    pub(super) fn accounts(&self) -> MutexGuard<'_, Accounts> {
-        // A panic ends the epoch and this ledger with it, but unwinding still drops pages.
+    pub(super) fn pool_state(&self) -> MutexGuard<'_, PoolState> {
+        // A panic ends the epoch and this page pool with it, but unwinding still drops pages.
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Accounts {
+impl PoolState {
     fn look_up(&self, prefix: Prefix, is_import: bool) -> Hit {
-        let (tree, Layout { page_tokens, state_pages }) = (&self.tree, self.config.layout);
+        let tree = &self.tree;
+        let CacheLayout { page_tokens, state_pages } = self.config.layout;
         let mut pages: Vec<_> = tree.search(prefix.salt, prefix.tokens, page_tokens).collect();
-        let (matched, state) = (pages.len() as u32, |page| (0..state_pages).map(move |index| tree.state(page, index)));
+        let matched = pages.len() as u32;
+        let state = |page| (0..state_pages).map(move |index| tree.state(page, index));
         let origin = if is_import {
             vec![Copies::default(); state_pages as usize]
         } else {

@@ -13,27 +13,28 @@ const RESERVED_PART: u64 = 8;
 const MAX_REMEMBERED_TENANTS: usize = 1024;
 
 #[derive(Debug)]
-pub(super) struct Door {
+pub(super) struct AdmissionCaps {
     max_requests: usize,
     max_tokens: u64,
     is_shared: bool,
-    inside: BTreeMap<RequestId, Visitor>,
+    inside: BTreeMap<RequestId, Admitted>,
     tokens: u64,
     refused: BTreeMap<Tenant, Time>,
-    /// A moving average of the time from the door to a first token.
+    /// A moving average of the time from admission to a first token.
     typical_stay: Duration,
 }
 
 #[derive(Debug)]
-struct Visitor {
+struct Admitted {
     tenant: Tenant,
     tokens: u64,
     entered: Time,
 }
 
-impl Door {
+impl AdmissionCaps {
     pub fn new(max_requests: u32, max_tokens: u64, is_shared: bool) -> Self {
-        let (inside, refused) = (BTreeMap::new(), BTreeMap::new());
+        let inside = BTreeMap::new();
+        let refused = BTreeMap::new();
         Self {
             max_requests: max_requests as usize,
             max_tokens,
@@ -47,7 +48,9 @@ impl Door {
 
     /// Those who are inside stay.
     pub fn resize(&mut self, max_requests: u32, max_tokens: u64, is_shared: bool) {
-        (self.max_requests, self.max_tokens, self.is_shared) = (max_requests as usize, max_tokens, is_shared);
+        self.max_requests = max_requests as usize;
+        self.max_tokens = max_tokens;
+        self.is_shared = is_shared;
     }
 
     pub fn enter(&mut self, request: RequestId, tenant: Tenant, tokens: u32, now: Time) -> Result<(), Refusal> {
@@ -67,7 +70,7 @@ impl Door {
             let why = "this API key has its share of admission.max_queued_requests or max_queued_tokens";
             (RefusalReason::FairShare, why.to_owned())
         } else {
-            self.inside.insert(request, Visitor { tenant, tokens, entered: now });
+            self.inside.insert(request, Admitted { tenant, tokens, entered: now });
             self.tokens += tokens;
             return Ok(());
         };

@@ -11,13 +11,13 @@ const USUAL_DELAY: Duration = Duration::from_micros(300);
 
 #[derive(Debug)]
 pub enum Mail {
-    Front(ToFront),
+    RouterProcess(ToRouter),
     Group(GroupId, ToGroup),
     Rank(GroupId, usize, ToRank),
 }
 
 #[derive(Debug)]
-pub enum ToFront {
+pub enum ToRouter {
     /// For the router that had been restarted this many times.
     Tick(u64),
     View(GroupId, GroupState),
@@ -82,8 +82,8 @@ pub enum ToRank {
 /// Streams on which messages keep their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Lane {
-    ToFront(GroupId),
-    FromFront(GroupId),
+    ToRouter(GroupId),
+    FromRouter(GroupId),
     WithinGroup(GroupId),
     ToRank(GroupId, usize),
     FromRank(GroupId, usize),
@@ -91,7 +91,7 @@ pub(crate) enum Lane {
 
 /// The chance of each mishap, per message. Streams between a group and its ranks are only ever late.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Weather {
+pub struct Conditions {
     pub lost: f64,
     pub repeated: f64,
     pub late: f64,
@@ -107,12 +107,12 @@ pub enum Fate {
 
 pub(crate) type Filter = Box<dyn FnMut(&Mail) -> Fate>;
 
-pub(crate) struct Post {
+pub(crate) struct Network {
     pub now: Duration,
     /// How far the machines' clocks have jumped, while nothing ran.
     pub slept: Duration,
     pub random: fastrand::Rng,
-    pub weather: Weather,
+    pub conditions: Conditions,
     pub filter: Option<Filter>,
     pub held: Vec<Mail>,
     agenda: BTreeMap<(Duration, u64), Mail>,
@@ -120,13 +120,13 @@ pub(crate) struct Post {
     serial: u64,
 }
 
-impl Post {
+impl Network {
     pub fn new(seed: u64) -> Self {
         Self {
             now: Duration::ZERO,
             slept: Duration::ZERO,
             random: fastrand::Rng::with_seed(seed),
-            weather: Weather::default(),
+            conditions: Conditions::default(),
             filter: None,
             held: Vec::new(),
             agenda: BTreeMap::new(),
@@ -147,8 +147,8 @@ impl Post {
 
     /// It arrives, once. Without a lane it may pass others.
     pub fn send(&mut self, lane: Option<Lane>, mail: Mail) {
-        let is_late = !matches!(lane, Some(Lane::WithinGroup(_))) && self.random.f64() < self.weather.late;
-        let mut due = self.now + if is_late { self.weather.latest } else { USUAL_DELAY }.mul_f64(self.random.f64());
+        let is_late = !matches!(lane, Some(Lane::WithinGroup(_))) && self.random.f64() < self.conditions.late;
+        let mut due = self.now + if is_late { self.conditions.latest } else { USUAL_DELAY }.mul_f64(self.random.f64());
         if let Some(lane) = lane {
             let clear_at = self.lanes_clear_at.entry(lane).or_default();
             due = due.max(*clear_at);
@@ -159,12 +159,12 @@ impl Post {
 
     /// It may also be lost, or come again later.
     pub fn risk(&mut self, lane: Option<Lane>, mail: impl Fn() -> Mail) {
-        if self.random.f64() >= self.weather.lost {
+        if self.random.f64() >= self.conditions.lost {
             self.send(lane, mail());
         }
-        if self.random.f64() < self.weather.repeated {
+        if self.random.f64() < self.conditions.repeated {
             let lane_wait = lane.and_then(|lane| self.lanes_clear_at.get(&lane)).map(|at| at.saturating_sub(self.now));
-            let wait = lane_wait.unwrap_or_default() + self.weather.latest.mul_f64(self.random.f64());
+            let wait = lane_wait.unwrap_or_default() + self.conditions.latest.mul_f64(self.random.f64());
             self.after(wait, mail());
         }
     }

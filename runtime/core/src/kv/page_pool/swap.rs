@@ -1,7 +1,7 @@
 //! A copy between the device and the host. Both ends are held until every rank has made it, and only then does the
 //! tree learn of a page on the host. So one that was half written at a crash is never served.
 
-use super::{Accounts, Ledger};
+use super::{PagePool, PoolState};
 use crate::PageId;
 use crate::kv::tier::Age;
 use crate::protocol::Command;
@@ -15,32 +15,37 @@ pub(super) enum Purpose {
 }
 
 #[derive(Debug)]
-pub struct Transit {
+pub struct Swap {
     purpose: Purpose,
     /// A page, and its slot on the host.
     pairs: Vec<(PageId, u32)>,
-    ledger: Ledger,
+    page_pool: PagePool,
 }
 
-impl Transit {
+impl Swap {
     /// It takes over a hold on both ends of each pair.
     pub(super) fn new(
-        ledger: &Ledger,
-        accounts: &mut Accounts,
+        page_pool: &PagePool,
+        pool_state: &mut PoolState,
         purpose: Purpose,
         pairs: Vec<(PageId, u32)>,
     ) -> Option<Self> {
         if pairs.is_empty() {
             return None;
         }
-        accounts.transits += 1;
-        accounts.write_backs += u32::from(purpose == Purpose::WriteBack);
-        Some(Self { purpose, pairs, ledger: ledger.clone() })
+        pool_state.swaps += 1;
+        pool_state.write_backs += u32::from(purpose == Purpose::WriteBack);
+        Some(Self { purpose, pairs, page_pool: page_pool.clone() })
     }
 
     /// For those of `pages` that are in the tree and not on the host, as far as the host has room.
-    pub(super) fn store(ledger: &Ledger, accounts: &mut Accounts, purpose: Purpose, pages: Vec<u32>) -> Option<Self> {
-        let Accounts { tree, device, host, written, .. } = accounts;
+    pub(super) fn store(
+        page_pool: &PagePool,
+        pool_state: &mut PoolState,
+        purpose: Purpose,
+        pages: Vec<u32>,
+    ) -> Option<Self> {
+        let PoolState { tree, device, host, written, .. } = pool_state;
         let mut pairs = Vec::new();
         for page in pages {
             if written[page as usize] || device.node(page).is_none_or(|node| tree.copies(node).host.is_some()) {
@@ -52,17 +57,17 @@ impl Transit {
             written[page as usize] = true;
             pairs.push((PageId(page), slot));
         }
-        Self::new(ledger, accounts, purpose, pairs)
+        Self::new(page_pool, pool_state, purpose, pairs)
     }
 
-    pub fn command(&self, ticket: u64) -> Command {
+    pub fn command(&self, copy_id: u64) -> Command {
         let (pages, slots) = self.pairs.iter().copied().unzip();
-        Command::Copy { ticket, to_host: self.purpose != Purpose::Load, pages, slots }
+        Command::Copy { copy_id, to_host: self.purpose != Purpose::Load, pages, slots }
     }
 
     /// Every rank has made the copy.
     pub fn complete(self) {
-        let Accounts { tree, device, host, .. } = &mut *self.ledger.accounts();
+        let PoolState { tree, device, host, .. } = &mut *self.page_pool.pool_state();
         for &(page, slot) in self.pairs.iter().filter(|_| self.purpose != Purpose::Load) {
             if let Some(node) = device.node(page.0).filter(|node| tree.copies(*node).host.is_none()) {
                 host.attach(slot, Some(node));
@@ -72,17 +77,18 @@ impl Transit {
     }
 }
 
-impl Drop for Transit {
+impl Drop for Swap {
     fn drop(&mut self) {
-        let accounts = &mut *self.ledger.accounts();
+        let pool_state = &mut *self.page_pool.pool_state();
         let is_write_back = self.purpose == Purpose::WriteBack;
-        accounts.transits -= 1;
-        accounts.write_backs -= u32::from(is_write_back);
+        pool_state.swaps -= 1;
+        pool_state.write_backs -= u32::from(is_write_back);
         // A write-back lists later pages first, and the others list them last. On both tiers they are to go first.
         for index in 0..self.pairs.len() {
-            let (forwards, backwards) = (self.pairs[index], self.pairs[self.pairs.len() - 1 - index]);
-            accounts.device.release(backwards.0.0, if is_write_back { Age::Oldest } else { Age::Newest });
-            accounts.host.release(if is_write_back { forwards.1 } else { backwards.1 }, Age::Newest);
+            let forwards = self.pairs[index];
+            let backwards = self.pairs[self.pairs.len() - 1 - index];
+            pool_state.device.release(backwards.0.0, if is_write_back { Age::Oldest } else { Age::Newest });
+            pool_state.host.release(if is_write_back { forwards.1 } else { backwards.1 }, Age::Newest);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_core::AttemptId;
-use bulkhead_core::scheduler::{Event, GuideOrder};
+use bulkhead_core::scheduler::{Event, MatcherOrder};
 
 use crate::toy;
 
@@ -17,21 +17,21 @@ pub fn grammar(slowest: Duration, every: usize) -> Option<Arc<str>> {
 }
 
 #[derive(Default)]
-pub(crate) struct Guides(HashMap<AttemptId, (Arc<str>, Vec<u32>)>);
+pub(crate) struct Matchers(HashMap<AttemptId, (Arc<str>, Vec<u32>)>);
 
-impl Guides {
+impl Matchers {
     /// The answer, and when it comes.
-    pub fn obey(&mut self, order: GuideOrder) -> Option<(Duration, Event)> {
+    pub fn obey(&mut self, order: MatcherOrder) -> Option<(Duration, Event)> {
         let attempt = match order {
-            GuideOrder::Open { attempt, grammar, output, .. } => {
-                assert!(self.0.insert(attempt, (grammar, output)).is_none(), "a guide was opened twice");
+            MatcherOrder::Open { attempt, grammar, output, .. } => {
+                assert!(self.0.insert(attempt, (grammar, output)).is_none(), "a matcher was opened twice");
                 attempt
             }
-            GuideOrder::Advance { attempt, token } => {
+            MatcherOrder::Advance { attempt, token } => {
                 self.0.get_mut(&attempt).expect("it is open").1.push(token);
                 attempt
             }
-            GuideOrder::Close { attempt } => {
+            MatcherOrder::Close { attempt } => {
                 self.0.remove(&attempt).expect("it is open");
                 return None;
             }
@@ -40,6 +40,6 @@ impl Guides {
         let numbers: Vec<u64> = grammar.split(' ').map(|number| number.parse().expect("`grammar` wrote it")).collect();
         let is_slow = (output.len() as u64).is_multiple_of(numbers[1]);
         let wait = if is_slow { Duration::from_micros(numbers[0]) } else { USUAL };
-        Some((wait, Event::Guided { attempt, guidance: Ok(vec![toy::mask(output)]) }))
+        Some((wait, Event::Masked { attempt, next_mask: Ok(vec![toy::mask(output)]) }))
     }
 }

@@ -1,4 +1,4 @@
-//! Gated feed-forward networks, alone or as a mixture of experts.
+//! Gated MLPs, alone or as a mixture of experts.
 //!
 //! Every rank has a share of every expert. So the ranks have equal work whichever experts are chosen, and what they
 //! exchange has a size that is known before the step.
@@ -8,15 +8,15 @@ use std::io;
 use anyhow::ensure;
 use bulkhead_ops::{Aborted, Backend, Encoding, ExpertRows, Output, Routing, Use};
 
-use crate::Place;
+use crate::Shard;
 use crate::architecture::{Kind, Spec};
 use crate::shard::Shares;
 use crate::weights::Loader;
 
-/// Of a network's gate, up and down matrices.
+/// Of an MLP's gate, up and down matrices.
 pub type Names = [String; 3];
 
-/// The sizes of one network, or of a layer's experts.
+/// The sizes of one MLP, or of a layer's experts.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
     pub hidden: usize,
@@ -45,11 +45,12 @@ impl Sizes {
         self,
         names: impl Fn(usize) -> Names,
         encoding: Encoding,
-        place: Place,
+        shard: Shard,
     ) -> impl Iterator<Item = Spec> {
-        let (inwards, traffic) = ([self.intermediate, self.hidden], self.chosen as f64 / self.count as f64);
+        let inwards = [self.intermediate, self.hidden];
+        let traffic = self.chosen as f64 / self.count as f64;
         let spec = move |(name, shape): (String, [usize; 2])| {
-            let own_rows = place.columns(shape[0]).len();
+            let own_rows = shard.columns(shape[0]).len();
             Spec { name, shape: shape.into(), kind: Kind::Matrix { own_rows, encoding, traffic } }
         };
         let shapes = [inwards, inwards, [self.hidden, self.intermediate]];
@@ -62,24 +63,24 @@ impl Sizes {
     }
 }
 
-/// One network's weights, or all of a layer's experts', one after another.
-pub struct Networks<B: Backend> {
+/// One MLP's weights, or all of a layer's experts', one after another.
+pub struct Mlps<B: Backend> {
     gate_and_up: B::Matrix,
     down: B::Matrix,
 }
 
-impl<B: Backend> Networks<B> {
-    pub fn load(sizes: Sizes, names: impl Fn(usize) -> Names, loader: &Loader<B>, place: Place) -> io::Result<Self> {
+impl<B: Backend> Mlps<B> {
+    pub fn load(sizes: Sizes, names: impl Fn(usize) -> Names, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let names: Vec<_> = (0..sizes.count).map(names).collect();
         let [gates, ups, downs] = [0, 1, 2].map(|part| Vec::from_iter(names.iter().map(|names| &*names[part])));
         Ok(Self {
-            gate_and_up: loader.gated(&gates, &ups, place.columns(sizes.intermediate))?,
-            down: loader.stacked(&Vec::from_iter(downs.into_iter().map(|name| (name, place.columns(sizes.hidden)))))?,
+            gate_and_up: loader.gated(&gates, &ups, shard.columns(sizes.intermediate))?,
+            down: loader.stacked(&Vec::from_iter(downs.into_iter().map(|name| (name, shard.columns(sizes.hidden)))))?,
         })
     }
 }
 
-/// What every layer's one network works in.
+/// What every layer's one MLP works in.
 pub struct Dense<B: Backend> {
     features: Shares,
     gating: Output,
@@ -87,8 +88,8 @@ pub struct Dense<B: Backend> {
 }
 
 impl<B: Backend> Dense<B> {
-    pub fn new(backend: &B, sizes: Sizes, place: Place) -> io::Result<Self> {
-        let features = Shares::even(place, sizes.intermediate);
+    pub fn new(backend: &B, sizes: Sizes, shard: Shard) -> io::Result<Self> {
+        let features = Shares::even(shard, sizes.intermediate);
         let gating = Output::SwiGlu { column: features.own().start, limit: sizes.limit };
         Ok(Self { features, gating, gated: backend.tensor(sizes.chosen, sizes.intermediate, Use::Operand)? })
     }
@@ -98,13 +99,13 @@ impl<B: Backend> Dense<B> {
         &mut self,
         backend: &B,
         x: &B::Tensor,
-        network: &Networks<B>,
+        mlp: &Mlps<B>,
         output: Output,
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
-        backend.linear(x, &network.gate_and_up, self.gating, &mut self.gated);
+        backend.linear(x, &mlp.gate_and_up, self.gating, &mut self.gated);
         backend.gather_columns(&mut self.gated, &self.features.all)?;
-        backend.linear(&self.gated, &network.down, output, out);
+        backend.linear(&self.gated, &mlp.down, output, out);
         Ok(())
     }
 }
@@ -119,10 +120,10 @@ pub struct Mixture<B: Backend> {
 }
 
 impl<B: Backend> Mixture<B> {
-    pub fn new(backend: &B, sizes: Sizes, place: Place) -> io::Result<Self> {
-        let own = place.columns(sizes.hidden);
+    pub fn new(backend: &B, sizes: Sizes, shard: Shard) -> io::Result<Self> {
+        let own = shard.columns(sizes.hidden);
         Ok(Self {
-            inner: Dense::new(backend, sizes, place)?,
+            inner: Dense::new(backend, sizes, shard)?,
             first_column: own.start,
             scores: backend.tensor(1, sizes.count, Use::Exact)?,
             routes: backend.routes(sizes.count, sizes.chosen)?,
@@ -136,7 +137,7 @@ impl<B: Backend> Mixture<B> {
         backend: &B,
         x: &B::Tensor,
         (router, routing): (&B::Matrix, Routing<B>),
-        experts: &Networks<B>,
+        experts: &Mlps<B>,
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
         let Self { inner: Dense { features, gating, gated }, first_column, scores, routes, results } = self;
