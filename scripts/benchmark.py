@@ -17,10 +17,10 @@ from pydoc_data.topics import topics
 
 import psutil
 
-from harness import BOTH, SMOLLM2, SPLIT, Cluster, Json, build_release, fetch
-from jaeger import collector
+from harness.cluster import BOTH, SMOLLM2, SPLIT, Cluster, Json, build_release, fetch
+from harness.jaeger import collector
+from harness.probes import probe, scores
 from load import Load, span
-from probes import probe, scores
 from speed import report
 
 WEIGHTS_MB = 269

@@ -5,7 +5,7 @@ import re
 
 from matplotlib.figure import Figure
 
-from harness import ROOT
+from harness.cluster import ROOT
 
 SERVERS = ("Bulkhead", "ik_llama.cpp", "vLLM")
 BAR = 0.8 / len(SERVERS)

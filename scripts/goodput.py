@@ -3,7 +3,7 @@
 
 from matplotlib.figure import Figure
 
-from harness import BOTH, ROOT, SMOLLM2, SPLIT, Cluster, build_release
+from harness.cluster import BOTH, ROOT, SMOLLM2, SPLIT, Cluster, build_release
 from load import Load
 
 OVERLOADS = (0.5, 1, 3, 10)

@@ -11,8 +11,8 @@ folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 mkdir -p "$folder/$name"/{scripts,tests}
 cp "$target/release/clusterctl" "$folder/$name"
-cp -r tests/reference "$folder/$name/tests"
-cp scripts/{gpu_checks,gpu_run,harness,load,probes,torch_peer}.py "$folder/$name/scripts"
+cp -r tests/{harness,reference} "$folder/$name/tests"
+cp -P scripts/harness scripts/{gpu_run,load,torch_peer}.py "$folder/$name/scripts"
 # Its wheel serves every Python 3.
 python3 -m pip install --quiet --disable-pip-version-check --no-compile --target "$folder/$name/scripts" \
     "$(grep '^psutil==' scripts/requirements.txt)"

@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from gpu_checks import CHECKS, Configure, plain_run
-from harness import ROOT, Cluster, Json
+from harness.cluster import ROOT, Cluster, Json
+from harness.gpu_checks import CHECKS, Configure, plain_run
 from load import Load
 
 T = TypeVar("T")

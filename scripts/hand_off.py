@@ -14,9 +14,9 @@ import sys
 import time
 from pathlib import Path
 
-from harness import Cluster, Json, build_release
-from hosts import Hosts, inside, obstacle
-from probes import probe
+from harness.cluster import Cluster, Json, build_release
+from harness.hosts import Hosts, inside, obstacle
+from harness.probes import probe
 
 TOKENS = 2048
 # Llama-8B's KV, with next to nothing to compute.

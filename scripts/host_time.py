@@ -8,9 +8,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import twin
 from gpu_run import LLAMA_8B
-from harness import ROOT, TARGET
+from harness import twin
+from harness.cluster import ROOT, TARGET
 
 
 def main() -> None:

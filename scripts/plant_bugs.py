@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Shows that the simulator catches bugs: plants each of these in a copy of the policy, and sweeps seeds over it."""
+"""Shows that the simulator catches bugs: plants each of these in a copy of the policy, and sweeps seeds over it.
+
+With `--check`, which is what CI has time for, it only makes sure that each bug can still be planted.
+"""
 
 import shutil
 import subprocess
@@ -24,7 +27,7 @@ BUGS = [
     Bug(
         "A hand-off commits when one rank has its pages",
         "kv/import.rs",
-        "received.len() == turn.config.shards.len()",
+        "received.len() == context.config.shards.len()",
         "true",
     ),
     Bug("Pages are reused while a step still writes them", "scheduler/mod.rs", "step.retired.push(", "drop("),
@@ -43,17 +46,17 @@ BUGS = [
     ),
     Bug(
         "An evicted page stays in the tree",
-        "kv/ledger/mod.rs",
+        "kv/page_pool/mod.rs",
         "|node| self.tree.change(node, |copies| copies.device = None)",
         "drop",
     ),
     Bug(
-        "A resume point is used though a page of it is gone",
-        "kv/ledger/mod.rs",
+        "A state checkpoint is used though a page of it is gone",
+        "kv/page_pool/mod.rs",
         "state(*last).any(|node| node.is_none())",
         "state_pages > 0 && state(*last).all(|node| node.is_none())",
     ),
-    Bug("A lost dispatch is never noticed", "router/mod.rs", "now - leg.heard_at > SILENCE", "false"),
+    Bug("A lost dispatch is never noticed", "router/mod.rs", "now - sub_request.heard_at > SILENCE", "false"),
     Bug(
         "A rank that answers is never taken for hung",
         "supervision/watchdog.rs",
@@ -73,6 +76,11 @@ def sweep(workspace: Path) -> tuple[str, str] | None:
 
 
 def main() -> int:
+    for bug in BUGS:
+        if (ROOT / "runtime/core/src" / bug.file).read_text().count(bug.right) != 1:
+            sys.exit(f"{bug.file} does not have `{bug.right}` exactly once; update this script")
+    if sys.argv[1:] == ["--check"]:
+        return 0
     missed = 0
     print("| bug | first seed that fails | the check says |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
@@ -81,8 +89,6 @@ def main() -> int:
         for bug in BUGS:
             path = workspace / "runtime/core/src" / bug.file
             source = path.read_text()
-            if source.count(bug.right) != 1:
-                sys.exit(f"{bug.file} does not have `{bug.right}` exactly once; update this script")
             path.write_text(source.replace(bug.right, bug.wrong))
             caught = sweep(workspace)
             path.write_text(source)

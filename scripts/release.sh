@@ -20,7 +20,7 @@ cp "$CLUSTERCTL" "$stage/$name/bin/clusterctl"
 "$CLUSTERCTL" completions bash > "$share/bash-completion/completions/clusterctl"
 "$CLUSTERCTL" completions zsh > "$share/zsh/site-functions/_clusterctl"
 "$CLUSTERCTL" completions fish > "$share/fish/vendor_completions.d/clusterctl.fish"
-cp -R "$root"/{README.md,LICENSE,cluster.toml,docs,examples} "$share/doc/bulkhead"
+cp -R "$root"/{README.md,CHANGELOG.md,LICENSE,cluster.toml,docs,examples} "$share/doc/bulkhead"
 
 mkdir -p "$output"
 tar -C "$stage" --owner=0 --group=0 -czf "$output/$name.tar.gz" "$name"

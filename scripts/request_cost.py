@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from harness import BOTH, SMOLLM2, TINY, Cluster, Json, build_release
-from probes import probe
+from harness.cluster import BOTH, SMOLLM2, TINY, Cluster, Json, build_release
+from harness.probes import probe
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

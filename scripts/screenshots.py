@@ -7,9 +7,9 @@ from signal import SIGKILL
 
 from playwright.sync_api import sync_playwright
 
-import tools
-from harness import ROOT, SMOLLM2, SPLIT, Cluster, build_release
-from jaeger import jaeger
+from harness import tools
+from harness.cluster import ROOT, SMOLLM2, SPLIT, Cluster, build_release
+from harness.jaeger import jaeger
 from load import Load
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"

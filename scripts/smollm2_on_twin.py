@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 
-import harness
-import twin
-from gpu_checks import require
-from harness import SMOLLM2, Cluster, build_release
-from probes import probe, reference, scores
+import harness.cluster
+from harness import twin
+from harness.cluster import SMOLLM2, Cluster, build_release
+from harness.gpu_checks import require
+from harness.probes import probe, reference, scores
 
 LONGEST_CASE_TOKENS = 100
 GROUP = {"device": "cuda:0", "kv_tokens": 1024, "max_chunk_tokens": 28, "max_running_requests": 4}
@@ -48,7 +48,7 @@ def check(cluster: Cluster) -> None:
 def main() -> None:
     program = build_release()
     started = time.monotonic()
-    harness.TIMEOUT_S = 3600
+    harness.cluster.TIMEOUT_S = 3600
     with tempfile.TemporaryDirectory() as name:
         twin.build(folder := Path(name))
         slow = {"admission": {"first_token_budget": "off"}, "supervision": {"watchdog": "1h", "recovery_timeout": "1h"}}

@@ -9,8 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGKILL, SIGSTOP
 
-from harness import SMOLLM2, Answer, Cluster, Json, build_release, wait_for
-from probes import probe
+from harness.cluster import SMOLLM2, Answer, Cluster, Json, build_release, wait_for
+from harness.probes import probe
 
 # The pools are small, so that pages are evicted to the host and loaded back.
 TIERS = {"kv_tokens": 1024, "hicache_ratio": 2}

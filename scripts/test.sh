@@ -12,6 +12,7 @@ cargo fmt --all --check
 .venv/bin/ruff check .
 .venv/bin/mypy
 .venv/bin/python scripts/import_cycles.py
+.venv/bin/python scripts/plant_bugs.py --check
 cargo clippy --locked --workspace --all-targets -- --deny warnings
 cross="${CARGO_TARGET_DIR:-$PWD/target}/tools/cross"
 if [ -d "$cross" ]; then

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import pytest
 
-import gpu_checks
-import tools
-import twin
-from harness import BOTH, SMOLLM2, SPLIT, TARGET, TINY, Cluster
-from probes import probe
+from harness import gpu_checks, tools, twin
+from harness.cluster import BOTH, SMOLLM2, SPLIT, TARGET, TINY, Cluster
+from harness.probes import probe
 
 PROGRAM = Path(os.environ.get("CLUSTERCTL", TARGET / "debug/clusterctl"))
 # The tests mean the same on a machine that has cards.

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import bulkhead
-from harness import SMOLLM2, wait_for
-from probes import probe
+from harness.cluster import SMOLLM2, wait_for
+from harness.probes import probe
 
 ADMIN_CALLS = [("POST", "/flush_cache", None), ("POST", "/abort_request", b'{"rid": "x"}')]
 ADMIN_CALLS += [("GET", "/server_info", None), ("GET", "/ui/data", None)]

@@ -9,8 +9,8 @@ from signal import SIGKILL
 
 import pytest
 
-from harness import SPLIT, TINY, wait_for
-from probes import probe
+from harness.cluster import SPLIT, TINY, wait_for
+from harness.probes import probe
 
 REQUEST = probe(600, 12)
 EVICTOR = probe(1000, 2, 2)

@@ -7,9 +7,9 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP
 import psutil
 import pytest
 
-from harness import TINY, fetch, wait_for
-from probes import metrics, probe
-from traffic import Traffic
+from harness.cluster import TINY, fetch, wait_for
+from harness.probes import metrics, probe
+from harness.traffic import Traffic
 
 POOL = {"kv_tokens": 4096}
 PAIR = [{"role": "prefill", **POOL}, {"role": "decode", **POOL}]

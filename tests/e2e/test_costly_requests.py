@@ -7,8 +7,8 @@ from signal import SIGKILL, SIGSTOP
 import psutil
 import pytest
 
-from harness import SMOLLM2, TINY, wait_for
-from probes import probe
+from harness.cluster import SMOLLM2, TINY, wait_for
+from harness.probes import probe
 
 HI = [{"role": "user", "content": "Hi"}]
 DOUBLING = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(30)} | {"d30": {"enum": [7]}}

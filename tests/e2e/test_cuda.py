@@ -8,10 +8,10 @@ import time
 
 import pytest
 
-import gpu_checks
-from gpu_checks import CARD, REQUESTS, SPLIT, UNTUNED, at_once, connect_nccl
-from harness import fetch, wait_for
-from probes import metrics, probe
+from harness import gpu_checks
+from harness.cluster import fetch, wait_for
+from harness.gpu_checks import CARD, REQUESTS, SPLIT, UNTUNED, at_once, connect_nccl
+from harness.probes import metrics, probe
 
 TWO_CARDS = [{**SPLIT[0], "device": "cuda:0"}, {**SPLIT[1], "device": "cuda:1"}]
 TP2 = [{**CARD, "device": "cuda:0,1"}]

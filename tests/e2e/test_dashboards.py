@@ -10,8 +10,8 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 
-from harness import SMOLLM2, SPLIT, TINY, fetch, free_port, wait_for
-from probes import metrics, probe
+from harness.cluster import SMOLLM2, SPLIT, TINY, fetch, free_port, wait_for
+from harness.probes import metrics, probe
 
 CACHED = [{**group, "kv_tokens": 4096, "hicache_ratio": 2} for group in SPLIT]
 PREFILL, DECODE = (f'{{engine_type="{role}",group="{role}-0"}}' for role in ("prefill", "decode"))

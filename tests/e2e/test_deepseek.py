@@ -10,8 +10,8 @@ from signal import SIGKILL
 
 import pytest
 
-from harness import BOTH, ROOT, Cluster
-from probes import REFERENCES, TERSE, probe, reference, scores
+from harness.cluster import BOTH, ROOT, Cluster
+from harness.probes import REFERENCES, TERSE, probe, reference, scores
 
 V4 = REFERENCES / "deepseek_v4"
 # Round the ratio of 4, the window, the first selection, and the pages, which end where the ratio of 128 does.

@@ -12,7 +12,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from harness import ROOT, TIMEOUT_S, TINY, free_port, wait_for
+from harness.cluster import ROOT, TIMEOUT_S, TINY, free_port, wait_for
 
 NODES = [{"name": "GPU_a"}, {"name": "gpu-b", "router": True}]
 ON_CARDS = [

@@ -9,8 +9,8 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 
 import pytest
 
-from harness import SMOLLM2, SPLIT, TINY, fetch, wait_for
-from probes import metrics, probe, probes
+from harness.cluster import SMOLLM2, SPLIT, TINY, fetch, wait_for
+from harness.probes import metrics, probe, probes
 
 QUICK = {"watchdog": "1s"}
 

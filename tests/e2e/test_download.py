@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import TINY
-from probes import probe
+from harness.cluster import TINY
+from harness.probes import probe
 
 SHARD = "model-00002-of-00003.safetensors"
 COMMITS = {"main": "c" * 40, "c" * 40: "c" * 40, "refs%2Fpr%2F1": "d" * 40, "d" * 40: "d" * 40}

@@ -5,7 +5,7 @@ import json
 import random
 from collections import Counter
 
-from harness import SPLIT, TINY
+from harness.cluster import SPLIT, TINY
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "items": {"enum": [1, "b"]}, "maxItems": 2}}}
 TOOL = {"type": "function", "function": {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}}

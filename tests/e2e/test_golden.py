@@ -9,8 +9,8 @@ import platform
 
 import pytest
 
-from harness import SMOLLM2
-from probes import REFERENCES, probe, scores
+from harness.cluster import SMOLLM2
+from harness.probes import REFERENCES, probe, scores
 
 GOLDEN = REFERENCES / "golden"
 FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_fp8", "qwen3_moe", "deepseek_v4"]

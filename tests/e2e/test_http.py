@@ -8,7 +8,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from harness import SMOLLM2, read_reply
+from harness.cluster import SMOLLM2, read_reply
 
 FRANCE = {"prompt": "The capital of France is"}
 COUNT = {"prompt": "1, 2, 3, 4,"}

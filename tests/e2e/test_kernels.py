@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import pytest
 
-import twin
-from gpu_checks import CARD, UNTUNED
-from harness import TARGET
-from probes import probe
+from harness import twin
+from harness.cluster import TARGET
+from harness.gpu_checks import CARD, UNTUNED
+from harness.probes import probe
 
 LAYERS = 4
 SMALL = {"model_type": "qwen3", "num_hidden_layers": LAYERS, "hidden_size": 64, "intermediate_size": 64}

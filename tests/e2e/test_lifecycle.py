@@ -13,8 +13,8 @@ from signal import SIGINT, SIGKILL, SIGSTOP, SIGTERM
 import psutil
 import pytest
 
-from harness import SMOLLM2, SPLIT, TINY, wait_for
-from probes import probe
+from harness.cluster import SMOLLM2, SPLIT, TINY, wait_for
+from harness.probes import probe
 
 SHARD = "model-00002-of-00003.safetensors"
 WIDE = [{"role": "prefill", "tp": 2}, {"role": "decode", "tp": 2}]

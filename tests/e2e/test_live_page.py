@@ -6,10 +6,10 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from gpu_checks import CARD, UNTUNED
-from harness import SPLIT, TIMEOUT_S, TINY, wait_for
-from hosts import Hosts, obstacle
-from probes import probe
+from harness.cluster import SPLIT, TIMEOUT_S, TINY, wait_for
+from harness.gpu_checks import CARD, UNTUNED
+from harness.hosts import Hosts, obstacle
+from harness.probes import probe
 
 POOL = {"kv_tokens": 4096}
 PAIR = [{**group, **POOL} for group in SPLIT]

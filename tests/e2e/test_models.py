@@ -8,8 +8,8 @@ from signal import SIGKILL, SIGSTOP
 
 import pytest
 
-from harness import TINY
-from probes import REFERENCES, parity_error, probe, probes, reference
+from harness.cluster import TINY
+from harness.probes import REFERENCES, parity_error, probe, probes, reference
 
 FAMILIES = ["qwen2", "qwen3", "qwen3_moe", "qwen3_fp8", "deepseek_v4"]
 TIERS = {"kv_tokens": 2048, "hicache_ratio": 4}

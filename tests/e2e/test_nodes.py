@@ -10,10 +10,10 @@ from signal import SIGINT, SIGKILL
 import pytest
 
 import bulkhead
-from harness import TINY, fetch, wait_for
-from hosts import SUBNET, Hosts, inside, obstacle
-from probes import probe
-from traffic import Traffic
+from harness.cluster import TINY, fetch, wait_for
+from harness.hosts import SUBNET, Hosts, inside, obstacle
+from harness.probes import probe
+from harness.traffic import Traffic
 
 POOL = {"kv_tokens": 4096}
 GROUPS = [

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import SMOLLM2, SPLIT, TINY
-from probes import parity_error, probe, probes, reference, scores
+from harness.cluster import SMOLLM2, SPLIT, TINY
+from harness.probes import parity_error, probe, probes, reference, scores
 
 
 def assert_parity(cluster, name):

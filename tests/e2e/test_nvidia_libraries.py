@@ -5,10 +5,10 @@ import subprocess
 import psutil
 import pytest
 
-import twin
-from gpu_checks import CARD, PAIR, REQUESTS, SPLIT, UNTUNED
-from harness import TINY
-from hosts import Hosts, obstacle
+from harness import twin
+from harness.cluster import TINY
+from harness.gpu_checks import CARD, PAIR, REQUESTS, SPLIT, UNTUNED
+from harness.hosts import Hosts, obstacle
 
 
 @pytest.fixture(scope="module")

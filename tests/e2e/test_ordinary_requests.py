@@ -7,8 +7,8 @@ import re
 import pytest
 
 import bulkhead
-from harness import TINY
-from probes import TERSE
+from harness.cluster import TINY
+from harness.probes import TERSE
 
 HI = [{"role": "user", "content": "Hi"}]
 COUNTING = [{"role": "user", "content": "Count to five"}, {"role": "assistant", "content": "1, 2,"}]

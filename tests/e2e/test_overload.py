@@ -12,8 +12,8 @@ from signal import SIGCONT, SIGSTOP
 import openai
 import pytest
 
-from harness import BOTH, SMOLLM2, SPLIT, TINY, read_reply, wait_for
-from probes import probe, probes
+from harness.cluster import BOTH, SMOLLM2, SPLIT, TINY, fetch, read_reply, wait_for
+from harness.probes import metrics, probe, probes
 
 PATIENT = {"watchdog": "1h"}
 
@@ -37,32 +37,44 @@ def test_the_caps_refuse_at_the_door_and_what_was_admitted_is_served(start, tiny
     assert [stream.finish() for stream in streams] == [tiny.answer(request)] * 3
 
 
+def predicted_wait_s(cluster):
+    return max(wait for name, wait in metrics(fetch(cluster.url("/metrics"))).items() if "predicted_wait" in name)
+
+
 @pytest.mark.parametrize("groups", [BOTH, SPLIT], ids=["both", "split"])
 def test_a_few_long_prompts_fill_the_budget_long_before_the_cap(start, groups):
-    cluster = start(SMOLLM2, groups, admission={"first_token_budget": "20s"}, supervision=PATIENT)
-    streams = []
+    cluster = start(SMOLLM2, groups, admission={"first_token_budget": "24h"}, supervision=PATIENT)
     cluster.signal(cluster.pids(0)[0], SIGSTOP)
+    streams = [cluster.stream(probe(2000, 4, seed)) for seed in range(8)]
+    # The budget is set by the group's own prediction, so that the machine's speed does not matter.
+    queued_s = wait_for(lambda: predicted_wait_s(cluster))
+    cluster.edit(admission={"first_token_budget": f"{round(1000 * queued_s)}ms"})
+    cluster.ask("apply", "--yes")
     with pytest.raises(RuntimeError, match=r"503.*admission\.first_token_budget.*prompt tokens are queued"):
         while len(streams) < 200:
-            streams.append(cluster.stream(probe(2000, 4)))
-    assert streams
+            streams.append(cluster.stream(probe(2000, 4, len(streams))))
 
 
 def test_the_openai_clients_timeout_and_the_request_field_are_deadlines(smol):
     request = {"prompt": [7] * 8000, "max_tokens": 1}
-    assert "deadline" in refusal(smol, {**request, "first_token_timeout": 0.5})["message"]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{smol.port}/v1", api_key="unused", max_retries=0, timeout=1)
+    assert "deadline" in refusal(smol, {**request, "first_token_timeout": 0.001})["message"]
+    # The client states its timeout, and does not act on it.
+    patient = openai.DefaultHttpxClient(event_hooks={"request": [lambda request: request.extensions.pop("timeout")]})
+    client = openai.OpenAI(
+        base_url=smol.url("/v1"), api_key="unused", max_retries=0, timeout=0.001, http_client=patient
+    )
     with pytest.raises(openai.InternalServerError, match="deadline"):
         client.completions.create(model=SMOLLM2, **request)
 
 
 def test_a_deadline_counts_from_the_requests_arrival(tiny):
-    def slow_body():
-        yield b" "
-        time.sleep(3)
-        yield json.dumps({**probe(8, 1), "first_token_timeout": 1}).encode()
-
-    reply = tiny.post(slow_body())
+    body = json.dumps({**probe(8, 1), "first_token_timeout": 0.5}).encode()
+    link = tiny.send("POST", "/v1/completions", None, {"content-length": str(len(body)), "expect": "100-continue"})
+    assert link.sock.recv(100).startswith(b"HTTP/1.1 100")
+    # The request has arrived, so however slow the machine is, its deadline has passed after this.
+    time.sleep(0.5)
+    link.send(body)
+    reply = read_reply(link)
     assert (reply.status, reply.json["error"]["code"]) == (503, "deadline")
 
 

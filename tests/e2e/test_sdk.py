@@ -14,9 +14,9 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import pytest
 
 import bulkhead
-from harness import ROOT, SMOLLM2, TARGET, wait_for
-from jaeger import collector
-from probes import metrics, probe
+from harness.cluster import ROOT, SMOLLM2, TARGET, wait_for
+from harness.jaeger import collector
+from harness.probes import metrics, probe
 
 SDK = ROOT / "runtime/sdk/python"
 LONG = {"max_tokens": 700, "ignore_eos": True, "seed": 2**64 - 1, "n": 3, "logprobs": 1, "frequency_penalty": 0.5}

@@ -7,8 +7,8 @@ from signal import SIGCONT, SIGSTOP
 
 import pytest
 
-from harness import SMOLLM2, SPLIT, TINY, Stream, free_port, read_reply, wait_for
-from probes import probe
+from harness.cluster import SMOLLM2, SPLIT, TINY, Stream, free_port, read_reply, wait_for
+from harness.probes import probe
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 

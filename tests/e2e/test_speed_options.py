@@ -6,8 +6,8 @@ from signal import SIGKILL
 from statistics import mean
 from xml.etree import ElementTree
 
-from harness import SMOLLM2, TINY, fetch
-from probes import REFERENCES, metrics, probe, probes, reference, scores
+from harness.cluster import SMOLLM2, TINY, fetch
+from harness.probes import REFERENCES, metrics, probe, probes, reference, scores
 
 NGRAM = {"speculation": "ngram"}
 TEXT = "The keeper lit the lamp at dusk, wound the clockwork, wrote the weather in his book and went down to supper. "

@@ -13,8 +13,8 @@ import pytest
 from google.protobuf.message_factory import GetMessageClass
 
 from bulkhead._wire import SERVICE
-from harness import SMOLLM2, SPLIT, TINY, Stream, wait_for
-from probes import TERSE
+from harness.cluster import SMOLLM2, SPLIT, TINY, Stream, wait_for
+from harness.probes import TERSE
 
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {

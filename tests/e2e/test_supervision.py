@@ -7,8 +7,8 @@ from signal import SIGABRT, SIGCONT, SIGKILL, SIGSTOP
 
 import pytest
 
-from harness import SMOLLM2, SPLIT, TINY, read_reply, wait_for
-from probes import probe
+from harness.cluster import SMOLLM2, SPLIT, TINY, read_reply, wait_for
+from harness.probes import probe
 
 SAMPLED = probe(40, 48, 1)
 GREEDY = probe(40, 48, 2)

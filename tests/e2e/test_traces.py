@@ -7,9 +7,9 @@ from signal import SIGKILL
 
 import pytest
 
-from harness import SMOLLM2, SPLIT, fetch, wait_for
-from jaeger import collector, jaeger
-from probes import probe
+from harness.cluster import SMOLLM2, SPLIT, fetch, wait_for
+from harness.jaeger import collector, jaeger
+from harness.probes import probe
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 CALLER = "00f067aa0ba902b7"

@@ -8,10 +8,10 @@ import shutil
 import psutil
 import pytest
 
-import twin
-from gpu_checks import CARD, PAIR, REQUESTS, UNTUNED, at_once
-from harness import TINY, wait_for
-from probes import REFERENCES, probe
+from harness import twin
+from harness.cluster import TINY, wait_for
+from harness.gpu_checks import CARD, PAIR, REQUESTS, UNTUNED, at_once
+from harness.probes import REFERENCES, probe
 
 SMALL = {**CARD, "max_chunk_tokens": 56}
 # Each: what marks the source of one variant (`~` ends a line), some of that source, and what takes its place.

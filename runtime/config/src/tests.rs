@@ -144,3 +144,14 @@ fn a_mistake_is_named_with_its_line() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+/// cluster.json is what release 0.1.0 made of that file. It is also the form in which its nodes hold a configuration.
+#[test]
+fn a_file_of_version_1_means_what_it_meant_to_the_first_release() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/released");
+    let mut config = Config::load(Some(&folder.join("cluster.toml"))).unwrap();
+    config.router.read_secrets().unwrap();
+    config.model.base.clear();
+    let released: Config = serde_json::from_slice(&std::fs::read(folder.join("cluster.json")).unwrap()).unwrap();
+    assert_eq!(config, released);
+}

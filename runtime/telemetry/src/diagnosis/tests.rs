@@ -83,7 +83,7 @@ fn files_of_format_1_open_whole() {
             _ => whole == part,
         }
     }
-    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/recorder-1");
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/released/recorder");
     let records = crate::recorder::read(&folder, &Series::ALL, 0).unwrap();
     let read: Vec<serde_json::Value> = records.iter().map(|it| serde_json::from_str(&it.to_line()).unwrap()).collect();
     for file in folder.read_dir().unwrap() {

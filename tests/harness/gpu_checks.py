@@ -10,8 +10,8 @@ from signal import SIGKILL, SIGSTOP
 from statistics import mean
 from typing import Protocol
 
-from harness import TINY, Answer, Cluster, Json, wait_for
-from probes import REFERENCES, parity_error, probe, reference, scores
+from harness.cluster import TINY, Answer, Cluster, Json, wait_for
+from harness.probes import REFERENCES, parity_error, probe, reference, scores
 
 # Steps are kept small, since each class of sizes is tuned, and the twin is slow.
 CARD = {"device": "cuda:0", "kv_tokens": 4096, "max_chunk_tokens": 120, "max_running_requests": 8}

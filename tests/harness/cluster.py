@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import psutil
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = str(ROOT / "tests/reference/llama")

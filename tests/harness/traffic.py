@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
-from harness import Answer, Cluster, Json, wait_for
+from harness.cluster import Answer, Cluster, Json, wait_for
 
 
 class Traffic:

@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Collection
 from pathlib import Path
 
-from harness import ROOT
+from harness.cluster import ROOT
 
 # NVIDIA's wheels: the real NVRTC, and the real headers, which hold the twin to the real signatures.
 WHEELS = Path(sysconfig.get_path("purelib"), "nvidia/cu13")

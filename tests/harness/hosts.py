@@ -17,8 +17,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import tools
-from harness import Cluster, Json, wait_for
+from harness import tools
+from harness.cluster import Cluster, Json, wait_for
 
 CLONE_NEWNET = 0x40000000
 # From the range that is set aside for benchmarks.

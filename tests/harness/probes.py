@@ -5,7 +5,7 @@ import random
 import re
 from statistics import mean
 
-from harness import ROOT, Cluster, Json
+from harness.cluster import ROOT, Cluster, Json
 
 REFERENCES = ROOT / "tests/reference"
 # On each side of the edges of a page and of an attention block.
