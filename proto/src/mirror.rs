@@ -101,7 +101,7 @@ structs! {
     Bias { token, bias }
     Token { id, logprob, top }
     Candidate { id, logprob }
-    Dispatch { serial, attempt, generation, role, claim, priority, tenant, is_shared, solo, tag }
+    Dispatch { serial, attempt, generation, role, admission_mode, priority, tenant, has_multiple_keys, solo, tag }
     Tag { id, trace }
     Output { position, tokens, prompt_scores, finish, cached_tokens }
     Presence { attempt, paused }
@@ -130,7 +130,7 @@ structs! {
 oneofs! {
     Order in order { Dispatch { dispatch } Cancel { attempt } Pause { attempt, paused } Flush {} }
     SubRequestRole in sub_request_role { Whole {} Prefill { to } Decode {} }
-    Claim in claim { Checked { budget, deadline, queued } Follow { budget } Unchecked {} Replay {} }
+    AdmissionMode in admission_mode { Checked { budget, deadline, queued } Follow { budget } Unchecked {} Replay {} }
     Report in report {
         Accepted { attempt, predicted_wait, is_busy }
         Refused { attempt, refusal }
@@ -146,7 +146,7 @@ oneofs! {
         Probe {}
         Step { plan }
         Masks { masks }
-        Rest { pages }
+        ReleaseMemory { pages }
         Expect { attempt, pages }
         Close { attempt }
         Send { attempt, first, pages, routes }

@@ -1,4 +1,4 @@
-//! The node agent: the process that users know as the node supervisor, and the router and rank processes that it
+//! The node agent: the process that users know as the node agent, and the router and rank processes that it
 //! starts.
 
 pub mod banner;

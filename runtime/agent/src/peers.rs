@@ -1,4 +1,4 @@
-//! Calls to a cluster's node supervisors, each with a deadline, and the way that a new plan reaches them.
+//! Calls to a cluster's node agents, each with a deadline, and the way that a new plan reaches them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub const NODE_LISTENER: &str = "node";
 pub struct Peers(std::sync::Mutex<BTreeMap<String, Channel>>);
 
 /// A plan, and the text that it came as. That is what is passed on, since a later release may have added to it.
-pub struct Edition {
+pub struct VersionedPlan {
     pub plan: Plan,
     pub text: String,
 }
@@ -38,7 +38,7 @@ pub struct Overtaken;
 #[error("nothing is listening")]
 pub struct Absent;
 
-impl Edition {
+impl VersionedPlan {
     pub fn of(plan: Plan) -> anyhow::Result<Self> {
         Ok(Self { text: plan.to_text()?, plan })
     }
@@ -86,7 +86,11 @@ impl Peers {
     }
 
     /// A node's plan, if it has one that is later than `known`. The outer error is that it does not answer.
-    pub async fn recall(&self, node: &Node, known: PlanVersion) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
+    pub async fn recall(
+        &self,
+        node: &Node,
+        known: PlanVersion,
+    ) -> anyhow::Result<anyhow::Result<Option<VersionedPlan>>> {
         self.recall_from(node.reach(NODE_LISTENER), known).await
     }
 
@@ -94,9 +98,9 @@ impl Peers {
         &self,
         address: String,
         known: PlanVersion,
-    ) -> anyhow::Result<anyhow::Result<Option<Edition>>> {
+    ) -> anyhow::Result<anyhow::Result<Option<VersionedPlan>>> {
         let Text { text } = answer(self.plan_store(address)?.recall(known)).await?;
-        Ok(Some(text).filter(|text| !text.is_empty()).map(Edition::parse).transpose())
+        Ok(Some(text).filter(|text| !text.is_empty()).map(VersionedPlan::parse).transpose())
     }
 
     pub async fn knock(&self, node: &Node) -> anyhow::Result<()> {
@@ -108,7 +112,7 @@ impl Peers {
         &self,
         nodes: impl Iterator<Item = &Node>,
         known: PlanVersion,
-    ) -> anyhow::Result<Option<Edition>> {
+    ) -> anyhow::Result<Option<VersionedPlan>> {
         self.latest_at(nodes.map(|node| node.reach(NODE_LISTENER)), known).await
     }
 
@@ -116,7 +120,7 @@ impl Peers {
         &self,
         addresses: impl Iterator<Item = String>,
         known: PlanVersion,
-    ) -> anyhow::Result<Option<Edition>> {
+    ) -> anyhow::Result<Option<VersionedPlan>> {
         let answers = join_all(addresses.map(|address| self.recall_from(address, known))).await.into_iter().flatten();
         let editions = answers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten();
         Ok(editions.reduce(|best, other| if other.plan.is_later_than(best.plan.edition()) { other } else { best }))
@@ -124,9 +128,9 @@ impl Peers {
 
     /// Makes it the next version. The first of `agents` that answers decides between rival changes, and those that
     /// do not answer will hear of it from the rest.
-    pub async fn publish(&self, mut plan: Plan, agents: &[Agent]) -> anyhow::Result<Edition> {
+    pub async fn publish(&self, mut plan: Plan, agents: &[Agent]) -> anyhow::Result<VersionedPlan> {
         plan.advance();
-        let edition = Edition::of(plan)?;
+        let edition = VersionedPlan::of(plan)?;
         let tell = async |agent: &Agent| {
             answer(self.plan_store(agent.address())?.adopt(Text { text: edition.text.clone() })).await
         };

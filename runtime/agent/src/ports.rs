@@ -1,4 +1,4 @@
-//! A node's listening sockets. They are its supervisor's, so they outlive a router, and pass to a successor.
+//! A node's listening sockets. They are its agent's, so they outlive a router, and pass to a successor.
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};

@@ -101,7 +101,7 @@ fn policy(Config { router, admission, supervision, .. }: &Config) -> router::Rou
         first_token_budget: admission.first_token_budget,
         max_queued_requests: admission.max_queued_requests,
         max_queued_tokens: admission.max_queued_tokens.into(),
-        is_shared: false,
+        has_multiple_keys: false,
         recovery_timeout: supervision.recovery_timeout,
         slow_client_timeout: router.slow_client_timeout,
         first_attempt: AttemptId(RandomState::new().hash_one(()) >> 1),

@@ -8,7 +8,7 @@ use bulkhead_config::folders::write_private;
 use bulkhead_planner::model;
 use bulkhead_planner::plan::Agent;
 
-/// What a supervisor was started with. Its children read it, so that no later plan changes them.
+/// What an agent was started with. Its children read it, so that no later plan changes them.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AgentSpec {
     /// Its router's addresses are the ones that were bound.

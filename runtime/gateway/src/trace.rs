@@ -201,7 +201,7 @@ pub fn raise_alarm(error: &Error) {
     let (kind, what) = match error.code {
         "backlog" | "long_lane" | "fair_share" | "queue_cap" => (Alarm::Refused, "are being refused"),
         "kv_full" => (Alarm::RefusedForPages, "are being refused"),
-        "connections" | "buffer_full" => (Alarm::DoorShut, "are being refused"),
+        "connections" | "buffer_full" => (Alarm::ConnectionLimit, "are being refused"),
         "poison" | "interrupted" | "unavailable" | "internal" => (Alarm::RequestFailed, "are failing"),
         _ => return,
     };

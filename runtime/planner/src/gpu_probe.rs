@@ -1,4 +1,4 @@
-//! Asks about the machine's cards from a short-lived child, so that the node supervisor itself never loads a driver
+//! Asks about the machine's cards from a short-lived child, so that the node agent itself never loads a driver
 //! that could hang it or crash it.
 
 use std::io::Read;

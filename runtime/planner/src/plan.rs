@@ -38,7 +38,7 @@ pub struct Plan {
     pub largest_pool: u32,
 }
 
-/// One run of a node's supervisor.
+/// One run of a node's agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Agent {
     pub id: u32,

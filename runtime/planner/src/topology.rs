@@ -1,4 +1,4 @@
-//! What a plan asks of one node supervisor.
+//! What a plan asks of one node agent.
 
 use bulkhead_actors::{GroupSpec, Member, Neighbour, Topology};
 use bulkhead_core::protocol::RankHeads;
@@ -44,7 +44,7 @@ impl Plan {
             first_token_budget: admission.first_token_budget.map(|budget| budget.as_micros() as u64),
             longest_request: context.min(pool),
             is_limited_by_pool: pool < context,
-            is_shared: secrets.as_ref().and_then(|it| it.api_keys.as_ref()).is_some_and(|keys| keys.len() > 1),
+            has_multiple_keys: secrets.as_ref().and_then(|it| it.api_keys.as_ref()).is_some_and(|keys| keys.len() > 1),
             secrets: secrets.map_or(0, |secrets| secrets.digest()),
         }
     }

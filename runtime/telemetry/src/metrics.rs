@@ -113,7 +113,7 @@ const GROUP: [Metric<Group>; 28] = [
     ("hicache_host_total_tokens", "The size of the host tier.", |it| Some(it.host_total_tokens as f64)),
     ("cache_lookup_tokens_total", "The tokens of the prompts that were begun.", |it| Some(it.work.stats.started_tokens as f64)),
     ("cache_hit_tokens_total", "Those that either tier had.", |it| Some(it.work.stats.hit_tokens as f64)),
-    ("spec_guessed_tokens_total", "Tokens that speculation guessed.", |it| Some(it.work.stats.draft_tokens as f64)),
+    ("spec_guessed_tokens_total", "Draft tokens that speculation proposed.", |it| Some(it.work.stats.draft_tokens as f64)),
     ("spec_accepted_tokens_total", "Those that were right.", |it| Some(it.work.stats.accepted_draft_tokens as f64)),
     ("steps_total", "Steps that the ranks have run.", |it| Some(it.work.stats.steps as f64)),
     ("num_retracted_requests_total", "Streams that were preempted.", |it| Some(it.work.stats.preemptions as f64)),

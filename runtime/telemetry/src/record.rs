@@ -76,7 +76,8 @@ pub enum Kind {
     NodeLost,
     CannotStart,
     RequestFailed,
-    DoorShut,
+    #[serde(rename = "door_shut")]
+    ConnectionLimit,
     #[serde(other)]
     Other,
 }

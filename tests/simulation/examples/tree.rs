@@ -15,7 +15,7 @@ fn serve(page_pool: &PagePool, number: u32) -> (Duration, u32) {
     let prefix = Prefix { salt: Salt(0), tokens: &tokens };
     let started = Instant::now();
     page_pool.find(prefix, false);
-    let (mut pages, hits, _) = page_pool.claim(prefix, false, PROMPT_TOKENS / PAGE_TOKENS);
+    let (mut pages, hits, _) = page_pool.admission_mode(prefix, false, PROMPT_TOKENS / PAGE_TOKENS);
     pages.publish(prefix);
     drop(pages);
     (started.elapsed(), hits * PAGE_TOKENS)

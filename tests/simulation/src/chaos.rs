@@ -154,7 +154,7 @@ fn random_setup(random: &mut Rng) -> Setup {
         speculates: !layout.has_state() && random.bool(),
         first_token_budget: pick(random, [None, Some(300), Some(30_000), Some(30_000)]).map(Duration::from_millis),
         max_queued_requests: pick(random, [4, 256, 256, 256]),
-        is_shared: random.bool(),
+        has_multiple_keys: random.bool(),
         watchdog: Duration::from_millis(pick(random, [1000, 3000])),
         max_restarts: pick(random, [3, 1000]),
         // With no limit on patience, nothing excuses the failure of an admitted request.

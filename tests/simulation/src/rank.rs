@@ -170,7 +170,7 @@ impl Rank {
             Command::Masks { masks } => {
                 assert!(self.masks.replace(masks).is_none(), "a step has had two sets of masks")
             }
-            Command::Rest { pages } => {
+            Command::ReleaseMemory { pages } => {
                 self.sequences = Sequences::default();
                 pages.into_iter().for_each(|page| self.page(page, 0..self.heads.len()).fill(0));
             }

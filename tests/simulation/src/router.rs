@@ -44,7 +44,7 @@ impl RouterProcess {
             first_token_budget: setup.first_token_budget,
             max_queued_requests: setup.max_queued_requests,
             max_queued_tokens: setup.max_queued_tokens,
-            is_shared: setup.is_shared,
+            has_multiple_keys: setup.has_multiple_keys,
             recovery_timeout: setup.recovery_timeout,
             slow_client_timeout: setup.slow_client_timeout,
             first_attempt: AttemptId(0),

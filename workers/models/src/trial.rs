@@ -20,7 +20,7 @@ impl Trial<'_> {
         backend: &mut B,
         chunks: &[usize],
     ) -> Result<Vec<Sampled>, Halt> {
-        self.run(model, backend, chunks, |position| draw_at(position, self.tokens))
+        self.run(model, backend, chunks, |position| sample_at(position, self.tokens))
     }
 
     /// The log-probability of each token after the first.
@@ -41,7 +41,7 @@ impl Trial<'_> {
         model: &mut dyn Model<B>,
         backend: &mut B,
         chunks: &[usize],
-        draw_at: impl Fn(usize) -> SampleSpec,
+        sample_at: impl Fn(usize) -> SampleSpec,
     ) -> Result<Vec<Sampled>, Halt> {
         let all = Vec::from_iter((0..self.pages() as u32).rev());
         let mut sampled = Vec::new();
@@ -52,7 +52,7 @@ impl Trial<'_> {
             if positions.is_empty() {
                 break;
             }
-            let samples: Vec<_> = positions.clone().map(&draw_at).collect();
+            let samples: Vec<_> = positions.clone().map(&sample_at).collect();
             let batch = Batch {
                 tokens: self.tokens[positions.clone()].to_vec(),
                 spans: vec![Span::new(positions, &table)],
@@ -66,7 +66,7 @@ impl Trial<'_> {
 }
 
 /// Every kind of sample comes in turn.
-fn draw_at(position: usize, tokens: &[u32]) -> SampleSpec {
+fn sample_at(position: usize, tokens: &[u32]) -> SampleSpec {
     let sample = |top_k, top_p, min_p| Pick::Sample {
         temperature: 1.5,
         top_k,

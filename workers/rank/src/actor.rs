@@ -168,7 +168,7 @@ impl Rank {
             }
             Command::Step { plan } => self.compute.give(ComputeJob::Step(epoch, plan, self.fence.clone())),
             Command::Masks { masks } => self.compute.give(ComputeJob::Masks(epoch, masks)),
-            Command::Rest { pages } => self.rest(&pages),
+            Command::ReleaseMemory { pages } => self.rest(&pages),
             Command::Expect { attempt, pages } => {
                 self.cache().pages.make_ready(&pages);
                 self.cache().inbox.expect(attempt, pages);

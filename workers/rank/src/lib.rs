@@ -1,4 +1,4 @@
-//! A rank: one process that holds a share of a model and of its KV cache, and does as its group tells it.
+//! A rank: one process that holds a shard of a model and of its KV cache, and does as its group tells it.
 //!
 //! The actor owns the link to the group and the hand-offs. A compute thread runs plans and nothing else, so no step
 //! waits for the network, and the actor answers the watchdog however long a step takes.

@@ -10,14 +10,14 @@ use tokio::sync::oneshot;
 
 use crate::host_tier::HostTier;
 use crate::pages::{Pages, Payload};
-use crate::transfer_worker::Line;
+use crate::transfer_worker::ControlStream;
 use crate::transfers::Transfers;
 
 pub enum Message {
     Command(Epoch, Command),
     Chunk(Chunk, Payload, oneshot::Sender<Result<(), String>>),
     /// A peer wants an NCCL link.
-    Dialled(Line<Announcement, Receipt>),
+    Dialled(ControlStream<Announcement, Receipt>),
     Loaded(Box<Cache>),
     /// These pages of a hand-off have been copied out, for each of these peers.
     Read {

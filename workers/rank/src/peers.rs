@@ -20,7 +20,7 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::collective::Parts;
 use crate::message::Message;
 use crate::pages::Payload;
-use crate::transfer_worker::Line;
+use crate::transfer_worker::ControlStream;
 
 /// The KV cache manager gives a stalled hand-off up well before this. It only bounds the staged copy's life.
 const PUT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -52,7 +52,7 @@ impl Peers {
         parts
     }
 
-    pub fn dial(&mut self, address: &str) -> Line<Receipt, Announcement> {
+    pub fn dial(&mut self, address: &str) -> ControlStream<Receipt, Announcement> {
         let (outgoing, stream) = mpsc::unbounded_channel();
         let (receipts, incoming) = mpsc::unbounded_channel();
         if let Ok(mut client) = self.client(address) {
@@ -62,7 +62,7 @@ impl Peers {
                 }
             });
         }
-        Line { incoming, outgoing }
+        ControlStream { incoming, outgoing }
     }
 
     fn client(&mut self, address: &str) -> Result<RankClient<Channel>, String> {
@@ -106,7 +106,7 @@ impl Rank for Service {
         let (outgoing, stream) = mpsc::unbounded_channel();
         let (announcements, incoming) = mpsc::unbounded_channel();
         tokio::spawn(relay(request.into_inner(), announcements));
-        let _ = self.actor.cast(Message::Dialled(Line { incoming, outgoing }));
+        let _ = self.actor.cast(Message::Dialled(ControlStream { incoming, outgoing }));
         Ok(Response::new(UnboundedReceiverStream::new(stream).map(Ok).boxed()))
     }
 

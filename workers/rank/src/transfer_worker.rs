@@ -29,7 +29,7 @@ const GREETING_BYTES: usize = 16;
 type Outcome = Result<(), String>;
 
 /// One end of the gRPC stream.
-pub struct Line<In, Out> {
+pub struct ControlStream<In, Out> {
     pub incoming: mpsc::UnboundedReceiver<In>,
     pub outgoing: mpsc::UnboundedSender<Out>,
 }
@@ -74,7 +74,7 @@ impl TransferWorkers {
     }
 
     /// Whether there is a link to this rank. If there is none, it starts one on the line that `dial` opens.
-    pub fn reaches(&mut self, address: &str, dial: impl FnOnce() -> Line<Receipt, Announcement>) -> bool {
+    pub fn reaches(&mut self, address: &str, dial: impl FnOnce() -> ControlStream<Receipt, Announcement>) -> bool {
         let mut connected = self.connected.lock().expect("a panic ends the process");
         if self.senders.get(address).is_some_and(|jobs| !jobs.is_closed()) {
             return connected.get(address) == Some(&Ok(()));
@@ -120,7 +120,7 @@ impl TransferWorkers {
     /// Takes chunks from a peer that has dialled, and has `deliver` write each.
     pub fn accept(
         &self,
-        line: Line<Announcement, Receipt>,
+        line: ControlStream<Announcement, Receipt>,
         deliver: impl Fn(Chunk, TransferBuffer) -> Outcome + Send + 'static,
     ) {
         self.start(line, move |mut end| {
@@ -131,7 +131,7 @@ impl TransferWorkers {
 
     fn start<In: Send + 'static, Out: Send + 'static>(
         &self,
-        line: Line<In, Out>,
+        line: ControlStream<In, Out>,
         run: impl FnOnce(End<In, Out>) + Send + 'static,
     ) {
         let end = End {
@@ -148,7 +148,7 @@ impl TransferWorkers {
 
 /// What a link's thread has.
 struct End<In, Out> {
-    line: Line<In, Out>,
+    line: ControlStream<In, Out>,
     pages: Arc<DevicePages>,
     carry_timeout: Duration,
     epoch: watch::Receiver<()>,

@@ -161,7 +161,7 @@ impl State {
             first_token_budget: terms.first_token_budget.map(Duration::from_micros),
             max_queued_requests: terms.max_queued_requests,
             max_queued_tokens: terms.max_queued_tokens,
-            is_shared: terms.is_shared,
+            has_multiple_keys: terms.has_multiple_keys,
         });
         if self.view.draining {
             effects.extend(self.driver.handle(Event::Drain { timeout: self.wiring.drain_timeout }));

@@ -14,7 +14,7 @@ use bulkhead_platform::{CoreBoard, SharedMemory};
 use super::AgentState;
 use super::plan_store::PlanStore;
 use crate::children::{Child, RankOrders, RouterOrders, grammar_workers};
-use crate::peers::Edition;
+use crate::peers::VersionedPlan;
 use bulkhead_config::Collectives;
 use bulkhead_planner::plan::{Deployment, Plan};
 
@@ -54,7 +54,7 @@ impl ChildFactory {
             .retain(|(group, _), _| plan.group(*group).is_some());
     }
 
-    fn present(&self) -> io::Result<(Arc<AgentState>, Arc<Edition>)> {
+    fn present(&self) -> io::Result<(Arc<AgentState>, Arc<VersionedPlan>)> {
         self.state.upgrade().zip(self.plan_store.edition()).ok_or(io::Error::other("the node has stopped"))
     }
 

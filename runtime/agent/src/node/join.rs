@@ -9,7 +9,7 @@ use bulkhead_proto::internal::{PlanVersion, Text};
 use futures::future::join_all;
 
 use super::AgentState;
-use crate::peers::{Edition, NODE_LISTENER, Overtaken, Peers, answer};
+use crate::peers::{NODE_LISTENER, Overtaken, Peers, VersionedPlan, answer};
 use crate::task::TaskEvent;
 use bulkhead_config::Node;
 use bulkhead_planner::plan::{Agent, Plan};
@@ -26,13 +26,13 @@ pub(super) enum Arrival {
     Successor,
 }
 
-pub(super) async fn first_plan(state: &AgentState) -> anyhow::Result<(Edition, Arrival)> {
+pub(super) async fn first_plan(state: &AgentState) -> anyhow::Result<(VersionedPlan, Arrival)> {
     let peers = Peers::default();
     let own = &state.agent_spec.agent;
     let config = &state.config;
     if !state.lifeline.is_first() {
         let plan = state.run_dir.plan()?.context("the running supervisor has no plan")?;
-        return Ok((Edition::of(plan)?, Arrival::Successor));
+        return Ok((VersionedPlan::of(plan)?, Arrival::Successor));
     }
     state.tell(&TaskEvent::Waiting);
     let others: Vec<_> = config.nodes.iter().filter(|node| node.name != own.node.name).collect();
@@ -58,7 +58,7 @@ pub(super) async fn first_plan(state: &AgentState) -> anyhow::Result<(Edition, A
                     let mut plan =
                         Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[], &state.model_config)?;
                     plan.advance();
-                    return Ok((Edition::of(plan)?, Arrival::Founder));
+                    return Ok((VersionedPlan::of(plan)?, Arrival::Founder));
                 }
                 outcome => outcome.err(),
             },

@@ -1,4 +1,4 @@
-//! A node supervisor's process. Whatever can be found wrong is found before a child is started.
+//! A node agent's process. Whatever can be found wrong is found before a child is started.
 //!
 //! It takes its ports and its model, finds the cluster's plan in [`join`], and then follows each plan that comes.
 
@@ -36,7 +36,7 @@ use bulkhead_planner::inventory::Inventory;
 use bulkhead_planner::model::{self, Source};
 use bulkhead_planner::plan::Agent;
 
-/// All that a supervisor holds for as long as it serves.
+/// All that an agent holds for as long as it serves.
 struct AgentState {
     /// The cluster's, with no port filled in.
     config: Config,

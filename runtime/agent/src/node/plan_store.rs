@@ -11,7 +11,7 @@ use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::{AgentState, succession};
-use crate::peers::{Edition, Overtaken, Peers};
+use crate::peers::{Overtaken, Peers, VersionedPlan};
 use crate::task::HistoryQuestion;
 
 const GOSSIP_INTERVAL: Duration = Duration::from_secs(1);
@@ -20,7 +20,7 @@ const GOSSIP_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct PlanStore {
     /// Weak, so that a connection that lingers does not keep the node's ports open.
     state: std::sync::Weak<AgentState>,
-    pub held: watch::Sender<Option<Arc<Edition>>>,
+    pub held: watch::Sender<Option<Arc<VersionedPlan>>>,
 }
 
 impl PlanStore {
@@ -32,11 +32,11 @@ impl PlanStore {
         Routes::new(KeeperServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
     }
 
-    pub fn edition(&self) -> Option<Arc<Edition>> {
+    pub fn edition(&self) -> Option<Arc<VersionedPlan>> {
         self.held.borrow().clone()
     }
 
-    pub fn take_if_later(&self, edition: Edition) {
+    pub fn take_if_later(&self, edition: VersionedPlan) {
         if self.edition().is_none_or(|held| edition.plan.is_later_than(held.plan.edition())) {
             self.held.send_replace(Some(Arc::new(edition)));
         }
@@ -48,7 +48,7 @@ impl PlanStore {
         let mut changes = self.held.subscribe();
         loop {
             let has_others =
-                |held: &Option<Arc<Edition>>| held.as_ref().is_some_and(|it| it.plan.config.nodes.len() > 1);
+                |held: &Option<Arc<VersionedPlan>>| held.as_ref().is_some_and(|it| it.plan.config.nodes.len() > 1);
             let Some(held) = changes.wait_for(has_others).await.ok().and_then(|held| held.clone()) else { continue };
             let others = held.plan.config.nodes.iter().filter(|node| node.name != own);
             if let Ok(Some(later)) = peers.latest(others, held.plan.edition()).await {
@@ -93,11 +93,12 @@ impl keeper_server::Keeper for PlanStore {
 
     async fn adopt(&self, request: Request<Text>) -> Result<Response<Empty>, Status> {
         let offered =
-            Edition::parse(request.into_inner().text).map_err(|it| Status::invalid_argument(it.to_string()))?;
+            VersionedPlan::parse(request.into_inner().text).map_err(|it| Status::invalid_argument(it.to_string()))?;
         if self.edition().is_some_and(|held| held.plan.launch != offered.plan.launch) {
             return Err(Status::failed_precondition("it is left over from another launch"));
         }
-        let is_rival = |held: Arc<Edition>| held.plan.version >= offered.plan.version && held.text != offered.text;
+        let is_rival =
+            |held: Arc<VersionedPlan>| held.plan.version >= offered.plan.version && held.text != offered.text;
         if self.edition().is_some_and(is_rival) {
             return Err(Status::aborted(Overtaken.to_string()));
         }

@@ -1,4 +1,4 @@
-//! A node supervisor at work: it follows each plan, obeys signals, and tells whoever started it how it is.
+//! A node agent at work: it follows each plan, obeys signals, and tells whoever started it how it is.
 
 use std::convert::Infallible;
 use std::pin::pin;

@@ -1,4 +1,4 @@
-//! How a node supervisor is replaced while it serves.
+//! How a node agent is replaced while it serves.
 //!
 //! The successor inherits the node's ports, so no connection is ever refused. The node's first process stays as a
 //! stand-in once it has retired, so that a terminal, systemd or a container still has the process that it started.
@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use super::AgentState;
 use crate::binary;
 use crate::bundle::Bundle;
-use crate::peers::Edition;
+use crate::peers::VersionedPlan;
 use crate::ports::Ports;
 use crate::task::{Inheritance, ServeTask, Task, TaskEvent, TaskProcess};
 use bulkhead_planner::inventory::Inventory;
@@ -99,7 +99,7 @@ impl Drop for OnTrial {
 pub(super) async fn start_successor(
     state: &AgentState,
     plan: &Plan,
-    mut editions: watch::Receiver<Option<Arc<Edition>>>,
+    mut editions: watch::Receiver<Option<Arc<VersionedPlan>>>,
     Succession { config, binary }: Succession,
 ) -> anyhow::Result<Agent> {
     let own = plan.find_agent(state.agent_spec.agent.id).unwrap_or(&state.agent_spec.agent);
@@ -129,7 +129,7 @@ pub(super) async fn start_successor(
     };
     let id = agent.id;
     tokio::spawn(async move {
-        // A supervisor that has stopped holds no plan.
+        // An agent that has stopped holds no plan.
         let is_decided = editions.wait_for(|held| held.as_ref().is_none_or(|held| held.plan.find_agent(id).is_some()));
         let is_adopted =
             matches!(tokio::time::timeout(ADOPTION_TIMEOUT, is_decided).await, Ok(Ok(held)) if held.is_some());

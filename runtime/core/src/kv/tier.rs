@@ -116,7 +116,7 @@ impl Tier {
     }
 
     /// Lists the free slots that take up memory, in order, and counts them as untouched again.
-    pub fn rest(&mut self) -> impl Iterator<Item = u32> {
+    pub fn release_memory(&mut self) -> impl Iterator<Item = u32> {
         let touched = std::mem::replace(&mut self.untouched, self.free.len());
         self.free[touched..].sort_unstable_by(|a, b| b.cmp(a));
         self.free[touched..].iter().rev().copied()

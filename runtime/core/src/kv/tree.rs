@@ -1,4 +1,4 @@
-//! The prefix tree: a node for each whole page of tokens, which says where that page's KV is.
+//! The radix tree of prefixes: a node for each whole page of tokens, which says where that page's KV is.
 //!
 //! An edge is the page's own tokens and not a digest of them, so a match is exact. A large page takes several edges.
 //! Each page of a state checkpoint is a leaf, so it is copied, evicted and flushed like any other. A node whose KV is

@@ -30,11 +30,11 @@ pub struct Dispatch {
     pub attempt: AttemptId,
     pub generation: Generation,
     pub role: SubRequestRole,
-    pub claim: Claim,
+    pub admission_mode: AdmissionMode,
     pub priority: i32,
     pub tenant: Tenant,
     /// There are other API keys, whose requests may come at any time.
-    pub is_shared: bool,
+    pub has_multiple_keys: bool,
     /// It is suspected of killing a rank, so it gets steps to itself until it yields a token.
     pub solo: bool,
     pub tag: Tag,
@@ -52,7 +52,7 @@ pub enum SubRequestRole {
 
 /// On what terms a sub-request joins the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claim {
+pub enum AdmissionMode {
     /// Only if its first token can be promised within `budget`, and within the client's own `deadline`. Of both,
     /// `queued` will go to waiting at the other sub-request's group.
     Checked { budget: Duration, deadline: Option<Duration>, queued: Duration },

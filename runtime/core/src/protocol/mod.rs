@@ -4,6 +4,8 @@ mod group;
 mod peer;
 mod rank;
 
-pub use group::{Blame, Claim, Dispatch, Order, Output, Presence, Refusal, RefusalReason, Report, SubRequestRole};
+pub use group::{
+    AdmissionMode, Blame, Dispatch, Order, Output, Presence, Refusal, RefusalReason, Report, SubRequestRole,
+};
 pub use peer::{Chunk, PeerMessage, RankHeads};
 pub use rank::{Activity, Begin, Command, Heartbeat, Mask, Plan, Produced, StepResult, TransferNote, Work};

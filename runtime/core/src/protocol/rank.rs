@@ -22,7 +22,7 @@ pub enum Command {
         masks: Vec<Mask>,
     },
     /// The group is idle: forget all sequences, and give these pages' memory back.
-    Rest {
+    ReleaseMemory {
         pages: Vec<PageId>,
     },
     /// Accept this hand-off's chunks into these pages.

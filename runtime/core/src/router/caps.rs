@@ -16,7 +16,7 @@ const MAX_REMEMBERED_TENANTS: usize = 1024;
 pub(super) struct AdmissionCaps {
     max_requests: usize,
     max_tokens: u64,
-    is_shared: bool,
+    has_multiple_keys: bool,
     inside: BTreeMap<RequestId, Admitted>,
     tokens: u64,
     refused: BTreeMap<Tenant, Time>,
@@ -32,13 +32,13 @@ struct Admitted {
 }
 
 impl AdmissionCaps {
-    pub fn new(max_requests: u32, max_tokens: u64, is_shared: bool) -> Self {
+    pub fn new(max_requests: u32, max_tokens: u64, has_multiple_keys: bool) -> Self {
         let inside = BTreeMap::new();
         let refused = BTreeMap::new();
         Self {
             max_requests: max_requests as usize,
             max_tokens,
-            is_shared,
+            has_multiple_keys,
             inside,
             tokens: 0,
             refused,
@@ -47,10 +47,10 @@ impl AdmissionCaps {
     }
 
     /// Those who are inside stay.
-    pub fn resize(&mut self, max_requests: u32, max_tokens: u64, is_shared: bool) {
+    pub fn resize(&mut self, max_requests: u32, max_tokens: u64, has_multiple_keys: bool) {
         self.max_requests = max_requests as usize;
         self.max_tokens = max_tokens;
-        self.is_shared = is_shared;
+        self.has_multiple_keys = has_multiple_keys;
     }
 
     pub fn enter(&mut self, request: RequestId, tenant: Tenant, tokens: u32, now: Time) -> Result<(), Refusal> {
@@ -98,7 +98,7 @@ impl AdmissionCaps {
         let own = || self.inside.values().filter(|visitor| visitor.tenant == tenant);
         let takes =
             |own: u64, all: u64, cap: u64| own >= (cap / RESERVED_PART).max(1) && all > cap - cap / RESERVED_PART;
-        self.is_shared
+        self.has_multiple_keys
             && (takes(own().count() as u64, self.inside.len() as u64 + 1, self.max_requests as u64)
                 || takes(own().map(|visitor| visitor.tokens).sum(), self.tokens + tokens, self.max_tokens))
     }

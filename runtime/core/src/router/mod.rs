@@ -34,7 +34,7 @@ pub struct RouterConfig {
     pub max_queued_requests: u32,
     pub max_queued_tokens: u64,
     /// There are several API keys, so none may fill the queue.
-    pub is_shared: bool,
+    pub has_multiple_keys: bool,
     /// How long an admitted request waits for some group to take it back.
     pub recovery_timeout: Duration,
     /// How long a stream stays paused for a client that does not read.
@@ -88,7 +88,7 @@ pub enum Event {
         first_token_budget: Option<Duration>,
         max_queued_requests: u32,
         max_queued_tokens: u64,
-        is_shared: bool,
+        has_multiple_keys: bool,
     },
     /// An operator ends the requests with this [`Tag::id`], or all.
     Abort {
@@ -254,7 +254,7 @@ impl Router {
     pub fn new(config: RouterConfig) -> Self {
         Self {
             groups: Groups::new(&config.groups, config.routing),
-            caps: AdmissionCaps::new(config.max_queued_requests, config.max_queued_tokens, config.is_shared),
+            caps: AdmissionCaps::new(config.max_queued_requests, config.max_queued_tokens, config.has_multiple_keys),
             repeats: Repeats::default(),
             requests: BTreeMap::new(),
             attempts: BTreeMap::new(),
@@ -369,13 +369,19 @@ impl Machine for Router {
             Event::Pause { request, paused } => self.pause(request, paused, now),
             Event::Group { group, availability } => self.set_availability(group, availability, now),
             Event::Reports { group, reports } => reports.into_iter().for_each(|report| self.hear(group, report, now)),
-            Event::Configure { groups, first_token_budget, max_queued_requests, max_queued_tokens, is_shared } => {
+            Event::Configure {
+                groups,
+                first_token_budget,
+                max_queued_requests,
+                max_queued_tokens,
+                has_multiple_keys,
+            } => {
                 let gone: Vec<_> = self.groups.ids().filter(|id| groups.iter().all(|group| group.id != *id)).collect();
                 gone.into_iter().for_each(|group| self.set_availability(group, Availability::Expected, now));
                 self.groups.configure(&groups);
-                self.caps.resize(max_queued_requests, max_queued_tokens, is_shared);
+                self.caps.resize(max_queued_requests, max_queued_tokens, has_multiple_keys);
                 self.config.first_token_budget = first_token_budget;
-                self.config.is_shared = is_shared;
+                self.config.has_multiple_keys = has_multiple_keys;
             }
             Event::Abort { id } => {
                 let named =

@@ -8,7 +8,7 @@ use super::{
     Availability, Effect, Failure, Loss, Placement, Request, Router, Standing, SubRequest, SubRequestState, Submission,
     Update,
 };
-use crate::protocol::{Blame, Claim, Dispatch, Order, SubRequestRole};
+use crate::protocol::{AdmissionMode, Blame, Dispatch, Order, SubRequestRole};
 use crate::{AttemptId, Generation, GroupId, RequestId, Time};
 
 /// For each group that is up, replays are let go while fewer than this many of their tokens are being recomputed.
@@ -103,13 +103,13 @@ impl Router {
         // What an idle cluster takes too may put a prompt in the long lane. A wait behind others must not.
         let queued = if other.is_busy { other.predicted } else { Duration::ZERO };
         let spent = (now - state.arrived).saturating_add(other.predicted - queued);
-        let claim = match (state.standing, budget) {
-            (Standing::Admitted, _) => Claim::Replay {},
+        let admission_mode = match (state.standing, budget) {
+            (Standing::Admitted, _) => AdmissionMode::Replay {},
             (Standing::Asking, None) if state.submission.follows || state.submission.deadline.is_none() => {
-                Claim::Unchecked {}
+                AdmissionMode::Unchecked {}
             }
-            (Standing::Asking, Some(budget)) if state.submission.follows => Claim::Follow { budget },
-            (Standing::Asking, budget) => Claim::Checked {
+            (Standing::Asking, Some(budget)) if state.submission.follows => AdmissionMode::Follow { budget },
+            (Standing::Asking, budget) => AdmissionMode::Checked {
                 budget: budget.unwrap_or(NO_BUDGET).saturating_sub(spent),
                 deadline: state.submission.deadline.map(|deadline| deadline.saturating_sub(spent)),
                 queued,
@@ -134,10 +134,10 @@ impl Router {
             attempt: *attempt,
             generation: Generation { max_tokens, ..whole.clone() },
             role,
-            claim,
+            admission_mode,
             priority: state.submission.priority,
             tenant: state.submission.tenant,
-            is_shared: self.config.is_shared,
+            has_multiple_keys: self.config.has_multiple_keys,
             solo: state.record.blame >= SUSPECT,
             tag: state.submission.tag.clone(),
         });

@@ -1,4 +1,4 @@
-//! Decides whether a new sub-request can be promised its first token in time, and where in the queue it goes.
+//! Decides whether a new sub-request can be promised its time to first token (TTFT), and where in the queue it goes.
 //!
 //! A sub-request passes those that it outranks, as far as their own promises allow. That one rule lets short prompts,
 //! quiet API keys and a key's own high priorities go first, and starves nobody.
@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Scheduler;
-use super::sub_request::{SubRequest, Turn};
-use crate::protocol::{Claim, Refusal, RefusalReason};
+use super::sub_request::{QueueTerms, SubRequest};
+use crate::protocol::{AdmissionMode, Refusal, RefusalReason};
 use crate::{AttemptId, Tenant, Time};
 
 /// The share of a budget that ordinary traffic leaves unpromised. It absorbs errors of prediction, and is the room
@@ -37,34 +37,35 @@ impl Scheduler {
     pub(super) fn admit(
         &mut self,
         sub_request: &mut SubRequest,
-        claim: Claim,
+        admission_mode: AdmissionMode,
         now: Time,
     ) -> Result<QueuePosition, Refusal> {
         let at_back = QueuePosition { index: self.queue.len(), predicted_wait: Duration::ZERO };
-        let (budget, deadline, queued) = match claim {
-            Claim::Checked { budget, deadline, queued } => (budget, deadline, queued),
-            Claim::Follow { budget } => {
+        let (budget, deadline, queued) = match admission_mode {
+            AdmissionMode::Checked { budget, deadline, queued } => (budget, deadline, queued),
+            AdmissionMode::Follow { budget } => {
                 if self.alone_s(sub_request) > SLICE * budget.as_secs_f64() {
                     self.cut_slice(sub_request, budget, None, now);
                 }
                 return Ok(at_back);
             }
-            Claim::Unchecked {} => {
+            AdmissionMode::Unchecked {} => {
                 return Ok(QueuePosition { index: self.pass_queue(sub_request, RESERVE, now).0, ..at_back });
             }
-            Claim::Replay {} => {
-                sub_request.turn = Turn::Owed;
-                let index = self.queued().take_while(|other| matches!(other.turn, Turn::Owed)).count();
+            AdmissionMode::Replay {} => {
+                sub_request.queue_terms = QueueTerms::Recovering;
+                let index =
+                    self.queued().take_while(|other| matches!(other.queue_terms, QueueTerms::Recovering)).count();
                 return Ok(QueuePosition { index, predicted_wait: Duration::ZERO });
             }
         };
-        self.rivals.retain(|_, until| now < *until);
+        self.refused_tenants.retain(|_, until| now < *until);
         let limit = deadline.map_or(budget, |deadline| deadline.min(budget));
         let decision = if limit == budget && self.alone_s(sub_request) > budget.as_secs_f64() {
             self.admit_to_long_lane(sub_request, budget, deadline.map(|deadline| deadline.saturating_sub(queued)), now)
         } else {
             let allowed = limit.saturating_sub(queued);
-            sub_request.turn = Turn::Promised { due: now + allowed, budget: allowed };
+            sub_request.queue_terms = QueueTerms::Promised { due: now + allowed, budget: allowed };
             let name = if limit < budget { "the client's deadline" } else { "admission.first_token_budget" };
             self.check_fair_share(sub_request, budget)
                 .and_then(|()| self.find_place(sub_request, (limit, name), queued, now))
@@ -73,8 +74,8 @@ impl Scheduler {
             // A client gains nothing by asking for the impossible, and little by saying that it will not wait.
             let is_for_others_work = reason != RefusalReason::Deadline
                 && self.sub_requests.values().any(|it| it.tenant != sub_request.tenant);
-            if is_for_others_work && self.rivals.len() < MAX_REMEMBERED_TENANTS {
-                let until = self.rivals.entry(sub_request.tenant).or_insert(now);
+            if is_for_others_work && self.refused_tenants.len() < MAX_REMEMBERED_TENANTS {
+                let until = self.refused_tenants.entry(sub_request.tenant).or_insert(now);
                 *until = (*until).max(now + 2 * limit.min(LONGEST_PATIENCE));
             }
             let tokens: usize = self.queued().map(|other| other.gap().len()).sum();
@@ -88,7 +89,7 @@ impl Scheduler {
     pub(super) fn queue_next_slice(&mut self, attempt: AttemptId, now: Time) {
         let Some(mut sub_request) = self.sub_requests.remove(&attempt) else { return };
         self.queue.retain(|other| *other != attempt);
-        if let Turn::Slice { budget, deadline, .. } = sub_request.turn {
+        if let QueueTerms::Slice { budget, deadline, .. } = sub_request.queue_terms {
             self.cut_slice(&mut sub_request, budget, deadline, now);
         }
         self.sub_requests.insert(attempt, sub_request);
@@ -118,17 +119,21 @@ impl Scheduler {
 
     /// While other tenants are being turned away, each may fill only its share of the budget.
     fn check_fair_share(&self, sub_request: &SubRequest, budget: Duration) -> Result<(), Rejection> {
-        let rivals = self.rivals.keys().filter(|tenant| **tenant != sub_request.tenant).count();
+        let refused_tenants = self.refused_tenants.keys().filter(|tenant| **tenant != sub_request.tenant).count();
         let queued_s: f64 =
             self.queued().filter(|other| other.tenant == sub_request.tenant).map(|own| self.work_s(own)).sum();
         let excess_s =
-            queued_s + self.work_s(sub_request) - (1.0 - RESERVE) * budget.as_secs_f64() / (rivals + 1) as f64;
-        if rivals > 0 && queued_s > 0.0 && excess_s > 0.0 {
+            queued_s + self.work_s(sub_request) - (1.0 - RESERVE) * budget.as_secs_f64() / (refused_tenants + 1) as f64;
+        if refused_tenants > 0 && queued_s > 0.0 && excess_s > 0.0 {
             let why = format!(
                 "this API key has its share of admission.first_token_budget ({budget:.1?}), with {queued_s:.1}s of \
                  work queued while other keys are being refused"
             );
-            return Err(Rejection(RefusalReason::FairShare, excess_s.min(queued_s) * (rivals + 1) as f64, why));
+            return Err(Rejection(
+                RefusalReason::FairShare,
+                excess_s.min(queued_s) * (refused_tenants + 1) as f64,
+                why,
+            ));
         }
         Ok(())
     }
@@ -146,17 +151,19 @@ impl Scheduler {
                 return false;
             }
             // Only a promise keeps a long prompt from being passed for ever.
-            let is_shorter = 2.0 * own_s < self.work_s(other) && !matches!(other.turn, Turn::InOrder);
+            let is_shorter = 2.0 * own_s < self.work_s(other) && !matches!(other.queue_terms, QueueTerms::InOrder);
             match other.tenant == sub_request.tenant {
                 true => sub_request.priority > other.priority || sub_request.priority == other.priority && is_shorter,
                 false => is_shorter || backlogs[&sub_request.tenant] < backlogs[&other.tenant],
             }
         };
-        let still_in_time = |other: &SubRequest, ends_s: f64| match other.turn {
-            Turn::Promised { due, budget } => ends_s + reserve * budget.as_secs_f64() <= (due - now).as_secs_f64(),
-            Turn::Slice { due, .. } => ends_s <= (due - now).as_secs_f64(),
-            Turn::InOrder => true,
-            Turn::Owed => false,
+        let still_in_time = |other: &SubRequest, ends_s: f64| match other.queue_terms {
+            QueueTerms::Promised { due, budget } => {
+                ends_s + reserve * budget.as_secs_f64() <= (due - now).as_secs_f64()
+            }
+            QueueTerms::Slice { due, .. } => ends_s <= (due - now).as_secs_f64(),
+            QueueTerms::InOrder => true,
+            QueueTerms::Recovering => false,
         };
         let at_back = self.forecast_with(sub_request, queue.len(), now);
         let may_pass =
@@ -227,7 +234,8 @@ impl Scheduler {
         );
         // Keys that are checked have a lane each. Any others could be made up without end.
         let has_the_lane = |other: &&SubRequest| {
-            matches!(other.turn, Turn::Slice { .. }) && (other.tenant == sub_request.tenant || !sub_request.is_shared)
+            matches!(other.queue_terms, QueueTerms::Slice { .. })
+                && (other.tenant == sub_request.tenant || !sub_request.has_multiple_keys)
         };
         if let Some(holder) = self.queued().find(has_the_lane) {
             let why = format!("{needs}, and another has the one lane for such prompts");
@@ -254,16 +262,16 @@ impl Scheduler {
         let slice = budget.mul_f64(SLICE);
         let end = self.cost().furthest(gap.clone(), sub_request.generation.score_prompt, slice.as_secs_f64());
         let end = (end + 1).next_multiple_of(sub_request.layout.page_tokens).min(gap.end);
-        sub_request.turn = Turn::Slice { due: now, end, budget, deadline };
+        sub_request.queue_terms = QueueTerms::Slice { due: now, end, budget, deadline };
         let due = now + seconds(self.forecast_with(sub_request, self.queue.len(), now)[self.queue.len()]) + 2 * slice;
         // Going to the back again may cost a whole budget, and streams may halve the speed of what is left.
         let rest = seconds(2.0 * self.cost().seconds(sub_request.load(end..gap.end)));
-        sub_request.turn = match deadline {
+        sub_request.queue_terms = match deadline {
             Some(due_in_full) if due + budget + rest > due_in_full => {
                 let due = now + (due_in_full - now).mul_f64(1.0 - RESERVE);
-                Turn::Slice { due, end: gap.end, budget, deadline }
+                QueueTerms::Slice { due, end: gap.end, budget, deadline }
             }
-            _ => Turn::Slice { due, end, budget, deadline },
+            _ => QueueTerms::Slice { due, end, budget, deadline },
         };
     }
 }

@@ -1,4 +1,4 @@
-//! Plays a queue forward in predicted time, by the planner's rules, to find when each sub-request's turn would end.
+//! Plays a queue forward in predicted time, by the rules of `plan.rs`, to find when each sub-request's turn would end.
 //!
 //! Streams share every step with the queue, and hold their pages, for as long as they are expected to run.
 
@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::plan::chunk_seconds;
-use super::sub_request::{Stage, SubRequest, Turn};
+use super::sub_request::{QueueTerms, Stage, SubRequest};
 use super::{Load, Scheduler};
 use crate::Time;
 
@@ -28,8 +28,11 @@ impl Scheduler {
         let under_way_s: f64 = self.under_way.iter().map(|step| self.cost().seconds(step.load)).sum();
         let spent_s = self.under_way.front().map_or(0.0, |step| (now - step.began).as_secs_f64());
         // Held streams give way when their pages are needed.
-        let streams =
-            self.streams.iter().map(|attempt| &self.sub_requests[attempt]).filter(|sub_request| !sub_request.is_held());
+        let streams = self
+            .streams
+            .iter()
+            .map(|attempt| &self.sub_requests[attempt])
+            .filter(|sub_request| !sub_request.is_paused());
         let holders =
             || streams.clone().chain(queue.iter().copied()).filter(|sub_request| sub_request.pages_held() > 0);
         // That counts shared pages more than once, and the page pool counts those that are about to come free.
@@ -49,7 +52,7 @@ impl Scheduler {
         let mut ends = vec![0.0; queue.len()];
         let mut passed = Vec::new();
         for (index, sub_request) in queue.iter().enumerate() {
-            let starts = sub_request.pages_held() == 0 && !sub_request.is_held();
+            let starts = sub_request.pages_held() == 0 && !sub_request.is_paused();
             let is_covered = starts && shares.covers(sub_request);
             if starts
                 && !is_covered
@@ -72,7 +75,7 @@ impl Scheduler {
 impl Forecast<'_> {
     /// Room is made at once for a sub-request that its tenant's share covers.
     fn take_turn(&mut self, sub_request: &SubRequest, is_covered: bool) -> f64 {
-        if sub_request.is_held() {
+        if sub_request.is_paused() {
             return self.seconds;
         }
         let pages = f64::from(sub_request.pages_needed());
@@ -108,8 +111,8 @@ impl Forecast<'_> {
         // Growth is counted in fractions of a page, which leaves rounding errors.
         const TOLERANCE: f64 = 0.01;
         // Its pages are taken only when the prefill group starts it, and the streams grow meanwhile.
-        let latest_s = match (&sub_request.stage, sub_request.turn) {
-            (Stage::AwaitingOffer, Turn::Promised { due, .. }) => (due - self.now).as_secs_f64(),
+        let latest_s = match (&sub_request.stage, sub_request.queue_terms) {
+            (Stage::AwaitingOffer, QueueTerms::Promised { due, .. }) => (due - self.now).as_secs_f64(),
             _ => 0.0,
         };
         self.running < self.scheduler.config.max_running

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::sub_request::{Stage, SubRequest, Turn};
+use super::sub_request::{QueueTerms, Stage, SubRequest};
 use super::{CostModel, Effect, Scheduler};
 use crate::kv::Usage;
 use crate::protocol::SubRequestRole;
@@ -191,7 +191,7 @@ impl Scheduler {
         let sub_request = &self.sub_requests[&attempt];
         let ahead = || self.queue.iter().take_while(|other| **other != attempt).map(|other| &self.sub_requests[other]);
         match Phase::of(sub_request) {
-            _ if sub_request.is_held() => "its client to read".into(),
+            _ if sub_request.is_paused() => "its client to read".into(),
             Phase::AwaitingPrefill => "the prefill group to start it".into(),
             Phase::Receiving => "its pages to come from the prefill group".into(),
             Phase::Loading => "its pages to come from the host tier".into(),
@@ -221,11 +221,11 @@ impl Scheduler {
         let Some(cost) = self.stats.cost.filter(|_| self.warm_up.is_none()) else { return };
         let queue: Vec<_> = self.queued().collect();
         let predicted_wait_s = self.forecast(&queue, now).into_iter().rfind(|ends| ends.is_finite());
-        let is_late = |sub_request: &&&SubRequest| match sub_request.turn {
+        let is_late = |sub_request: &&&SubRequest| match sub_request.queue_terms {
             _ if sub_request.has_output || sub_request.waits_for_peer() => false,
-            Turn::Promised { due, .. } => now - due > MOMENT,
-            Turn::InOrder => queue.len() > 1 && now - sub_request.arrived > UNPROMISED_WAIT,
-            Turn::Owed | Turn::Slice { .. } => false,
+            QueueTerms::Promised { due, .. } => now - due > MOMENT,
+            QueueTerms::InOrder => queue.len() > 1 && now - sub_request.arrived > UNPROMISED_WAIT,
+            QueueTerms::Recovering | QueueTerms::Slice { .. } => false,
         };
         let late =
             queue.iter().find(is_late).map(|sub_request| Alarm::LateFirstToken { waited: now - sub_request.arrived });

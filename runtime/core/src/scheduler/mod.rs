@@ -25,7 +25,7 @@ pub use cost::{CostModel, CostShape, Load};
 pub use insight::{Alarm, GroupStats, Histogram, Phase, Snapshot, SubRequestView};
 pub use matchers::{MatcherOrder, NextMask};
 use results::StepUnderWay;
-use sub_request::{Stage, SubRequest, Turn};
+use sub_request::{QueueTerms, Stage, SubRequest};
 pub use warm_up::{WarmUp, WarmUpProgress};
 
 use crate::kv::{CacheConfig, Instruction, Notice, PagePool};
@@ -34,7 +34,7 @@ use crate::{AttemptId, LinkId, Machine, SequenceId, StepId, Tenant, Time};
 
 const RECONCILE_INTERVAL: Duration = Duration::from_secs(1);
 /// Memory is given back after this much idleness, so that a client's next request does not fault it all in again.
-const REST_AFTER: Duration = Duration::from_millis(500);
+const RELEASE_MEMORY_AFTER: Duration = Duration::from_millis(500);
 /// An idle group does not refuse twice on timings that are older than this.
 const STALE_AFTER: Duration = Duration::from_secs(5);
 
@@ -118,7 +118,7 @@ pub struct Scheduler {
     /// The sub-requests that get a token in every step, in order of precedence: a tenant's last is preempted first.
     streams: Vec<AttemptId>,
     /// Those who were turned away for others' work, and until when that is remembered.
-    rivals: BTreeMap<Tenant, Time>,
+    refused_tenants: BTreeMap<Tenant, Time>,
     /// A waiting sub-request for which another tenant's streams are being preempted.
     claimant: Option<AttemptId>,
     arrivals: u64,
@@ -155,7 +155,7 @@ impl Scheduler {
             sub_requests: BTreeMap::new(),
             queue: Vec::new(),
             streams: Vec::new(),
-            rivals: BTreeMap::new(),
+            refused_tenants: BTreeMap::new(),
             claimant: None,
             arrivals: 0,
             last_serials: BTreeMap::new(),
@@ -175,7 +175,7 @@ impl Scheduler {
         }
     }
 
-    fn obey(&mut self, link: LinkId, order: Order, now: Time) {
+    fn handle_order(&mut self, link: LinkId, order: Order, now: Time) {
         match order {
             Order::Dispatch { dispatch } => self.receive(link, *dispatch, now),
             Order::Cancel { attempt } => {
@@ -191,7 +191,7 @@ impl Scheduler {
 
     fn receive(&mut self, link: LinkId, dispatch: Dispatch, now: Time) {
         let attempt = dispatch.attempt;
-        let claim = dispatch.claim;
+        let admission_mode = dispatch.admission_mode;
         let last_serial = self.last_serials.entry(link).or_default();
         if dispatch.serial <= *last_serial {
             return;
@@ -200,7 +200,7 @@ impl Scheduler {
         self.arrivals += 1;
         let mut sub_request = SubRequest::new(link, dispatch, self.cache.layout, self.arrivals, now);
         sub_request.cached_tokens = self.expected_hit(&sub_request);
-        let report = match self.admit(&mut sub_request, claim, now) {
+        let report = match self.admit(&mut sub_request, admission_mode, now) {
             Ok(place) => {
                 if sub_request.role == (SubRequestRole::Decode {}) {
                     self.effects.push(Effect::ToKv(Instruction::Await { attempt }));
@@ -246,7 +246,7 @@ impl Scheduler {
                     Stage::Loading { pages, hits, import } => self.begin(attempt, pages, hits, import, now),
                     Stage::Importing(pages) => {
                         let computed = sub_request.layout.handed(sub_request.goal());
-                        self.settle(attempt, pages, computed);
+                        self.make_resident(attempt, pages, computed);
                         self.stats.hand_offs += 1;
                     }
                     _ => unreachable!("a sub-request leaves those stages only by these notices, and each comes once"),
@@ -312,7 +312,7 @@ impl Scheduler {
         self.streams.retain(|other| *other != attempt);
         let has_host = self.cache.host_pages > 0;
         let sub_request = self.sub_request_mut(attempt);
-        sub_request.turn = Turn::Owed;
+        sub_request.queue_terms = QueueTerms::Recovering;
         // Its pages are wanted for something else, so only the host can be counted on to keep them.
         sub_request.cached_tokens =
             if has_host { sub_request.layout.in_whole_pages(sub_request.generation.length() - 1) } else { 0 };
@@ -331,11 +331,11 @@ impl Scheduler {
     }
 
     fn reconcile(&mut self) {
-        let mut rolls = BTreeMap::<LinkId, Vec<Presence>>::new();
+        let mut held_by_link = BTreeMap::<LinkId, Vec<Presence>>::new();
         for (&attempt, sub_request) in &self.sub_requests {
-            rolls.entry(sub_request.link).or_default().push(Presence { attempt, paused: sub_request.paused });
+            held_by_link.entry(sub_request.link).or_default().push(Presence { attempt, paused: sub_request.paused });
         }
-        for (link, sub_requests) in rolls {
+        for (link, sub_requests) in held_by_link {
             self.report(link, Report::Reconcile { sub_requests });
         }
     }
@@ -372,7 +372,7 @@ impl Machine for Scheduler {
     fn handle(&mut self, event: Event, now: Time) -> Vec<Effect> {
         match event {
             Event::Start => self.continue_warm_up(None, now),
-            Event::Orders { link, orders } => orders.into_iter().for_each(|order| self.obey(link, order, now)),
+            Event::Orders { link, orders } => orders.into_iter().for_each(|order| self.handle_order(link, order, now)),
             Event::Detached { link } => {
                 self.last_serials.remove(&link);
                 let orphans: Vec<_> = self
@@ -407,9 +407,9 @@ impl Machine for Scheduler {
             self.reconciled_at = now;
             self.reconcile();
         }
-        if self.idle_since.is_some_and(|since| now - since >= REST_AFTER) && self.page_pool.needs_rest() {
+        if self.idle_since.is_some_and(|since| now - since >= RELEASE_MEMORY_AFTER) && self.page_pool.needs_rest() {
             self.forgotten.clear();
-            self.effects.push(Effect::ToRanks(Command::Rest { pages: self.page_pool.rest() }));
+            self.effects.push(Effect::ToRanks(Command::ReleaseMemory { pages: self.page_pool.release_memory() }));
         }
         self.flush(now)
     }

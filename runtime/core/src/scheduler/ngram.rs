@@ -1,4 +1,5 @@
-//! Draft tokens a stream's next tokens from where its last few came before, in its prompt or its output.
+//! N-gram speculation (prompt lookup): drafts a stream's next tokens from where its last few came before, in its prompt
+//! or its output.
 //!
 //! A draft token is kept only if it is the very token that would have been sampled, so the output never depends on it.
 //! Every draft token is scored, also when it was not sent, so a stream whose draft tokens miss soon costs nothing.
@@ -88,7 +89,7 @@ mod tests {
     }
 
     #[test]
-    fn it_guesses_further_as_it_is_right_and_stops_when_it_is_wrong() {
+    fn it_drafts_further_as_it_is_right_and_stops_when_it_is_wrong() {
         let passage = Vec::from_iter(0..60);
         assert_eq!(after(&passage, &passage[..40]).0.worth(0.15), MAX_DRAFT_TOKENS);
         let misleading: Vec<_> = (100..130).flat_map(|fresh| [fresh, 1, 2, 3]).collect();

@@ -1,6 +1,8 @@
-//! Builds steps: a token for every stream, then as much of the queue as fits in a set time.
+//! Builds steps: a token for every stream, then as much of the queue as fits in a set time (chunked
+//! prefill). A step is planned while the one before it runs (overlap scheduling).
 //!
-//! Some stream can always advance, since streams are preempted until one has its page. So the pool never deadlocks.
+//! Some stream can always advance, since streams are preempted (retracted) until one has its page. So the pool never
+//! deadlocks.
 
 use super::results::{StepUnderWay, Task};
 use super::sub_request::{Stage, SubRequest};
@@ -81,7 +83,7 @@ impl Scheduler {
         while let Some(&attempt) = self.streams.get(index) {
             let sub_request = &self.sub_requests[&attempt];
             let needed =
-                if sub_request.is_held() || !sub_request.wants_more() { 0 } else { sub_request.pages_needed() };
+                if sub_request.is_paused() || !sub_request.wants_more() { 0 } else { sub_request.pages_needed() };
             if self.sub_request_mut(attempt).resident_mut().is_some_and(|resident| resident.pages.grow_to(needed)) {
                 index += 1;
             } else if self.preempt_held_stream() {
@@ -102,7 +104,7 @@ impl Scheduler {
     }
 
     pub(super) fn preempt_held_stream(&mut self) -> bool {
-        let held = self.streams.iter().rev().copied().find(|attempt| self.sub_requests[attempt].is_held());
+        let held = self.streams.iter().rev().copied().find(|attempt| self.sub_requests[attempt].is_paused());
         held.filter(|_| self.may_preempt()).map(|attempt| self.preempt_for_pages(attempt)).is_some()
     }
 
@@ -132,7 +134,7 @@ impl Scheduler {
         for index in 0..self.streams.len() {
             let attempt = self.streams[index];
             let sub_request = &self.sub_requests[&self.streams[index]];
-            if !sub_request.is_held()
+            if !sub_request.is_paused()
                 && !sub_request.waits_for_mask()
                 && sub_request.wants_more()
                 && sub_request.pages_held() >= sub_request.pages_needed()
@@ -158,7 +160,7 @@ impl Scheduler {
             let span = sub_request.queued_span();
             let goal = sub_request.goal();
             if sub_request.resident().is_none_or(|resident| resident.sampling > 0)
-                || sub_request.is_held()
+                || sub_request.is_paused()
                 || span.is_empty()
             {
                 continue;

@@ -84,7 +84,7 @@ impl Scheduler {
             }
             assert_eq!(step.tasks.len(), step.produced.len(), "rank 0 answers every piece of work");
             for (task, produced) in step.tasks.into_iter().zip(step.produced) {
-                self.take_in(task, produced, now);
+                self.process_result(task, produced, now);
             }
         }
     }
@@ -110,7 +110,7 @@ impl Scheduler {
         suspects
     }
 
-    fn take_in(&mut self, task: Task, produced: Produced, now: Time) {
+    fn process_result(&mut self, task: Task, produced: Produced, now: Time) {
         let Task { attempt, sequence, end, drafted, is_masked, saved, .. } = task;
         let Some(sub_request) = self.sub_requests.get_mut(&attempt) else { return };
         let exports = sub_request.exports();

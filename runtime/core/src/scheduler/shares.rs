@@ -74,7 +74,7 @@ impl Shares {
         let tenants = self.held.len().max(2) as u32;
         let fits = own.slots < self.slots / tenants
             && own.pages.saturating_add(sub_request.pages_needed()) <= self.pages / tenants;
-        sub_request.is_shared && sub_request.exports() && own.slots > 0 && !fits
+        sub_request.has_multiple_keys && sub_request.exports() && own.slots > 0 && !fits
     }
 
     pub fn add(&mut self, sub_request: &SubRequest) {

@@ -1,4 +1,4 @@
-//! Decides when speculation pays, and how many tokens to draft token.
+//! Decides when speculation pays, and how many tokens to draft.
 
 use super::ngram::NgramDrafter;
 use super::sub_request::SubRequest;
@@ -6,7 +6,7 @@ use super::{Load, Scheduler};
 use crate::AttemptId;
 
 impl SubRequest {
-    /// A grammar's state cannot be wound back, so a sub-request with one never draft tokens.
+    /// A grammar's state cannot be wound back, so a sub-request with one never speculates.
     pub(super) fn learn_from_output(&mut self) {
         if self.matcher.is_none() {
             let prompt_length = self.generation.prompt_length as usize;
@@ -20,7 +20,7 @@ impl Scheduler {
     /// A draft token pays if it saves more time than it adds to the step. So there are fewer, the more streams there
     /// are.
     fn draft_length(&self, sub_request: &SubRequest) -> u32 {
-        let Some(drafter) = sub_request.drafter.as_ref().filter(|_| !sub_request.is_held()) else { return 0 };
+        let Some(drafter) = sub_request.drafter.as_ref().filter(|_| !sub_request.is_paused()) else { return 0 };
         let cost = self.cost();
         let length = sub_request.generation.length();
         let added_s = cost.seconds(Load::draft_tokens(length, 1));

@@ -2,7 +2,7 @@
 
 use super::plan::chunk_seconds;
 use super::shares::{Scarce, Shares};
-use super::sub_request::{Resident, Stage, SubRequest, Turn};
+use super::sub_request::{QueueTerms, Resident, Stage, SubRequest};
 use super::{Effect, Scheduler};
 use crate::kv::{Instruction, Pages, Prefix, Swap};
 use crate::protocol::SubRequestRole;
@@ -16,7 +16,7 @@ impl Scheduler {
     /// those that are within their tenant's share go on past it.
     pub(super) fn give_pages_to_queue(&mut self, now: Time) {
         let is_waiting = |sub_request: &SubRequest| {
-            matches!(sub_request.stage, Stage::Waiting { .. }) && !sub_request.is_held() && !sub_request.lacks_mask()
+            matches!(sub_request.stage, Stage::Waiting { .. }) && !sub_request.is_paused() && !sub_request.lacks_mask()
         };
         let waiting: Vec<_> =
             self.queue.iter().copied().filter(|attempt| is_waiting(&self.sub_requests[attempt])).collect();
@@ -77,7 +77,7 @@ impl Scheduler {
                 return;
             }
             self.sub_request_mut(attempt).forks.insert(found.matched);
-            match self.page_pool.claim(self.sub_requests[&attempt].reusable(), import, needed) {
+            match self.page_pool.admission_mode(self.sub_requests[&attempt].reusable(), import, needed) {
                 (pages, hits, None) => self.begin(attempt, pages, hits, import, now),
                 (pages, hits, load) => {
                     self.sub_request_mut(attempt).stage = Stage::Loading { pages, hits, import };
@@ -125,8 +125,8 @@ impl Scheduler {
             self.stats.hit_tokens += u64::from(computed);
         }
         sub_request.cached_tokens = computed;
-        let slice_is_over = matches!(sub_request.turn, Turn::Slice { end, .. } if end <= computed);
-        self.settle(attempt, pages, computed).computed_at = is_done.then_some(now);
+        let slice_is_over = matches!(sub_request.queue_terms, QueueTerms::Slice { end, .. } if end <= computed);
+        self.make_resident(attempt, pages, computed).computed_at = is_done.then_some(now);
         if slice_is_over {
             self.queue_next_slice(attempt, now);
         }
@@ -134,7 +134,7 @@ impl Scheduler {
 
     /// Makes a sub-request resident. The pages and the state checkpoint that it starts from are kept for others,
     /// wherever they came from.
-    pub(super) fn settle(&mut self, attempt: AttemptId, mut pages: Pages, computed: u32) -> &mut Resident {
+    pub(super) fn make_resident(&mut self, attempt: AttemptId, mut pages: Pages, computed: u32) -> &mut Resident {
         let sub_request = self.sub_request_mut(attempt);
         let origin = pages.origin().to_vec();
         let prefix =
@@ -155,7 +155,7 @@ impl Scheduler {
     pub(super) fn expected_hit(&self, sub_request: &SubRequest) -> u32 {
         let cached = self.cached_pages(sub_request);
         let page_tokens = sub_request.layout.page_tokens;
-        let is_promised = |other: &&SubRequest| !matches!(other.turn, Turn::Slice { .. });
+        let is_promised = |other: &&SubRequest| !matches!(other.queue_terms, QueueTerms::Slice { .. });
         // It is too late to leave a state checkpoint where a sub-request has been already.
         let shared = |other: &SubRequest| {
             let common = self.pages_in_common(sub_request, other);
@@ -199,7 +199,7 @@ impl Scheduler {
 
     fn ahead_of(&self, attempt: AttemptId) -> impl Iterator<Item = &SubRequest> {
         let ahead = self.queue.iter().take_while(move |other| **other != attempt);
-        ahead.map(|other| &self.sub_requests[other]).filter(|sub_request| !sub_request.is_held())
+        ahead.map(|other| &self.sub_requests[other]).filter(|sub_request| !sub_request.is_paused())
     }
 
     /// Those of `other`'s pages that `sub_request` could use.

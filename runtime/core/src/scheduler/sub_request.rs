@@ -17,7 +17,7 @@ pub(super) struct SubRequest {
     pub role: SubRequestRole,
     pub priority: i32,
     pub tenant: Tenant,
-    pub is_shared: bool,
+    pub has_multiple_keys: bool,
     /// Its number in the order of arrival.
     pub arrival: u64,
     pub arrived: Time,
@@ -33,7 +33,7 @@ pub(super) struct SubRequest {
     pub forks: BTreeSet<u32>,
     pub drafter: Option<NgramDrafter>,
     pub matcher: Option<MatcherState>,
-    pub turn: Turn,
+    pub queue_terms: QueueTerms,
     pub stage: Stage,
 }
 
@@ -85,9 +85,9 @@ pub(super) struct MatcherState {
 
 /// The terms of a sub-request's place in the queue.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Turn {
+pub(super) enum QueueTerms {
     /// It is recovering from a failure or a preemption, and goes before all new work.
-    Owed,
+    Recovering,
     /// It has no promise to measure by, so only a higher priority or a quieter tenant passes it.
     InOrder,
     /// Others may pass it as long as its first token still comes by `due`.
@@ -112,10 +112,10 @@ impl Resident {
 
 impl SubRequest {
     pub fn new(link: LinkId, dispatch: Dispatch, layout: CacheLayout, arrival: u64, arrived: Time) -> Self {
-        let Dispatch { generation, role, priority, tenant, is_shared, solo, tag, .. } = dispatch;
+        let Dispatch { generation, role, priority, tenant, has_multiple_keys, solo, tag, .. } = dispatch;
         let stage =
             if role == (SubRequestRole::Decode {}) { Stage::AwaitingOffer } else { Stage::Waiting { import: false } };
-        let turn = Turn::InOrder;
+        let queue_terms = QueueTerms::InOrder;
         let forks = BTreeSet::from([(generation.prompt_length - 1) / layout.page_tokens]);
         Self {
             link,
@@ -123,7 +123,7 @@ impl SubRequest {
             role,
             priority,
             tenant,
-            is_shared,
+            has_multiple_keys,
             arrival,
             arrived,
             tag,
@@ -135,7 +135,7 @@ impl SubRequest {
             forks,
             drafter: None,
             matcher: None,
-            turn,
+            queue_terms,
             stage,
         }
     }
@@ -189,7 +189,7 @@ impl SubRequest {
     }
 
     /// A pause takes effect after a first token, so that it never holds up the queue.
-    pub fn is_held(&self) -> bool {
+    pub fn is_paused(&self) -> bool {
         self.paused && self.has_output
     }
 
@@ -213,8 +213,8 @@ impl SubRequest {
 
     /// The part of the gap that its present place in the queue is for.
     pub fn queued_span(&self) -> Range<u32> {
-        match self.turn {
-            Turn::Slice { end, .. } => self.gap().start..end.max(self.gap().start),
+        match self.queue_terms {
+            QueueTerms::Slice { end, .. } => self.gap().start..end.max(self.gap().start),
             _ => self.gap(),
         }
     }

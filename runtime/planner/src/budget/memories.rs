@@ -8,7 +8,7 @@ use crate::hardware::Gpus;
 use crate::plan::{Agent, Deployment, Plan, RankPlacement};
 use bulkhead_config::Group;
 
-/// The node supervisor and the router, with their requests.
+/// The node agent and the router, with their requests.
 const NODE_BYTES: u64 = 96 << 20;
 /// A rank's code, stacks and logits, and the KV that it has in flight.
 const RANK_BYTES: u64 = 32 << 20;

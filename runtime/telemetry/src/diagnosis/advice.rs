@@ -74,7 +74,7 @@ pub(super) fn on(first: &Symptom, figures: &Figures) -> (Vec<String>, Vec<String
             change.push("To cut the pause short, lower supervision.watchdog.".into());
             futile.push("More groups or a longer queue: the work was not too much, it was not being done.".into());
         }
-        Verdict::Unknown if first.kind == Kind::DoorShut => {
+        Verdict::Unknown if first.kind == Kind::ConnectionLimit => {
             change.push("Raise the limit that the first event names, or find the client that uses it up.".into());
         }
         Verdict::Unknown => {

@@ -100,7 +100,7 @@ impl Verdict {
             Kind::RankExited => Self::RankCrashed,
             Kind::RankHung | Kind::SlowStep => Self::StepHung,
             Kind::ActorPanicked | Kind::RouterFailed | Kind::NodeLost | Kind::CannotStart => Self::Unknown,
-            Kind::RequestFailed | Kind::DoorShut => Self::Unknown,
+            Kind::RequestFailed | Kind::ConnectionLimit => Self::Unknown,
             Kind::Launched | Kind::Stopped | Kind::Drill | Kind::Recovered | Kind::Other => return None,
         })
     }

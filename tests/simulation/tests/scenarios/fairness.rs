@@ -14,7 +14,7 @@ fn shared(kv_tokens: u32) -> impl Iterator<Item = Setup> {
     [single(2, kv_tokens), split(kv_tokens)].into_iter().flat_map(|setup| {
         [setup.first_token_budget, None].map(|first_token_budget| Setup {
             first_token_budget,
-            is_shared: true,
+            has_multiple_keys: true,
             ..setup.clone()
         })
     })
@@ -92,8 +92,10 @@ fn slow_formats_pause_another_keys_streams_by_at_most_a_step() {
 
 #[test]
 fn a_batch_of_very_long_prompts_leaves_another_key_a_lane_for_its_own() {
-    let mut cluster =
-        Cluster::start(&Setup { is_shared: true, first_token_budget: Some(seconds(4.0)), ..single(1, 1 << 18) }, 1);
+    let mut cluster = Cluster::start(
+        &Setup { has_multiple_keys: true, first_token_budget: Some(seconds(4.0)), ..single(1, 1 << 18) },
+        1,
+    );
     for (tenant, follows) in [(Tenant(0), false), (Tenant(0), true), (Tenant(0), true), (QUIET, false)] {
         let submission = Submission { tenant, follows, ..cluster.request(6000, 4) };
         cluster.submit(submission);
@@ -104,7 +106,7 @@ fn a_batch_of_very_long_prompts_leaves_another_key_a_lane_for_its_own() {
 #[test]
 fn a_deadline_that_cannot_be_met_does_not_shrink_another_keys_share() {
     let served = |is_rivalled: bool| {
-        let mut cluster = Cluster::start(&Setup { is_shared: true, ..single(2, 1 << 18) }, 1);
+        let mut cluster = Cluster::start(&Setup { has_multiple_keys: true, ..single(2, 1 << 18) }, 1);
         for round in 0..30 {
             let hurried = Submission { deadline: Some(seconds(1e-6)), ..cluster.request(100, 4) };
             if is_rivalled && round % 10 < 2 {

@@ -198,7 +198,7 @@ fn a_repeated_dispatch_does_not_revive_a_sub_request_whose_last_output_was_lost(
 }
 
 #[test]
-fn a_lost_cancellation_is_put_right_by_the_roll_call() {
+fn a_lost_cancellation_is_put_right_by_reconciliation() {
     let mut cluster = Cluster::start(&split(8192), 1);
     let client = cluster.ask(100, 4000);
     run_until_tokens(&mut cluster, client, 1);

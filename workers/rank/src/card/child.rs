@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{op_checks, self_check};
 
-/// One rank's share of a model, on one card.
+/// One rank's shard of a model, on one card.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TuningJob {
     pub ordinal: usize,
@@ -24,7 +24,7 @@ pub struct TuningJob {
     shard: Shard,
     max_rows: usize,
     graphs: bool,
-    /// It is the same for the ranks of a group whose shares have the same sizes.
+    /// It is the same for the ranks of a group whose shards have the same sizes.
     pub key: Share,
 }
 

@@ -167,7 +167,7 @@ impl<B: Executor> Runner<B> {
             let allowed = masks.get(&work.sequence).map(|bits| TokenSet(bits.to_vec()));
             *is_void = work.is_masked && allowed.is_none();
             samples.push(sampling::next_token(sequence, allowed));
-            // Each draft token is sampled after as if it were known already.
+            // A token is sampled after each draft token, as if that were known already.
             for &draft in &work.draft_tokens {
                 sequence.tokens.push(draft);
                 samples.push(sampling::next_token(sequence, None));

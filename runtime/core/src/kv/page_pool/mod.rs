@@ -139,7 +139,7 @@ impl PagePool {
 
     /// Takes `count` pages, of which the first are those found for `prefix`, and their origin. Any that are only on
     /// the host are not readable until the swap is over. There must be room, by [`Self::find`] and [`Self::usage`].
-    pub fn claim(&self, prefix: Prefix, is_import: bool, count: u32) -> (Pages, u32, Option<Swap>) {
+    pub fn admission_mode(&self, prefix: Prefix, is_import: bool, count: u32) -> (Pages, u32, Option<Swap>) {
         let mut pages = self.no_pages();
         let mut loads = Vec::new();
         let pool_state = &mut *self.pool_state();
@@ -203,8 +203,8 @@ impl PagePool {
     }
 
     /// Lists the free pages that take up memory, in order, and counts them as untouched again.
-    pub fn rest(&self) -> Vec<PageId> {
-        self.pool_state().device.rest().map(PageId).collect()
+    pub fn release_memory(&self) -> Vec<PageId> {
+        self.pool_state().device.release_memory().map(PageId).collect()
     }
 
     /// Checks each tier, and that the tiers and the tree agree.

@@ -29,7 +29,7 @@ fn the_cache_finds_exactly_what_a_naive_list_would() {
             let (salt, tokens) = random_prompt(random);
             let own: Vec<_> = (1..=tokens.len() / PAGE).map(|pages| (salt, tokens[..pages * PAGE].to_vec())).collect();
             let prefix = Prefix { salt, tokens: &tokens };
-            let (mut pages, hits, _) = page_pool.claim(prefix, false, own.len() as u32);
+            let (mut pages, hits, _) = page_pool.admission_mode(prefix, false, own.len() as u32);
             assert_eq!(hits as usize, own.iter().take_while(|prefix| list.contains(prefix)).count());
             assert!(pages.publish(prefix).is_none());
             drop(pages);
@@ -86,7 +86,7 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
                     if count - found.held > page_pool.usage().available {
                         continue;
                     }
-                    let (mut pages, hits, load) = page_pool.claim(prefix, false, count);
+                    let (mut pages, hits, load) = page_pool.admission_mode(prefix, false, count);
                     device.extend(load.iter().flat_map(pairs).map(|(page, slot)| (page, Clone::clone(&host[&slot]))));
                     load.into_iter().for_each(Swap::complete);
                     loaded += found.pages - found.on_device;
@@ -121,9 +121,9 @@ fn only_free_pages_that_were_used_are_rested() {
         writes_through: false,
     });
     let prefix = Prefix { salt: Salt(0), tokens: &[7; PAGE] };
-    page_pool.claim(prefix, false, 3).0.publish(prefix);
-    assert_eq!(page_pool.rest(), [PageId(1), PageId(2)]);
+    page_pool.admission_mode(prefix, false, 3).0.publish(prefix);
+    assert_eq!(page_pool.release_memory(), [PageId(1), PageId(2)]);
     assert!(!page_pool.needs_rest());
     page_pool.flush();
-    assert_eq!(page_pool.rest(), [PageId(0)]);
+    assert_eq!(page_pool.release_memory(), [PageId(0)]);
 }
