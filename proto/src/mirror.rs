@@ -5,7 +5,7 @@
 use bulkhead_core::protocol::*;
 use bulkhead_core::scheduler::{GroupStats, Histogram, Snapshot};
 use bulkhead_core::supervision::GroupState;
-use bulkhead_core::{Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
+use bulkhead_core::{BadWord, Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
 
 use crate::internal as pb;
 use crate::wire::{Malformed, Wire};
@@ -96,8 +96,9 @@ structs! {
     Generation { tokens, prompt_length, max_tokens, stop_tokens, sampling, score_prompt, salt }
     Sampling {
         temperature, top_k, top_p, min_p, seed, presence_penalty, frequency_penalty, repetition_penalty, logit_bias,
-        min_tokens, grammar, logprobs
+        min_tokens, grammar, logprobs, bad_words
     }
+    BadWord { tokens }
     Bias { token, bias }
     Token { id, logprob, top }
     Candidate { id, logprob }

@@ -87,6 +87,7 @@ fn gateway(
         model_info: model_info(config, &agent.inventory.model),
         server_info: task.server_info.clone(),
         page_tokens: agent_spec.page_tokens,
+        keeps_prefixes: config.groups.iter().any(|group| group.prefix_cache),
         max_connections: max_connections as usize,
         slow_client_timeout: config.router.slow_client_timeout,
         records_prompts: config.telemetry.record_prompts,

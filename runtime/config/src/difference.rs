@@ -70,7 +70,7 @@ impl Lines {
         for (field, after) in new.iter().filter(|(field, after)| old.get(*field) != Some(after)) {
             let key = KEYS_OF_FIELDS.iter().find(|(known, _)| known == field).map_or(&**field, |(_, key)| key);
             let what = name.map_or(format!("{table}.{key}"), |name| format!("{table} {name}: {key}"));
-            let how = match key.ends_with("_file") {
+            let how = match key.ends_with("_file") || key == "chat_template" {
                 true => if after.is_null() { "is removed" } else { "has changed" }.into(),
                 false => format!("from {} to {}", show(&old[field]), show(after)),
             };

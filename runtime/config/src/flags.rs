@@ -1,6 +1,7 @@
-//! SGLang's everyday flags. Each stands in for a key of the file, and one about a group applies to every group.
+//! SGLang's and vLLM's everyday flags. Each stands in for a key of the file, and one about a group applies to every group.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{anyhow, ensure};
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,7 @@ use crate::Config;
 use crate::admission::QUEUED;
 use crate::edits::{self, FileAtLaunch};
 use crate::group::{CHUNK_TOKENS, Group, HostCache, KV_TOKENS, MAX_RANKS, RUNNING, device};
-use crate::model::{CONTEXT, revision};
+use crate::model::{CONTEXT, chat_template, reasoning_format, revision, tool_format};
 use crate::router::{DEFAULT_GRPC, Keys};
 use crate::secrets::fits_a_header;
 use crate::supervision::watchdog;
@@ -36,8 +37,23 @@ pub struct Flags {
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
     /// The most tokens of prompt and output together (model.max_context)
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, visible_alias = "max-model-len", value_name = "TOKENS")]
     context_length: Option<String>,
+    /// A file with a Jinja template, in place of the model's (model.chat_template)
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<String>,
+    /// The text of that file, as it was at the launch.
+    #[arg(skip)]
+    chat_template_text: Option<String>,
+    /// How the model writes tool calls, if its template does not show that (model.tool_format)
+    #[arg(long, value_name = "NAME")]
+    tool_call_parser: Option<String>,
+    /// How it writes its reasoning (model.reasoning_format)
+    #[arg(long, value_name = "NAME")]
+    reasoning_parser: Option<String>,
+    /// Let the model choose whether to call a tool. It always may
+    #[arg(long)]
+    enable_auto_tool_choice: bool,
     /// Where both ports listen
     #[arg(long)]
     host: Option<String>,
@@ -62,10 +78,10 @@ pub struct Flags {
     #[arg(long, visible_aliases = ["tp", "tensor-parallel-size"], value_name = "RANKS")]
     tp_size: Option<String>,
     /// The most requests that hold pages at once (group.max_running_requests)
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, visible_alias = "max-num-seqs", value_name = "COUNT")]
     max_running_requests: Option<String>,
     /// The most prompt tokens in a step (group.max_chunk_tokens)
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, visible_alias = "max-num-batched-tokens", value_name = "TOKENS")]
     chunked_prefill_size: Option<String>,
     /// The size of the KV pool (group.kv_tokens)
     #[arg(long, value_name = "TOKENS")]
@@ -80,8 +96,14 @@ pub struct Flags {
     #[arg(long, value_name = "GB")]
     hicache_size: Option<String>,
     /// Keep no prefixes (group.prefix_cache)
-    #[arg(long, conflicts_with_all = ["enable_hierarchical_cache", "hicache_ratio", "hicache_size"])]
+    #[arg(long, visible_alias = "no-enable-prefix-caching", conflicts_with_all = ["enable_hierarchical_cache", "hicache_ratio", "hicache_size"])]
     disable_radix_cache: bool,
+    /// Keep prefixes, as is the default (group.prefix_cache)
+    #[arg(long, conflicts_with = "disable_radix_cache")]
+    enable_prefix_caching: bool,
+    /// Use no CUDA graphs (group.cuda_graphs)
+    #[arg(long, visible_alias = "enforce-eager")]
+    disable_cuda_graph: bool,
     /// Name the metrics as SGLang does (telemetry.metric_prefix). They are always on
     #[arg(long)]
     enable_metrics: bool,
@@ -95,19 +117,28 @@ pub struct Flags {
     pub(super) file_at_launch: FileAtLaunch,
 }
 
-/// What to do in place of one of SGLang's other flags.
+/// What to do in place of one of their other flags.
 pub fn advice_on(flag: &str) -> Option<&'static str> {
     Some(match flag {
         "--trust-remote-code" => "a model's own code is never run, so leave it out",
         "--dtype" | "--kv-cache-dtype" => "KV is bf16, and so are weights that are not quantized, so leave it out",
         "--quantization" => "a checkpoint's fp8 is found by itself, and model.quantize in cluster.toml gives int8",
         _ if flag.starts_with("--speculative") => "set model.speculation in cluster.toml to \"ngram\"",
-        "--tool-call-parser" | "--reasoning-parser" => "the parser is chosen from the chat template, so leave it out",
-        "--log-level" | "--log-requests" => "`clusterctl logs` has every request, so leave it out",
-        "--mem-fraction-static" => "the pool is sized from free memory, or by --max-total-tokens",
+        "--enable-chunked-prefill" => "prompts are always computed in chunks, so leave it out",
+        "--task" | "--runner" | "--is-embedding" => "the checkpoint's own files say what it is for, so leave it out",
+        "--seed" => "give each request its own seed",
+        "--swap-space" | "--kv-offloading-size" => "--hicache-size gives the size of the cache in host memory",
+        "--log-level" | "--log-requests" | "--enable-log-requests" => {
+            "`clusterctl logs` has every request, so leave it out"
+        }
+        "--mem-fraction-static" | "--gpu-memory-utilization" => {
+            "the pool is sized from free memory, or by --max-total-tokens"
+        }
         "--dp-size" | "--dp" | "--data-parallel-size" => "give cluster.toml a [[group]] for each replica",
         "--base-gpu-id" => "set group.device in cluster.toml, such as \"cuda:4,5,6,7\"",
-        _ if flag.starts_with("--disaggregation") => "give cluster.toml a [[group]] of each role, prefill and decode",
+        _ if flag.starts_with("--disaggregation") || flag == "--kv-transfer-config" => {
+            "give cluster.toml a [[group]] of each role, prefill and decode"
+        }
         _ => return None,
     })
 }
@@ -141,7 +172,9 @@ impl Flags {
     }
 
     pub fn apply(self, file: Config) -> anyhow::Result<Config> {
-        let config = Self { file_at_launch: edits::digests(&file), ..self }.override_values(file)?;
+        let chat_template_text = self.chat_template.as_ref().map(|it| chat_template(Path::new(""), it)).transpose()?;
+        let config =
+            Self { file_at_launch: edits::digests(&file), chat_template_text, ..self }.override_values(file)?;
         config.groups.iter().try_for_each(check_group).map(|()| config)
     }
 
@@ -160,6 +193,9 @@ impl Flags {
         }
         replace(&mut model.revision, read("revision", self.revision, revision)?.map(Some));
         replace(&mut model.name, read("served-model-name", self.served_model_name, text)?.map(Some));
+        replace(&mut model.chat_template, self.chat_template_text.map(Some));
+        replace(&mut model.tool_format, read("tool-call-parser", self.tool_call_parser, tool_format)?);
+        replace(&mut model.reasoning_format, read("reasoning-parser", self.reasoning_parser, reasoning_format)?);
         replace(&mut model.max_context, read("context-length", self.context_length, count(CONTEXT))?.map(Some));
         replace(
             &mut admission.max_queued_requests,
@@ -208,7 +244,8 @@ impl Flags {
             replace(&mut group.kv_tokens, pool.map(Some));
             let lacks_one = self.enable_hierarchical_cache && group.host_cache == HostCache::None;
             replace(&mut group.host_cache, host_cache.or(lacks_one.then_some(HostCache::Ratio(DEFAULT_HICACHE_RATIO))));
-            group.prefix_cache &= !self.disable_radix_cache;
+            group.prefix_cache = self.enable_prefix_caching || group.prefix_cache && !self.disable_radix_cache;
+            group.cuda_graphs &= !self.disable_cuda_graph;
         }
         Ok(config)
     }

@@ -163,7 +163,7 @@ impl Config {
         let nodes = node::resolve_all(file.node)?;
         Ok(Self {
             name: file.name.map_or("default".into(), |it| it.0),
-            model: file.model.resolve(base),
+            model: file.model.resolve(base)?,
             router: file.router.resolve(base)?,
             admission: file.admission.resolve(),
             supervision: file.supervision.resolve(),

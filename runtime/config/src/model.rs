@@ -3,12 +3,16 @@
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context as _;
+use bulkhead_gateway::{REASONING_FORMATS, TOOL_FORMATS};
 use bulkhead_models::Weights;
 use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
-use toml::Value;
+use toml::{Spanned, Value};
 
+use crate::document::ConfigError;
 use crate::values::{Text, choice, count, text, value_types};
+use crate::{folders, text_file};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const CONTEXT: RangeInclusive<u32> = 2..=1 << 24;
@@ -31,6 +35,14 @@ pub struct Model {
     pub speculation: Option<Speculation>,
     #[serde(default)]
     pub tuning: Tuning,
+    /// Its text, so that nodes need not have the file.
+    #[serde(default)]
+    pub chat_template: Option<String>,
+    /// `None` takes what the template shows.
+    #[serde(default)]
+    pub tool_format: Option<String>,
+    #[serde(default)]
+    pub reasoning_format: Option<String>,
 }
 
 /// Of the kernels on a card.
@@ -66,6 +78,9 @@ pub struct ModelTable {
     quantize: Option<QuantizeName>,
     speculation: Option<SpeculationName>,
     tuning: Option<TuningName>,
+    chat_template: Option<Spanned<Text>>,
+    tool_format: Option<ToolFormatName>,
+    reasoning_format: Option<ReasoningFormatName>,
 }
 
 value_types! {
@@ -75,12 +90,17 @@ value_types! {
     KernelsName(Option<String>) = kernels;
     QuantizeName(Option<Quantize>) = choice(&[("none", None), ("int8", Some(Quantize::Int8))]);
     SpeculationName(Option<Speculation>) = choice(&[("none", None), ("ngram", Some(Speculation::Ngram))]);
+    ToolFormatName(Option<String>) = tool_format;
+    ReasoningFormatName(Option<String>) = reasoning_format;
     TuningName(Tuning) = choice(&[("auto", Tuning::Auto), ("off", Tuning::Off)]);
 }
 
 impl ModelTable {
-    pub fn resolve(self, base: &Path) -> Model {
-        Model {
+    pub fn resolve(self, base: &Path) -> Result<Model, ConfigError> {
+        let template = |file: Spanned<Text>| {
+            chat_template(base, &file.get_ref().0).map_err(|error| ConfigError::at(&file, format!("{error:#}")))
+        };
+        Ok(Model {
             path: self.path.map_or(DEFAULT_MODEL.into(), |it| it.0),
             revision: self.revision.map(|it| it.0),
             name: self.name.map(|it| it.0),
@@ -91,7 +111,10 @@ impl ModelTable {
             quantize: self.quantize.and_then(|it| it.0),
             speculation: self.speculation.and_then(|it| it.0),
             tuning: self.tuning.map_or(Tuning::Auto, |it| it.0),
-        }
+            chat_template: self.chat_template.map(template).transpose()?,
+            tool_format: self.tool_format.and_then(|it| it.0),
+            reasoning_format: self.reasoning_format.and_then(|it| it.0),
+        })
     }
 }
 
@@ -109,6 +132,26 @@ fn kernels(value: &Value) -> Result<Option<String>, String> {
     let names = Kernels::ALL.map(|kernels| kernels.to_string());
     let named = names.iter().map(|name| (&**name, Some(name.clone())));
     choice(&Vec::from_iter([("auto", None)].into_iter().chain(named)))(value)
+}
+
+pub fn chat_template(base: &Path, file: &str) -> anyhow::Result<String> {
+    text_file::read(&folders::resolve(base, file)).context("model.chat_template must be a file with a Jinja template")
+}
+
+pub fn tool_format(value: &Value) -> Result<Option<String>, String> {
+    format_name(value, &TOOL_FORMATS.map(|format| (format.name, format.aliases)))
+}
+
+pub fn reasoning_format(value: &Value) -> Result<Option<String>, String> {
+    format_name(value, &REASONING_FORMATS.map(|format| (format.name, format.aliases)))
+}
+
+/// A format's own name, given that or what SGLang or vLLM calls it.
+fn format_name(value: &Value, formats: &[(&'static str, &[&'static str])]) -> Result<Option<String>, String> {
+    let own = |name: &str| Some(name.to_owned());
+    let names = [("auto", None)].into_iter().chain(formats.iter().map(|(name, _)| (*name, own(name))));
+    let aliases = formats.iter().flat_map(|(name, aliases)| aliases.iter().map(|alias| (*alias, own(name))));
+    choice(&Vec::from_iter(aliases))(value).or_else(|_| choice(&Vec::from_iter(names))(value))
 }
 
 /// It becomes part of a path.

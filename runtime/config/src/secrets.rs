@@ -51,12 +51,8 @@ impl Router {
 impl Secrets {
     pub fn open(&self) -> anyhow::Result<bulkhead_gateway::Secrets> {
         let Self { api_keys, admin_keys, tls } = self;
-        let is_shared =
-            admin_keys.iter().flatten().any(|key| api_keys.iter().flatten().any(|other| other == key));
-        ensure!(
-            !is_shared,
-            "an admin key is also an API key, so any client could do what only an operator should"
-        );
+        let is_shared = admin_keys.iter().flatten().any(|key| api_keys.iter().flatten().any(|other| other == key));
+        ensure!(!is_shared, "an admin key is also an API key, so any client could do what only an operator should");
         Ok(bulkhead_gateway::Secrets {
             api_keys: api_keys.as_deref().map(ApiKeys::new),
             admin_keys: admin_keys.as_deref().map(ApiKeys::new),

@@ -16,7 +16,7 @@ mod time;
 pub use ids::{
     AgentId, AttemptId, Epoch, Fingerprint, GroupId, LinkId, PageId, RequestId, Salt, SequenceId, StepId, Tenant,
 };
-pub use request::{Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
+pub use request::{BadWord, Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
 pub use time::{AwakeClock, TICK, Time};
 
 /// The smallest page, which is the unit in which KV is held, cached and moved.

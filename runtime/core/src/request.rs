@@ -67,6 +67,7 @@ pub struct Sampling {
     /// Divides the logit of each token that the prompt or the output has used, or multiplies a negative one.
     pub repetition_penalty: f32,
     pub logit_bias: Vec<Bias>,
+    pub bad_words: Vec<BadWord>,
     /// No stop token is picked until the output has this many.
     pub min_tokens: u32,
     /// What the output must match, in llguidance's Lark syntax. A scheduler keeps it, and its ranks get only masks.
@@ -87,11 +88,18 @@ impl Default for Sampling {
             frequency_penalty: 0.0,
             repetition_penalty: 1.0,
             logit_bias: Vec::new(),
+            bad_words: Vec::new(),
             min_tokens: 0,
             grammar: None,
             logprobs: None,
         }
     }
+}
+
+/// Its last token is not picked where the output ends with the others.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BadWord {
+    pub tokens: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

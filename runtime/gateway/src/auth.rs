@@ -27,16 +27,18 @@ impl ApiKeys {
 
 fn authenticate(keys: Option<&ApiKeys>, kind: &str, headers: &HeaderMap) -> Result<KeyDigest, Error> {
     let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let key = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, key)| key.trim());
-    let digest: KeyDigest = Sha256::digest(key).into();
-    if keys.is_some_and(|keys| !keys.contains(&digest)) {
-        let message = match key {
-            "" => format!("send an {kind} key, as `Authorization: Bearer KEY`"),
-            _ => format!("the {kind} key is wrong"),
+    let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+    // Anthropic's clients send this header, and some send both, of which one may be left over from elsewhere.
+    let given = bearer.into_iter().chain(headers.get("x-api-key").and_then(|value| value.to_str().ok()));
+    let given: Vec<_> = given.map(str::trim).filter(|key| !key.is_empty()).collect();
+    let mut digests = given.iter().chain(given.is_empty().then_some(&"")).map(|key| Sha256::digest(key).into());
+    digests.find(|digest| keys.is_none_or(|keys| keys.contains(digest))).ok_or_else(|| {
+        let message = match given.is_empty() {
+            true => format!("send an {kind} key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"),
+            false => format!("the {kind} key is wrong"),
         };
-        return Err(Error::new(Kind::Unauthenticated, "invalid_api_key", message));
-    }
-    Ok(digest)
+        Error::new(Kind::Unauthenticated, "invalid_api_key", message)
+    })
 }
 
 /// They can change while the router serves.

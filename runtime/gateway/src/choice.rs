@@ -50,8 +50,11 @@ impl ChoiceStream {
         if seen.finish_reason.is_some() {
             return Err(Error::invalid("resume_token_ids", "resume_token_ids is already the whole output"));
         }
-        let usage =
-            Usage { prompt_tokens: generation.prompt_length, completion_tokens: decoder.tokens_read, cached_tokens: 0 };
+        let usage = Usage {
+            prompt_tokens: generation.prompt_length,
+            completion_tokens: decoder.tokens_read,
+            ..Usage::default()
+        };
         let to_echo = echo.then(|| prompt.to_vec());
         submission.tag = trace.tag();
         // The client's clock ran while its prompt was being read and tokenized.
@@ -107,6 +110,7 @@ impl ChoiceStream {
         }
         self.decoder.read(tokens, finish, spell, &mut chunk);
         self.usage.completion_tokens = self.decoder.tokens_read;
+        self.usage.reasoning_tokens = self.decoder.reasoning_tokens;
         Ok(chunk)
     }
 

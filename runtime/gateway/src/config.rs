@@ -7,7 +7,7 @@ use bulkhead_proto::internal::Terms;
 use tokio::sync::watch;
 
 use crate::auth::Access;
-use crate::text::Language;
+use crate::language::Language;
 
 pub struct GatewayConfig {
     pub model_name: String,
@@ -17,6 +17,8 @@ pub struct GatewayConfig {
     pub has_predecessor: bool,
     /// A prompt no longer than this is not handed off.
     pub page_tokens: u32,
+    /// Some group has a prefix cache.
+    pub keeps_prefixes: bool,
     pub access: Access,
     pub grammar_workers: Workers,
     /// The gRPC API is also served here, with no TLS, for `clusterctl`.

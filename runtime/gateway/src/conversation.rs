@@ -8,6 +8,11 @@ use crate::error::{Error, require};
 use crate::json_size::Allowance;
 use crate::limits;
 
+pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
+/// It takes the place of what a tool has returned, if that is not text.
+pub const IMAGE_NOTICE: &str = "[An image or a file was left out, since this model reads only text.]";
+
 #[derive(Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -18,8 +23,12 @@ pub struct Conversation {
     pub thinks: Option<bool>,
     pub reasoning_effort: Option<String>,
     pub continues_final_message: bool,
+    pub omits_generation_prompt: bool,
     /// Leave the reasoning in the text.
     pub keeps_reasoning_inline: bool,
+    /// It comes from an API that was made for other models. So what it asks of their reasoning is only a hint, and its
+    /// messages are fitted to the template.
+    pub is_translated: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +44,8 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// If the client gave null or a list of parts: that, for a template that tells them from a string.
+    pub given_content: Option<Value>,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
@@ -81,6 +92,13 @@ pub struct Tools {
     pub one_at_most: bool,
 }
 
+impl ToolChoice {
+    pub fn named(name: &str) -> Option<Self> {
+        let all = [("auto", Self::Auto), ("none", Self::None), ("required", Self::Required)];
+        all.into_iter().find(|(known, _)| *known == name).map(|(_, choice)| choice)
+    }
+}
+
 impl Role {
     const NAMES: [(&str, Self); 5] = [
         ("system", Self::System),
@@ -104,10 +122,71 @@ impl Role {
 }
 
 /// Decoders call it before they convert any message.
-pub fn check_message_count(count: usize) -> Result<(), Error> {
+pub fn check_message_count(param: &str, count: usize) -> Result<(), Error> {
     let most = limits::MESSAGES;
-    require!((1..=most).contains(&count), "messages", "there are {count} messages, and must be from 1 to {most}");
+    require!((1..=most).contains(&count), param, "there are {count} messages, and must be from 1 to {most}");
     Ok(())
+}
+
+pub fn check_effort(param: &str, effort: Option<String>) -> Result<Option<String>, Error> {
+    require!(
+        effort.as_deref().is_none_or(|it| EFFORTS.contains(&it)),
+        param,
+        "{param} must be one of {}",
+        EFFORTS.join(", ")
+    );
+    Ok(effort)
+}
+
+impl Conversation {
+    /// Adds a message in a form that any template takes: with one system message at most, and with no two turns of
+    /// one role in a row.
+    pub fn add_turn(&mut self, mut message: Message) {
+        let last = self.messages.last_mut();
+        if message.role == Role::System && last.as_ref().is_some_and(|last| last.role != Role::System) {
+            message.role = Role::User;
+        }
+        let Some(last) = last.filter(|last| last.role == message.role && last.role != Role::Tool) else {
+            return self.messages.push(message);
+        };
+        add_paragraph(&mut last.content, &message.content);
+        message.reasoning.inspect(|more| add_paragraph(last.reasoning.get_or_insert_default(), more));
+        last.tool_calls.extend(message.tool_calls);
+    }
+}
+
+pub fn add_paragraph(text: &mut String, more: &str) {
+    let separator = if text.is_empty() || more.is_empty() { "" } else { "\n\n" };
+    text.extend([separator, more]);
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), ..Self::default() }
+    }
+
+    pub fn of_reasoning(reasoning: String) -> Self {
+        Self { reasoning: Some(reasoning), ..Self::new(Role::Assistant, "") }
+    }
+
+    pub fn of_call(id: String, name: String, arguments: Value) -> Self {
+        let call = ToolCall { id: Some(id), name, arguments, ..ToolCall::default() };
+        Self { tool_calls: vec![call], ..Self::new(Role::Assistant, "") }
+    }
+
+    pub fn of_result(call_id: String, content: String) -> Self {
+        Self { tool_call_id: Some(call_id), ..Self::new(Role::Tool, content) }
+    }
+
+    pub fn append(&mut self, text: &str) {
+        self.content += text;
+        self.given_content = None;
+    }
+
+    pub fn prepend(&mut self, text: &str) {
+        self.content.insert_str(0, text);
+        self.given_content = None;
+    }
 }
 
 impl ToolCall {
@@ -120,9 +199,27 @@ impl ToolCall {
 }
 
 impl Tool {
+    /// `param` names the tool, for an API that has its fields there and not under `function`.
+    pub fn new(
+        param: &str,
+        name: &str,
+        description: Option<String>,
+        parameters: Value,
+        is_strict: bool,
+    ) -> Result<Self, Error> {
+        let parameters = if parameters.is_null() { json!({"type": "object", "properties": {}}) } else { parameters };
+        let function = json!({"name": name, "description": description.unwrap_or_default(), "parameters": parameters});
+        let definition = json!({"type": "function", "function": function});
+        Ok(Self { is_strict, ..Self::read(param, param, definition)? })
+    }
+
     /// From the definition that chat templates expect, which is OpenAI's.
     pub fn from_definition(index: usize, definition: Value) -> Result<Self, Error> {
         let param = &format!("tools[{index}]");
+        Self::read(param, &format!("{param}.function"), definition)
+    }
+
+    fn read(param: &str, fields: &str, definition: Value) -> Result<Self, Error> {
         let function = &definition["function"];
         require!(
             definition.get("type").is_none_or(|kind| kind == "function"),
@@ -131,17 +228,14 @@ impl Tool {
         );
         let name = function["name"].as_str().filter(|name| limits::is_plain_id(name));
         let name = name.ok_or_else(|| {
-            Error::invalid(
-                param,
-                format!("{param}.function.name must be up to 128 letters, digits, `_`, `-`, `.` or `:`"),
-            )
+            Error::invalid(param, format!("{fields}.name must be up to 128 letters, digits, `_`, `-`, `.` or `:`"))
         })?;
         let mut parameters = match &function["parameters"] {
             Value::Null => json!({"properties": {}}),
             given => given.clone(),
         };
         let is_for_object = parameters.is_object() && [Value::Null, "object".into()].contains(&parameters["type"]);
-        require!(is_for_object, param, "{param}.function.parameters must be the JSON Schema of an object");
+        require!(is_for_object, param, "the parameters of {fields} must be the JSON Schema of an object");
         parameters["type"] = "object".into();
         // To the standard this allows any argument, but it is how a function with none is usually written.
         let is_remark = |(keyword, value): (&String, &Value)| match keyword.as_str() {
@@ -180,16 +274,8 @@ impl Tools {
         if self.choice == ToolChoice::None { &[] } else { &self.all }
     }
 
-    pub fn callable_names(&self) -> Vec<String> {
-        if self.allowed.is_empty() {
-            self.all.iter().map(|tool| tool.name.clone()).collect()
-        } else {
-            self.allowed.clone()
-        }
-    }
-
-    pub fn into_callable(self) -> impl Iterator<Item = Tool> {
-        let allowed = HashSet::<_>::from_iter(self.allowed);
-        self.all.into_iter().filter(move |tool| allowed.is_empty() || allowed.contains(&tool.name))
+    pub fn callable(&self) -> impl Iterator<Item = &Tool> {
+        let allowed = HashSet::<_>::from_iter(&self.allowed);
+        self.offered().iter().filter(move |tool| allowed.is_empty() || allowed.contains(&tool.name))
     }
 }

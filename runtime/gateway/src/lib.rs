@@ -10,7 +10,6 @@
 mod admission;
 mod auth;
 mod body;
-mod browsers;
 mod checks;
 mod choice;
 mod config;
@@ -22,12 +21,14 @@ mod grpc;
 mod http;
 mod json_size;
 mod lanes;
+mod language;
 pub mod limits;
 mod markup;
 mod output;
 mod prepare;
 mod prompt;
 mod request;
+mod response_store;
 mod server;
 mod submission;
 mod text;
@@ -45,8 +46,9 @@ use bulkhead_proto::transport;
 use bulkhead_telemetry::Reporter;
 pub use config::GatewayConfig;
 use connections::Connections;
+pub use language::{Language, LanguageFiles};
+pub use markup::{REASONING_FORMATS, TOOL_FORMATS};
 use server::Server;
-pub use text::{Language, LanguageFiles};
 pub use tls::Tls;
 use tokio::net::TcpListener;
 pub use trace::{FAILURES, REFUSALS};
@@ -72,7 +74,7 @@ pub async fn serve(
     let access = &server.config.access;
     transport::serve(&server.config.private_address, grpc_routes.clone())?;
     let grpc_routes = grpc_routes.into_axum_router().layer(from_fn_with_state(Arc::clone(&server), grpc::guard));
-    let grpc_routes = grpc_routes.layer(from_fn(browsers::guard_grpc));
+    let grpc_routes = grpc_routes.layer(from_fn(http::browsers::guard_grpc));
     let accept = async {
         let _ = starting.wait_for(|health| !server.config.has_predecessor || health.not_ready.is_none()).await;
         tokio::select! {

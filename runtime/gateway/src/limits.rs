@@ -34,12 +34,19 @@ pub const MESSAGES: usize = 16_384;
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_STRING_BYTES: usize = 1024;
 pub const STOP_TOKENS: usize = 1024;
+/// Over all of a request's `bad_words`.
+pub const BAD_WORD_BYTES: usize = 16 << 10;
+/// What a router keeps for `previous_response_id`, over all keys.
+pub const STORED_RESPONSE_BYTES: usize = 256 << 20;
 pub const LOGIT_BIASES: usize = 16_384;
 pub const TOP_LOGPROBS: u32 = 20;
 pub const GRPC_STREAMS_PER_CONNECTION: u32 = 1024;
 
 /// For a request's id and a tool's name, which go into logs, headers and grammars as they are.
 pub fn is_plain_id(id: &str) -> bool {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
-    (1..=REQUEST_ID_BYTES).contains(&id.len()) && id.bytes().all(is_plain)
+    (1..=REQUEST_ID_BYTES).contains(&id.len()) && id.bytes().all(is_plain_byte)
+}
+
+pub(crate) fn is_plain_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte)
 }

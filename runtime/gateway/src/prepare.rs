@@ -3,18 +3,17 @@
 
 use std::sync::Arc;
 
-use bulkhead_core::Generation;
 use bulkhead_core::router::Submission;
+use bulkhead_core::{BadWord, Generation};
 
 use crate::checks::check_tokens;
 use crate::config::GatewayConfig;
 use crate::error::{Error, require};
 use crate::grammar::{GrammarSpec, Source};
 use crate::limits;
-use crate::markup::Thinking;
-use crate::output::DecodeOptions;
-use crate::prompt::{self, Prompt};
-use crate::request::{GenerateRequest, Input};
+use crate::output::{CallableTools, DecodeOptions, ParseOptions};
+use crate::prompt::Prompt;
+use crate::request::{GenerateRequest, Input, Truncation};
 use crate::text::{Start, StopStrings};
 
 /// One choice of a request, ready for the router.
@@ -70,6 +69,7 @@ impl GenerateRequest {
         if !self.ignore_eos {
             self.stop_token_ids.extend(config.language.end_tokens());
         }
+        self.sampling.bad_words = encode_bad_words(&self.bad_words, config)?;
         let mut prepared = PreparedRequest { choices: Vec::new(), grammar: None };
         for input in std::mem::take(&mut self.inputs) {
             let (generation, options) = self.prepare_input(input, Arc::clone(&stop), &mut prepared.grammar, config)?;
@@ -80,7 +80,7 @@ impl GenerateRequest {
                 generation.sampling.seed = self.sampling.seed.wrapping_add(offset as u64);
                 let submission = Submission {
                     generation,
-                    is_open_ended: self.max_tokens.is_none(),
+                    is_open_ended: self.max_tokens.is_none() || self.is_max_tokens_a_ceiling,
                     priority: self.priority,
                     tenant: self.tenant,
                     deadline: self.deadline,
@@ -132,34 +132,43 @@ impl GenerateRequest {
             stop_tokens: self.stop_token_ids.clone(),
             min_tokens: self.sampling.min_tokens,
             keeps_special_tokens: self.keeps_special_tokens,
-            thinking: Thinking::No,
-            keeps_reasoning_inline: false,
-            tool_format: None,
-            tool_names: Arc::default(),
+            keeps_stop: self.keeps_stop,
+            parse: ParseOptions::default(),
         };
         let mut tools = None;
         let mut answer_so_far = String::new();
-        let (param, tokens) = match input {
+        let (param, mut tokens) = match input {
             Input::Tokens(tokens) => ("prompt", tokens),
-            Input::Text(text) => ("prompt", encode("prompt", &text, !self.omits_added_tokens, config)?),
+            Input::Text(text) => ("prompt", self.encode("prompt", &text, !self.omits_added_tokens, config)?),
             Input::Chat(mut chat) => {
-                let Prompt { text, thinking, begun, tool_format } = prompt::render(&mut chat, language)?;
-                options = DecodeOptions {
-                    start: Start::Fresh,
+                let format = language.chat()?;
+                let Prompt { text, thinking, begun } = format.render(&mut chat)?;
+                tools = Some(chat.tools).filter(|tools| !tools.offered().is_empty());
+                tools.iter().try_for_each(|_| format.require_parsable_calls())?;
+                let callable = tools.as_ref().map(|tools| {
+                    Arc::new(CallableTools::new(tools.callable().map(|tool| (&*tool.name, tool.parameters.as_ref()))))
+                });
+                options.start = Start::Fresh;
+                options.parse = ParseOptions {
+                    markup: format.markup(),
                     thinking,
                     keeps_reasoning_inline: chat.keeps_reasoning_inline,
-                    tool_format,
-                    tool_names: chat.tools.callable_names().into(),
-                    ..options
+                    tools: callable,
                 };
-                tools = tool_format.map(|format| (chat.tools, format));
                 answer_so_far = begun;
-                ("messages", encode("messages", &text, false, config)?)
+                ("messages", self.encode("messages", &text, false, config)?)
             }
         };
+        let kept = match self.truncation {
+            None => u32::MAX,
+            Some(Truncation::To(kept)) => kept,
+            Some(Truncation::ToFit) => config.max_context().0.saturating_sub(self.max_tokens.unwrap_or(1)).max(1),
+        };
+        tokens.drain(..tokens.len().saturating_sub(kept as usize));
         // A chat is its request's only prompt.
         if grammar.is_none() {
-            *grammar = GrammarSpec::of(self.format.take(), options.thinking, &answer_so_far, tools)?;
+            let ParseOptions { markup, thinking, .. } = options.parse;
+            *grammar = GrammarSpec::of(self.format.take(), markup, thinking, &answer_so_far, tools.as_ref())?;
         }
         Ok((self.generation(param, tokens, config)?, options))
     }
@@ -171,7 +180,11 @@ impl GenerateRequest {
         let context = config.max_context().0;
         let min_tokens = self.sampling.min_tokens;
         let usual = config.language.default_max_tokens.unwrap_or(u32::MAX).max(min_tokens);
-        let max_tokens = self.max_tokens.unwrap_or(context.saturating_sub(prompt_length).min(usual).max(1));
+        let room = context.saturating_sub(prompt_length).max(1);
+        let max_tokens = match self.max_tokens {
+            Some(ceiling) if self.is_max_tokens_a_ceiling => ceiling.min(room),
+            given => given.unwrap_or(room.min(usual).max(1)),
+        };
         if prompt_length.saturating_add(max_tokens) > context {
             let what = format!("the prompt has {prompt_length} tokens and the output needs {max_tokens}");
             return Err(too_long(param, &what, config));
@@ -197,21 +210,40 @@ impl GenerateRequest {
             salt: config.access.salt(self.tenant, &self.cache_salt),
         })
     }
+
+    fn encode(
+        &self,
+        param: &str,
+        text: &str,
+        add_special_tokens: bool,
+        config: &GatewayConfig,
+    ) -> Result<Vec<u32>, Error> {
+        let most = if self.truncation.is_some() { limits::CONVERTED_TOKENS } else { config.max_context().0 as usize };
+        let fewest = config.language.fewest_tokens(text);
+        let tokens = match text.is_empty() || fewest > most {
+            true => Vec::new(),
+            false => config.language.encode(text, add_special_tokens, most).map_err(|it| Error::invalid(param, it))?,
+        };
+        match fewest.max(tokens.len()) {
+            count if count > most => Err(too_long(param, &format!("the prompt has at least {count} tokens"), config)),
+            _ => Ok(tokens),
+        }
+    }
 }
 
-fn encode(param: &str, text: &str, add_special_tokens: bool, config: &GatewayConfig) -> Result<Vec<u32>, Error> {
-    let context = config.max_context().0 as usize;
-    let fewest = config.language.fewest_tokens(text);
-    let tokens = match text.is_empty() || fewest > context {
-        true => Vec::new(),
-        false => {
-            config.language.encode(text, add_special_tokens, context).map_err(|error| Error::invalid(param, error))?
+/// Each as it is written at the start of a text, and after a space.
+fn encode_bad_words(words: &[String], config: &GatewayConfig) -> Result<Vec<BadWord>, Error> {
+    const PARAM: &str = "bad_words";
+    let mut all = Vec::new();
+    for word in words.iter().map(|word| word.trim_start()) {
+        require!(!word.is_empty(), PARAM, "{PARAM} has an empty word");
+        for text in [word, &format!(" {word}")] {
+            let tokens = config.language.encode(text, false, usize::MAX).map_err(|it| Error::invalid(PARAM, it))?;
+            check_tokens(PARAM, &tokens, config.language.vocabulary())?;
+            all.push(BadWord { tokens });
         }
-    };
-    match fewest.max(tokens.len()) {
-        count if count > context => Err(too_long(param, &format!("the prompt has at least {count} tokens"), config)),
-        _ => Ok(tokens),
     }
+    Ok(all)
 }
 
 fn too_long(param: &str, what: &str, config: &GatewayConfig) -> Error {

@@ -16,6 +16,14 @@ pub enum Input {
     Chat(Box<Conversation>),
 }
 
+/// How many of a prompt's last tokens are kept.
+#[derive(Clone, Copy)]
+pub enum Truncation {
+    To(u32),
+    /// As many as leave room for the output.
+    ToFit,
+}
+
 #[derive(Default)]
 pub struct GenerateRequest {
     pub inputs: Vec<Input>,
@@ -23,12 +31,17 @@ pub struct GenerateRequest {
     pub n: Option<usize>,
     /// The default is the model's, or else the rest of the context.
     pub max_tokens: Option<u32>,
+    /// `max_tokens` may be more than the context has room for.
+    pub is_max_tokens_a_ceiling: bool,
+    pub truncation: Option<Truncation>,
     pub sampling: Sampling,
+    pub bad_words: Vec<String>,
     /// The client gave no seed, so copies of a prompt must not get the same samples.
     pub is_seed_random: bool,
     pub format: Option<NamedFormat>,
     pub stop: Vec<String>,
     pub stop_token_ids: Vec<u32>,
+    pub keeps_stop: bool,
     pub ignore_eos: bool,
     pub keeps_special_tokens: bool,
     /// Those that the tokenizer would put round a text, such as its beginning.
@@ -65,6 +78,7 @@ impl GenerateRequest {
             ("stop", self.stop.len(), "stop strings", limits::STOP_STRINGS),
             ("stop", longest_stop, "bytes in a stop string", limits::STOP_STRING_BYTES),
             ("stop_token_ids", self.stop_token_ids.len(), "stop tokens", limits::STOP_TOKENS),
+            ("bad_words", self.bad_words.iter().map(String::len).sum(), "bytes of bad words", limits::BAD_WORD_BYTES),
             ("logit_bias", logit_bias.len(), "logit biases", limits::LOGIT_BIASES),
             (top_param, logprobs.unwrap_or(0) as usize, "top log-probabilities", limits::TOP_LOGPROBS as usize),
         ] {

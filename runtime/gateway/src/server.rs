@@ -8,12 +8,15 @@ use tokio::sync::{Mutex, watch};
 
 use crate::config::GatewayConfig;
 use crate::lanes::Lanes;
+use crate::limits::STORED_RESPONSE_BYTES;
+use crate::response_store::ResponseStore;
 
 pub struct Server {
     pub config: GatewayConfig,
     pub router: RouterHandle,
     pub reporter: Reporter,
     pub lanes: Lanes,
+    pub responses: ResponseStore,
     pub started: i64,
     /// Each request of several choices has a receiver.
     pub batches: watch::Sender<()>,
@@ -28,6 +31,7 @@ impl Server {
             router,
             reporter,
             lanes: Lanes::new(),
+            responses: ResponseStore::new(STORED_RESPONSE_BYTES),
             batches: watch::Sender::new(()),
             last_probe: Mutex::default(),
             started: chrono::Utc::now().timestamp(),
@@ -36,8 +40,10 @@ impl Server {
 
     /// Ends the requests with this id, or all. A reply's id has a prefix before its request's.
     pub async fn abort(&self, id: Option<String>) -> usize {
-        let bare =
-            id.as_ref().and_then(|id| id.strip_prefix("chat").unwrap_or(id).strip_prefix("cmpl-")).map(String::from);
+        let bare = id
+            .as_ref()
+            .and_then(|id| ["chatcmpl-", "cmpl-", "msg_"].iter().find_map(|it| id.strip_prefix(it)))
+            .map(String::from);
         match (self.router.abort(id).await, bare) {
             (0, Some(bare)) => self.router.abort(Some(bare)).await,
             (count, _) => count,

@@ -3,8 +3,8 @@
 use crate::checks::check_tokens;
 use crate::config::GatewayConfig;
 use crate::error::{Error, require};
+use crate::limits;
 use crate::request::Input;
-use crate::{limits, prompt};
 
 /// For a client that only counts tokens, so they may be longer than the context.
 pub fn tokenize(inputs: Vec<Input>, add_special_tokens: bool, config: &GatewayConfig) -> Result<Vec<Vec<u32>>, Error> {
@@ -13,7 +13,7 @@ pub fn tokenize(inputs: Vec<Input>, add_special_tokens: bool, config: &GatewayCo
         let (text, add_special_tokens) = match input {
             Input::Tokens(_) => return Err(Error::invalid("prompt", "prompt must be text")),
             Input::Text(text) => (text, add_special_tokens),
-            Input::Chat(mut chat) => (prompt::render(&mut chat, &config.language)?.text, false),
+            Input::Chat(mut chat) => (config.language.chat()?.render(&mut chat)?.text, false),
         };
         let tokens =
             config.language.encode(&text, add_special_tokens, room).map_err(|it| Error::invalid("prompt", it))?;

@@ -32,15 +32,20 @@ pub enum JsonStyle {
     Free,
     /// An element for each of an object's properties, in any order.
     Tagged(Tags),
+    /// As `Free`, but keys may be bare, and a string stands as it is between two of these marks.
+    Marked(String),
 }
 
 /// An element is `open`, a name, then `as_string` and text as it is or else `as_json` and JSON, then `close`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tags {
     pub open: String,
+    /// These two are the bodies of terminals. They may be the same.
     pub as_string: String,
     pub as_json: String,
     pub close: String,
+    /// A value is on lines of its own.
+    pub is_padded: bool,
 }
 
 /// Why a grammar cannot be enforced.

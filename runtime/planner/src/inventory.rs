@@ -25,6 +25,9 @@ pub struct Inventory {
     pub numa: Numa,
     /// Within the cgroup's limit.
     pub available_bytes: u64,
+    /// What `clusterctl check` says of the chat template.
+    #[serde(default)]
+    pub chat_report: String,
 }
 
 impl Inventory {
@@ -41,6 +44,7 @@ impl Inventory {
                 .context("cannot tell how much memory is free")?,
             hardware,
             folder,
+            chat_report: String::new(),
         };
         Ok((inventory, model_config))
     }
@@ -55,8 +59,9 @@ impl Inventory {
         else {
             return Ok(None);
         };
-        model::language(&config.model, model_config.vocabulary(), &inventory.folder)?;
-        Ok(Some((inventory, model_config)))
+        let chat_report =
+            model::language(&config.model, model_config.vocabulary(), &inventory.folder)?.describe_chat()?;
+        Ok(Some((Self { chat_report, ..inventory }, model_config)))
     }
 
     pub fn imagine(gpus: Gpus, numa: Numa, available_bytes: u64) -> Self {
@@ -70,6 +75,7 @@ impl Inventory {
             hardware: Hardware::Cuda(gpus),
             numa,
             available_bytes,
+            chat_report: String::new(),
         }
     }
 

@@ -87,7 +87,12 @@ pub fn language(settings: &config::Model, vocabulary: u32, folder: &Path) -> any
         config: model,
         generation_config: json("generation_config.json")?,
         tokenizer_config: json("tokenizer_config.json")?,
-        chat_template: present("chat_template.jinja").map(|path| text_file::read(&path)).transpose()?,
+        chat_template: match &settings.chat_template {
+            None => present("chat_template.jinja").map(|path| text_file::read(&path)).transpose()?,
+            given => given.clone(),
+        },
+        tool_format: settings.tool_format.clone(),
+        reasoning_format: settings.reasoning_format.clone(),
         vocabulary,
     })
 }

@@ -36,9 +36,14 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     Ok(say!("Groups: {}\n{findings}", groups.collect::<Vec<_>>().join(", "))?)
 }
 
-fn plan(config: &Config, sites: Vec<Inventory>, model_config: &ModelConfig) -> anyhow::Result<Plan> {
-    let agents =
-        config.nodes.iter().cloned().zip(sites).map(|(node, inventory)| Agent::new(config, node, inventory)).collect();
+fn plan(config: &Config, inventories: Vec<Inventory>, model_config: &ModelConfig) -> anyhow::Result<Plan> {
+    let agents = config
+        .nodes
+        .iter()
+        .cloned()
+        .zip(inventories)
+        .map(|(node, inventory)| Agent::new(config, node, inventory))
+        .collect();
     Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[], model_config)
 }
 
@@ -52,12 +57,12 @@ async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Inventory>
         TaskEvent::Inventory(inventory) => Ok(inventory.map(|inventory| *inventory)),
         _ => anyhow::bail!("node {} gave some other answer", node.name),
     };
-    let sites: Option<Vec<_>> = try_join_all(config.nodes.iter().map(ask)).await?.into_iter().collect();
-    sites
-        .map(|sites| {
-            ModelConfig::random(&sites[0].model)?
+    let inventories: Option<Vec<_>> = try_join_all(config.nodes.iter().map(ask)).await?.into_iter().collect();
+    inventories
+        .map(|inventories| {
+            ModelConfig::random(&inventories[0].model)?
                 .with_int8(config.model.is_int8())
-                .map(|model_config| (sites, model_config))
+                .map(|model_config| (inventories, model_config))
         })
         .transpose()
 }
@@ -70,10 +75,10 @@ fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
         Inventory::survey_if_downloaded(config, &config.nodes[0].name)?
             .map(|(inventory, model_config)| (vec![inventory], model_config))
     };
-    let Some((sites, model_config)) = found else {
+    let Some((inventories, model_config)) = found else {
         return Ok("There is no such folder, and no such model has been downloaded, so it and the memory plan were not checked.".into());
     };
-    let plan = plan(config, sites, &model_config)?;
+    let plan = plan(config, inventories, &model_config)?;
     let device = |agent: &Agent| {
         let node = if config.has_nodes() { format!(" of {}", agent.node.name) } else { String::new() };
         format!("Device{node}: {}\n", plan.describe_hardware(agent))
@@ -81,9 +86,14 @@ fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
     let devices = plan.agents.iter().map(device).collect::<String>();
     let terms = plan.terms(&model_config);
     let kernels = plan.main_agent().inventory.hardware.kernels();
+    let chat = &plan.main_agent().inventory.chat_report;
     let longest = terms.longest_request;
     let key = terms.limiting_key();
-    Ok(report(&model_config, &format!("{devices}Kernels: {kernels}\nLongest request: {longest} tokens ({key})"), &plan))
+    Ok(report(
+        &model_config,
+        &format!("{chat}\n{devices}Kernels: {kernels}\nLongest request: {longest} tokens ({key})"),
+        &plan,
+    ))
 }
 
 fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyhow::Result<String> {

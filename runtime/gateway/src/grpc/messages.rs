@@ -5,13 +5,15 @@ use bulkhead_core::{Bias, Sampling};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::conversation::{Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools, check_message_count};
+use crate::conversation::{
+    Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools, check_effort, check_message_count,
+};
 use crate::error::Error;
 use crate::grammar::Format;
 use crate::json_size::Allowance;
 use crate::limits;
 use crate::output::{CallDelta, FinishReason, FlatOutput, LocatedToken, OutputChunk, Usage};
-use crate::request::{GenerateRequest, Input};
+use crate::request::{GenerateRequest, Input, Truncation};
 
 /// As a template gets it.
 const VALUES_IN_A_CALL: usize = 6;
@@ -35,14 +37,15 @@ pub fn decode_request(request: v1::GenerateRequest, default: &Sampling) -> Resul
         repetition_penalty: given.repetition_penalty.unwrap_or(default.repetition_penalty),
         logit_bias: given.logit_bias.into_iter().map(|(token, bias)| Bias { token, bias }).collect(),
         min_tokens: request.min_tokens,
-        grammar: None,
         logprobs: request.logprobs,
+        ..Sampling::default()
     };
     let format = match request.format {
         Some(generate_request::Format::JsonSchema(json)) => {
             Some(("json_schema", Format::JsonSchema(Format::parse_schema("json_schema", &json, schemas)?)))
         }
         Some(generate_request::Format::Regex(regex)) => Some(("regex", Format::Regex(regex))),
+        Some(generate_request::Format::Grammar(grammar)) => Some(("grammar", Format::Grammar(grammar))),
         None => None,
     };
     Ok(GenerateRequest {
@@ -54,6 +57,9 @@ pub fn decode_request(request: v1::GenerateRequest, default: &Sampling) -> Resul
         format,
         stop: request.stop,
         stop_token_ids: request.stop_token_ids,
+        keeps_stop: request.include_stop,
+        bad_words: request.bad_words,
+        truncation: request.truncate_prompt_tokens.filter(|kept| *kept > 0).map(Truncation::To),
         ignore_eos: request.ignore_eos,
         keeps_special_tokens: request.keep_special_tokens,
         echo: request.echo,
@@ -95,7 +101,7 @@ pub fn decode_conversation(chat: v1::Chat, schemas: &Allowance) -> Result<Input,
         allowed: chat.allowed_tools,
         one_at_most: chat.parallel_tool_calls == Some(false),
     };
-    check_message_count(chat.messages.len())?;
+    check_message_count("messages", chat.messages.len())?;
     let allowance = Allowance::for_messages();
     let message = |(index, message)| decode_message(&format!("messages[{index}]"), message, &allowance);
     Ok(Input::Chat(Box::new(Conversation {
@@ -104,7 +110,9 @@ pub fn decode_conversation(chat: v1::Chat, schemas: &Allowance) -> Result<Input,
         template_kwargs,
         continues_final_message: chat.continue_final_message,
         thinks: None,
-        reasoning_effort: present(chat.reasoning_effort),
+        reasoning_effort: check_effort("reasoning_effort", present(chat.reasoning_effort))?,
+        omits_generation_prompt: chat.omit_generation_prompt,
+        is_translated: false,
         keeps_reasoning_inline: chat.keep_reasoning_inline,
     })))
 }
@@ -118,6 +126,7 @@ fn decode_message(param: &str, message: v1::ChatMessage, allowance: &Allowance) 
     Ok(Message {
         role: Role::parse(param, &message.role)?,
         content: message.content,
+        given_content: None,
         reasoning: present(message.reasoning),
         tool_calls: message.tool_calls.into_iter().map(call).collect::<Result<_, Error>>()?,
         tool_call_id: present(message.tool_call_id),
@@ -153,7 +162,7 @@ pub fn encode_chunk(index: usize, chunk: &OutputChunk, usage: Usage) -> Generate
         Some(FinishReason::Length) => v1::FinishReason::Length,
         Some(FinishReason::ToolCalls) => v1::FinishReason::ToolCalls,
     };
-    let Usage { prompt_tokens, completion_tokens, cached_tokens } = usage;
+    let Usage { prompt_tokens, completion_tokens, cached_tokens, .. } = usage;
     GenerateResponse {
         index: index as u32,
         text,

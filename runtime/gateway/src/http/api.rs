@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::HeaderMap;
+use bulkhead_core::Tenant;
 use serde_json::Value;
 
 use super::fields::Fields;
@@ -25,6 +26,7 @@ pub struct Context {
     pub server: Arc<Server>,
     pub trace: Arc<RequestTrace>,
     pub headers: HeaderMap,
+    pub tenant: Tenant,
 }
 
 pub struct Decoded {
@@ -32,11 +34,25 @@ pub struct Decoded {
     pub requests: Vec<GenerateRequest>,
     pub streams: bool,
     pub encoder: Box<dyn Encoder>,
+    /// The types of the tools that were offered, and that only their maker's servers could run.
+    pub ignored_tools: Vec<String>,
+}
+
+impl Decoded {
+    /// Whether all the output is kept until the end.
+    pub fn is_held_whole(&self) -> bool {
+        !self.streams || self.encoder.repeats_output()
+    }
 }
 
 /// `usages` has an entry for each choice. What is for a stream is any number of whole server-sent events.
 pub trait Encoder: Send {
-    fn whole(&self, choices: Vec<OutputChunk>, usages: &[Usage]) -> String;
+    fn whole(&mut self, choices: Vec<OutputChunk>, usages: &[Usage]) -> String;
+
+    /// It is sent as soon as the request is admitted.
+    fn stream_start(&mut self) -> String {
+        String::new()
+    }
 
     fn stream_chunk(&mut self, index: usize, chunk: OutputChunk, usages: &[Usage]) -> String;
 
@@ -45,7 +61,12 @@ pub trait Encoder: Send {
     /// In place of the end, so that no client takes the stream for a whole one.
     fn stream_error(&mut self, error: &Error) -> String;
 
-    /// Whether each event has all the output so far.
+    /// For a stream that waits. Not a comment, since SGLang's clients take every line that is not blank for JSON.
+    fn keep_alive(&self) -> String {
+        "\n".into()
+    }
+
+    /// Whether later events repeat all the output so far.
     fn repeats_output(&self) -> bool {
         false
     }
@@ -59,4 +80,9 @@ pub trait Encoder: Send {
 /// A server-sent event that has no name.
 pub fn data_event(data: impl std::fmt::Display) -> String {
     format!("data: {data}\n\n")
+}
+
+/// One that is named by its `type`.
+pub fn named_event(data: &Value) -> String {
+    format!("event: {}\n{}", data["type"].as_str().unwrap_or_default(), data_event(data))
 }

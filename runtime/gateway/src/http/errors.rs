@@ -1,7 +1,7 @@
 //! Errors as HTTP responses. The body is OpenAI's, unless an API has its own.
 
 use axum::Json;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
@@ -16,6 +16,28 @@ pub fn openai_error_body(error: &Error) -> Value {
         Kind::Invalid | Kind::NotFound | Kind::WrongMethod | Kind::TooSlow | Kind::TooLarge => "invalid_request_error",
     };
     json!({"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}})
+}
+
+pub fn anthropic_error_body(error: &Error) -> Value {
+    let kind = match error.kind {
+        Kind::Unauthenticated => "authentication_error",
+        Kind::Forbidden => "permission_error",
+        Kind::NotFound => "not_found_error",
+        Kind::TooLarge => "request_too_large",
+        Kind::Overloaded { .. } | Kind::Unavailable { .. } => "overloaded_error",
+        Kind::Failed | Kind::Aborted => "api_error",
+        Kind::Invalid | Kind::WrongMethod | Kind::TooSlow => "invalid_request_error",
+    };
+    // It has no place for the field but the message.
+    let unnamed = error.param.as_ref().filter(|param| !error.message.contains(*param));
+    let message = unnamed.map_or(error.message.clone(), |param| format!("{} (in {param})", error.message));
+    json!({"type": "error", "error": {"type": kind, "message": message, "code": error.code}})
+}
+
+/// For an error that no route's own handler has made: in the form of the API that was called.
+pub fn response_for(uri: &Uri, error: &Error) -> Response {
+    let body = if uri.path().starts_with("/v1/messages") { anthropic_error_body } else { openai_error_body };
+    error_response(error, body(error))
 }
 
 impl IntoResponse for Error {

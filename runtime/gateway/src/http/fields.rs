@@ -60,12 +60,7 @@ impl<'a> Fields<'a> {
             let within = error.path().to_string();
             let separator = if within.starts_with('[') { "" } else { "." };
             let path = if within == "." { name.to_owned() } else { format!("{name}{separator}{within}") };
-            // The position would be within the field's own text, which is no help.
-            let problem = error.inner().to_string();
-            let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
-            let problem =
-                PLAIN_WORDS.iter().fold(problem.to_owned(), |problem, (rust, plain)| problem.replace(rust, plain));
-            Error::invalid(&path, format!("{path}: {problem}"))
+            Error::invalid(&path, format!("{path}: {}", plain_words(error.inner())))
         })
     }
 
@@ -74,6 +69,12 @@ impl<'a> Fields<'a> {
         let is_small = self.peek(name).is_none_or(|json| json.len() <= 4 * GRAMMAR_BYTES);
         require!(is_small, name, "{name} is over the limit of {} MiB", (4 * GRAMMAR_BYTES) >> 20);
         self.schemas.take(name, self.peek(name).unwrap_or_default())?;
+        self.take(name)
+    }
+
+    /// For a field that is read as a tree, and may be large.
+    pub fn take_counted<T: Deserialize<'a>>(&mut self, name: &str, allowance: &Allowance) -> Result<Option<T>, Error> {
+        allowance.take(name, self.peek(name).unwrap_or_default())?;
         self.take(name)
     }
 
@@ -115,6 +116,13 @@ impl<'a> Fields<'a> {
         };
         self.left.iter().find(|field| !is_harmless(field)).map_or(Ok(()), |(name, _)| Err(Error::unsupported(name)))
     }
+}
+
+pub fn plain_words(error: &serde_json::Error) -> String {
+    // The position would be within the field's own text, which is no help.
+    let problem = error.to_string();
+    let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
+    PLAIN_WORDS.iter().fold(problem.to_owned(), |problem, (rust, plain)| problem.replace(rust, plain))
 }
 
 const PLAIN_WORDS: [(&str, &str); 8] = [

@@ -1,15 +1,19 @@
 //! The HTTP routes: OpenAI's API, SGLang's, and the probes.
 
 mod admin;
+mod anthropic;
 mod api;
+pub mod browsers;
 mod errors;
 mod fields;
 mod json;
 mod model;
+mod object;
 mod openai;
 mod params;
 mod probes;
 mod respond;
+mod responses;
 mod sglang;
 
 use std::sync::Arc;
@@ -22,25 +26,30 @@ use axum::http::{HeaderMap, Method, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::routing::post;
 use bulkhead_core::Tenant;
+use errors::response_for;
 use fields::Fields;
 
 use crate::error::{Error, Kind};
 use crate::server::Server;
-use crate::{body, browsers, trace};
+use crate::{body, trace};
 
 type Shared = State<Arc<Server>>;
 
 pub fn routes(server: &Arc<Server>) -> Router {
-    let no_route =
-        async |uri: Uri| Error::new(Kind::NotFound, "not_found", format!("there is no route {}", uri.path()));
+    let no_route = async |uri: Uri| {
+        response_for(&uri, &Error::new(Kind::NotFound, "not_found", format!("there is no route {}", uri.path())))
+    };
     let wrong_method = async |method: Method, uri: Uri| {
-        Error::new(Kind::WrongMethod, "method_not_allowed", format!("{} does not take {method}", uri.path()))
+        let message = format!("{} does not take {method}", uri.path());
+        response_for(&uri, &Error::new(Kind::WrongMethod, "method_not_allowed", message))
     };
     let handler = |api: Api| move |State(server), request| respond::generate(server, api, request);
     Router::new()
         .route("/v1/completions", post(handler(openai::COMPLETIONS)))
         .route("/v1/chat/completions", post(handler(openai::CHAT)))
         .route("/generate", post(handler(sglang::GENERATE)).put(handler(sglang::GENERATE)))
+        .merge(responses::routes())
+        .merge(anthropic::routes())
         .merge(model::routes())
         .merge(admin::routes())
         .method_not_allowed_fallback(wrong_method)
@@ -52,13 +61,13 @@ pub fn routes(server: &Arc<Server>) -> Router {
 
 /// For connections beyond the limit. A full server is not an unhealthy one, so the probes still answer.
 pub fn routes_when_full(server: &Arc<Server>) -> Router {
-    let refuse = async |State(server): Shared, request: Request| {
+    let refuse = async |State(server): Shared, uri: Uri, request: Request| {
         body::discard(request.into_body()).await;
         let limit = server.config.max_connections;
         let error = Error::busy("connections", format!("the server is at router.max_connections ({limit})"));
         server.reporter.meters.ended(error.code, false, Duration::ZERO);
         trace::raise_alarm(&error);
-        error
+        response_for(&uri, &error)
     };
     probes::routes().fallback(refuse).with_state(Arc::clone(server))
 }
@@ -72,7 +81,9 @@ async fn with_body<T: Send + 'static>(
     let (head, incoming) = request.into_parts();
     let (tenant, mut json, _room) =
         body::read_if(server.config.access.identify(&head.headers), incoming, server).await?;
-    let bytes = json.len();
+    // A small request may continue a long stored response.
+    let continues = head.uri.path().starts_with("/v1/responses");
+    let bytes = json.len() + if continues { server.responses.largest_bytes(tenant) } else { 0 };
     let parse_and_work = move || {
         fields::replace_lone_surrogates(&mut json);
         work(Fields::parse(&json)?, head.headers, tenant)

@@ -61,7 +61,9 @@ async fn answer(server: Arc<Server>, request: Request, work: Work) -> Result<Res
     let json = with_body(&server, request, move |mut fields, _, _| {
         params::check_model(fields.take::<String>("model")?.as_deref(), &shared.config)?;
         let reply = work(&mut fields, &shared.config)?;
-        fields.finish(&[], &[("add_generation_prompt", &["true"])]).map(|()| reply.into_text())
+        fields
+            .finish(&[], &[("add_generation_prompt", &["true"]), ("return_token_strs", &["false"])])
+            .map(|()| reply.into_text())
     });
     Ok(([(CONTENT_TYPE, "application/json")], json.await?).into_response())
 }

@@ -13,7 +13,7 @@ use super::fields::Fields;
 use crate::GatewayConfig;
 use crate::error::{Error, Kind, require};
 use crate::grammar::{Format, NamedFormat};
-use crate::request::{GenerateRequest, Input};
+use crate::request::{GenerateRequest, Input, Truncation};
 
 /// "default" is what SGLang's clients send.
 pub fn check_model(name: Option<&str>, config: &GatewayConfig) -> Result<(), Error> {
@@ -31,10 +31,28 @@ pub fn generation(fields: &mut Fields, config: &GatewayConfig) -> Result<Generat
         format: format(fields)?,
         stop: fields.take_strings("stop")?,
         stop_token_ids: fields.take("stop_token_ids")?.unwrap_or_default(),
+        keeps_stop: fields.take("include_stop_str_in_output")?.or(fields.take("no_stop_trim")?).unwrap_or(false),
+        bad_words: fields.take("bad_words")?.unwrap_or_default(),
+        truncation: truncation(fields)?,
         ignore_eos: fields.take("ignore_eos")?.unwrap_or(false),
         keeps_special_tokens: fields.take("skip_special_tokens")? == Some(false),
         ..GenerateRequest::default()
     })
+}
+
+/// For the APIs that agents use. They have one choice, take any name for the model, and know no model's context.
+pub fn one_answer(fields: &mut Fields, headers: &HeaderMap, config: &GatewayConfig) -> Result<GenerateRequest, Error> {
+    fields.take::<String>("model")?;
+    let mut request = GenerateRequest { is_max_tokens_a_ceiling: true, ..generation(fields, config)? };
+    require!(request.n.is_none_or(|n| n == 1), "n", "this API has one answer to a request");
+    scheduling(std::slice::from_mut(&mut request), fields, headers).map(|()| request)
+}
+
+pub fn truncation(fields: &mut Fields) -> Result<Option<Truncation>, Error> {
+    const NAME: &str = "truncate_prompt_tokens";
+    let kept = fields.take_limit(NAME)?;
+    require!(kept != Some(Some(0)), NAME, "{NAME} must be at least 1, or -1 for as many as fit");
+    Ok(kept.map(|kept| kept.map_or(Truncation::ToFit, Truncation::To)))
 }
 
 fn sampling(fields: &mut Fields, default: &Sampling) -> Result<Sampling, Error> {
@@ -56,8 +74,7 @@ fn sampling(fields: &mut Fields, default: &Sampling) -> Result<Sampling, Error> 
         repetition_penalty: fields.take("repetition_penalty")?.unwrap_or(default.repetition_penalty),
         logit_bias: logit_bias.into_iter().map(|(token, bias)| Bias { token, bias }).collect(),
         min_tokens: fields.take("min_tokens")?.or(fields.take("min_new_tokens")?).unwrap_or(0),
-        grammar: None,
-        logprobs: None,
+        ..Sampling::default()
     })
 }
 
@@ -83,9 +100,10 @@ fn format(fields: &mut Fields) -> Result<Option<NamedFormat>, Error> {
         fields,
         &["json_schema", "guided_json"],
         &["regex", "guided_regex"],
+        &["ebnf", "guided_grammar"],
         "guided_choice",
     )?);
-    let mut own = named_formats(&mut structured, &["json"], &["regex"], "choice")?;
+    let mut own = named_formats(&mut structured, &["json"], &["regex"], &["grammar"], "choice")?;
     own.extend((structured.take("json_object")? == Some(true)).then(|| ("json_object", Format::any_object())));
     require!(own.len() < 2, "structured_outputs", "structured_outputs must have one format");
     formats.extend(own.pop().map(|(_, format)| ("structured_outputs", format)));
@@ -102,6 +120,7 @@ fn named_formats(
     fields: &mut Fields,
     schemas: &[&'static str],
     regexes: &[&'static str],
+    grammars: &[&'static str],
     choice: &'static str,
 ) -> Result<Vec<NamedFormat>, Error> {
     let mut formats = Vec::new();
@@ -114,6 +133,9 @@ fn named_formats(
     }
     for &name in regexes {
         formats.extend(fields.take(name)?.map(|regex| (name, Format::Regex(regex))));
+    }
+    for &name in grammars {
+        formats.extend(fields.take(name)?.map(|grammar| (name, Format::Grammar(grammar))));
     }
     if let Some(texts) = fields.take_small::<Vec<String>>(choice)? {
         require!(!texts.is_empty(), choice, "{choice} must have at least one text");

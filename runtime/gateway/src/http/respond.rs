@@ -2,6 +2,7 @@
 //!
 //! If the client leaves, all of it is dropped, and that cancels the work.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use super::with_body;
 use crate::admission::admit;
 use crate::choice::{ChoiceStream, Progress};
 use crate::error::{Error, Kind};
-use crate::limits::REPLY_ENTRIES;
+use crate::limits::{REPLY_ENTRIES, is_plain_id};
 use crate::output::{FinishReason, OutputChunk, Usage};
 use crate::prepare::{prepare, reply_too_large};
 use crate::request::GenerateRequest;
@@ -30,6 +31,8 @@ use crate::trace::RequestTrace;
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 /// Roughly what a token or a log-probability comes to in JSON.
 const ENTRY_BYTES: usize = 32;
+/// So that the header stays within what proxies take.
+const MAX_IGNORED_TOOLS: usize = 16;
 
 struct Choices {
     progress: SelectAll<BoxStream<'static, Progress>>,
@@ -54,28 +57,38 @@ async fn try_generate(
     api: Api,
     request: Request,
 ) -> Result<Response, Error> {
-    let mut context = Context { server: Arc::clone(server), trace: Arc::clone(trace), headers: Default::default() };
+    let (own_server, own_trace) = (Arc::clone(server), Arc::clone(trace));
     let decoding = with_body(server, request, move |fields, headers, tenant| {
-        context.headers = headers;
+        let context = Context { server: own_server, trace: own_trace, headers, tenant };
         let _span = context.trace.child_span("tokenize");
-        let Decoded { requests, streams, encoder } = (api.decode)(&context, fields)?;
-        context.trace.describe(&requests[0]);
-        let is_held_whole = !streams || encoder.repeats_output();
-        let requests = requests.into_iter().map(|request| GenerateRequest { tenant, is_held_whole, ..request });
-        Ok((prepare(requests.collect(), &context.server.config)?, streams, is_held_whole, encoder))
+        let mut decoded = (api.decode)(&context, fields)?;
+        context.trace.describe(&decoded.requests[0]);
+        let is_held_whole = decoded.is_held_whole();
+        let requests = decoded.requests.drain(..).map(|request| GenerateRequest { tenant, is_held_whole, ..request });
+        Ok((prepare(requests.collect(), &context.server.config)?, decoded))
     });
-    let (prepared, streams, is_held_whole, encoder) = decoding.await?;
+    let (prepared, decoded) = decoding.await?;
     let tenant = prepared[0].choices[0].submission.tenant;
     let admitted = admit(server, trace, prepared).await?;
     let usages = admitted.iter().map(|choice| choice.usage).collect();
-    let choices =
-        Choices { progress: ChoiceStream::merge(admitted), usages, encoder, held: is_held_whole.then_some(0) };
-    if streams { Ok(choices.into_stream()) } else { choices.into_whole(server, tenant).await }
+    let held = decoded.is_held_whole().then_some(0);
+    let Decoded { streams, encoder, ignored_tools, .. } = decoded;
+    let choices = Choices { progress: ChoiceStream::merge(admitted), usages, encoder, held };
+    let response = if streams { choices.into_stream() } else { choices.into_whole(server, tenant).await? };
+    Ok((ignored_tools_header(ignored_tools), response).into_response())
+}
+
+/// The types are the client's own text, so only plain ones are named.
+fn ignored_tools_header(types: Vec<String>) -> Option<[(&'static str, String); 1]> {
+    let types = BTreeSet::from_iter(types.into_iter().map(|it| if is_plain_id(&it) { it } else { "unknown".into() }));
+    let listed = Vec::from_iter(types.into_iter().take(MAX_IGNORED_TOOLS)).join(", ");
+    (!listed.is_empty()).then_some([("x-ignored-tools", listed)])
 }
 
 impl Choices {
-    fn into_stream(self) -> Response {
-        let events = stream::unfold(Some(self), Self::next_events).map(Ok::<_, Infallible>);
+    fn into_stream(mut self) -> Response {
+        let start = stream::iter([self.encoder.stream_start()]);
+        let events = start.chain(stream::unfold(Some(self), Self::next_events)).map(Ok::<_, Infallible>);
         let headers = [
             (CONTENT_TYPE.as_str(), "text/event-stream"),
             (CACHE_CONTROL.as_str(), "no-cache"),
@@ -111,8 +124,7 @@ impl Choices {
     async fn next_events(choices: Option<Self>) -> Option<(String, Option<Self>)> {
         let mut choices = choices?;
         Some(match tokio::time::timeout(KEEP_ALIVE, choices.next()).await {
-            // Not a comment, since SGLang's clients and benchmarks take every line that is not blank for JSON.
-            Err(_) => ("\n".into(), Some(choices)),
+            Err(_) => (choices.encoder.keep_alive(), Some(choices)),
             Ok(Ok(Some((index, chunk)))) => {
                 (choices.encoder.stream_chunk(index, chunk, &choices.usages), Some(choices))
             }

@@ -30,8 +30,7 @@ const NEUTRAL: [(&str, &[&str]); 6] = [
     ("token_ids_logprob", &["[]"]),
     ("background", &["false"]),
 ];
-const NEUTRAL_SAMPLING: [(&str, &[&str]); 3] =
-    [("stop_regex", &["[]"]), ("no_stop_trim", &["false"]), ("spaces_between_special_tokens", &["true"])];
+const NEUTRAL_SAMPLING: [(&str, &[&str]); 2] = [("stop_regex", &["[]"]), ("spaces_between_special_tokens", &["true"])];
 
 struct SglangEncoder {
     server: Arc<Server>,
@@ -45,7 +44,7 @@ struct SglangEncoder {
     so_far: Vec<OutputChunk>,
 }
 
-fn decode(Context { server, trace, headers }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
+fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
     const PARAMS: &str = "sampling_params";
     let rest = &mut fields;
     let is_for_each = rest.peek(PARAMS).is_some_and(|json| json.starts_with('['));
@@ -87,7 +86,7 @@ fn decode(Context { server, trace, headers }: &Context, mut fields: Fields) -> R
     };
     let streams = rest.take("stream")?.unwrap_or(false);
     fields.finish(&IMMATERIAL, &NEUTRAL)?;
-    Ok(Decoded { requests, streams, encoder: Box::new(encoder) })
+    Ok(Decoded { requests, streams, encoder: Box::new(encoder), ignored_tools: Vec::new() })
 }
 
 fn sampling_params(mut fields: Fields, config: &GatewayConfig) -> Result<GenerateRequest, Error> {
@@ -98,7 +97,7 @@ fn sampling_params(mut fields: Fields, config: &GatewayConfig) -> Result<Generat
 }
 
 impl Encoder for SglangEncoder {
-    fn whole(&self, choices: Vec<OutputChunk>, usages: &[Usage]) -> String {
+    fn whole(&mut self, choices: Vec<OutputChunk>, usages: &[Usage]) -> String {
         let all = choices.iter().zip(usages).map(|(choice, usage)| self.choice(choice, *usage));
         if self.is_batch { Json::list(all) } else { self.choice(&choices[0], usages[0]) }.into_text()
     }
@@ -131,7 +130,7 @@ impl SglangEncoder {
     fn choice<'a>(
         &'a self,
         chunk: &'a OutputChunk,
-        Usage { prompt_tokens, completion_tokens, cached_tokens }: Usage,
+        Usage { prompt_tokens, completion_tokens, cached_tokens, .. }: Usage,
     ) -> Json<'a> {
         let finish_reason = chunk.finish_reason.as_ref().map(|finish_reason| match finish_reason {
             FinishReason::StopToken(id) => json!({"type": "stop", "matched": id}),

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use bulkhead_core::{Finish, Token};
 
-use super::parser::BlockParser;
-use super::{FinishReason, LocatedToken, OutputChunk};
-use crate::markup::{Thinking, ToolFormat, is_tag};
+use super::parser::{BlockParser, ParseOptions};
+use super::{Block, Event, FinishReason, LocatedToken, OutputChunk};
 use crate::text::{Detokenizer, Spelling, Start, StopStrings, StopWatch};
 
 /// How a choice's tokens are to be read.
@@ -17,10 +16,9 @@ pub struct DecodeOptions {
     pub stop_tokens: Vec<u32>,
     pub min_tokens: u32,
     pub keeps_special_tokens: bool,
-    pub thinking: Thinking,
-    pub keeps_reasoning_inline: bool,
-    pub tool_format: Option<ToolFormat>,
-    pub tool_names: Arc<[String]>,
+    /// The text includes the stop string or the stop token that ended it.
+    pub keeps_stop: bool,
+    pub parse: ParseOptions,
 }
 
 pub struct OutputDecoder {
@@ -30,6 +28,7 @@ pub struct OutputDecoder {
     parser: BlockParser,
     characters: usize,
     pub tokens_read: u32,
+    pub reasoning_tokens: u32,
 }
 
 impl OutputDecoder {
@@ -38,10 +37,10 @@ impl OutputDecoder {
         Self {
             detokenizer: Detokenizer::new(options.start),
             stop: StopWatch::new(Arc::clone(&options.stop)),
-            parser: BlockParser::new(options.thinking, options.tool_format, Arc::clone(&options.tool_names), id_seed)
-                .keeping_reasoning_inline(options.keeps_reasoning_inline),
+            parser: BlockParser::new(options.parse.clone(), id_seed),
             characters: 0,
             tokens_read: 0,
+            reasoning_tokens: 0,
             options,
         }
     }
@@ -70,27 +69,32 @@ impl OutputDecoder {
         spell: impl Fn(u32) -> Spelling,
         chunk: &mut OutputChunk,
     ) {
-        let mut shown = String::new();
         let mut stop_string = None;
         for token in tokens {
             self.tokens_read += 1;
             let spelling = spell(token.id);
             let text =
                 if self.is_silent(token.id, &spelling) { String::new() } else { self.detokenizer.push(&spelling) };
-            chunk.tokens.push(self.locate(token, &text));
-            stop_string = self.watch(&text, &mut shown);
+            let mut located = self.locate(token, &text);
+            stop_string = self.watch(&text);
+            let events = self.parser.take_events();
+            located.is_in_text = events.iter().any(|event| matches!(event, Event::Delta(Block::Text, _)));
+            chunk.tokens.push(located);
+            chunk.events.append(events);
+            self.reasoning_tokens += u32::from(self.parser.is_reasoning());
             if stop_string.is_some() {
                 break;
             }
         }
         if finish.is_some() && stop_string.is_none() {
             let rest = self.detokenizer.finish();
-            stop_string = self.watch(rest, &mut shown);
+            stop_string = self.watch(rest);
             if stop_string.is_none() {
+                let mut shown = String::new();
                 self.stop.release(&mut shown);
+                self.parser.feed(&shown);
             }
         }
-        self.parser.feed(&shown);
         let has_calls = (finish.is_some() || stop_string.is_some()) && self.parser.finish();
         chunk.events.append(self.parser.take_events());
         chunk.finish_reason = match (stop_string, finish) {
@@ -103,19 +107,24 @@ impl OutputDecoder {
 
     /// Some tokenizers count the tags of reasoning and of calls as special.
     fn is_silent(&self, id: u32, spelling: &Spelling) -> bool {
-        let DecodeOptions { stop_tokens, keeps_special_tokens, start, .. } = &self.options;
-        let is_shown = *keeps_special_tokens || *start == Start::Fresh && is_tag(&spelling.bytes);
-        stop_tokens.contains(&id) || spelling.is_special && !is_shown
+        let DecodeOptions { stop_tokens, keeps_special_tokens, keeps_stop, start, parse, .. } = &self.options;
+        let is_tag = || *start == Start::Fresh && parse.markup.has_tag(&spelling.bytes);
+        stop_tokens.contains(&id) && !keeps_stop || spelling.is_special && !keeps_special_tokens && !is_tag()
     }
 
-    fn watch(&mut self, text: &str, shown: &mut String) -> Option<String> {
-        self.stop.feed(text, self.tokens_read > self.options.min_tokens, shown)
+    /// Gives the parser what cannot be part of a stop string, and returns any that it finds.
+    fn watch(&mut self, text: &str) -> Option<String> {
+        let mut shown = String::new();
+        let found = self.stop.feed(text, self.tokens_read > self.options.min_tokens, &mut shown);
+        shown.extend(found.as_deref().filter(|_| self.options.keeps_stop));
+        self.parser.feed(&shown);
+        found
     }
 
     fn locate(&mut self, token: Token, text: &str) -> LocatedToken {
         let offset = self.characters;
         self.characters += text.chars().count();
-        LocatedToken { token, offset }
+        LocatedToken { token, offset, is_in_text: false }
     }
 }
 
@@ -146,10 +155,8 @@ mod tests {
                 stop_tokens: Vec::new(),
                 min_tokens: 0,
                 keeps_special_tokens: false,
-                thinking: Thinking::No,
-                keeps_reasoning_inline: false,
-                tool_format: None,
-                tool_names: Arc::default(),
+                keeps_stop: false,
+                parse: ParseOptions::default(),
             };
             let mut decoder = OutputDecoder::new(options, 0);
             let mut streamed = OutputChunk::default();

@@ -26,6 +26,13 @@ pub enum Event {
     End(Block),
 }
 
+impl Event {
+    pub fn block(&self) -> &Block {
+        let (Self::Start(block) | Self::Delta(block, _) | Self::End(block)) = self;
+        block
+    }
+}
+
 /// Deltas that follow each other are joined, so a whole answer's events do not depend on how it was cut into chunks.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Events(Vec<Event>);

@@ -2,19 +2,18 @@
 //!
 //! A whole reply is its chunks joined, so it always equals the stream.
 
+mod arguments;
 mod decoder;
-mod dsml;
 mod events;
 mod flat;
-mod json_call;
 mod parser;
 
+pub use arguments::CallableTools;
 use bulkhead_core::Token;
 pub use decoder::{DecodeOptions, OutputDecoder};
-#[cfg(test)]
-pub use events::Event;
-pub use events::Events;
+pub use events::{Block, Event, Events};
 pub use flat::{CallDelta, FlatOutput};
+pub use parser::{BlockParser, ParseOptions, is_own_call_id};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct OutputChunk {
@@ -31,6 +30,8 @@ pub struct OutputChunk {
 pub struct LocatedToken {
     pub token: Token,
     pub offset: usize,
+    /// It has added to the answer's text, and not to its reasoning or a call.
+    pub is_in_text: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,4 +75,6 @@ pub struct Usage {
     pub prompt_tokens: u32,
     pub completion_tokens: u32,
     pub cached_tokens: u32,
+    /// Of the completion's.
+    pub reasoning_tokens: u32,
 }

@@ -1,25 +1,51 @@
-//! For a template that has no place for tools: writes them, their calls and their results into the messages' text.
+//! Writes into the messages' text what a template has no place for: the tools, their calls or their results.
 
 use serde_json::json;
 
-use crate::conversation::{Message, Role, Tool, ToolCall};
-use crate::markup::TOOL_CALL;
+use super::probe::Traits;
+use crate::conversation::{Message, Role, Tool};
+use crate::markup::{Arguments, ToolFormat};
 use crate::text::python_json;
 
-pub fn write_into_messages(original: Vec<Message>, offered: &[Tool]) -> Vec<Message> {
-    let [open, close] = TOOL_CALL;
+pub fn add(mut messages: Vec<Message>, offered: &[Tool], traits: &Traits) -> Vec<Message> {
+    let format = traits.markup.tools;
+    if !traits.shows_calls && traits.can_parse_calls {
+        messages.iter_mut().for_each(|message| write_calls(message, format));
+    }
+    if traits.shows_tools {
+        return messages;
+    }
+    if !traits.shows_calls {
+        messages = write_results(messages);
+    }
+    if !offered.is_empty() {
+        let notice = describe(offered, format);
+        match messages.first_mut().filter(|first| first.role == Role::System) {
+            Some(system) => system.append(&format!("\n\n{notice}")),
+            None => messages.insert(0, Message { role: Role::System, content: notice, ..Message::default() }),
+        }
+    }
+    messages
+}
+
+fn write_calls(message: &mut Message, format: &ToolFormat) {
+    let calls = std::mem::take(&mut message.tool_calls);
+    message.template_fields.shift_remove("tool_calls");
+    if !calls.is_empty() {
+        let separator = if message.content.is_empty() { "" } else { "\n" };
+        message
+            .append(&format!("{separator}{}", format.write(calls.iter().map(|call| (&*call.name, &call.arguments)))));
+    }
+}
+
+fn write_results(original: Vec<Message>) -> Vec<Message> {
     let mut messages = Vec::<Message>::new();
     let mut follows_result = false;
     for mut message in original {
-        for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {
-            let call = python_json(&json!({"name": name, "arguments": arguments}));
-            let separator = if message.content.is_empty() { "" } else { "\n" };
-            message.content += &format!("{separator}{open}\n{call}\n{close}");
-        }
-        message.template_fields.shift_remove("tool_calls");
         let is_result = message.role == Role::Tool;
         if is_result {
-            message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            message.prepend("<tool_response>\n");
+            message.append("\n</tool_response>");
             message.role = Role::User;
         }
         // Some templates insist that the roles alternate.
@@ -29,18 +55,15 @@ pub fn write_into_messages(original: Vec<Message>, offered: &[Tool]) -> Vec<Mess
         }
         follows_result = is_result;
     }
-    if offered.is_empty() {
-        return messages;
-    }
-    let listed: Vec<_> = offered.iter().map(|tool| python_json(&tool.definition)).collect();
-    let notice = format!(
-        "These functions are available:\n<tools>\n{}\n</tools>\n\nTo call one, write:\n\
-         {open}\n{{\"name\": NAME, \"arguments\": JSON_OBJECT}}\n{close}",
-        listed.join("\n")
-    );
-    match messages.first_mut().filter(|first| first.role == Role::System) {
-        Some(system) => system.content += &format!("\n\n{notice}"),
-        None => messages.insert(0, Message { role: Role::System, content: notice, ..Message::default() }),
-    }
     messages
+}
+
+fn describe(tools: &[Tool], format: &ToolFormat) -> String {
+    let listed = Vec::from_iter(tools.iter().map(|tool| python_json(&tool.definition))).join("\n");
+    let arguments = json!({"ARGUMENT": "VALUE"});
+    let mut example = format.write([("NAME", &arguments)]);
+    if format.arguments == Arguments::Json {
+        example = example.replace(&python_json(&arguments), "JSON_OBJECT").replace("\"NAME\"", "NAME");
+    }
+    format!("These functions are available:\n<tools>\n{listed}\n</tools>\n\nTo call one, write:\n{example}")
 }

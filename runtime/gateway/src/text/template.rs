@@ -5,13 +5,14 @@ use std::fmt::Write;
 
 use anyhow::{Context, anyhow};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde, ValueKind};
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::value::Serde;
+use minijinja::{Environment, Error};
 use serde_json::{Map, Value};
 
-use super::python_json::Dumps;
+use super::python::{self, failure};
 
-const NAME: &str = "chat";
+/// A checkpoint may have a template of the second name, for conversations that have tools.
+const NAMES: [&str; 2] = ["default", "tool_use"];
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
@@ -26,23 +27,13 @@ pub fn special_token(entry: &Value) -> Option<&str> {
 impl ChatTemplate {
     pub fn find(file: Option<String>, tokenizer_config: &Value) -> anyhow::Result<Option<Self>> {
         let listed = &tokenizer_config["chat_template"];
-        let named_default = || listed.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
-        let Some(source) = file.as_deref().or(listed.as_str()).or_else(named_default) else { return Ok(None) };
+        let named = |name: &str| listed.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+        let Some(usual) = file.as_deref().or(listed.as_str()).or(named(NAMES[0])) else { return Ok(None) };
+        let for_tools = named(NAMES[1]).filter(|_| file.is_none()).unwrap_or(usual);
 
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", to_json);
-        // These tests go by what Python's types can do.
-        let is_container = |value: &minijinja::Value| {
-            matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
-        };
-        environment.add_test("iterable", move |value: &minijinja::Value| {
-            is_container(value) || value.kind() == ValueKind::Iterable
-        });
-        environment.add_test("sequence", is_container);
-        environment
-            .add_test("number", |value: &minijinja::Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
+        python::install(&mut environment);
         add_linear_filters(&mut environment);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         environment.add_function("strftime_now", strftime_now);
@@ -53,11 +44,14 @@ impl ChatTemplate {
                 environment.add_global(name.clone(), token.to_owned());
             }
         }
-        // Jinja reads every kind of line ending as a newline. Its `generation` tags only mark text for training.
-        let source = source.replace("\r\n", "\n").replace("endgeneration ", "endif ");
-        let source = source.replace("% generation ", "% if true ").replace("%- generation ", "%- if true ");
-        environment.add_template_owned(NAME, source.clone()).context("cannot use the model's chat template")?;
-        Ok(Some(Self { environment, source }))
+        environment.add_global("documents", ());
+        for (name, source) in NAMES.into_iter().zip([usual, for_tools]) {
+            // Jinja reads every kind of line ending as a newline. Its `generation` tags only mark text for training.
+            let source = source.replace("\r\n", "\n").replace("endgeneration ", "endif ");
+            let source = source.replace("% generation ", "% if true ").replace("%- generation ", "%- if true ");
+            environment.add_template_owned(name, source).context("cannot use the chat template")?;
+        }
+        Ok(Some(Self { environment, source: usual.into() }))
     }
 
     pub fn mentions(&self, text: &str) -> bool {
@@ -65,7 +59,8 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> anyhow::Result<String> {
-        let rendered = self.environment.get_template(NAME)?.render(minijinja::Value::from(Serde(variables)));
+        let name = NAMES[usize::from(variables.get("tools").is_some_and(Value::is_array))];
+        let rendered = self.environment.get_template(name)?.render(minijinja::Value::from(Serde(variables)));
         rendered.map_err(|error| {
             anyhow!(
                 "the chat template refused the messages: {}",
@@ -73,10 +68,6 @@ impl ChatTemplate {
             )
         })
     }
-}
-
-fn failure(detail: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, detail.to_string())
 }
 
 /// For the templates that are built in. In Jinja itself each would take quadratic time over a conversation.
@@ -100,19 +91,6 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     let mut text = String::new();
     write!(text, "{}", chrono::Local::now().format(format)).map_err(|_| failure("strftime_now got a bad format"))?;
     Ok(text)
-}
-
-/// transformers' own filter, which is `json.dumps` and so does not escape HTML.
-fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<minijinja::Value>>("indent")?;
-    let separators = options.get::<Option<Vec<String>>>("separators")?.map(<[_; 2]>::try_from).transpose();
-    let dumps = Dumps {
-        ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
-        indent: indent.map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |width| " ".repeat(width))),
-        separators: separators.map_err(|_| failure("tojson takes two separators"))?.map(Into::into),
-        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
-    };
-    Ok(dumps.write(&serde_json::to_value(value).map_err(failure)?))
 }
 
 #[cfg(test)]

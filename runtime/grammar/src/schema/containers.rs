@@ -13,6 +13,8 @@ use crate::Tags;
 /// What an element's name may be, where a schema does not say.
 const ELEMENT_NAME: &str = r#"/[^"<>\n]{1,256}/"#;
 
+const BARE_KEY: &str = r#"/[^\s"<>{}\[\],:]([^\n"<>{}\[\],:]*[^\s"<>{}\[\],:])?/"#;
+
 impl Rules<'_> {
     pub(super) fn array(&mut self, shape: &Shape) -> Written {
         let mut count = shape.count(|node| node.item_count);
@@ -58,36 +60,46 @@ impl Rules<'_> {
 
     pub(super) fn object(&mut self, shape: &Shape) -> Written {
         let member = |rules: &mut Self, name: &str, ids| Ok(rules.value(ids)?.map(|value| rules.member(name, &value)));
-        let list = self.members(shape, (Spelling::Json, self.comma()), member)?;
+        let list = self.members(shape, (self.spelling(), self.comma()), member)?;
         Ok(list.map(|list| self.enclosed(['{', '}'], &list)))
     }
 
     pub(super) fn member(&mut self, name: &str, value: &str) -> String {
-        let name = self.quoted(name);
+        let quoted = self.quoted(name);
+        let name = match self.string_mark {
+            Some(_) => format!("({} | {quoted})", self.lark.terminal(format!("({name}) & {BARE_KEY}"))),
+            None => quoted,
+        };
         let colon = if self.is_free { r#"WS? ":" WS?"# } else { r#"":" " ""# };
         self.lark.rule(format!("{name} {colon} {value}"))
     }
 
     /// An object's properties, each as an element.
     pub(super) fn elements(&mut self, shape: &Shape, tags: &Tags) -> Written {
-        let [open, as_string, as_json, close] =
-            [&tags.open, &tags.as_string, &tags.as_json, &tags.close].map(|it| json!(it));
+        let Tags { as_string, as_json, is_padded, .. } = tags;
+        let [open, close] = [&tags.open, &tags.close].map(|it| json!(it));
+        let pad = if *is_padded { r#""\n""# } else { "" };
         let any_text = self.any_string(&[], Spelling::Raw)?;
         let not_a_string = self.nodes.add(Node { excluded_kinds: STRING, ..Node::default() });
         let element = |rules: &mut Self, name: &str, ids: Vec<Id>| {
-            let mut start = |kind: &Value| rules.lark.terminal(format!("({name}) {kind}"));
-            let string_start = start(&as_string);
-            let json_start = start(&as_json);
-            let string = rules.any_string(&ids, Spelling::Raw)?.map(|body| match Some(&body) == any_text.as_ref() {
+            let [string_start, json_start] =
+                [as_string, as_json].map(|kind| rules.lark.terminal(format!("({name}) {kind}")));
+            let body = rules.any_string(&ids, Spelling::Raw)?;
+            let is_any_text = body == any_text;
+            let string = body.map(|body| match is_any_text {
                 true => format!("{string_start} {}", rules.lark.lazy_rule(format!("TEXT {close}"))),
-                false => format!(
-                    "{string_start} {}",
-                    rules.lark.terminal(format!("(({body}) & ~(TEXT {close} TEXT)) {close}"))
-                ),
+                false => {
+                    let value = format!("{pad} (({body}) & ~(TEXT {close} TEXT)) {pad} {close}");
+                    format!("{string_start} {}", rules.lark.terminal(value))
+                }
             });
-            let json = rules
-                .value([ids, vec![not_a_string]].concat())?
-                .map(|value| format!("{json_start} WS? {value} WS? {close}"));
+            // Where the tags do not tell the two apart, any text includes all JSON.
+            let json = if is_any_text && as_string == as_json {
+                None
+            } else {
+                rules.value([ids, vec![not_a_string]].concat())?
+            };
+            let json = json.map(|value| format!("{json_start} WS? {value} WS? {close}"));
             Ok(any_of(string.into_iter().chain(json)).map(|body| rules.lark.rule(format!("{open} ({body})"))))
         };
         if shape.kinds() & OBJECT == 0 { Ok(None) } else { self.members(shape, (Spelling::Raw, "WS?"), element) }

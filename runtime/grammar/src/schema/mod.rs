@@ -22,6 +22,7 @@ use std::time::Duration;
 use bulkhead_platform::Usage;
 use lark::Lark;
 use nodes::{ARRAY, BOOLEAN, FRACTION, INTEGER, Id, NULL, Nodes, OBJECT, STRING};
+use serde_json::json;
 use shape::Shape;
 use spelling::Spelling;
 
@@ -35,6 +36,9 @@ WS: /[ \t]{1,16}|([ \t]{0,8}\r?\n){1,2}[ \t]{0,64}/
 /// `None` if no value could match.
 type Written = Result<Option<String>, Flaw>;
 
+/// The schemas of a value, whether its layout is free, and whether its strings have marks.
+type ValueKey = (Vec<Id>, bool, bool);
+
 pub struct Rules<'a> {
     compiler: &'a Compiler,
     suspect: &'a dyn Fn(Option<usize>, &str),
@@ -44,9 +48,11 @@ pub struct Rules<'a> {
     slot: usize,
     is_free: bool,
     is_loose: bool,
-    written: HashMap<(Vec<Id>, bool), Written>,
+    /// What stands round a string in place of quotes, in Lark.
+    string_mark: Option<String>,
+    written: HashMap<ValueKey, Written>,
     /// The keys of `written`, in the order in which they were begun.
-    begun: Vec<(Vec<Id>, bool)>,
+    begun: Vec<ValueKey>,
     trials: HashMap<String, Result<bool, String>>,
     costliest: (Duration, Option<usize>, String),
 }
@@ -61,6 +67,7 @@ impl<'a> Rules<'a> {
             slot: 0,
             is_free: false,
             is_loose: false,
+            string_mark: None,
             written: HashMap::new(),
             begun: Vec::new(),
             trials: HashMap::new(),
@@ -72,10 +79,11 @@ impl<'a> Rules<'a> {
         self.slot = index;
         self.is_free = slot.style != JsonStyle::Line;
         self.is_loose = slot.is_loose;
+        self.string_mark = if let JsonStyle::Marked(mark) = &slot.style { Some(json!(mark).to_string()) } else { None };
         let root = self.nodes.read(slot, &|path| (self.suspect)(Some(index), path));
         let body = match &slot.style {
             JsonStyle::Tagged(tags) => self.any_shape(&[root], |rules, shape| rules.elements(shape, tags)),
-            JsonStyle::Line | JsonStyle::Free => self.value(vec![root]),
+            JsonStyle::Line | JsonStyle::Free | JsonStyle::Marked(_) => self.value(vec![root]),
         };
         let body = self.nodes.untested.take().map_or(body, |(path, cause)| Err(self.flaw(&path, cause)));
         let body = body?.ok_or_else(|| self.flaw("", "no value could match it"))?;
@@ -100,7 +108,7 @@ impl<'a> Rules<'a> {
     fn value(&mut self, mut ids: Vec<Id>) -> Written {
         let mut seen = std::collections::HashSet::new();
         ids.retain(|id| *id != nodes::ANYTHING && seen.insert(*id));
-        let key = (ids, self.is_free);
+        let key = (ids, self.is_free, self.string_mark.is_some());
         if let Some(written) = self.written.get(&key) {
             return written.clone();
         }
@@ -158,7 +166,7 @@ impl<'a> Rules<'a> {
             has(NULL).then(|| "\"null\"".into()),
             has(BOOLEAN).then(|| "\"true\" | \"false\"".into()),
             if has(INTEGER) { self.number(shape, has(FRACTION))? } else { None },
-            if has(STRING) { self.string(shape, Spelling::Json)?.map(|text| self.quoted(&text)) } else { None },
+            if has(STRING) { self.string(shape, self.spelling())?.map(|text| self.quoted(&text)) } else { None },
             if has(ARRAY) { self.array(shape)? } else { None },
             if has(OBJECT) { self.object(shape)? } else { None },
         ];
@@ -176,6 +184,10 @@ impl<'a> Rules<'a> {
                 self.costliest.clone().max((Usage::now().processor_time - began, Some(self.slot), path.into()));
         }
         self.trials[body].clone().map_err(|cause| self.flaw(path, cause))
+    }
+
+    fn spelling(&self) -> Spelling {
+        if self.string_mark.is_some() { Spelling::Raw } else { Spelling::Json }
     }
 
     fn comma(&self) -> &'static str {

@@ -74,11 +74,14 @@ impl Rules<'_> {
     }
 
     pub(super) fn quoted(&mut self, text: &str) -> String {
-        self.lark.terminal(format!(r#""\"" ({text}) "\"""#))
+        self.lark.terminal(match &self.string_mark {
+            Some(mark) => format!("{mark} (({text}) & ~(TEXT {mark} TEXT)) {mark}"),
+            None => format!(r#""\"" ({text}) "\"""#),
+        })
     }
 
     pub(super) fn literals(&mut self, values: &[Value], path: &str) -> Written {
-        let strings = texts(values.iter().filter_map(Value::as_str), Spelling::Json).map(|text| self.quoted(&text));
+        let strings = texts(values.iter().filter_map(Value::as_str), self.spelling()).map(|text| self.quoted(&text));
         let mut cases = Vec::from_iter(strings);
         for value in values {
             let each = |rules: &mut Self, value: &Value| {
@@ -105,7 +108,7 @@ impl Rules<'_> {
                     let mut named = Vec::new();
                     for (name, member) in members {
                         let value = each(self, member)?;
-                        named.push((self.member(&text(name, Spelling::Json), &value), true));
+                        named.push((self.member(&text(name, self.spelling()), &value), true));
                     }
                     let separator = self.comma();
                     let in_any_order = self.is_free;

@@ -55,11 +55,11 @@ fn random_case(random: &mut Rng, depth: u32) -> (Value, Value) {
             let (second, value) = random_case(random, depth - 1);
             (json!({"anyOf": [first, {"allOf": [second, {}]}]}), value)
         }
-        _ => draw_object(random, depth - 1),
+        _ => random_object(random, depth - 1),
     }
 }
 
-fn draw_object(random: &mut Rng, depth: u32) -> (Value, Value) {
+fn random_object(random: &mut Rng, depth: u32) -> (Value, Value) {
     let mut properties = Map::new();
     let mut required = Vec::new();
     let mut members = Map::new();
@@ -109,7 +109,7 @@ fn write(value: &Value, random: &mut Rng) -> String {
 fn a_valid_call_is_never_changed_by_its_grammar() {
     for seed in 0..150 {
         let random = &mut Rng::with_seed(seed);
-        let (schema, value) = draw_object(random, 2);
+        let (schema, value) = random_object(random, 2);
         let matches = matcher(&schema, JsonStyle::Free, random.bool()).unwrap();
         for text in [(); 3].map(|()| write(&value, random)) {
             assert!(matches(&text), "{schema} refuses {text}");
@@ -124,11 +124,16 @@ fn a_valid_call_is_never_changed_by_its_grammar() {
 
 #[test]
 fn a_valid_call_in_elements_is_never_changed_by_its_grammar() {
-    let tags =
-        Tags { open: "<p n=\"".into(), as_string: "\" s>".into(), as_json: "\" j>".into(), close: "</p>".into() };
+    let tags = Tags {
+        open: "<p n=\"".into(),
+        as_string: r#""\" s>""#.into(),
+        as_json: r#""\" j>""#.into(),
+        close: "</p>".into(),
+        is_padded: false,
+    };
     for seed in 0..100 {
         let random = &mut Rng::with_seed(seed);
-        let (schema, value) = draw_object(random, 1);
+        let (schema, value) = random_object(random, 1);
         let element = |(name, value): (&String, &Value)| match value {
             Value::String(text) => format!("<p n=\"{name}\" s>{text}</p>"),
             _ => format!("<p n=\"{name}\" j>{}</p>", write(value, random)),

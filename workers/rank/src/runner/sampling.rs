@@ -9,6 +9,9 @@ use bulkhead_core::rank::Sequence;
 use bulkhead_core::{Candidate, Token};
 use bulkhead_ops::{Pick, SampleSpec, Sampled, TokenSet};
 
+/// Not infinite, so that a token can still be picked where a grammar allows no other.
+const BANNED: f32 = -1e4;
+
 /// The sample for the token after the last known one, of those that its grammar has `allowed`.
 pub fn next_token(sequence: &Sequence, allowed: Option<TokenSet>) -> SampleSpec {
     let Sequence { sampling, stop_tokens, .. } = sequence;
@@ -19,6 +22,9 @@ pub fn next_token(sequence: &Sequence, allowed: Option<TokenSet>) -> SampleSpec 
         let penalty = |uses: f32| sampling.presence_penalty + uses * sampling.frequency_penalty;
         bias.extend(uses.into_iter().map(|(token, uses)| (token, -penalty(uses))));
     }
+    let output = &sequence.tokens[sequence.prompt_length..];
+    let completed = sampling.bad_words.iter().filter_map(|word| word.tokens.split_last());
+    bias.extend(completed.filter(|(_, start)| output.ends_with(start)).map(|(&token, _)| (token, BANNED)));
     // A grammar that is complete ends the output, however short it is.
     let can_go_on = |allowed: &TokenSet| {
         let all = 0..32 * allowed.0.len() as u32;

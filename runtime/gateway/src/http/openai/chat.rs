@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use crate::conversation::{Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools, check_message_count};
+use crate::conversation::{
+    Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools, check_effort, check_message_count,
+};
 use crate::error::{Error, require};
 use crate::http::fields::Fields;
 use crate::json_size::Allowance;
@@ -12,26 +14,26 @@ type Object = Map<String, Value>;
 
 pub fn decode_conversation(fields: &mut Fields) -> Result<Input, Error> {
     let allowance = Allowance::for_messages();
-    allowance.take("messages", fields.peek("messages").unwrap_or_default())?;
-    let messages: Vec<Object> =
-        fields.take("messages")?.ok_or_else(|| Error::invalid("messages", "messages is missing"))?;
-    check_message_count(messages.len())?;
+    let messages: Vec<Object> = fields
+        .take_counted("messages", &allowance)?
+        .ok_or_else(|| Error::invalid("messages", "messages is missing"))?;
+    check_message_count("messages", messages.len())?;
     // Mistral's and DeepSeek's way to ask for the same.
     let prefix = messages.iter().position(|message| message.get("prefix") == Some(&true.into()));
     let is_in_place = prefix.is_none_or(|index| index + 1 == messages.len());
     require!(is_in_place, "messages", "only the last message can be a prefix");
     let continues_final_message = fields.take("continue_final_message")?.unwrap_or(false) || prefix.is_some();
-    if fields.take("add_generation_prompt")? == Some(false) && !continues_final_message {
-        return Err(Error::unsupported("add_generation_prompt"));
-    }
+    let omits_generation_prompt = fields.take("add_generation_prompt")? == Some(false);
     let decode = |(index, fields)| message(&format!("messages[{index}]"), fields, &allowance);
     Ok(Input::Chat(Box::new(Conversation {
         messages: messages.into_iter().enumerate().map(decode).collect::<Result<_, _>>()?,
         tools: tools(fields)?,
         template_kwargs: fields.take_small("chat_template_kwargs")?.unwrap_or_default(),
         thinks: thinks(fields)?,
-        reasoning_effort: fields.take("reasoning_effort")?,
+        reasoning_effort: check_effort("reasoning_effort", fields.take("reasoning_effort")?)?,
         continues_final_message,
+        omits_generation_prompt,
+        is_translated: false,
         keeps_reasoning_inline: fields.take("separate_reasoning")? == Some(false),
     })))
 }
@@ -58,8 +60,7 @@ fn tools(fields: &mut Fields) -> Result<Tools, Error> {
         }
         _ => (choice.as_str(), Some(Vec::new())),
     };
-    let modes = [("auto", ToolChoice::Auto), ("none", ToolChoice::None), ("required", ToolChoice::Required)];
-    let (Some((_, mode)), Some(allowed)) = (modes.into_iter().find(|(name, _)| Some(*name) == mode), allowed) else {
+    let (Some(mode), Some(allowed)) = (mode.and_then(ToolChoice::named), allowed) else {
         return Err(Error::invalid(
             "tool_choice",
             "tool_choice must be auto, none, required, a function or allowed_tools",
@@ -78,6 +79,7 @@ fn tools(fields: &mut Fields) -> Result<Tools, Error> {
 }
 
 fn message(param: &str, mut fields: Object, allowance: &Allowance) -> Result<Message, Error> {
+    let mut given_content = fields.get("content").is_none_or(Value::is_null).then_some(Value::Null);
     fields.retain(|name, value| !value.is_null() && (name != "tool_calls" || value.as_array() != Some(&Vec::new())));
     let role = Role::parse(param, &take_text(&mut fields, "role").unwrap_or_default())?;
     if let Some(name) = ["audio", "function_call"].iter().find(|name| fields.contains_key(**name)) {
@@ -94,7 +96,9 @@ fn message(param: &str, mut fields: Object, allowance: &Allowance) -> Result<Mes
                 kind @ ("text" | "refusal") => part[kind].as_str(),
                 _ => None,
             });
-            texts.collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"))
+            let text = texts.collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"));
+            given_content = Some(parts.into());
+            text
         }
         None if role == Role::Assistant => Some(String::new()),
         _ => None,
@@ -110,7 +114,7 @@ fn message(param: &str, mut fields: Object, allowance: &Allowance) -> Result<Mes
         None => Vec::new(),
     };
     let tool_call_id = take_text(&mut fields, "tool_call_id");
-    Ok(Message { role, content, reasoning, tool_calls, tool_call_id, template_fields: fields })
+    Ok(Message { role, content, given_content, reasoning, tool_calls, tool_call_id, template_fields: fields })
 }
 
 fn tool_call(param: &str, call: Value, allowance: &Allowance) -> Result<ToolCall, Error> {

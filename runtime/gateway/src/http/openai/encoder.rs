@@ -8,6 +8,7 @@ use crate::error::Error;
 use crate::http::api::{Encoder, data_event};
 use crate::http::errors::openai_error_body;
 use crate::http::json::Json;
+use crate::language::Language;
 use crate::output::{CallDelta, FinishReason, FlatOutput, LocatedToken, OutputChunk, Usage};
 use crate::server::Server;
 
@@ -20,25 +21,32 @@ pub struct OpenAiEncoder {
     pub streams: bool,
     pub includes_usage: bool,
     pub continuous_usage: bool,
-    pub logprobs: bool,
+    /// How many of the likeliest tokens are listed beside each of the output's, and each of the prompt's.
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+    pub echoes: bool,
     pub returns_token_ids: bool,
     /// Whether each choice has had an event.
     pub opened: Vec<bool>,
 }
 
 impl Encoder for OpenAiEncoder {
-    fn whole(&self, choices: Vec<OutputChunk>, usages: &[Usage]) -> String {
-        self.reply(choices.iter().enumerate().map(|(index, chunk)| self.choice(index, chunk, true)), Some(usages))
+    fn whole(&mut self, choices: Vec<OutputChunk>, usages: &[Usage]) -> String {
+        let each = choices.iter().enumerate().map(|(index, chunk)| self.choice(index, chunk, true));
+        let reply = self.reply(each, Some(usages));
+        if self.is_chat { self.with_prompt_logprobs(reply, &choices[0]) } else { reply }.into_text()
     }
 
     fn stream_chunk(&mut self, index: usize, chunk: OutputChunk, usages: &[Usage]) -> String {
         self.opened.resize(usages.len(), false);
         let opens = !std::mem::replace(&mut self.opened[index], true);
-        data_event(self.reply([self.choice(index, &chunk, opens)].into_iter(), self.continuous_usage.then_some(usages)))
+        let reply =
+            self.reply([self.choice(index, &chunk, opens)].into_iter(), self.continuous_usage.then_some(usages));
+        data_event(reply.into_text())
     }
 
     fn stream_end(&mut self, usages: &[Usage]) -> String {
-        let usage = self.includes_usage.then(|| data_event(self.reply(std::iter::empty(), Some(usages))));
+        let usage = self.includes_usage.then(|| data_event(self.reply(std::iter::empty(), Some(usages)).into_text()));
         usage.unwrap_or_default() + &data_event("[DONE]")
     }
 
@@ -48,7 +56,7 @@ impl Encoder for OpenAiEncoder {
 }
 
 impl OpenAiEncoder {
-    fn reply<'a>(&self, choices: impl Iterator<Item = Json<'a>> + 'a, usages: Option<&[Usage]>) -> String {
+    fn reply<'a>(&self, choices: impl Iterator<Item = Json<'a>> + 'a, usages: Option<&[Usage]>) -> Json<'a> {
         let object = match (self.is_chat, self.streams) {
             (false, _) => "text_completion",
             (true, false) => "chat.completion",
@@ -60,7 +68,7 @@ impl OpenAiEncoder {
         if usages.is_some() || self.includes_usage {
             reply = reply.with("usage", Value::from(usages.map(|usages| self.usage(usages))));
         }
-        reply.into_text()
+        reply
     }
 
     /// A prompt counts once, as its first choice found it.
@@ -83,16 +91,22 @@ impl OpenAiEncoder {
         if self.is_chat {
             choice[if self.streams { "delta" } else { "message" }] = self.message(output, opens);
         } else {
-            choice["text"] = [&*chunk.echoed_text, &output.text].concat().into();
+            choice["text"] = [if self.echoes { &*chunk.echoed_text } else { "" }, &output.text].concat().into();
         }
+        let echoed = if self.echoes { &chunk.echoed[..] } else { &[] };
+        let skipped = if self.echoes { 0 } else { chunk.echoed_text.chars().count() };
         let logprobs = match (self.logprobs, self.is_chat) {
-            (false, _) => Value::Null.into(),
-            (true, false) => self.completion_logprobs(chunk.echoed.iter().chain(&chunk.tokens)),
-            (true, true) => self.chat_logprobs(&chunk.tokens),
+            (None, _) => Value::Null.into(),
+            (Some(top), false) => self.completion_logprobs(echoed.iter().chain(&chunk.tokens), top, skipped),
+            (Some(top), true) => {
+                let entry = move |located| token_logprobs(&self.server.config.language, located, top);
+                Json::from(json!({})).with("content", Json::list(chunk.tokens.iter().map(entry)))
+            }
         };
         let choice = Json::from(choice)
             .with("logprobs", logprobs)
             .with("finish_reason", json!(chunk.finish_reason.as_ref().map(FinishReason::name)));
+        let choice = if self.is_chat { choice } else { self.with_prompt_logprobs(choice, chunk) };
         let ids = Json::list(chunk.tokens.iter().map(|located| json!(located.token.id)));
         if self.returns_token_ids { choice.with("token_ids", ids) } else { choice }
     }
@@ -120,13 +134,19 @@ impl OpenAiEncoder {
         message
     }
 
-    fn completion_logprobs<'a>(&'a self, tokens: impl Iterator<Item = &'a LocatedToken> + Clone + 'a) -> Json<'a> {
+    /// `skipped` is the characters that come before the text that the client gets.
+    fn completion_logprobs<'a>(
+        &'a self,
+        tokens: impl Iterator<Item = &'a LocatedToken> + Clone + 'a,
+        count: usize,
+        skipped: usize,
+    ) -> Json<'a> {
         let name = move |id| self.server.config.language.spell(id).to_name();
         // The chosen token is listed too. Where two tokens read the same, the likelier one stands.
         let top = move |LocatedToken { token, .. }: &LocatedToken| {
             let chosen = (token.id, token.logprob?);
             let mut top = Map::new();
-            for (id, logprob) in token.top.iter().map(|top| (top.id, top.logprob)).chain([chosen]) {
+            for (id, logprob) in token.top.iter().take(count).map(|top| (top.id, top.logprob)).chain([chosen]) {
                 top.entry(name(id)).or_insert(logprob.into());
             }
             Some(top)
@@ -135,19 +155,32 @@ impl OpenAiEncoder {
             .with("tokens", Json::list(tokens.clone().map(move |located| Value::from(name(located.token.id)))))
             .with("token_logprobs", Json::list(tokens.clone().map(|located| Value::from(located.token.logprob))))
             .with("top_logprobs", Json::list(tokens.clone().map(top).map(Value::from)))
-            .with("text_offset", Json::list(tokens.map(|located| Value::from(located.offset))))
+            .with("text_offset", Json::list(tokens.map(move |located| Value::from(located.offset - skipped))))
     }
 
-    fn chat_logprobs<'a>(&'a self, tokens: &'a [LocatedToken]) -> Json<'a> {
-        let entry = move |id, logprob| {
-            let spelling = self.server.config.language.spell(id);
-            json!({"token": spelling.to_text(), "logprob": logprob, "bytes": spelling.bytes})
+    /// In vLLM's form. The rank of a token that is not among the likeliest is not known.
+    fn with_prompt_logprobs<'a>(&'a self, object: Json<'a>, chunk: &'a OutputChunk) -> Json<'a> {
+        let Some(count) = self.prompt_logprobs else { return object };
+        let position = move |LocatedToken { token, .. }: &LocatedToken| {
+            let entry = |(id, logprob): (u32, f32)| {
+                let rank = token.top.iter().position(|top| top.id == id).map(|index| index + 1);
+                let text = self.server.config.language.spell(id).to_text();
+                (id.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": text}))
+            };
+            let top = token.top.iter().take(count).map(|top| (top.id, top.logprob));
+            Some(Map::from_iter([(token.id, token.logprob?)].into_iter().chain(top).map(entry)))
         };
-        let with_top = move |LocatedToken { token, .. }: &LocatedToken| {
-            let mut chosen = entry(token.id, token.logprob);
-            chosen["top_logprobs"] = token.top.iter().map(|top| entry(top.id, Some(top.logprob))).collect();
-            chosen
-        };
-        Json::from(json!({})).with("content", Json::list(tokens.iter().map(with_top)))
+        object.with("prompt_logprobs", Json::list(chunk.echoed.iter().map(position).map(Value::from)))
     }
+}
+
+/// One token, as chat completions and responses list it.
+pub fn token_logprobs(language: &Language, LocatedToken { token, .. }: &LocatedToken, count: usize) -> Value {
+    let entry = |id, logprob| {
+        let spelling = language.spell(id);
+        json!({"token": spelling.to_text(), "logprob": logprob, "bytes": spelling.bytes})
+    };
+    let mut chosen = entry(token.id, token.logprob);
+    chosen["top_logprobs"] = token.top.iter().take(count).map(|top| entry(top.id, Some(top.logprob))).collect();
+    chosen
 }

@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 pub use chat::decode_conversation;
 use encoder::OpenAiEncoder;
+pub use encoder::token_logprobs;
 
 use super::api::{Api, Context, Decoded};
 use super::errors::openai_error_body;
 use super::fields::Fields;
 use super::params;
 use crate::error::{Error, require};
+use crate::limits::TOP_LOGPROBS;
 
 pub const COMPLETIONS: Api = Api {
     operation: "text_completion",
@@ -38,7 +40,7 @@ const IMMATERIAL: [&str; 12] = [
     "keep_alive",
     "request_id",
 ];
-const NEUTRAL: [(&str, &[&str]); 17] = [
+const NEUTRAL: [(&str, &[&str]); 15] = [
     ("best_of", &["1"]),
     ("suffix", &["\"\""]),
     ("functions", &["[]"]),
@@ -47,8 +49,6 @@ const NEUTRAL: [(&str, &[&str]); 17] = [
     ("verbosity", &["\"medium\""]),
     ("echo", &["false"]),
     ("add_generation_prompt", &["true"]),
-    ("no_stop_trim", &["false"]),
-    ("include_stop_str_in_output", &["false"]),
     ("stream_reasoning", &["true"]),
     ("use_beam_search", &["false"]),
     ("length_penalty", &["1", "1.0"]),
@@ -58,7 +58,11 @@ const NEUTRAL: [(&str, &[&str]); 17] = [
     ("lora_path", &["\"\""]),
 ];
 
-fn decode(Context { server, trace, headers }: &Context, mut fields: Fields, is_chat: bool) -> Result<Decoded, Error> {
+fn decode(
+    Context { server, trace, headers, .. }: &Context,
+    mut fields: Fields,
+    is_chat: bool,
+) -> Result<Decoded, Error> {
     let rest = &mut fields;
     params::check_model(rest.take::<String>("model")?.as_deref(), &server.config)?;
     let mut request = params::generation(rest, &server.config)?;
@@ -85,6 +89,15 @@ fn decode(Context { server, trace, headers }: &Context, mut fields: Fields, is_c
     }
     rest.take("rid")?.map(|id| trace.rename("rid", id)).transpose()?;
     let streams = rest.take("stream")?.unwrap_or(false);
+    let logprobs = request.sampling.logprobs;
+    let echoes = request.echo;
+    let prompt_logprobs = rest.take::<u32>("prompt_logprobs")?;
+    if let Some(top) = prompt_logprobs {
+        require!(!streams, "prompt_logprobs", "prompt_logprobs cannot be streamed");
+        require!(top <= TOP_LOGPROBS, "prompt_logprobs", "prompt_logprobs is {top}, and the limit is {TOP_LOGPROBS}");
+        request.sampling.logprobs = logprobs.max(Some(top));
+        request.echo = true;
+    }
     let mut options = rest.take_object("stream_options")?;
     let encoder = OpenAiEncoder {
         server: Arc::clone(server),
@@ -95,12 +108,14 @@ fn decode(Context { server, trace, headers }: &Context, mut fields: Fields, is_c
         streams,
         includes_usage: options.take("include_usage")?.unwrap_or(false),
         continuous_usage: options.take("continuous_usage_stats")?.unwrap_or(false),
-        logprobs: request.sampling.logprobs.is_some(),
+        logprobs: logprobs.map(|top| top as usize),
+        prompt_logprobs: prompt_logprobs.map(|top| top as usize),
+        echoes,
         returns_token_ids: rest.take("return_token_ids")?.unwrap_or(false),
         opened: Vec::new(),
     };
     options.finish(&["include_obfuscation"], &[])?;
     fields.finish(&IMMATERIAL, &NEUTRAL)?;
     trace.name_reply(encoder.id.clone());
-    Ok(Decoded { requests: vec![request], streams, encoder: Box::new(encoder) })
+    Ok(Decoded { requests: vec![request], streams, encoder: Box::new(encoder), ignored_tools: Vec::new() })
 }

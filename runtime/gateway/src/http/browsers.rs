@@ -16,6 +16,7 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+use super::errors::response_for;
 use crate::auth::Access;
 use crate::error::{Error, Kind};
 use crate::server::Server;
@@ -28,20 +29,20 @@ pub async fn guard(State(server): State<Arc<Server>>, request: Request, next: Ne
     };
     let Some(origin) = origin.filter(is_listed) else {
         return match objection(access, &request) {
-            Some(why) => Error::new(Kind::Forbidden, "cross_origin", why).into_response(),
+            Some(why) => response_for(request.uri(), &Error::new(Kind::Forbidden, "cross_origin", why)),
             None => next.run(request).await,
         };
     };
     let mut response = if request.method() == Method::OPTIONS {
         let asked = request.headers().get(ACCESS_CONTROL_REQUEST_HEADERS).cloned();
         let allowed = asked.map(|names| [(ACCESS_CONTROL_ALLOW_HEADERS, names)]);
-        (StatusCode::NO_CONTENT, allowed, [(ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")], ()).into_response()
+        (StatusCode::NO_CONTENT, allowed, [(ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE")], ()).into_response()
     } else {
         next.run(request).await
     };
     response.headers_mut().extend([
         (ACCESS_CONTROL_ALLOW_ORIGIN, origin),
-        (ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("retry-after, x-request-id")),
+        (ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("retry-after, x-request-id, x-ignored-tools")),
         (VARY, HeaderValue::from_static("origin")),
     ]);
     response

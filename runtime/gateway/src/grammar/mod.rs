@@ -1,24 +1,23 @@
 //! Writes what an answer must match as one grammar: its reasoning, its tool calls and its format.
 
+mod answer;
+mod gbnf;
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_core::Tenant;
-use bulkhead_grammar::{Flaw, JsonStyle, Outline, Slot, Tags, Unwritten, Workers, regex_to_lark};
+use bulkhead_grammar::{Flaw, JsonStyle, Outline, Slot, Unwritten, Workers, regex_to_lark};
 use serde_json::{Value, json};
 
 use crate::conversation::{Tool, ToolChoice, Tools};
 use crate::error::{Error, Kind, require};
 use crate::json_size::Allowance;
 use crate::limits::{GRAMMAR_BYTES, OBJECT_PROPERTIES, SCHEMA_PROPERTIES};
-use crate::markup::{THINK, TOOL_CALL, Thinking, ToolFormat, dsml};
+use crate::markup::{Markup, Thinking};
 
-const COMMON: &str = r#"SPACE: /[ \n]{1,2}/
-COLON: WS? ":" WS?
-COMMA: WS? "," WS?
-colon: WS? ":" WS?
-comma: WS? "," WS?
-"#;
 /// A loose tool loses one costly pattern at a time. After this many, the loose tools lose their schemas.
 const LOOSENINGS: usize = 2;
 
@@ -27,6 +26,8 @@ pub enum Format {
     Regex(String),
     /// One of these texts. There is at least one.
     Choice(Vec<String>),
+    /// In GBNF or in Lark.
+    Grammar(String),
 }
 
 /// With the name of the parameter that asked for it.
@@ -73,9 +74,10 @@ impl GrammarSpec {
     /// `None` if the answer is free. `begun` is what a message that is to be continued has of its answer.
     pub fn of(
         format: Option<NamedFormat>,
+        markup: Markup,
         thinking: Thinking,
         begun: &str,
-        tools: Option<(Tools, ToolFormat)>,
+        tools: Option<&Tools>,
     ) -> Result<Option<Self>, Error> {
         let whole = match (&format, &tools) {
             (None, None) => return Ok(None),
@@ -89,50 +91,8 @@ impl GrammarSpec {
             spec.outline.prefix = begun.into();
         }
         let formatted = format.map(|(_, format)| spec.format(format)).transpose()?;
-        let [open, close] = THINK.map(Value::from);
-        let mut rules = format!("THINK: /\\s*/ {open}\n");
-        let mut preamble = thinking;
-        // A regex could match the start of a thought, which would then be the whole answer.
-        let formatted = formatted.map(|rule| match rule.starts_with('/') && thinking == Thinking::Maybe {
-            true => {
-                rules += &format!("FORMAT: {rule} & ~(THINK TEXT)\n");
-                "FORMAT".into()
-            }
-            false => rule,
-        });
-        let answer = match tools {
-            None => formatted.expect("there is one or the other"),
-            Some((tools, tool_format)) => {
-                let is_required = tools.choice == ToolChoice::Required;
-                let calls = spec.calls(tools, tool_format)?;
-                rules += &calls.rules;
-                match formatted {
-                    _ if is_required => calls.alone,
-                    Some(formatted) => format!("{}\n | {formatted}", calls.alone),
-                    // Text that opens a thought is not the answer, so a tag inside it starts no call.
-                    None if thinking == Thinking::Maybe => {
-                        preamble = Thinking::No;
-                        rules += &format!("opened[lazy]: THINK TEXT {close}\nFIRST: TEXT & ~(THINK TEXT)\n");
-                        let [after, unthinking] =
-                            ["TEXT", "FIRST"].map(|text| among_text(tool_format, text, calls.has_several));
-                        rules += &(after.1 + &unthinking.1);
-                        format!("opened ({}) | {}", after.0, unthinking.0)
-                    }
-                    None => {
-                        let (answer, more) = among_text(tool_format, "TEXT", calls.has_several);
-                        rules += &more;
-                        answer
-                    }
-                }
-            }
-        };
-        let preamble = match preamble {
-            Thinking::No => String::new(),
-            Thinking::Maybe => format!("({open} thought SPACE?)?"),
-            Thinking::Begun => "thought SPACE?".into(),
-        };
-        spec.outline.lark =
-            format!("start: {preamble} answer\nanswer: {answer}\nthought[lazy]: TEXT {close}\n{rules}{COMMON}");
+        let calls = tools.map(|tools| spec.calls(tools, &answer::style_of(&markup.tools.arguments))).transpose()?;
+        spec.outline.lark = answer::write(markup, thinking, formatted, calls);
         Ok(Some(spec))
     }
 
@@ -206,6 +166,14 @@ impl GrammarSpec {
             Format::Choice(texts) => {
                 format!("({})", Vec::from_iter(texts.iter().map(|it| json!(it).to_string())).join(" | "))
             }
+            Format::Grammar(text) => {
+                let param = self.whole.param;
+                self.count(param, text.len())?;
+                let lark = if gbnf::is_gbnf(&text) { gbnf::to_lark(&text) } else { Ok(text) };
+                let lark =
+                    lark.map_err(|cause| Error::invalid(param, format!("{param} is not valid EBNF: {cause}")))?;
+                return Ok(format!("%lark {{\n{lark}\n}}"));
+            }
         };
         self.count(self.whole.param, rule.len()).map(|()| rule)
     }
@@ -246,108 +214,27 @@ impl GrammarSpec {
     }
 
     /// A call that the model chose to make, of a tool that is not strict, is held only to its name and the syntax.
-    fn arguments(&mut self, tool: Tool, style: &JsonStyle, is_forced: bool, any: &str) -> Result<String, Error> {
-        match tool.parameters {
+    fn arguments(&mut self, tool: &Tool, style: &JsonStyle, is_forced: bool, any: &str) -> Result<String, Error> {
+        match &tool.parameters {
             _ if !is_forced && !tool.is_strict => Ok(any.into()),
-            None => Ok(if *style == JsonStyle::Free { "\"{\" \"}\"" } else { "\"\"" }.into()),
+            None => Ok(if matches!(style, JsonStyle::Tagged(_)) { "\"\"" } else { "\"{\" \"}\"" }.into()),
             Some(schema) => {
                 let source = Source { param: "tools", name: format!("the tool {}", tool.name) };
-                self.slot(source, schema, style.clone(), !tool.is_strict)
+                self.slot(source, schema.clone(), style.clone(), !tool.is_strict)
             }
         }
     }
 
-    fn calls(&mut self, tools: Tools, tool_format: ToolFormat) -> Result<Calls, Error> {
+    fn calls(&mut self, tools: &Tools, style: &JsonStyle) -> Result<answer::Calls, Error> {
         let is_forced = tools.choice == ToolChoice::Required;
-        let has_several = !tools.one_at_most;
-        let style = if tool_format == ToolFormat::Dsml { JsonStyle::Tagged(dsml_tags()) } else { JsonStyle::Free };
-        let any = self.slot(
-            Source { param: "tools", name: "tools".into() },
-            json!({"type": "object"}),
-            style.clone(),
-            false,
-        )?;
-        // Tools with the same rule share a case, so that a thousand of them cost little.
-        let mut cases = std::collections::BTreeMap::<String, Vec<String>>::new();
-        for tool in tools.into_callable() {
-            let name = json!(format!("\"{}\"", tool.name)).to_string();
-            cases.entry(self.arguments(tool, &style, is_forced, &any)?).or_default().push(name);
+        let all = Source { param: "tools", name: "tools".into() };
+        let any = self.slot(all, json!({"type": "object"}), style.clone(), false)?;
+        let mut calls = answer::Calls { cases: Default::default(), is_forced, has_several: !tools.one_at_most };
+        for tool in tools.callable() {
+            calls.cases.entry(self.arguments(tool, style, is_forced, &any)?).or_default().push(tool.name.clone());
         }
-        let mut rules = String::new();
-        for (index, names) in cases.values().enumerate() {
-            rules += &format!("NAME{index}: {}\n", names.join(" | "));
-        }
-        let each = |case: &dyn Fn(usize, &String) -> String| {
-            Vec::from_iter(cases.keys().enumerate().map(|(index, arguments)| case(index, arguments))).join("\n | ")
-        };
-        let alone = if tool_format == ToolFormat::Dsml {
-            let [open, close] = dsml::CALLS.map(Value::from);
-            let [invoke, end] = dsml::INVOKE.map(|it| json!(it.trim_end_matches('"')));
-            let call = each(&|index, arguments| format!("NAME{index} \">\" WS? {arguments}"));
-            let more = if has_several { "+" } else { "" };
-            rules += &format!("call: {call}\nrest: WS? ({invoke} call WS? {end} WS?){more} {close}\n");
-            format!("SPACE? {open} rest")
-        } else {
-            // Where the model has a free hand, it may write a call in any of the ways that models do.
-            let own_key = if tool_format == ToolFormat::Hermes { "arguments" } else { "parameters" };
-            let (key, kind) = if is_forced { (own_key, "") } else { ("arguments|parameters", "(TYPE comma)?") };
-            let call = each(&|index, arguments| {
-                let name = format!(r#""\"name\"" colon NAME{index}"#);
-                let arguments = format!("KEY colon {arguments}");
-                let reversed =
-                    (!is_forced && tool_format == ToolFormat::Hermes).then(|| format!(" | {arguments} comma {name}"));
-                format!("{name} comma {arguments}{}", reversed.unwrap_or_default())
-            });
-            rules += &format!("call: \"{{\" WS? {kind} ({call}) WS? \"}}\"\nKEY: /\"({key})\"/\n");
-            rules += "TYPE: \"\\\"type\\\"\" COLON \"\\\"function\\\"\"\n";
-            if tool_format == ToolFormat::Hermes {
-                let [open, close] = TOOL_CALL.map(Value::from);
-                rules += &format!("rest: WS? call WS? {close}\n");
-                format!("{open} rest{}", if has_several { format!(" (SPACE? {open} rest)*") } else { String::new() })
-            } else {
-                // One lexeme each, since text that only begins like a call must be able to go on as text.
-                for index in 0..cases.len() {
-                    rules += &format!(
-                        "OPENING{index}: WS? \"{{\" WS? (TYPE COMMA)? \"\\\"name\\\"\" COLON NAME{index} COMMA KEY WS? \":\"\n"
-                    );
-                }
-                rules += &format!("OPENING: {}\n", each(&|index, _| format!("OPENING{index}")));
-                rules += &format!(
-                    "bare: {}\n",
-                    each(&|index, arguments| format!("OPENING{index} WS? {arguments} WS? \"}}\""))
-                );
-                "call".into()
-            }
-        };
-        Ok(Calls { rules, alone, has_several })
+        Ok(calls)
     }
-}
-
-struct Calls {
-    /// They have `rest` for what follows a tool format's opening tag, or `bare` for a call that has no tag.
-    rules: String,
-    /// An answer that is nothing but calls.
-    alone: String,
-    has_several: bool,
-}
-
-/// An answer that begins with the terminal `text` and may have calls, and the rules that it needs.
-fn among_text(tool_format: ToolFormat, text: &str, has_several: bool) -> (String, String) {
-    let lead = format!("lead_{}", text.to_lowercase());
-    let open = match tool_format {
-        ToolFormat::Llama3 => {
-            return (format!("bare | PROSE_{text}"), format!("PROSE_{text}: {text} & ~(OPENING TEXT)\n"));
-        }
-        ToolFormat::Hermes => TOOL_CALL[0],
-        ToolFormat::Dsml => dsml::CALLS[0],
-    };
-    let more = if has_several && tool_format == ToolFormat::Hermes { "(lead_text rest)* TEXT" } else { "" };
-    (format!("{lead} rest {more} | {text}"), format!("{lead}[lazy]: {text} {}\n", json!(open)))
-}
-
-fn dsml_tags() -> Tags {
-    let [open, close] = dsml::PARAMETER.map(String::from);
-    Tags { open, as_string: dsml::AS_STRING.into(), as_json: dsml::AS_JSON.into(), close }
 }
 
 pub fn no_worker(cause: &str) -> Error {
