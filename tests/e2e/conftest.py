@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import gpu_checks, tools, twin
+from harness import gpu_checks, scripted, tools, twin
 from harness.cluster import BOTH, SMOLLM2, SPLIT, TARGET, TINY, Cluster
 from harness.probes import probe
 
@@ -56,6 +56,27 @@ def tiny():
     with Cluster(PROGRAM, TINY, BOTH) as cluster:
         yield cluster
         assert [group["restarts"] for group in cluster.settle()] == [0]
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A model that gives these answers, behind the API keys "one" and "two"."""
+    folder = tmp_path_factory.mktemp("agent")
+    answers = {
+        "hello": "Hello there, and welcome.",
+        "done": "It is 21 degrees outside.",
+        "think": "<think>Let me see now.</think>The answer is four.",
+        "weather": "<think>A tool knows.</think>I will look." + scripted.call("get_weather", city="Zürich"),
+        "twice": scripted.call("get_weather", city="Oslo") + scripted.call("get_weather", city="Lima"),
+        "patch": scripted.call("patch", input='*** Begin\n"quoted"'),
+        "spaced": scripted.call("crm__find", customer=7),
+        "search": scripted.call("tool_search", query="customers"),
+        "json": '{"city": "Quito", "degrees": 14}',
+    }
+    (folder / "keys").write_text("one\ntwo\n")
+    tables = {"model": {"name": "scripted"}, "router": {"api_key_file": str(folder / "keys")}}
+    with Cluster(PROGRAM, str(scripted.build(folder / "model", answers)), [{"kv_tokens": 1 << 17}], **tables) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

@@ -318,7 +318,7 @@ def test_a_format_gives_the_same_output_through_a_hand_off(start, tiny):
         ({"regex": "a", "json_schema": "{}"}, "regex", "both"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos", "able to end"),
         ({"json_schema": "{"}, "json_schema", "not JSON"),
-        (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (schema({"type": "array", "uniqueItems": True, "items": {"type": "object"}, "minItems": 2}), "response_format", "uniqueItems"),
         (schema({"$ref": "http://127.0.0.1:1/schema"}), "response_format", "cannot be enforced"),
         (schema({"type": "integer", "minimum": 5, "maximum": 4}), "response_format", "cannot be enforced"),
         (schema({"description": "a" * 600_000}), "response_format", "512 KiB"),

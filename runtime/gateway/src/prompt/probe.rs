@@ -62,12 +62,18 @@ pub fn probe(template: &ChatTemplate, names: FormatNames) -> Traits {
         .filter_map(|(as_text, content)| Some((as_text, content.is_null(), probe.answer(call(content, as_text))?)))
         .filter(|(.., answer)| answer.contains(WORD))
         .collect();
-    let found = with_calls.iter().find_map(|form| Some((form, probe.format_of(&form.2)?)));
+    // Kimi's tool has its name nowhere but in the call's id.
+    let format_of = |answer: &str| {
+        probe.format_of(answer).or_else(|| probe.format_of(&answer.replace(CALL_ID, &format!("functions.{TOOL}:0"))))
+    };
+    let found = with_calls.iter().find_map(|form| Some((form, format_of(&form.2)?)));
     let form = found.map(|(form, _)| form).or(with_calls.first());
     let takes_arguments_as_text = form.is_some_and(|(as_text, ..)| *as_text);
     let named = names.tools.and_then(ToolFormat::named);
     let tools = named.or(found.map(|(_, format)| format));
-    let shows_tools = probe.prompt(json!({})).is_some_and(|prompt| prompt.contains(TOOL));
+    // One that fails only with tools has text of its own for them.
+    let shows_tools =
+        probe.prompt(json!({})).map_or(probe.prompt(json!({"tools": null})).is_some(), |it| it.contains(TOOL));
 
     let with_null = probe.answer(call(Value::Null, takes_arguments_as_text));
     let null_content = match with_null {

@@ -132,6 +132,10 @@ mod tests {
                 r#"{"a":{"c":2,"d":1},"b":[1,2]}"#,
             ),
             ("{{ {'b': [[], 1], 'a': {}} | tojson(indent=1) }}", "{\n \"b\": [\n  [],\n  1\n ],\n \"a\": {}\n}"),
+            (
+                "{{ 1e-05 }} {{ [2.0, {'a': 1e16, 'b': none}, \"it's\"] | string }}",
+                "1e-05 [2.0, {'a': 1e+16, 'b': None}, \"it's\"]",
+            ),
             ("{{ 'é😀' | tojson(ensure_ascii=true) }}", r#""\u00e9\ud83d\ude00""#),
         ] {
             assert_eq!(render(source).unwrap(), expected, "{source}");

@@ -24,7 +24,22 @@ impl Rules<'_> {
             match self.nodes.all_values(&shape.item(None)).filter(|all| listed == 0 && all.len() < MAX_PERMUTED) {
                 Some(values) => return self.set(&values, count, shape.path()),
                 None if self.is_loose => {}
-                None => return Err(self.flaw(shape.path(), "uniqueItems needs items from an enum of under 64 values")),
+                None if listed == 0
+                    && let Some(classes) = self.distinct_items(shape)? =>
+                {
+                    let named = classes.into_iter().map(|class| (class, false)).collect();
+                    let list = self
+                        .list(List { named, other: None, count, separator: comma, in_any_order: true }, shape.path())?;
+                    let too_many = || self.flaw(shape.path(), "uniqueItems cannot be enforced for so many such items");
+                    return list.map(|list| Some(self.enclosed(['[', ']'], &list))).ok_or_else(too_many);
+                }
+                // A grammar cannot compare two objects.
+                None if count.least <= 1 && !self.is_free => count.most = Some(1),
+                None => {
+                    return Err(
+                        self.flaw(shape.path(), "uniqueItems needs items that are strings, integers or from an enum")
+                    );
+                }
             }
         }
         // The last stands for all the rest, and there is always a first.

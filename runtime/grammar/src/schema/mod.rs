@@ -4,6 +4,7 @@
 //! would change what a model wrote rightly. It is still what writes most cases of `multipleOf`.
 
 mod containers;
+mod distinct;
 mod exclusion;
 mod formats;
 mod lark;

@@ -335,3 +335,22 @@ fn a_number_is_allowed_exactly_if_it_is_within_its_bounds() {
         &["-14", "8"],
     );
 }
+
+#[test]
+fn unique_strings_and_integers_never_repeat() {
+    let set = |items: Value| json!({"type": "array", "uniqueItems": true, "items": items});
+    check(
+        set(json!({"type": "string", "maxLength": 9})),
+        &[r#"["red", "green", "blue", "rust", "a", "", "Ωmega", "東京", "ü"]"#, "[]"],
+        &[
+            r#"["red", "green", "red"]"#,
+            r#"["red", "\u0072ed"]"#,
+            r#"["🦀", "\ud83e\udd80"]"#,
+            r#"["", ""]"#,
+            r#"["much too long"]"#,
+        ],
+    );
+    check(set(json!({"type": "integer", "minimum": -5})), &["[1, 2, 30, 104, -3]"], &["[7, 1, 7]", "[0, -0]", "[-6]"]);
+    let objects = matcher(&set(json!({"type": "object"})), JsonStyle::Line, false).unwrap();
+    assert!(objects("[{}]") && !objects("[{}, {}]"));
+}
