@@ -16,7 +16,10 @@ from harness.cluster import BOTH, TINY, Cluster, Json, build_release
 
 def tool(name: str, **properties: Json) -> Json:
     schema = {"type": "object", "properties": properties, "required": list(properties)[:1]}
-    return {"type": "function", "function": {"name": name, "description": f"Use <{name}> & 'more'.", "parameters": schema}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": f"Use <{name}> & 'more'.", "parameters": schema},
+    }
 
 
 def call(number: int, name: str, **arguments: object) -> Json:
@@ -47,7 +50,7 @@ TOOLS = [
 ]
 SYSTEM = said("system", "Be brief.")
 QUESTION = said("user", ' What is "the" weather?\n')
-WEATHER = call(1, "get_weather", city="Zürich's \"old\" town\n", days=2)
+WEATHER = call(1, "get_weather", city='Zürich\'s "old" town\n', days=2)
 SEARCH = call(2, "search", terms=["a", "it's"], options={"exact": True, "none": None}, weight=0.5)
 ONE_CALL = [QUESTION, said("assistant", "", tool_calls=[WEATHER]), result(1, '{"degrees": 21}')]
 CASES: dict[str, Json] = {
@@ -59,9 +62,17 @@ CASES: dict[str, Json] = {
     "no thinking": {"messages": [QUESTION], "chat_template_kwargs": {"enable_thinking": False}},
     "tools": {"messages": [SYSTEM, QUESTION], "tools": TOOLS},
     "a call": {"messages": ONE_CALL, "tools": TOOLS},
-    "null content": {"messages": [QUESTION, said("assistant", None, tool_calls=[WEATHER]), result(1, "21")], "tools": TOOLS},
+    "null content": {
+        "messages": [QUESTION, said("assistant", None, tool_calls=[WEATHER]), result(1, "21")],
+        "tools": TOOLS,
+    },
     "parallel calls": {
-        "messages": [QUESTION, said("assistant", "Wait.", tool_calls=[WEATHER, SEARCH]), result(1, "21"), result(2, "")],
+        "messages": [
+            QUESTION,
+            said("assistant", "Wait.", tool_calls=[WEATHER, SEARCH]),
+            result(1, "21"),
+            result(2, ""),
+        ],
         "tools": TOOLS,
     },
     "a loop": {
@@ -113,7 +124,9 @@ def main() -> None:
     for file in files:
         cluster = Cluster(program, TINY, BOTH, model={"chat_template": str(file)})
         checked = cluster.run("check")
-        found = [line.split(": ")[1][:48] for line in checked.stdout.splitlines() if line.startswith(("Tool c", "Reas"))]
+        found = [
+            line.split(": ")[1][:48] for line in checked.stdout.splitlines() if line.startswith(("Tool c", "Reas"))
+        ]
         print(f"{file.stem}: {'; '.join(found) or checked.stderr.strip()}")
         with cluster:
             for name, case in CASES.items():

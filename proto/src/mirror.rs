@@ -104,7 +104,7 @@ structs! {
     Candidate { id, logprob }
     Dispatch { serial, attempt, generation, role, admission_mode, priority, tenant, has_multiple_keys, solo, tag }
     Tag { id, trace }
-    Output { position, tokens, prompt_scores, finish, cached_tokens }
+    Output { position, tokens, prompt_scores, finish, cached_tokens, pooled }
     Presence { attempt, paused }
     Refusal { reason, retry_after, message }
     Plan { step, forget, begin, work }
@@ -112,7 +112,7 @@ structs! {
     Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked }
     Mask { allowed, sequences }
     StepResult { step, produced }
-    Produced { prompt_scores, tokens }
+    Produced { prompt_scores, tokens, pooled }
     Heartbeat { progress, activity }
     RankHeads { address, heads }
     Chunk { attempt, pages, heads }

@@ -75,7 +75,9 @@ def agent(tmp_path_factory):
     }
     (folder / "keys").write_text("one\ntwo\n")
     tables = {"model": {"name": "scripted"}, "router": {"api_key_file": str(folder / "keys")}}
-    with Cluster(PROGRAM, str(scripted.build(folder / "model", answers)), [{"kv_tokens": 1 << 17}], **tables) as cluster:
+    with Cluster(
+        PROGRAM, str(scripted.build(folder / "model", answers)), [{"kv_tokens": 1 << 17}], **tables
+    ) as cluster:
         yield cluster
 
 

@@ -12,7 +12,10 @@ QUESTION = {"role": "user", "content": "Hi"}
 FUNCTION = {"name": "get", "arguments": '{"zip": "8001"}'}
 HISTORY = [
     QUESTION,
-    {"role": "assistant", "tool_calls": [{"id": "call_0123456789abcdef0000", "type": "function", "function": FUNCTION}]},
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "call_0123456789abcdef0000", "type": "function", "function": FUNCTION}],
+    },
     {"role": "tool", "tool_call_id": "call_0123456789abcdef0000", "content": "21"},
 ]
 
@@ -21,7 +24,9 @@ def template(call, tools="{{ tools | tojson }}"):
     """`call` writes the variable `it`, which has an id, a name and arguments."""
     return (
         tools + "{% for message in messages %}<{{ message.role }}>{{ message.content or '' }}{{ message.tool_call_id }}"
-        "{% for call in message.tool_calls or [] %}{% set it = dict(call.function, id=call.id) %}" + call + "{% endfor %}"
+        "{% for call in message.tool_calls or [] %}{% set it = dict(call.function, id=call.id) %}"
+        + call
+        + "{% endfor %}"
         "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
     )
 
@@ -32,7 +37,9 @@ def prompt(cluster, **request):
 
 
 GLM = "<tool_call>{{ it.name }}{% for k, v in it.arguments.items() %}<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
-MISTRAL = "{{ raise_exception('bad id') if it.id | length != 9 }}[TOOL_CALLS]{{ it.name }}[ARGS]{{ it.arguments | tojson }}"
+MISTRAL = (
+    "{{ raise_exception('bad id') if it.id | length != 9 }}[TOOL_CALLS]{{ it.name }}[ARGS]{{ it.arguments | tojson }}"
+)
 KIMI = "<|tool_calls_section_begin|><|tool_call_begin|>{{ it.id }}<|tool_call_argument_begin|>{{ it.arguments | tojson }}<|tool_call_end|><|tool_calls_section_end|>"
 DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{{ it.name + '<｜tool▁sep｜>' + it.arguments }}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
 
@@ -56,7 +63,9 @@ def test_a_format_is_told_by_what_the_template_renders(configure, variant, sourc
 
 def test_a_format_that_cannot_be_parsed_is_refused_and_still_rendered(configure, variant):
     cluster = configure(variant(chat_template=template("<call {{ it.name }} {{ it.arguments }}>")))
-    assert "cannot be parsed" in cluster.ask("check") and '"Hello": "null<user>Hello<assistant>"' in cluster.ask("check")
+    assert "cannot be parsed" in cluster.ask("check") and '"Hello": "null<user>Hello<assistant>"' in cluster.ask(
+        "check"
+    )
     error = cluster.start().post({"messages": [QUESTION], "tools": TOOLS}).json["error"]
     assert error["param"] == "tools" and "model.tool_format" in error["message"]
     assert prompt(cluster, messages=HISTORY, tools=TOOLS).startswith(json.dumps(TOOLS) + "<user>Hi<assistant><call get")
@@ -101,6 +110,14 @@ def test_the_template_can_be_replaced_by_a_key_or_a_flag_and_changed_while_it_se
 def test_tags_that_are_special_tokens_reach_the_grammar_and_the_parser(start, tmp_path, formats, answer, special):
     cluster = start(scripted.build(tmp_path / "model", {"hello": answer}, special), model=formats)
     for choice in ("auto", "required"):
-        (reply,) = cluster.post({"messages": [QUESTION], "tools": TOOLS, "tool_choice": choice, "max_tokens": 99}).json["choices"]
-        assert (reply["finish_reason"], reply["message"]["reasoning_content"], reply["message"]["content"]) == ("tool_calls", "Hm.", None)
-        assert [json.loads(call["function"]["arguments"]) for call in reply["message"]["tool_calls"]] == [{"zip": "8001"}]
+        (reply,) = cluster.post({"messages": [QUESTION], "tools": TOOLS, "tool_choice": choice, "max_tokens": 99}).json[
+            "choices"
+        ]
+        assert (reply["finish_reason"], reply["message"]["reasoning_content"], reply["message"]["content"]) == (
+            "tool_calls",
+            "Hm.",
+            None,
+        )
+        assert [json.loads(call["function"]["arguments"]) for call in reply["message"]["tool_calls"]] == [
+            {"zip": "8001"}
+        ]

@@ -65,7 +65,9 @@ def test_a_stream_is_the_same_through_a_killed_rank(start, route, fields):
     def deltas(interrupt):
         link = cluster.send("POST", route, {**fields, "seed": 1, "ignore_eos": True, "stream": True})
         events = (json.loads(line[6:]) for line in link.getresponse() if line.startswith(b"data: "))
-        pieces = ([it["delta"], it.get("logprobs")] for it in events if it["type"].endswith(("text.delta", "block_delta")))
+        pieces = (
+            [it["delta"], it.get("logprobs")] for it in events if it["type"].endswith(("text.delta", "block_delta"))
+        )
         first = next(pieces)
         interrupt()
         return [first, *pieces]

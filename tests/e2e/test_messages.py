@@ -15,7 +15,9 @@ def user(content):
 
 @pytest.fixture
 def client(agent):
-    return anthropic.Anthropic(base_url=agent.url(""), api_key="one", max_retries=0, timeout=600, _strict_response_validation=True)
+    return anthropic.Anthropic(
+        base_url=agent.url(""), api_key="one", max_retries=0, timeout=600, _strict_response_validation=True
+    )
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -47,10 +49,17 @@ def test_each_reason_to_stop(ask):
 def test_a_tools_round_trip(ask, client):
     fields = {"tools": [WEATHER], "thinking": THINKING, "system": [{"type": "text", "text": "Be brief."}]}
     first = ask(user("[weather]"), **fields)
-    assert ([block.type for block in first.content], first.stop_reason) == (["thinking", "text", "tool_use"], "tool_use")
+    assert ([block.type for block in first.content], first.stop_reason) == (
+        ["thinking", "text", "tool_use"],
+        "tool_use",
+    )
     assert (first.content[2].name, first.content[2].input) == ("get_weather", {"city": "Zürich"})
     picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    result = {"type": "tool_result", "tool_use_id": first.content[2].id, "content": [{"type": "text", "text": "21"}, picture]}
+    result = {
+        "type": "tool_result",
+        "tool_use_id": first.content[2].id,
+        "content": [{"type": "text", "text": "21"}, picture],
+    }
     history = [user("[weather]"), {"role": "assistant", "content": first.content}, user([result])]
     second = ask(*history, **fields)
     counted = client.messages.count_tokens(model="any", messages=history, **fields).input_tokens
@@ -103,8 +112,9 @@ def test_a_format(tiny):
 def test_either_header_has_the_key_and_errors_are_anthropics(client, agent):
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         client.with_options(api_key="wrong").messages.count_tokens(model="any", messages=[user("Hi")])
-    both = client.with_options(default_headers={"authorization": "Bearer left-over"})
-    assert both.messages.count_tokens(model="any", messages=[user("Hi")]).input_tokens > 0
+    for keys in [("one", "left-over"), ("left-over", "one")]:
+        both = {"x-api-key": keys[0], "authorization": f"Bearer {keys[1]}"}
+        assert agent.call("/v1/messages/count_tokens", {"messages": [user("Hi")]}, both).json["input_tokens"] > 0
     assert agent.get("/v1/messages/batches", KEY).json["error"]["type"] == "not_found_error"
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         client.messages.create(model="any", max_tokens=1, messages=[user("x" * (1 << 17))])

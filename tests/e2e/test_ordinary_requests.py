@@ -63,7 +63,6 @@ def test_every_way_to_ask_for_the_last_message_to_go_on_does_so(smol):
     assert expected.startswith(" 3") and content(smol, messages=prefixed) == expected
     assert content(smol, messages=COUNTING, continue_final_message=True, add_generation_prompt=False) == expected
     assert smol.post({"messages": [*prefixed, *HI]}).json["error"]["message"] == "only the last message can be a prefix"
-    assert smol.post({"messages": HI, "add_generation_prompt": False}).status == 400
 
 
 def test_a_tool_with_empty_properties_gets_no_arguments(tiny):
@@ -100,7 +99,7 @@ def test_parameters_that_cannot_change_the_result_do_not(tiny, extra):
         {"repeat_penalty": 1.2},
         {"thinking": {"type": "enabled", "budget_tokens": 9}},
         {"thinking": {"type": "sometimes"}},
-        {"structured_outputs": {"grammar": 'start: "a"'}},
+        {"structured_outputs": {"structural_tag": "{}"}},
         {"structured_outputs": {"regex": "a", "choice": ["a"]}},
         {"structured_outputs": {"regex": "a"}, "regex": "a"},
         {"guided_choice": []},

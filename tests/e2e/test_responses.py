@@ -32,7 +32,9 @@ def ask(client, request):
         assert text == response.output_text
         return response
 
-    return streamed if request.param == "streamed" else lambda **fields: client.responses.create(model="gpt-5", **fields)
+    return (
+        streamed if request.param == "streamed" else lambda **fields: client.responses.create(model="gpt-5", **fields)
+    )
 
 
 def test_text_and_reasoning_are_items_and_any_name_of_a_model_will_do(ask):
@@ -77,10 +79,19 @@ def test_parallel_custom_and_namespaced_calls(ask):
     calls = ask(input="[twice]", tools=[WEATHER]).output
     assert [call.arguments for call in calls] == ['{"city": "Oslo"}', '{"city": "Lima"}']
     assert calls[0].call_id != calls[1].call_id
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}}
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+    }
     (call,) = ask(input="[patch]", tools=[patch], tool_choice={"type": "custom", "name": "patch"}).output
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", '*** Begin\n"quoted"')
-    (call,) = ask(input=[{"type": "additional_tools", "role": "developer", "tools": [CRM]}, {"role": "user", "content": "[spaced]"}]).output
+    (call,) = ask(
+        input=[
+            {"type": "additional_tools", "role": "developer", "tools": [CRM]},
+            {"role": "user", "content": "[spaced]"},
+        ]
+    ).output
     assert (call.namespace, call.name, call.arguments) == ("crm", "find", '{"customer": 7}')
 
 
@@ -109,7 +120,10 @@ def test_a_format_and_log_probabilities(client, tiny):
 def test_hosted_tools_are_left_out_and_named(client):
     reply = client.responses.with_raw_response.create(input="Hi", tools=[{"type": "web_search"}, WEATHER])
     assert reply.headers["x-ignored-tools"] == "web_search"
-    assert reply.parse().usage.input_tokens == client.responses.input_tokens.count(input="Hi", tools=[WEATHER]).input_tokens
+    assert (
+        reply.parse().usage.input_tokens
+        == client.responses.input_tokens.count(input="Hi", tools=[WEATHER]).input_tokens
+    )
 
 
 def test_the_store_is_each_keys_own(client):
@@ -123,11 +137,18 @@ def test_the_store_is_each_keys_own(client):
         with pytest.raises(openai.NotFoundError):
             attempt(first.id)
     client.responses.delete(first.id)
-    for owner, gone in ((other, second), (client.responses, first), (client.responses, client.responses.create(input="Hi", store=False))):
+    for owner, gone in (
+        (other, second),
+        (client.responses, first),
+        (client.responses, client.responses.create(input="Hi", store=False)),
+    ):
         with pytest.raises(openai.BadRequestError, match="not found") as caught:
             owner.create(input="Hi", previous_response_id=gone.id)
         assert caught.value.code == "previous_response_not_found"
-    assert client.responses.create(input="More", previous_response_id=second.id).usage.input_tokens > second.usage.total_tokens
+    assert (
+        client.responses.create(input="More", previous_response_id=second.id).usage.input_tokens
+        > second.usage.total_tokens
+    )
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,30 @@ def test_grpc_gives_what_http_does(smol):
     ]
 
 
+def test_python_reaches_every_field_and_call(start):
+    wire = bulkhead._wire
+    request = wire.METHODS["Generate"].input_type.fields_by_name
+    fields = {*request, *request["chat"].message_type.fields_by_name, *request["sampling"].message_type.fields_by_name}
+    given_otherwise = {"prompt", "prompt_token_ids", "chat", "messages", "sampling", "template_kwargs_json"}
+    assert fields - given_otherwise <= bulkhead.Options.__annotations__.keys()
+
+    cluster = start(supervision={"watchdog": "1h"})
+    chat = [{"role": "user", "content": "Hi"}]
+    with bulkhead.Client(address(cluster)) as client:
+        assert client.generate(chat, grammar='root ::= "yes"').text == "yes"
+        whole = client.tokenize(chat, tools=[{"name": "look_up"}])
+        assert "look_up" in client.detokenize(whole, keep_special_tokens=True)
+        assert len(client.tokenize(chat, omit_generation_prompt=True)) < len(client.tokenize(chat))
+        cached = [client.generate(whole, max_tokens=1).usage.cached_tokens for _ in range(2)]
+        client.flush_cache()
+        assert cached[1] > client.generate(whole, max_tokens=1).usage.cached_tokens == 0
+        cluster.signal(cluster.pids(0)[0], SIGSTOP)
+        streams = [client.stream("a", request_id=name) for name in ("one", "two")]
+        assert [client.abort("one"), client.abort_all()] == [1, 1]
+        with pytest.raises(bulkhead.Aborted):
+            streams[0].collect()
+
+
 def test_python_streams_lose_and_repeat_nothing_over_a_link_that_keeps_breaking(tiny, flaky_link):
     direct = bulkhead.Client(address(tiny))
     flaky = flaky_link(tiny, 15_000)

@@ -124,7 +124,7 @@ def test_a_host_cache_that_is_too_large_for_two_groups_is_told_the_size_that_fit
 
 
 def test_a_flag_that_has_no_place_here_gets_advice(configure):
-    assert "chat template" in configure().run("up", "--tool-call-parser=qwen").stderr
+    assert "never run" in configure().run("up", "--trust-remote-code").stderr
 
 
 def test_verify_passes_an_equal_server_and_shows_where_another_differs(start, tiny, variant):

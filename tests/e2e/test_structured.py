@@ -248,7 +248,7 @@ def continued(cluster, output, letter, **fields):
 
 
 def test_a_thought_neither_starts_a_call_nor_meets_a_regex(start, variant):
-    cluster = start(variant(chat_template=HERMES + "{# <think></think> #}"))
+    cluster = start(variant(chat_template=HERMES), model={"reasoning_format": "qwen3"})
     assert continued(cluster, "<think>I could write <tool_call> here.</think>The answer is", "z") == ("zz", "")
     assert continued(cluster, '<think></think><tool_call>{"name": "weather", "arguments": {"own', "z") == ("", "zz")
     assert continued(cluster, "<think>One sentence.</think>It", "z", regex=r"[^.]+\.") == ("zz", "")
@@ -318,7 +318,11 @@ def test_a_format_gives_the_same_output_through_a_hand_off(start, tiny):
         ({"regex": "a", "json_schema": "{}"}, "regex", "both"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos", "able to end"),
         ({"json_schema": "{"}, "json_schema", "not JSON"),
-        (schema({"type": "array", "uniqueItems": True, "items": {"type": "object"}, "minItems": 2}), "response_format", "uniqueItems"),
+        (
+            schema({"type": "array", "uniqueItems": True, "items": {"type": "object"}, "minItems": 2}),
+            "response_format",
+            "uniqueItems",
+        ),
         (schema({"$ref": "http://127.0.0.1:1/schema"}), "response_format", "cannot be enforced"),
         (schema({"type": "integer", "minimum": 5, "maximum": 4}), "response_format", "cannot be enforced"),
         (schema({"description": "a" * 600_000}), "response_format", "512 KiB"),

@@ -17,7 +17,9 @@ def choice(cluster, **request):
 
 def test_its_everyday_flags(configure):
     cluster = configure()
-    flags = "--max-model-len 300 --max-num-seqs 7 --max-num-batched-tokens 64 --no-enable-prefix-caching --enforce-eager"
+    flags = (
+        "--max-model-len 300 --max-num-seqs 7 --max-num-batched-tokens 64 --no-enable-prefix-caching --enforce-eager"
+    )
     info = cluster.start(*flags.split()).get("/server_info").json
     names = ("context_length", "max_running_requests", "chunked_prefill_size", "disable_radix_cache")
     assert [info[name] for name in names] == [300, 7, 64, True]
@@ -58,7 +60,9 @@ def test_prompt_logprobs_are_the_scores_and_change_nothing_else(tiny):
     scored = choice(tiny, **request, prompt_logprobs=3)
     first, *rest = scored.pop("prompt_logprobs")
     assert first is None and scored == choice(tiny, **request)
-    assert [it[str(token)]["logprob"] for it, token in zip(rest, request["prompt"][1:], strict=True)] == scores(tiny, request["prompt"])[1:]
+    assert [it[str(token)]["logprob"] for it, token in zip(rest, request["prompt"][1:], strict=True)] == scores(
+        tiny, request["prompt"]
+    )[1:]
     assert all({1, 2, 3} <= {entry["rank"] for entry in it.values()} for it in rest)
     chat = tiny.post({**CHAT, "max_tokens": 1, "prompt_logprobs": 0}).json
     assert len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"] and chat["choices"][0]["logprobs"] is None
@@ -76,4 +80,6 @@ def test_the_generation_prompt_can_be_left_out(smol):
     whole = smol.call("/tokenize", CHAT).json["tokens"]
     bare = smol.call("/tokenize", {**CHAT, "add_generation_prompt": False}).json["tokens"]
     assert smol.call("/detokenize", {"tokens": whole[len(bare) :]}).json["text"] == "assistant\n"
-    assert smol.post({**CHAT, "add_generation_prompt": False, "max_tokens": 1}).json["usage"]["prompt_tokens"] == len(bare)
+    assert smol.post({**CHAT, "add_generation_prompt": False, "max_tokens": 1}).json["usage"]["prompt_tokens"] == len(
+        bare
+    )

@@ -27,7 +27,7 @@ struct alignas(8) float2 {
 };
 
 extern "C" {
-float sqrtf(float), expf(float), exp2f(float), logf(float), log1pf(float), fabsf(float), ldexpf(float, int);
+float sqrtf(float), expf(float), exp2f(float), logf(float), log1pf(float), fabsf(float), erff(float), ldexpf(float, int);
 void sincosf(float, float*, float*);
 double ceil(double);
 }

@@ -91,8 +91,12 @@ fn main() -> std::io::Result<()> {
             Ok(())
         })
     };
-    let heads =
-        Heads { query: 0..shape.query_heads, queries_per_kv: shape.query_heads / shape.kv_heads, size: HEAD_SIZE };
+    let heads = Heads {
+        query: 0..shape.query_heads,
+        queries_per_kv: shape.query_heads / shape.kv_heads,
+        size: HEAD_SIZE,
+        is_causal: true,
+    };
     let hidden = shape.query_heads * HEAD_SIZE;
     let inner = shape.intermediate;
     let layer = |_| {

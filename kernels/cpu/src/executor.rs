@@ -1,6 +1,7 @@
 //! Runs steps on the calling thread's pool. Each call returns when its work is done.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, Inspect, Model, SampleSpec, Sampled};
 
@@ -58,6 +59,10 @@ impl Executor for Cpu {
     fn collect(&mut self, _: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Sampled>>, Halt> {
         Ok(Some(self.sampled.clone()))
     }
+
+    fn read_states(&mut self, model: &mut dyn Model<Self>, rows: Range<usize>) -> Result<Vec<f32>, Halt> {
+        self.values(model.logits(self, rows.clone())?, rows.len())
+    }
 }
 
 impl Inspect for Cpu {
@@ -69,6 +74,6 @@ impl Inspect for Cpu {
     }
 
     fn values(&self, tensor: &Tensor, rows: usize) -> Result<Vec<f32>, Halt> {
-        Ok((0..rows).flat_map(|row| tensor.row(row)).copied().collect())
+        Ok(Vec::from_iter((0..rows).map(|row| tensor.row(row))).concat())
     }
 }

@@ -7,6 +7,7 @@
 mod attention;
 mod backend;
 mod compressed;
+mod encoder;
 mod executor;
 mod experts;
 mod int8;

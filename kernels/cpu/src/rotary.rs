@@ -65,6 +65,17 @@ pub(crate) struct LayerCache<'a> {
     pub prepared: &'a Prepared,
 }
 
+impl LayerCache<'_> {
+    /// The position up to which the piece's first token sees. No other token of it sees less.
+    pub fn seen_by_all(&self, piece: &Piece) -> usize {
+        if self.heads.is_causal { piece.positions.start + 1 } else { self.prepared.spans[piece.span].positions.end }
+    }
+
+    pub fn seen_by_any(&self, piece: &Piece) -> usize {
+        self.seen_by_all(piece).max(piece.positions.end)
+    }
+}
+
 pub(crate) fn rotate_and_cache(path: Path, pool: &Pool, cache: LayerCache, qkv: &mut Tensor) {
     assert_eq!(cache.heads.size, cache.pages.shape().head_size, "the heads do not fit the cache");
     let qkv = qkv.split();

@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values. It is compiled once for each `AttentionBlock` of attention_block.rs.
+// Attention over paged keys and values. It is compiled once for each `AttentionBlock` of attention_block.rs.
 //
 // A query takes its context in splits at fixed positions. Each split gets a softmax of its own, built from tiles at
 // fixed positions, and the splits are merged in order. A long span's rows merge theirs as they go. A short span's
@@ -168,7 +168,10 @@ struct Work {
         rows = min(ROWS, item.tokens * queries - first_row);
     }
 
-    DEVICE int position(int row) const { return item.start + (first_row + min(row, rows - 1)) / queries; }
+    // The last that a row sees.
+    DEVICE int position(int row) const {
+        return item.start + (a.is_causal ? (first_row + min(row, rows - 1)) / queries : item.tokens - 1);
+    }
 
     // Where a row starts in a tensor, in values.
     DEVICE u64 place(int row, int stride) const {

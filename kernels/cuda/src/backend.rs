@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Backend, CacheShape, Choice, CompressedAttention, Compressor, Connection, Context, Encoding,
-    Entries, ExpertRows, HeadNorm, Heads, HyperConnections, Output, ReadRows, Rotation, Routing, Use,
+    Aborted, Adjustment, Backend, CacheShape, Choice, CompressedAttention, Compressor, Connection, Context, Embeddings,
+    EncoderLayers, Encoding, Entries, ExpertRows, HeadNorm, Heads, HyperConnections, LayerNorm, Output, ReadRows,
+    Rotation, Routing, Use,
 };
 
 use crate::driver::{Memory, Pointer};
@@ -20,8 +21,8 @@ use crate::ops::experts::Routes;
 use crate::ops::gather::{Gatherer, Peers};
 use crate::ops::linear::{self, Multiplication};
 use crate::ops::sample::Sampler;
-use crate::ops::streams;
 use crate::ops::weights::{Loader, Matrix};
+use crate::ops::{encoder, streams};
 use crate::pages::DevicePages;
 use crate::queue::Queue;
 use crate::recorder::Recorder;
@@ -223,6 +224,21 @@ impl Backend for Cuda {
         assert_eq!(x.row_bytes(), out.row_bytes(), "rows are copied as they are");
         out.set_rows(rows.len(), self.tables.no_padding());
         self.recorder.copy(x.rows_from(rows.start, 0).copy_to(out.rows_from(0, 0), x.row_bytes()), out.rows);
+    }
+}
+
+impl EncoderLayers for Cuda {
+    fn add_embeddings(&self, tables: &Embeddings<Memory>, step: &Step, out: &mut Tensor) {
+        out.set_rows(step.rows, self.tables.live_rows());
+        encoder::add_embeddings(&self.recorder, &self.tables, tables, out);
+    }
+
+    fn layer_norm(&self, x: &mut Tensor, norm: &LayerNorm<Memory>, out: &mut Tensor) {
+        encoder::layer_norm(&self.recorder, x, norm, out);
+    }
+
+    fn gelu(&self, x: &Tensor, bias: &Memory, out: &mut Tensor) {
+        encoder::gelu(&self.recorder, x, bias, out);
     }
 }
 

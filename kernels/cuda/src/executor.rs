@@ -1,6 +1,7 @@
 //! Runs a model's steps on the card. No call but `collect` waits for a step, so the next is queued while one runs.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, Inspect, Model, SampleSpec, Sampled, Use};
@@ -213,6 +214,12 @@ impl Executor for Cuda {
         Ok(Some(
             results.zip(&self.in_flight.reported).map(|(result, reported)| read_result(result, *reported)).collect(),
         ))
+    }
+
+    fn read_states(&mut self, model: &mut dyn Model<Self>, rows: Range<usize>) -> Result<Vec<f32>> {
+        let states = model.logits(self, rows.clone())?;
+        self.queue.run(&self.recorder.take()?, false)?;
+        self.values(states, rows.len())
     }
 }
 

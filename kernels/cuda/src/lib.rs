@@ -71,6 +71,7 @@ pub fn catalogue(card: &Card, head_sizes: &[usize]) -> Vec<Unit> {
         Vec::from([File::Step, File::Rows, File::Pack, File::Sample, File::Selection, File::Measure].map(File::unit));
     units.extend([
         File::Norm.with(&[("QUADS", 7168 / 4)]),
+        ops::encoder::unit(4096),
         File::Experts.with(&[("EXPERTS", 384)]),
         File::Streams.with(&[("STREAMS", 4), ("WIDTH", 7168)]),
         File::Entries.with(&[("SIZE", 512)]),

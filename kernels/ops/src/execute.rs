@@ -21,7 +21,8 @@ pub trait Model<B: Backend> {
     /// Computes a step and writes its KV. Only the wanted rows are carried to the end.
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted>;
 
-    /// For some of the last forward pass's wanted rows, and at most [`Backend::SAMPLE_ROWS`].
+    /// For some of the last forward pass's wanted rows, and at most [`Backend::SAMPLE_ROWS`]. A model that is pooled
+    /// gives their final states instead.
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted>;
 }
 
@@ -43,6 +44,9 @@ pub trait Executor: Backend + Sized {
     /// Waits until the step's tokens are picked and its pages written. It is `None` if `is_interrupted` comes true
     /// first, and can then be called again.
     fn collect(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Sampled>>, Halt>;
+
+    /// Brings [`Model::logits`] to the host, for a model that is pooled. No step may be under way.
+    fn read_states(&mut self, model: &mut dyn Model<Self>, rows: Range<usize>) -> Result<Vec<f32>, Halt>;
 
     /// One whole step, with nothing beside it.
     fn run(&mut self, model: &mut dyn Model<Self>, batch: Batch, samples: &[SampleSpec]) -> Result<Vec<Sampled>, Halt> {

@@ -8,6 +8,8 @@ pub struct Heads {
     pub query: Range<usize>,
     pub queries_per_kv: usize,
     pub size: usize,
+    /// Otherwise each token sees to the end of its span.
+    pub is_causal: bool,
 }
 
 impl Heads {

@@ -8,6 +8,7 @@ mod cache;
 mod cache_groups;
 mod collective;
 mod compressed;
+mod encoder;
 mod encoding;
 mod execute;
 mod heads;
@@ -22,6 +23,7 @@ pub use cache::{CacheShape, Entries, PAGE_TOKENS, Precision, Ring};
 pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Region, Retention};
 pub use collective::{Aborted, Alone, Collective};
 pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm};
+pub use encoder::{Embeddings, EncoderLayers, LayerNorm};
 pub use encoding::{Encoding, SLAB_INPUTS};
 pub use execute::{Executor, Inspect, Model, Step};
 pub use heads::{Adjustment, Heads, Rotation};
@@ -178,7 +180,7 @@ pub trait Backend {
         batch: &Self::Prepared,
     );
 
-    /// Causal attention from the pages. Each query head's result goes to its own columns of `out`.
+    /// Attention from the pages. Each query head's result goes to its own columns of `out`.
     fn attend(&self, qkv: &Self::Tensor, heads: &Heads, layer: usize, batch: &Self::Prepared, out: &mut Self::Tensor);
 
     /// Completes a tensor of which rank `r` has computed the columns `shares[r]`.
@@ -191,6 +193,6 @@ pub trait Backend {
 }
 
 /// A device that can run every architecture.
-pub trait FullBackend: CompressedAttention + HyperConnections + Executor + 'static {}
+pub trait FullBackend: CompressedAttention + EncoderLayers + HyperConnections + Executor + 'static {}
 
-impl<B: CompressedAttention + HyperConnections + Executor + 'static> FullBackend for B {}
+impl<B: CompressedAttention + EncoderLayers + HyperConnections + Executor + 'static> FullBackend for B {}

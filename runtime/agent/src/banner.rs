@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::run_dir::RunDir;
 use bulkhead_config::Config;
+use bulkhead_models::Pooling;
 use bulkhead_planner::plan::{Agent, Plan};
 
 pub fn greeting(plan: &Plan, took: Duration) -> String {
@@ -24,10 +25,18 @@ pub fn greeting(plan: &Plan, took: Duration) -> String {
     let Some((agent, [http, _])) = routers.first() else { return text };
     let url = format!("{}://{}", if config.router.tls.is_some() { "https" } else { "http" }, reachable(agent, http));
     let key = if config.router.api_keys.is_some() { " -H \"Authorization: Bearer $API_KEY\"" } else { "" };
-    let body =
-        r#"{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100, "stream": true}"#;
+    let (route, body) = match Pooling::of(&main.inventory.model).ok().flatten() {
+        None => (
+            "chat/completions",
+            r#"{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100, "stream": true}"#,
+        ),
+        Some(pooling) if pooling.is_reranker => {
+            ("rerank", r#"{"query": "Why is the sky blue?", "documents": ["Air scatters blue light.", "Cats purr."]}"#)
+        }
+        Some(_) => ("embeddings", r#"{"input": "Why is the sky blue?"}"#),
+    };
     format!(
-        "{} Watch it at {url}/ui, and try:\n\ncurl -N {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'\n",
+        "{} Watch it at {url}/ui, and try:\n\ncurl -N {url}/v1/{route}{key} -H 'Content-Type: application/json' -d '{body}'\n",
         text.trim_end()
     )
 }

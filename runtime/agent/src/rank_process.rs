@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use bulkhead_core::GroupId;
-use bulkhead_models::Shard;
+use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_rank::{Device, Gpu, TuningSupervisor};
 use bulkhead_telemetry::log;
 
@@ -30,7 +30,7 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
         Hardware::Cpu { kernels, .. } => Device::Cpu(cpu_kernels(kernels)),
         Hardware::Cuda(gpus) => Device::Cuda(Gpu {
             ordinal: placement.card.context("it has no card")?,
-            max_rows: group.max_step_tokens(),
+            max_rows: group.max_step_tokens(&ModelConfig::random(&agent.inventory.model)?),
             transfer_buffer_bytes: agent_spec.send_bytes,
             graphs: group.cuda_graphs,
             cache: cache_folder()?,

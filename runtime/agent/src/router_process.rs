@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bulkhead_actors::router::{RouterHandle, Wiring};
 use bulkhead_core::{AttemptId, router};
 use bulkhead_gateway::{Access, FAILURES, REFUSALS};
-use bulkhead_models::ModelConfig;
+use bulkhead_models::{ModelConfig, Pooling};
 use bulkhead_proto::internal::Terms;
 use bulkhead_telemetry::{Meters, Reporter, log};
 use serde_json::{Value, json};
@@ -114,7 +114,7 @@ fn model_info(config: &Config, checkpoint: &Value) -> Value {
     json!({
         "model_path": config.model.path,
         "tokenizer_path": config.model.path,
-        "is_generation": true,
+        "is_generation": matches!(Pooling::of(checkpoint), Ok(None)),
         "has_image_understanding": false,
         "has_audio_understanding": false,
         "model_type": checkpoint["model_type"],
@@ -141,8 +141,8 @@ pub fn server_info(plan: &Plan, config: &Config, model_config: &ModelConfig) -> 
         "tp_size": group.tp,
         "max_total_num_tokens": layout.longest(first.map_or(0, |first| first.pages)),
         "max_running_requests": group.max_running_requests,
-        "chunked_prefill_size": group.max_chunk_tokens,
-        "disable_radix_cache": !group.prefix_cache,
+        "chunked_prefill_size": group.chunk_tokens(model_config),
+        "disable_radix_cache": !group.keeps_prefixes(model_config),
         "enable_hierarchical_cache": group.host_cache != HostCache::None,
     })
 }

@@ -26,7 +26,7 @@ impl AgentSpec {
 
     /// Loads the tokenizer and the chat template, and leaves the tokens' bytes where grammar workers look for them.
     pub fn language(&self, run_dir: &RunDir) -> anyhow::Result<bulkhead_gateway::Language> {
-        let load = |folder| model::language(&self.config.model, self.vocabulary, folder);
+        let load = |folder| model::language(&self.config.model, &self.agent.inventory.model, self.vocabulary, folder);
         // An error should name the user's own file, and not the copy.
         let language = load(&run_dir.0).map_err(|error| load(&self.agent.inventory.folder).err().unwrap_or(error))?;
         if !run_dir.vocabulary(self.agent.id).exists() {

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use bulkhead_core::Role;
+use bulkhead_models::ModelConfig;
 use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
 
@@ -238,8 +239,17 @@ impl Group {
         if let Device::Cuda(cards) = &self.device { cards.clone() } else { None }
     }
 
+    /// `max_chunk_tokens`, or more for a model that must have each input in one step.
+    pub fn chunk_tokens(&self, model_config: &ModelConfig) -> u32 {
+        self.max_chunk_tokens.max(if model_config.is_causal() { 0 } else { model_config.max_context() })
+    }
+
     /// A token for every stream, and the chunks of prompts.
-    pub fn max_step_tokens(&self) -> usize {
-        (self.max_chunk_tokens + self.max_running_requests) as usize
+    pub fn max_step_tokens(&self, model_config: &ModelConfig) -> usize {
+        (self.chunk_tokens(model_config) + self.max_running_requests) as usize
+    }
+
+    pub fn keeps_prefixes(&self, model_config: &ModelConfig) -> bool {
+        self.prefix_cache && model_config.can_reuse_prefixes()
     }
 }

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, ensure};
 use bulkhead_core::Sampling;
 use bulkhead_grammar::Vocabulary;
+use bulkhead_models::Pooling;
 use serde_json::{Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{AddedToken, Tokenizer};
+use tokenizers::{AddedToken, Encoding, PostProcessor, Tokenizer};
 
 use crate::error::Error;
 use crate::markup::Markup;
@@ -31,6 +32,7 @@ pub struct LanguageFiles {
     pub reasoning_format: Option<String>,
     /// The number of tokens that the weights have a row for.
     pub vocabulary: u32,
+    pub pooling: Option<Pooling>,
 }
 
 pub struct Language {
@@ -40,6 +42,7 @@ pub struct Language {
     end_tokens: Vec<u32>,
     vocabulary: u32,
     longest_token_bytes: usize,
+    pooling: Option<Pooling>,
     /// From generation_config.json.
     pub(crate) default_sampling: Sampling,
     pub(crate) default_max_tokens: Option<u32>,
@@ -66,6 +69,7 @@ impl Language {
             end_tokens: Vec::new(),
             vocabulary: files.vocabulary,
             longest_token_bytes: 1,
+            pooling: files.pooling,
             default_sampling: default_sampling(&files.generation_config)
                 .context("cannot use generation_config.json")?,
             default_max_tokens: files.generation_config["max_new_tokens"]
@@ -91,6 +95,25 @@ impl Language {
 
     pub(crate) fn vocabulary(&self) -> u32 {
         self.vocabulary
+    }
+
+    /// `None` for a model that generates.
+    pub(crate) fn pooling(&self) -> Option<&Pooling> {
+        self.pooling.as_ref()
+    }
+
+    /// How many tokens the tokenizer puts round one text, or round two.
+    pub(crate) fn added_round(&self, is_pair: bool) -> usize {
+        self.tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(is_pair))
+    }
+
+    /// Adds those tokens, and gives each token its segment.
+    pub(crate) fn join(&self, first: Vec<u32>, second: Option<Vec<u32>>) -> Result<Vec<(u32, u32)>, tokenizers::Error> {
+        let of = |ids: Vec<u32>, segment| {
+            Encoding::from_iter(ids.into_iter().map(|id| (id, String::new(), (0, 0), None, segment)))
+        };
+        let joined = self.tokenizer.post_process(of(first, 0), second.map(|second| of(second, 1)), true)?;
+        Ok(joined.get_ids().iter().copied().zip(joined.get_type_ids().iter().copied()).collect())
     }
 
     pub(crate) fn end_tokens(&self) -> &[u32] {
@@ -134,6 +157,13 @@ impl Language {
 
     /// For an operator. It is an error if the template cannot render the simplest conversation.
     pub fn describe_chat(&self) -> anyhow::Result<String> {
+        match &self.pooling {
+            Some(pooling) if pooling.is_reranker => return Ok("It is a reranker, for /v1/rerank.".into()),
+            Some(pooling) => {
+                return Ok(format!("It makes embeddings of {} dimensions, for /v1/embeddings.", pooling.dimensions()));
+            }
+            None => {}
+        }
         let none = "There is no chat template, so only prompts are served, unless model.chat_template gives one.";
         Ok(self.chat.as_ref().map_or(Ok(none.into()), ChatFormat::describe)?)
     }

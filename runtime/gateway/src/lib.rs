@@ -25,6 +25,7 @@ mod language;
 pub mod limits;
 mod markup;
 mod output;
+mod pooling;
 mod prepare;
 mod prompt;
 mod request;

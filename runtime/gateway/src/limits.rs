@@ -22,6 +22,8 @@ pub const CONVERTED_TOKENS: usize = 1 << 22;
 pub const CHOICES_GRAMMAR_BYTES: usize = 32 << 20;
 /// `n`, times the number of prompts.
 pub const CHOICES: usize = 256;
+/// The texts to embed, or the documents to rerank. It is OpenAI's limit too.
+pub const POOLED_INPUTS: usize = 2048;
 /// Over all of a request's choices.
 pub const REQUEST_TOKENS: u64 = 1 << 24;
 /// The schemas of a request's tools and format together, or its regex.

@@ -42,6 +42,9 @@ struct Totals {
 
 /// It tokenizes, so it may take a long time.
 pub fn prepare(requests: Vec<GenerateRequest>, config: &GatewayConfig) -> Result<Vec<PreparedRequest>, Error> {
+    if config.language.pooling().is_some() {
+        return Err(crate::pooling::wrong_route(config));
+    }
     let choices = requests.iter().map(GenerateRequest::choices).fold(0, usize::saturating_add);
     let most = limits::CHOICES;
     require!(
@@ -246,7 +249,7 @@ fn encode_bad_words(words: &[String], config: &GatewayConfig) -> Result<Vec<BadW
     Ok(all)
 }
 
-fn too_long(param: &str, what: &str, config: &GatewayConfig) -> Error {
+pub fn too_long(param: &str, what: &str, config: &GatewayConfig) -> Error {
     let (context, setting) = config.max_context();
     // Clients tell this error by Anthropic's phrase or by OpenAI's, and then shorten the history or change models.
     let message =

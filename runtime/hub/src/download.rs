@@ -94,7 +94,8 @@ impl Downloader {
         self.fill(&blob, &self.url(&snapshot.commit, file), file, &metadata)
             .with_context(|| format!("cannot download {file}"))?;
         create_parent(&link)?;
-        match std::os::unix::fs::symlink(Path::new("../../blobs").join(&metadata.etag), &link) {
+        let blobs = format!("{}blobs", "../".repeat(2 + file.matches('/').count()));
+        match std::os::unix::fs::symlink(Path::new(&blobs).join(&metadata.etag), &link) {
             Err(error) if !link.exists() => Err(error).with_context(|| format!("cannot create {}", link.display())),
             _ => Ok(true),
         }

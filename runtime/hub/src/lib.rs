@@ -8,7 +8,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_models::{INDEX_FILE, MODELOPT_FILE, WEIGHTS_FILE, check_folder, shard_names};
+use bulkhead_models::{INDEX_FILE, MODELOPT_FILE, MODULES_FILE, WEIGHTS_FILE, check_folder, module_files, shard_names};
 use download::Downloader;
 
 const CONFIG_FILE: &str = "config.json";
@@ -129,6 +129,8 @@ impl Snapshot {
 
     fn gather_config(&self, obtain: &Obtain) -> anyhow::Result<()> {
         ensure!(obtain(CONFIG_FILE)?, "it has no {CONFIG_FILE}");
+        obtain(MODULES_FILE)?;
+        module_files(&self.folder())?.iter().try_for_each(|file| obtain(file).map(drop))?;
         obtain(MODELOPT_FILE).map(drop)
     }
 

@@ -60,7 +60,8 @@ impl Inventory {
             return Ok(None);
         };
         let chat_report =
-            model::language(&config.model, model_config.vocabulary(), &inventory.folder)?.describe_chat()?;
+            model::language(&config.model, &inventory.model, model_config.vocabulary(), &inventory.folder)?
+                .describe_chat()?;
         Ok(Some((Self { chat_report, ..inventory }, model_config)))
     }
 

@@ -6,7 +6,8 @@ use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_gateway::{Language, LanguageFiles};
-use bulkhead_models::{ModelConfig, Weights, built_in_chat_template, read_json};
+use bulkhead_models::{ModelConfig, Pooling, Weights, built_in_chat_template, read_json};
+use serde_json::Value;
 
 use bulkhead_config::{self as config, folders, text_file};
 
@@ -76,7 +77,13 @@ pub fn copy_language(from: &Path, to: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn language(settings: &config::Model, vocabulary: u32, folder: &Path) -> anyhow::Result<Language> {
+/// `checkpoint` is the model's config, as it is served.
+pub fn language(
+    settings: &config::Model,
+    checkpoint: &Value,
+    vocabulary: u32,
+    folder: &Path,
+) -> anyhow::Result<Language> {
     let present = |name| Some(folder.join(name)).filter(|path| path.exists());
     let json = |name| anyhow::Ok(present(name).map(|path| read_json(&path)).transpose()?.unwrap_or_default());
     let model = json("config.json")?;
@@ -94,5 +101,6 @@ pub fn language(settings: &config::Model, vocabulary: u32, folder: &Path) -> any
         tool_format: settings.tool_format.clone(),
         reasoning_format: settings.reasoning_format.clone(),
         vocabulary,
+        pooling: Pooling::of(checkpoint)?,
     })
 }

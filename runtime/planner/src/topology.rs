@@ -64,7 +64,7 @@ impl Plan {
                 longest_request: layout.longest(group.pages),
                 page_tokens: layout.page_tokens,
                 state_pages: layout.state_pages,
-                keeps_prefixes: group.config.prefix_cache,
+                keeps_prefixes: group.config.keeps_prefixes(model_config),
                 fingerprint: supervisor.inventory.fingerprint,
                 draining: group.is_draining,
             }),
@@ -87,7 +87,8 @@ impl Plan {
             name: config.name.clone(),
             scheduler: scheduler::SchedulerConfig {
                 ranks,
-                max_chunk_tokens: config.max_chunk_tokens,
+                max_chunk_tokens: config.chunk_tokens(model_config),
+                is_causal: model_config.is_causal(),
                 max_running: config.max_running_requests,
                 speculates: self.config.model.speculation.is_some(),
                 cost_shape: model_config.cost_shape(),
@@ -105,7 +106,7 @@ impl Plan {
                 layout: model_config.layout(),
                 device_pages: group.pages,
                 host_pages: group.host_pages,
-                keeps_prefixes: config.prefix_cache,
+                keeps_prefixes: config.keeps_prefixes(model_config),
                 writes_through: config.writes_through,
             },
             supervision: supervision::SupervisionConfig {

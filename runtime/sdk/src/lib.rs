@@ -107,20 +107,49 @@ impl Client {
 
     pub async fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {
         let input = Some(v1::tokenize_request::Input::Prompt(text.into()));
-        let message = &v1::TokenizeRequest { input, add_special_tokens: None };
-        let call = |mut it: routers::Service| async move { Ok(it.tokenize(self.wrap(message.clone())).await?) };
-        Ok(self.retrying(None, call).await?.into_inner().token_ids)
+        self.tokenize_with(v1::TokenizeRequest { input, add_special_tokens: None }).await
+    }
+
+    /// For a conversation, or for text with no special tokens.
+    pub async fn tokenize_with(&self, message: v1::TokenizeRequest) -> Result<Vec<u32>, Error> {
+        Ok(self.unary(message, |mut it, request| async move { it.inference.tokenize(request).await }).await?.token_ids)
     }
 
     pub async fn detokenize(&self, token_ids: &[u32]) -> Result<String, Error> {
-        let message = &v1::DetokenizeRequest { token_ids: token_ids.into(), keep_special_tokens: false };
-        let call = |mut it: routers::Service| async move { Ok(it.detokenize(self.wrap(message.clone())).await?) };
-        Ok(self.retrying(None, call).await?.into_inner().text)
+        self.detokenize_with(v1::DetokenizeRequest { token_ids: token_ids.into(), keep_special_tokens: false }).await
+    }
+
+    pub async fn detokenize_with(&self, message: v1::DetokenizeRequest) -> Result<String, Error> {
+        Ok(self.unary(message, |mut it, request| async move { it.inference.detokenize(request).await }).await?.text)
     }
 
     pub async fn model(&self) -> Result<v1::GetModelResponse, Error> {
-        let call = |mut it: routers::Service| async move { Ok(it.get_model(self.wrap(v1::GetModelRequest {})).await?) };
-        Ok(self.retrying(None, call).await?.into_inner())
+        self.unary(v1::GetModelRequest {}, |mut it, request| async move { it.inference.get_model(request).await }).await
+    }
+
+    /// This and [`Self::abort`] take the admin key.
+    pub async fn flush_cache(&self) -> Result<(), Error> {
+        self.unary(v1::FlushCacheRequest {}, |mut it, request| async move { it.admin.flush_cache(request).await })
+            .await
+            .map(drop)
+    }
+
+    /// Returns the number of choices that one router has ended.
+    pub async fn abort(&self, target: v1::abort_request::Target) -> Result<u32, Error> {
+        let message = v1::AbortRequest { target: Some(target) };
+        Ok(self.unary(message, |mut it, request| async move { it.admin.abort(request).await }).await?.aborted)
+    }
+
+    async fn unary<M: Clone, R, F: Future<Output = Result<tonic::Response<R>, tonic::Status>>>(
+        &self,
+        message: M,
+        call: impl Fn(routers::Service, tonic::Request<M>) -> F,
+    ) -> Result<R, Error> {
+        let call = |service| {
+            let reply = call(service, self.wrap(message.clone()));
+            async { Ok(reply.await?.into_inner()) }
+        };
+        self.retrying(None, call).await
     }
 
     /// With the key, and the present OpenTelemetry context as the global propagator writes it.

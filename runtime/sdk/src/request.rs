@@ -10,6 +10,7 @@ pub struct Request {
     pub message: GenerateRequest,
     pub(crate) timeout: Option<Duration>,
     pub(crate) traceparent: Option<String>,
+    pub(crate) id: Option<String>,
 }
 
 impl From<GenerateRequest> for Request {
@@ -76,6 +77,17 @@ impl Request {
     pub fn regex(mut self, regex: impl Into<String>) -> Self {
         self.message.format = Some(Format::Regex(regex.into()));
         self
+    }
+
+    /// In EBNF or in Lark.
+    pub fn grammar(mut self, grammar: impl Into<String>) -> Self {
+        self.message.format = Some(Format::Grammar(grammar.into()));
+        self
+    }
+
+    /// What logs and [`crate::Client::abort`] know it by.
+    pub fn id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
     }
 
     /// For the whole of it, with any retries. The server refuses it at once if even its first token would be late.

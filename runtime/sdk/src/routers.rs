@@ -5,11 +5,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use tonic::transport::Channel;
 
 use crate::Error;
+use crate::v1::admin_service_client::AdminServiceClient;
 use crate::v1::inference_service_client::InferenceServiceClient;
 
 const MAX_REPLY_BYTES: usize = 1 << 30;
 
-pub(crate) type Service = InferenceServiceClient<Channel>;
+#[derive(Clone, Debug)]
+pub(crate) struct Service {
+    pub inference: InferenceServiceClient<Channel>,
+    pub admin: AdminServiceClient<Channel>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Routers {
@@ -19,8 +24,11 @@ pub(crate) struct Routers {
 
 impl Routers {
     pub fn new(channels: impl Iterator<Item = Channel>) -> Self {
-        let all = channels.map(|channel| Service::new(channel).max_decoding_message_size(MAX_REPLY_BYTES)).collect();
-        Self { all, present: AtomicUsize::new(0) }
+        let service = |channel: Channel| Service {
+            inference: InferenceServiceClient::new(channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES),
+            admin: AdminServiceClient::new(channel),
+        };
+        Self { all: channels.map(service).collect(), present: AtomicUsize::new(0) }
     }
 
     /// It is unavailable only if every router is.

@@ -30,9 +30,12 @@ pub struct Stream {
 impl Stream {
     pub(crate) async fn open(
         client: &Client,
-        Request { message, timeout, traceparent }: Request,
+        Request { message, timeout, traceparent, id }: Request,
     ) -> Result<Self, Error> {
         let mut client = Client { metadata: client.wrap(()).into_parts().0, ..client.clone() };
+        if let Some(id) = id.and_then(|text| text.parse().ok()) {
+            client.metadata.insert("x-request-id", id);
+        }
         if let Some(traceparent) = traceparent.and_then(|text| text.parse().ok()) {
             client.metadata.insert("traceparent", traceparent);
         }
@@ -137,7 +140,7 @@ async fn call(
 ) -> Result<(Streaming<GenerateResponse>, GenerateResponse), Error> {
     let mut request = tonic::Request::from_parts(client.metadata.clone(), tonic::Extensions::new(), message);
     deadline.into_iter().for_each(|deadline| request.set_timeout(deadline - Instant::now()));
-    let mut responses = within(deadline, service.generate(request)).await?.into_inner();
+    let mut responses = within(deadline, service.inference.generate(request)).await?.into_inner();
     let admitted = within(deadline, responses.message()).await?.ok_or_else(cut_short)?;
     Ok((responses, admitted))
 }

@@ -172,6 +172,7 @@ impl Group {
         let config = scheduler::SchedulerConfig {
             ranks: own.ranks,
             max_chunk_tokens: own.max_chunk_tokens,
+            is_causal: true,
             max_running: own.max_running,
             speculates: self.setup.speculates,
             cost_shape: self.setup.speed.shape,

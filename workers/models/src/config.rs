@@ -40,11 +40,15 @@ pub(crate) fn size(config: &Value, key: &str, default: Option<usize>) -> anyhow:
 
 /// The number of layers, which must have none of the options that no architecture here has.
 pub(crate) fn plain_layers(config: &Value) -> anyhow::Result<usize> {
-    const MAX: usize = 4096;
     for key in ["attention_bias", "mlp_bias", "dual_chunk_attention_config"] {
         ensure!(matches!(config[key], Value::Null | Value::Bool(false)), "{key} is not supported");
     }
     only(config, "hidden_act", "silu")?;
+    layers(config)
+}
+
+pub(crate) fn layers(config: &Value) -> anyhow::Result<usize> {
+    const MAX: usize = 4096;
     let layers = size(config, "num_hidden_layers", None)?;
     ensure!(layers <= MAX, "num_hidden_layers is {layers}, and the limit is {MAX}");
     Ok(layers)

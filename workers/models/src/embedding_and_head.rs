@@ -19,6 +19,8 @@ pub struct EmbeddingAndHeadShape {
     pub norm: &'static str,
     /// `None` where it is tied to the embedding.
     pub head: Option<&'static str>,
+    /// It gives states, before the norm, in place of logits.
+    pub is_pooled: bool,
 }
 
 impl EmbeddingAndHeadShape {
@@ -36,7 +38,7 @@ pub struct EmbeddingAndHead<B: Backend> {
     norm: B::Vector,
     head: Option<B::Matrix>,
     normed: B::Tensor,
-    drawing: B::Tensor,
+    sliced: B::Tensor,
     logits: B::Tensor,
 }
 
@@ -51,8 +53,8 @@ impl<B: Backend> EmbeddingAndHead<B> {
             norm: loader.whole_vector(shape.norm)?,
             head: shape.head.map(load_table).transpose()?,
             normed: backend.tensor(1, shape.hidden, Use::Operand)?,
-            drawing: backend.tensor(1, shape.hidden, Use::Operand)?,
-            logits: backend.tensor(1, shape.vocabulary, Use::Logits)?,
+            sliced: backend.tensor(1, shape.hidden, Use::Operand)?,
+            logits: backend.tensor(1, if shape.is_pooled { shape.hidden } else { shape.vocabulary }, Use::Logits)?,
             vocabulary,
         })
     }
@@ -66,10 +68,16 @@ impl<B: Backend> EmbeddingAndHead<B> {
         backend.rms_norm(x, &self.norm, self.epsilon, &mut self.normed);
     }
 
+    /// Some rows of what `keep` was given, for a model that is pooled.
+    pub fn states(&mut self, backend: &B, x: &B::Tensor, rows: Range<usize>) -> &B::Tensor {
+        backend.slice_rows(x, rows, &mut self.logits);
+        &self.logits
+    }
+
     pub fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
         let head = self.head.as_ref().unwrap_or(&self.embedding);
-        backend.slice_rows(&self.normed, rows, &mut self.drawing);
-        backend.linear(&self.drawing, head, Output::Store(self.vocabulary.own().start), &mut self.logits);
+        backend.slice_rows(&self.normed, rows, &mut self.sliced);
+        backend.linear(&self.sliced, head, Output::Store(self.vocabulary.own().start), &mut self.logits);
         backend.gather_columns(&mut self.logits, &self.vocabulary.all)?;
         Ok(&self.logits)
     }

@@ -17,9 +17,10 @@ const HARMLESS: &str = "architectures auto_map torch_dtype dtype use_cache initi
     seq_length do_sample temperature top_k top_p typical_p num_beams num_beam_groups early_stopping diversity_penalty \
     repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences \
     output_scores return_dict_in_generate remove_invalid_values cache_implementation neftune_noise_alpha ep_size \
-    num_nextn_predict_layers kv_cache_dtype kv_cache_quant_algo kv_cache_scheme";
+    num_nextn_predict_layers kv_cache_dtype kv_cache_quant_algo kv_cache_scheme sentence_transformers \
+    sbert_ce_default_activation_function is_matryoshka matryoshka_dimensions";
 const HARMLESS_STARTS: [&str; 3] = ["_", "unsloth", "mtp_"];
-const HARMLESS_ENDS: [&str; 5] = ["_token_id", "_version", "dropout", "_loss_coef", "_loss_alpha"];
+const HARMLESS_ENDS: [&str; 6] = ["_token_id", "_version", "dropout", "dropout_prob", "_loss_coef", "_loss_alpha"];
 /// Each is harmless with this value alone.
 const NEUTRAL: [(&str, &str); 10] = [
     ("is_causal", "true"),

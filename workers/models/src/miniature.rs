@@ -9,14 +9,8 @@ use crate::families::Shape;
 
 pub fn config(real: &Shape) -> Value {
     let (mut config, encoding) = match real {
-        Shape::Decoder(real) => {
-            let config = json!({
-                "model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96,
-                "num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 32, "vocab_size": 333,
-                "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": real.head_size,
-            });
-            (config, real.encoding)
-        }
+        Shape::Decoder(real) => (decoder(real.head_size), real.encoding),
+        Shape::Encoder(real) => (decoder(real.head_size), Encoding::Bf16),
         Shape::DeepSeekV4(real) => {
             let config = json!({
                 "model_type": "deepseek_v4", "n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
@@ -32,4 +26,12 @@ pub fn config(real: &Shape) -> Value {
         config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
     }
     config
+}
+
+fn decoder(head_size: usize) -> Value {
+    json!({
+        "model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 96,
+        "num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 32, "vocab_size": 333,
+        "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": head_size,
+    })
 }

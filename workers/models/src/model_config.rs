@@ -14,15 +14,17 @@ use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spe
 use crate::checkpoint::Checkpoint;
 use crate::decoder::{self, Decoder};
 use crate::deepseek_v4::{self, DeepSeekV4};
+use crate::encoder::{self, Encoder};
 use crate::families::{Shape, check_folder, shape_of};
 use crate::quantization::Quantization;
 use crate::weights::Loader;
-use crate::{Shard, Weights};
+use crate::{Pooler, Pooling, Shard, Weights};
 
 pub struct ModelConfig {
     checkpoint: Checkpoint,
     config: serde_json::Value,
     shape: Shape,
+    pooling: Option<Pooling>,
     pub precision: CachePrecision,
     is_int8: bool,
 }
@@ -33,29 +35,37 @@ impl ModelConfig {
         if weights == Weights::Random {
             return Self::random(&config);
         }
-        let mut checkpoint = Checkpoint::open(folder, &config)?;
-        // As for transformers, a head that is there and is not the embedding wins over the flag.
-        if config["tie_word_embeddings"] == true {
+        let pooling = Pooling::of(&config)?;
+        let mut checkpoint = Checkpoint::open(folder, pooling.iter().flat_map(Pooling::folders), &config)?;
+        let is_tied = config["tie_word_embeddings"] == true;
+        if pooling.is_some() {
+            let is_encoder = matches!(shape_of(&config)?, Shape::Encoder(_));
+            checkpoint.rename(if is_encoder { encoder::usual_name } else { decoder::usual_name });
+        } else if is_tied {
+            // As for transformers, a head that is there and is not the embedding wins over the flag.
             config["tie_word_embeddings"] = false.into();
-            let (Shape::Decoder(decoder::Shape { embedding_and_head, .. })
-            | Shape::DeepSeekV4(deepseek_v4::Shape { embedding_and_head, .. })) = shape_of(&config)?;
-            config["tie_word_embeddings"] = (!checkpoint
-                .differ([embedding_and_head.embedding, embedding_and_head.head.unwrap_or_default()])?)
-            .into();
+            if let Shape::Decoder(decoder::Shape { embedding_and_head: ends, .. })
+            | Shape::DeepSeekV4(deepseek_v4::Shape { embedding_and_head: ends, .. }) = shape_of(&config)?
+            {
+                config["tie_word_embeddings"] =
+                    (!checkpoint.differ([ends.embedding, ends.head.unwrap_or_default()])?).into();
+            }
         }
         let shape = shape_of(&config)?;
-        let architecture = shape.architecture();
+        let ignores = |name: &str| shape.architecture().ignores(name);
         checkpoint
-            .check(architecture.tensors(Shard::ALONE), |name| architecture.ignores(name), Quantization::of(&config)?)
+            .check(all_tensors(&shape, pooling.as_ref()), ignores, Quantization::of(&config)?)
             .with_context(|| format!("cannot serve the checkpoint in {}", folder.display()))?;
-        Ok(Self { checkpoint, config, shape, precision: CachePrecision::default(), is_int8: false })
+        Ok(Self { checkpoint, config, shape, pooling, precision: CachePrecision::default(), is_int8: false })
     }
 
     /// `config` is what a config.json holds.
     pub fn random(config: &serde_json::Value) -> anyhow::Result<Self> {
         let shape = shape_of(config)?;
-        let checkpoint = Checkpoint::random(shape.architecture().tensors(Shard::ALONE), config)?;
-        Ok(Self { checkpoint, config: config.clone(), shape, precision: CachePrecision::default(), is_int8: false })
+        let pooling = Pooling::of(config)?;
+        let checkpoint = Checkpoint::random(all_tensors(&shape, pooling.as_ref()), config)?;
+        let precision = CachePrecision::default();
+        Ok(Self { checkpoint, config: config.clone(), shape, pooling, precision, is_int8: false })
     }
 
     /// Its config.json, as it is served.
@@ -85,6 +95,7 @@ impl ModelConfig {
     pub fn abridged(mut self) -> Self {
         match &mut self.shape {
             Shape::Decoder(shape) => shape.layers = covering_prefix(shape.layers, |it| shape.experts_of(it).is_some()),
+            Shape::Encoder(shape) => shape.layers = shape.layers.min(2),
             Shape::DeepSeekV4(shape) => {
                 let kept = covering_prefix(shape.layers.len(), |layer| shape.layers[layer].reach);
                 shape.layers.truncate(kept);
@@ -108,7 +119,23 @@ impl ModelConfig {
     }
 
     pub fn max_context(&self) -> u32 {
-        self.architecture().context().0
+        let most = self.pooling.as_ref().and_then(|pooling| pooling.max_tokens);
+        self.architecture().context().0.min(most.unwrap_or(u32::MAX))
+    }
+
+    /// `None` for a model that generates.
+    pub fn pooling(&self) -> Option<&Pooling> {
+        self.pooling.as_ref()
+    }
+
+    /// Otherwise each token sees the whole input, which must then be in one step.
+    pub fn is_causal(&self) -> bool {
+        !matches!(self.shape, Shape::Encoder(_))
+    }
+
+    /// Whether the KV of a prefix is all that is needed of it.
+    pub fn can_reuse_prefixes(&self) -> bool {
+        self.is_causal() && self.pooling.as_ref().is_none_or(Pooling::reads_only_the_last_token)
     }
 
     /// Where it is served otherwise than its files say.
@@ -129,8 +156,8 @@ impl ModelConfig {
         for spec in self.architecture().tensors(Shard::ALONE) {
             match spec.kind {
                 Kind::Matrix { traffic, .. } => layers += traffic * spec.values() as f64,
-                Kind::Table { .. } => head = spec.values() as f64,
-                Kind::Vector | Kind::Indices { .. } => {}
+                Kind::Table { .. } if self.pooling.is_none() => head = spec.values() as f64,
+                Kind::Table { .. } | Kind::Vector | Kind::Indices { .. } => {}
             }
         }
         let AttentionCost { fixed, products, reads } = self.architecture().attention_cost();
@@ -154,7 +181,11 @@ impl ModelConfig {
 
     /// `None` for a model with no plain attention.
     pub fn plain_heads(&self, shard: Shard) -> Option<Heads> {
-        if let Shape::Decoder(shape) = &self.shape { Some(shape.heads(shard)) } else { None }
+        match &self.shape {
+            Shape::Decoder(shape) => Some(shape.heads(shard)),
+            Shape::Encoder(shape) => Some(shape.heads(shard)),
+            Shape::DeepSeekV4(_) => None,
+        }
     }
 
     pub fn kv_heads(&self, shard: Shard) -> Range<u32> {
@@ -199,12 +230,26 @@ impl ModelConfig {
         let loader = &Loader { backend, checkpoint: &self.checkpoint, progress, is_int8: self.is_int8 };
         let model: std::io::Result<Box<dyn Model<B>>> = match &self.shape {
             Shape::Decoder(shape) => Decoder::load(shape, loader, shard).map(|it| Box::new(it) as _),
+            Shape::Encoder(shape) => Encoder::load(shape, loader, shard).map(|it| Box::new(it) as _),
             Shape::DeepSeekV4(shape) => {
                 DeepSeekV4::load(shape, self.precision, loader, shard).map(|it| Box::new(it) as _)
             }
         };
         model.context("cannot load the weights")
     }
+
+    pub fn load_pooler(&self) -> anyhow::Result<Option<Pooler>> {
+        let norm =
+            if let Shape::Decoder(it) = &self.shape { Some((it.embedding_and_head.norm, it.epsilon)) } else { None };
+        let load = |pooling| Pooler::load(pooling, norm, &self.checkpoint);
+        self.pooling.as_ref().map(load).transpose().context("cannot load the weights")
+    }
+}
+
+fn all_tensors(shape: &Shape, pooling: Option<&Pooling>) -> Vec<Spec> {
+    let mut all = shape.architecture().tensors(Shard::ALONE);
+    all.extend(pooling.map(|pooling| pooling.tensors(&all)).unwrap_or_default());
+    all
 }
 
 /// How many of the first layers it takes to have one of each kind.

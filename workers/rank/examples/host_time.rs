@@ -35,7 +35,7 @@ fn main() -> anyhow::Result<()> {
     let mut cuda = Cuda::new(&kernels, pages, settings, Choices::default())?;
     let mut model = model_config.load(&cuda, shard, Arc::default())?;
     cuda.preload(&mut *model)?;
-    let mut runner = Runner::new(cuda, model);
+    let mut runner = Runner::new(cuda, model, None);
     runner.join(Box::new(Alone))?;
 
     let mut times = Vec::new();

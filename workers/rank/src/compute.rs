@@ -130,6 +130,7 @@ impl Worker {
         arithmetic: &str,
     ) -> anyhow::Result<()> {
         let RankConfig { shard, core_board: (_, slot), keeps_host_tier, .. } = self.config;
+        let runner = Runner::new(device, model, model_config.load_pooler()?);
         let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.status));
         let host_tier = self.status.excuse(|| self.config.host_tier.map(start).transpose())?;
         (self.tell)(ComputeEvent::Loaded(Loaded {
@@ -140,7 +141,6 @@ impl Worker {
             pages,
         }));
         self.status.job_done();
-        let runner = Runner::new(device, model);
         let mut serving =
             Serving { runner, host_tier, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
         loop {

@@ -35,7 +35,7 @@ impl AttentionJob<'_> {
 
     /// Those that it reads.
     pub fn pages<'a>(&self, cache: LayerCache<'a>) -> &'a [u32] {
-        let end = self.piece.positions.end.div_ceil(PAGE_TOKENS).min(self.blocks.end * BLOCK_PAGES);
+        let end = cache.seen_by_any(self.piece).div_ceil(PAGE_TOKENS).min(self.blocks.end * BLOCK_PAGES);
         match self.kind {
             JobKind::Merge(_) => &[],
             _ => &cache.prepared.spans[self.piece.span].table.pages()[self.blocks.start * BLOCK_PAGES..end],
@@ -57,12 +57,12 @@ impl<'a> Jobs<'a> {
     pub fn new(cache: LayerCache<'a>, threads: usize) -> Self {
         let pieces = &cache.prepared.pieces;
         let kv_heads = cache.heads.kv().len();
-        let work = |piece: &Piece| piece.positions.len() * piece.positions.end;
+        let work = |piece: &Piece| piece.positions.len() * cache.seen_by_any(piece);
         let most_work = kv_heads * pieces.iter().map(work).sum::<usize>() / (LARGEST_PART * threads);
         let mut jobs = Self::default();
         for band in pieces.chunks(pieces.len().div_ceil(threads).max(1)) {
             for (kv_head, piece) in (0..kv_heads).flat_map(|head| band.iter().map(move |piece| (head, piece))) {
-                let blocks = 0..piece.positions.end.div_ceil(BLOCK_TOKENS);
+                let blocks = 0..cache.seen_by_any(piece).div_ceil(BLOCK_TOKENS);
                 let whole = AttentionJob { piece, kv_head, blocks, kind: JobKind::Whole };
                 if threads > 1 && piece.positions.len() == 1 && work(piece) > most_work.max(BLOCK_TOKENS) {
                     jobs.share_out(whole, cache.heads);

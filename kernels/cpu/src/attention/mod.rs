@@ -1,4 +1,4 @@
-//! Causal attention over paged keys and values.
+//! Attention over paged keys and values.
 //!
 //! A query takes its context in blocks at fixed positions. Each block gets a softmax of its own, and the blocks are
 //! merged in order. So a token's result is the same whether it is decoded or is part of any prefill chunk, and
@@ -66,7 +66,7 @@ impl Kernel for Task<'_> {
         let first_head = cache.heads.query.start;
         let rows = job.piece.rows();
         let local = (heads.start - first_head) * width..(heads.end - first_head) * width;
-        queries.begin(simd, qkv, job.piece, local, width);
+        queries.begin(simd, qkv, (job.piece, cache.seen_by_all(job.piece)), local, width);
         if let Some(next) = next {
             let heads = next.query_heads(cache.heads);
             for row in next.piece.rows() {

@@ -16,6 +16,7 @@ use crate::tile::Product;
 pub struct Queries {
     width: usize,
     vectors: Vectors,
+    /// The last that each sees.
     positions: Vec<usize>,
     so_far: Vec<Softmax>,
     /// Each one's weighted sum of values so far, relative to its largest score.
@@ -38,7 +39,14 @@ type Kept<'a> = [&'a mut [Vector]; MAX_ROWS];
 impl Queries {
     /// `heads` are the vectors of each of the piece's rows.
     #[inline(always)]
-    pub fn begin<S: Simd>(&mut self, simd: S, qkv: &Tensor, piece: &Piece, heads: Range<usize>, width: usize) {
+    pub fn begin<S: Simd>(
+        &mut self,
+        simd: S,
+        qkv: &Tensor,
+        (piece, seen_by_all): (&Piece, usize),
+        heads: Range<usize>,
+        width: usize,
+    ) {
         let length = piece.positions.len() * heads.len();
         self.width = width;
         self.vectors.grow_to(length);
@@ -54,7 +62,7 @@ impl Queries {
                 } else {
                     own.copy_from_slice(query)
                 }
-                self.positions.push(position);
+                self.positions.push(position.max(seen_by_all - 1));
             }
         }
         self.so_far.clear();

@@ -52,6 +52,21 @@ fn silu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     simd.div(x, simd.add(simd.splat(1.0), exp2(simd, exponent)))
 }
 
+/// `x` times the normal distribution's share below it, by Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
+#[inline(always)]
+pub fn gelu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    const STRETCH: f32 = 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2;
+    const POLYNOMIAL: [f32; 6] = [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0];
+    let size = simd.max(x, simd.sub(simd.splat(0.0), x));
+    let t = simd.div(simd.splat(1.0), simd.mul_add(size, simd.splat(STRETCH), simd.splat(1.0)));
+    let mut tail = simd.splat(POLYNOMIAL[0]);
+    for coefficient in &POLYNOMIAL[1..] {
+        tail = simd.mul_add(tail, t, simd.splat(*coefficient));
+    }
+    let density = exp2(simd, simd.mul(simd.mul(x, x), simd.splat(-0.5 * std::f32::consts::LOG2_E)));
+    simd.mul_add(simd.mul(size, simd.splat(-0.5)), simd.mul(tail, density), simd.max(simd.splat(0.0), x))
+}
+
 /// The sum of the lanes, in one fixed tree.
 #[inline(always)]
 pub fn sum_lanes<S: Simd>(simd: S, mut values: S::Floats) -> f32 {

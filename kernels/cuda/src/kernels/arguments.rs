@@ -157,6 +157,33 @@ declare! {
         packed: Pointer<Quad>,
     }
 
+    // encoder.cu
+
+    struct AddEmbeddings for add_embeddings {
+        rows: Pointer<Row>,
+        live_rows: Pointer<i32>,
+        words: Pointer<[f32; 2]>,
+        segments: Pointer<[f32; 2]>,
+        positions: Pointer<[f32; 2]>,
+        vocabulary: i32,
+        last_segment: i32,
+        last_position: i32,
+        out: Pointer<[f32; 2]>,
+    }
+
+    struct NormaliseLayer for layer_norm {
+        x: Pointer<[f32; 2]>,
+        live_rows: Pointer<i32>,
+        /// It may be null.
+        input_bias: Pointer<[f32; 2]>,
+        weights: Pointer<[f32; 2]>,
+        biases: Pointer<[f32; 2]>,
+        epsilon: f32,
+        out: Pointer<u32>,
+    }
+
+    struct Gelu for gelu { x: Pointer<[f32; 2]>, live_rows: Pointer<i32>, bias: Pointer<[f32; 2]>, out: Pointer<u32>, }
+
     // linear.cu and experts.cu
 
     /// Some grouped rows of one expert.
@@ -260,6 +287,7 @@ declare! {
         out: Pointer<u32>,
         /// In values.
         out_stride: i32,
+        is_causal: bool,
     }
 
     // sample.cu

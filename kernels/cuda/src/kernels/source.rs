@@ -34,6 +34,7 @@ files! {
     Step: "step.cu";
     Rows: "rows.cu";
     Norm: "norm.cu";
+    Encoder: "encoder.cu";
     Pack: "codes.cuh", "pack.cu";
     Linear: "codes.cuh", "linear.cu";
     Rotary: "cache.cuh", "rotary.cu";

@@ -67,6 +67,7 @@ impl Layer<'_> {
             arrivals: tables.arrivals.pointer(),
             out: out.at(0, heads.query.start * heads.size),
             out_stride: out.width() as i32,
+            is_causal: heads.is_causal,
         };
         let block = step.attention.expect("the back end was told of the model's heads");
         recorder.push(recorder.kernels.function::<Attend>(&block.unit()).map(|function| {

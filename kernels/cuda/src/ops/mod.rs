@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod compressed;
+pub mod encoder;
 pub mod experts;
 pub mod gather;
 pub mod linear;

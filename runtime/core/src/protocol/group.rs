@@ -109,6 +109,8 @@ pub struct Output {
     pub finish: Option<Finish>,
     /// How many leading tokens this attempt did not have to compute.
     pub cached_tokens: u32,
+    /// The prompt's vector, from a model that embeds or reranks.
+    pub pooled: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -115,6 +115,8 @@ pub struct StepResult {
 pub struct Produced {
     pub prompt_scores: Vec<Token>,
     pub tokens: Vec<Token>,
+    /// The vector of a model that embeds or reranks. It comes with one token, which means nothing.
+    pub pooled: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

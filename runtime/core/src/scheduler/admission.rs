@@ -261,7 +261,11 @@ impl Scheduler {
         let gap = sub_request.gap();
         let slice = budget.mul_f64(SLICE);
         let end = self.cost().furthest(gap.clone(), sub_request.generation.score_prompt, slice.as_secs_f64());
-        let end = (end + 1).next_multiple_of(sub_request.layout.page_tokens).min(gap.end);
+        let end = if self.config.is_causal {
+            (end + 1).next_multiple_of(sub_request.layout.page_tokens).min(gap.end)
+        } else {
+            gap.end
+        };
         sub_request.queue_terms = QueueTerms::Slice { due: now, end, budget, deadline };
         let due = now + seconds(self.forecast_with(sub_request, self.queue.len(), now)[self.queue.len()]) + 2 * slice;
         // Going to the back again may cost a whole budget, and streams may halve the speed of what is left.

@@ -47,6 +47,8 @@ pub struct SchedulerConfig {
     pub max_running: u32,
     /// Only for a model with no state.
     pub speculates: bool,
+    /// Otherwise a prompt is never cut into chunks, and `max_chunk_tokens` is enough for the longest.
+    pub is_causal: bool,
     pub cost_shape: CostShape,
     pub vocabulary: u32,
 }

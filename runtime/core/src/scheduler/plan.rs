@@ -169,7 +169,9 @@ impl Scheduler {
             let allowed = span.start..stop.min(span.start + tokens_left);
             let mut end =
                 cost.furthest(allowed.clone(), sub_request.generation.score_prompt, limit_s - cost.seconds(next.load));
-            if end < stop {
+            if !self.config.is_causal && end < span.end {
+                end = if tokens_left == room { span.end } else { span.start };
+            } else if end < stop {
                 // Whole pages make full tiles. The first chunk gets at least one, however slow the machine is.
                 let least = if tokens_left == room { span.start / page + 1 } else { 0 };
                 end = ((end / page).max(least) * page).min(allowed.end);

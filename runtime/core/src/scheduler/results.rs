@@ -148,7 +148,8 @@ impl Scheduler {
         let prompt_scores = std::mem::take(&mut resident.prompt_scores);
         let position = sub_request.generation.length();
         let cached_tokens = sub_request.cached_tokens;
-        let mut output = Output { position, prompt_scores, cached_tokens, ..Output::default() };
+        let mut output =
+            Output { position, prompt_scores, cached_tokens, pooled: produced.pooled, ..Output::default() };
         for token in produced.tokens {
             if sub_request.generation.finish().is_none() {
                 sub_request.generation.tokens.push(token.id);

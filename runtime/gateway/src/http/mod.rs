@@ -1,4 +1,4 @@
-//! The HTTP routes: OpenAI's API, SGLang's, and the probes.
+//! The HTTP routes: OpenAI's APIs, Anthropic's, SGLang's, and the probes.
 
 mod admin;
 mod anthropic;
@@ -10,7 +10,9 @@ mod json;
 mod model;
 mod object;
 mod openai;
+mod openapi;
 mod params;
+mod pooling;
 mod probes;
 mod respond;
 mod responses;
@@ -50,8 +52,10 @@ pub fn routes(server: &Arc<Server>) -> Router {
         .route("/generate", post(handler(sglang::GENERATE)).put(handler(sglang::GENERATE)))
         .merge(responses::routes())
         .merge(anthropic::routes())
+        .merge(pooling::routes())
         .merge(model::routes())
         .merge(admin::routes())
+        .merge(openapi::routes())
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(Arc::clone(server), browsers::guard))
         .merge(probes::routes().method_not_allowed_fallback(wrong_method))

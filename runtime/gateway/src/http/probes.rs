@@ -67,10 +67,11 @@ async fn health_generate(State(server): Shared) -> (StatusCode, Json<Value>) {
 /// It is long enough to be handed off, and no cache has it.
 async fn generate(server: &Server) -> Result<(), Error> {
     let prompt_length = (server.config.page_tokens + 2).min(server.config.max_context().0 - 1);
+    let wanted = if server.config.language.pooling().is_some() { 0 } else { 2 };
     let generation = Generation {
         tokens: vec![0; prompt_length as usize],
         prompt_length,
-        max_tokens: 2.min(server.config.max_context().0 - prompt_length),
+        max_tokens: wanted.min(server.config.max_context().0 - prompt_length),
         salt: Salt(fastrand::u64(..)),
         ..Generation::default()
     };

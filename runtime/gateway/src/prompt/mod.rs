@@ -6,7 +6,7 @@ mod tool_text;
 
 pub use probe::FormatNames;
 use probe::Traits;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::conversation::{Conversation, EFFORTS, Message};
 use crate::error::{Error, require};
@@ -57,6 +57,17 @@ impl ChatFormat {
         let Prompt { text, .. } = self.render(&mut Conversation { messages, ..Conversation::default() })?;
         let reasoning = reasoning.map_or("none", |format| format.name);
         Ok(format!("Tool calls: {tools}\nReasoning: {reasoning}\nThe prompt for \"Hello\": {text:?}"))
+    }
+
+    /// For a model that embeds or reranks, whose template has roles of its own.
+    pub fn render_roles(&self, messages: &[(&str, &str)], mut variables: Map<String, Value>) -> anyhow::Result<String> {
+        // As sentence-transformers tells it.
+        let signs = ["content[", ".type", "'type'", "\"type\""];
+        let reads_parts = signs.iter().any(|sign| self.template.mentions(sign));
+        let content = |text| if reads_parts { json!([{"type": "text", "text": text}]) } else { json!(text) };
+        let messages = messages.iter().map(|(role, text)| json!({"role": role, "content": content(text)}));
+        variables.insert("messages".into(), messages.collect());
+        self.template.render(&variables)
     }
 
     /// It takes the messages out of the conversation, since they may be many megabytes.

@@ -12,6 +12,8 @@ pub enum Alphabet {
     ByteLevel,
     /// SentencePiece's: `▁` for a space, and `<0xNN>` for a stray byte. It may put a space before the text.
     Pieces { adds_space: bool },
+    /// BERT's: `##` before a token that goes on a word.
+    WordPieces,
 }
 
 #[derive(Debug, Default)]
@@ -52,7 +54,11 @@ impl Alphabet {
             (Some(_), ..) => Self::ByteLevel,
             (_, Some(metaspace), _) => Self::Pieces { adds_space: metaspace["prepend_scheme"] != "never" },
             (.., Some(_)) => Self::Pieces { adds_space: step("Strip").is_some() },
-            _ => bail!("its decoder is {}, and only byte-level and SentencePiece ones are supported", decoder["type"]),
+            _ if step("WordPiece").is_some() => Self::WordPieces,
+            _ => bail!(
+                "its decoder is {}, and only byte-level, SentencePiece and WordPiece ones are supported",
+                decoder["type"]
+            ),
         })
     }
 
@@ -65,6 +71,9 @@ impl Alphabet {
                 Some(byte) => (vec![byte], false),
                 None => (token.replace('▁', " ").into(), adds_space && token.starts_with('▁')),
             },
+            Self::WordPieces => {
+                token.strip_prefix("##").map_or_else(|| (format!(" {token}").into(), true), |rest| (rest.into(), false))
+            }
         };
         Spelling { bytes, is_special: false, has_added_space }
     }

@@ -3,16 +3,23 @@
 //! A grammar cannot remember an item, but it can remember 63 bits. So all values are divided into that many classes,
 //! and each class may come once.
 
+use std::ops::Range;
+
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
-use super::lark::MAX_PERMUTED;
-use super::nodes::{FRACTION, INTEGER, STRING};
+use super::nodes::{Count, FRACTION, INTEGER, STRING};
 use super::shape::Shape;
 use super::spelling::Spelling;
 use super::{Flaw, Rules, numbers};
 
-/// One more has the strings that are in none of these.
-const STRING_CLASSES: u32 = MAX_PERMUTED as u32 - 2;
+/// A string's class is that of its first letter with that of its second, where no two vowels are alike.
+const FIRST_CLASSES: u32 = 7;
+const SECOND_CLASSES: u32 = 9;
+const STRING_CLASSES: u32 = FIRST_CLASSES * SECOND_CLASSES;
+/// Where each script's letters begin, and how many go to a class: Latin with accents, Greek, Cyrillic, Arabic,
+/// Devanagari, kana, Chinese and Hangul. With many more ranges, the lexer would pass its limit of work.
+const SCRIPTS: [(u32, u32); 8] =
+    [(0xc0, 1), (0x391, 1), (0x410, 1), (0x621, 1), (0x904, 1), (0x3041, 3), (0x4e00, 320), (0xac00, 177)];
 const INTEGER_CLASSES: u32 = 50;
 
 impl Rules<'_> {
@@ -26,9 +33,14 @@ impl Rules<'_> {
         }
         if item.kinds() & STRING != 0 {
             let Some(body) = self.string(&item, self.spelling())? else { return Ok(None) };
-            let body = self.lark.terminal(body);
-            let classes = string_classes(self.spelling());
-            return Ok(Some(classes.iter().map(|class| self.quoted(&format!("{body} & /{class}/"))).collect()));
+            let classes = string_classes(self.spelling(), item.count(|node| node.length));
+            // The lexer must search each intersection for a match, so one is written only where it is needed.
+            let is_plain = item.0.iter().all(|node| node.patterns.is_empty() && node.unlike.is_empty());
+            let within = match is_plain && self.nodes.values(&item).is_none() {
+                true => String::new(),
+                false => format!(" & {}", self.lark.terminal(body)),
+            };
+            return Ok(Some(classes.iter().map(|class| self.quoted(&format!("/{class}/{within}"))).collect()));
         }
         let is_number = item.kinds() & (INTEGER | FRACTION) != 0 && self.nodes.values(&item).is_none();
         let bounds: Option<Vec<_>> = item.bounds().map(|bound| bound.terminal()).collect();
@@ -47,27 +59,34 @@ fn letters(ranges: impl IntoIterator<Item = (u32, u32)>) -> ClassUnicode {
 
 /// By how they begin, where a model that is kept from one word can still choose another. That is the first two letters
 /// in ASCII, and otherwise the first.
-fn string_classes(spelling: Spelling) -> Vec<String> {
+fn string_classes(spelling: Spelling, length: Count) -> Vec<String> {
     let ascii = || (0x20..0x7f).filter(|letter| ![u32::from('"'), u32::from('\\')].contains(letter));
     let singles = |chosen: &mut dyn Iterator<Item = u32>| letters(chosen.map(|letter| (letter, letter)));
-    // Alphabets letter by letter, and the large scripts in blocks.
-    let blocks = || (0x80..0x800).map(|it| (it, it)).chain((0x800..0x1_0000).step_by(64).map(|it| (it, it + 63)));
-    let rest = format!("{}*", spelling.any_letter());
+    let blocks = |classes: Range<u32>| {
+        letters(SCRIPTS.map(|(first, each)| (first + classes.start * each, first + classes.end * each - 1)))
+    };
     let mut not_ascii = singles(&mut ascii());
     not_ascii.negate();
     let mut remaining = not_ascii.clone();
-    remaining.difference(&letters(blocks()));
-    let class = |class: u32| {
-        let is_own = move |hash: u32| hash % STRING_CLASSES == class;
-        let mut starts = Vec::new();
-        for first in ascii() {
-            let seconds = singles(&mut ascii().filter(|second| is_own(27 * first + second)));
-            starts.push(format!("\\x{first:02x}{}", Spelling::Raw.class(&seconds)));
-        }
-        let own_blocks = (0..).zip(blocks()).filter(|(index, _)| is_own(*index)).map(|(_, block)| block);
-        starts.push(Spelling::Raw.class(&letters(own_blocks)));
-        let alone = Spelling::Raw.class(&singles(&mut ascii().filter(|first| is_own(*first))));
-        format!("(?:{}){rest}|{alone}(?:{}{rest})?", starts.join("|"), spelling.class(&not_ascii))
+    remaining.difference(&blocks(0..STRING_CLASSES));
+    let beginning_with = |start: String, letters: usize| {
+        let most = length.most.map_or(Some(String::new()), |most| Some(most.checked_sub(letters)?.to_string()))?;
+        Some(format!("{start}{}{{{},{most}}}", spelling.any_letter(), length.least.saturating_sub(letters)))
     };
-    (0..STRING_CLASSES).map(class).chain([format!("(?:{}{rest})?", spelling.class(&remaining))]).collect()
+    let class = |class: u32| {
+        let of_ascii = |classes, own| Spelling::Raw.class(&singles(&mut ascii().filter(|it| it % classes == own)));
+        let first = of_ascii(FIRST_CLASSES, class % FIRST_CLASSES);
+        let second = of_ascii(SECOND_CLASSES, class / FIRST_CLASSES);
+        let alone = of_ascii(STRING_CLASSES, class);
+        let ways = [
+            beginning_with(format!("{first}{second}"), 2),
+            beginning_with(Spelling::Raw.class(&blocks(class..class + 1)), 1),
+            beginning_with(format!("{alone}{}", spelling.class(&not_ascii)), 2),
+            length.allows(1).then_some(alone),
+            beginning_with(spelling.class(&remaining), 1).filter(|_| class == 0),
+            (class == 0 && length.allows(0)).then(|| "(?:)".into()),
+        ];
+        Vec::from_iter(ways.into_iter().flatten()).join("|")
+    };
+    (0..STRING_CLASSES).map(class).filter(|class| !class.is_empty()).collect()
 }

@@ -341,7 +341,7 @@ fn unique_strings_and_integers_never_repeat() {
     let set = |items: Value| json!({"type": "array", "uniqueItems": true, "items": items});
     check(
         set(json!({"type": "string", "maxLength": 9})),
-        &[r#"["red", "green", "blue", "rust", "a", "", "Ωmega", "東京", "ü"]"#, "[]"],
+        &[r#"["red", "green", "blue", "rust"]"#, r#"["a", ""]"#, r#"["Ωmega", "東京", "ü"]"#, "[]"],
         &[
             r#"["red", "green", "red"]"#,
             r#"["red", "\u0072ed"]"#,
@@ -350,6 +350,14 @@ fn unique_strings_and_integers_never_repeat() {
             r#"["much too long"]"#,
         ],
     );
+    for items in [
+        json!({"type": "string"}),
+        json!({"type": "string", "minLength": 1, "maxLength": 255}),
+        json!({"type": "string", "pattern": "^[a-z]+@[a-z.]+$"}),
+        json!({"type": "string", "format": "email"}),
+    ] {
+        check(set(items), &[r#"["ann@a.org", "bob@b.org"]"#], &[r#"["ann@a.org", "ann@a.org"]"#]);
+    }
     check(set(json!({"type": "integer", "minimum": -5})), &["[1, 2, 30, 104, -3]"], &["[7, 1, 7]", "[0, -0]", "[-6]"]);
     let objects = matcher(&set(json!({"type": "object"})), JsonStyle::Line, false).unwrap();
     assert!(objects("[{}]") && !objects("[{}, {}]"));

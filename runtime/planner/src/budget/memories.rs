@@ -59,7 +59,8 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
                 |placement: &RankPlacement| plan.agent(placement.agent).node.name == node.name && is_here(placement);
             let places: Vec<_> = Shard::all(group.ranks.len()).filter(|it| is_here(&group.ranks[it.rank])).collect();
             let computes_here = is_card == gpus.is_some();
-            let activations = group.config.max_step_tokens() as u64 * model_config.activation_bytes_per_token();
+            let activations =
+                group.config.max_step_tokens(model_config) as u64 * model_config.activation_bytes_per_token();
             let workspace = match gpus {
                 Some(gpus) if is_card => card_workspace(plan, gpus, &group.config, model_config) + activations,
                 Some(_) => GPU_RANK_HOST_BYTES,

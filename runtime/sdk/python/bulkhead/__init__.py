@@ -11,13 +11,14 @@ from bulkhead._errors import (
     Unavailable,
 )
 from bulkhead._sync import Client, Stream
-from bulkhead._types import Message, Model, Options, Output, Prompt, Token, Tool, ToolCall, Usage
+from bulkhead._types import ChatOptions, Message, Model, Options, Output, Prompt, Token, Tool, ToolCall, Usage
 
 __all__ = [
     "Aborted",
     "AsyncClient",
     "AsyncStream",
     "BulkheadError",
+    "ChatOptions",
     "Client",
     "DeadlineExceeded",
     "InvalidRequest",

@@ -10,7 +10,7 @@ from bulkhead import _wire
 from bulkhead._errors import BulkheadError, typed
 from bulkhead._progress import Progress, Retries
 from bulkhead._routers import Routers, Tour
-from bulkhead._types import Message, Model, Options, Output, Prompt
+from bulkhead._types import ChatOptions, Message, Model, Options, Output, Prompt
 
 UNARY_TIMEOUT_S = 120.0
 
@@ -105,11 +105,26 @@ class AsyncClient:
         async with await self.stream(prompt, **options) as stream:
             return (await stream.collect())[0]
 
-    async def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
-        return list((await self._ask("Tokenize", **_wire.tokenize_fields(prompt))).token_ids)
+    async def tokenize(
+        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        return list(
+            (await self._ask("Tokenize", **_wire.tokenize_fields(prompt, add_special_tokens, options))).token_ids
+        )
 
-    async def detokenize(self, token_ids: list[int]) -> str:
-        return str((await self._ask("Detokenize", token_ids=token_ids)).text)
+    async def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False) -> str:
+        return str((await self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens)).text)
+
+    async def flush_cache(self) -> None:
+        """This and the aborts take the admin key."""
+        await self._ask("FlushCache")
+
+    async def abort(self, request_id: str) -> int:
+        """Returns the number of choices that one router has ended."""
+        return int((await self._ask("Abort", id=request_id)).aborted)
+
+    async def abort_all(self) -> int:
+        return int((await self._ask("Abort", all=True)).aborted)
 
     async def model(self) -> Model:
         reply = await self._ask("GetModel")

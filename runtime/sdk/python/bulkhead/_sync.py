@@ -10,7 +10,7 @@ from bulkhead import _wire
 from bulkhead._errors import BulkheadError, typed
 from bulkhead._progress import Progress, Retries
 from bulkhead._routers import Routers, Tour
-from bulkhead._types import Message, Model, Options, Output, Prompt
+from bulkhead._types import ChatOptions, Message, Model, Options, Output, Prompt
 
 UNARY_TIMEOUT_S = 120.0
 
@@ -103,11 +103,24 @@ class Client:
         with self.stream(prompt, **options) as stream:
             return stream.collect()[0]
 
-    def tokenize(self, prompt: str | Sequence[Message]) -> list[int]:
-        return list(self._ask("Tokenize", **_wire.tokenize_fields(prompt)).token_ids)
+    def tokenize(
+        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        return list(self._ask("Tokenize", **_wire.tokenize_fields(prompt, add_special_tokens, options)).token_ids)
 
-    def detokenize(self, token_ids: list[int]) -> str:
-        return str(self._ask("Detokenize", token_ids=token_ids).text)
+    def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False) -> str:
+        return str(self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens).text)
+
+    def flush_cache(self) -> None:
+        """This and the aborts take the admin key."""
+        self._ask("FlushCache")
+
+    def abort(self, request_id: str) -> int:
+        """Returns the number of choices that one router has ended."""
+        return int(self._ask("Abort", id=request_id).aborted)
+
+    def abort_all(self) -> int:
+        return int(self._ask("Abort", all=True).aborted)
 
     def model(self) -> Model:
         reply = self._ask("GetModel")

@@ -35,7 +35,21 @@ class Tool(TypedDict):
 Prompt = str | Sequence[int | Message]
 
 
-class Options(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """Those that only a list of messages can have."""
+
+    tools: Sequence[Tool]
+    tool_choice: Literal["auto", "none", "required"]
+    allowed_tools: Sequence[str]
+    parallel_tool_calls: bool
+    template_kwargs: Mapping[str, Any]
+    continue_final_message: bool
+    omit_generation_prompt: bool
+    reasoning_effort: str
+    keep_reasoning_inline: bool
+
+
+class Options(ChatOptions, total=False):
     """inference.proto explains each, and None is the same as leaving one out."""
 
     max_tokens: int | None
@@ -58,14 +72,11 @@ class Options(TypedDict, total=False):
     echo: bool
     json_schema: Mapping[str, Any]
     regex: str
-    tools: Sequence[Tool]
-    tool_choice: Literal["auto", "none", "required"]
-    allowed_tools: Sequence[str]
-    parallel_tool_calls: bool
-    template_kwargs: Mapping[str, Any]
-    continue_final_message: bool
-    reasoning_effort: str
-    keep_reasoning_inline: bool
+    grammar: str
+    bad_words: Sequence[str]
+    include_stop: bool
+    truncate_prompt_tokens: int
+    resume_token_ids: Sequence[int]
     priority: int
     cache_salt: str
     # Seconds for the whole of it, with any retries. It is refused at once if even its first token would be late.

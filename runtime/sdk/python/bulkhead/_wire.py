@@ -14,7 +14,7 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from bulkhead._errors import InvalidRequest
-from bulkhead._types import Options, Output, Prompt, Token, ToolCall, Usage
+from bulkhead._types import ChatOptions, Options, Output, Prompt, Token, ToolCall, Usage
 
 POOL = descriptor_pool.DescriptorPool()
 for file in descriptor_pb2.FileDescriptorSet.FromString(
@@ -22,9 +22,9 @@ for file in descriptor_pb2.FileDescriptorSet.FromString(
 ).file:
     POOL.Add(file)
 SERVICE = POOL.FindServiceByName("bulkhead.v1.InferenceService")
+METHODS = {it.name: it for service in SERVICE.file.services_by_name.values() for it in service.methods}
 SAMPLING = set(POOL.FindMessageTypeByName("bulkhead.v1.Sampling").fields_by_name)
-CHAT = {"tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "template_kwargs", "continue_final_message"}
-CHAT |= {"reasoning_effort", "keep_reasoning_inline"}
+CHAT = set(ChatOptions.__annotations__)
 LOCAL = {"timeout", "traceparent", "request_id"}
 TOOL_CHOICES = {"auto": 0, "none": 1, "required": 2}
 FINISH_REASONS: dict[int, Any] = {0: None, 1: "stop", 2: "length", 3: "tool_calls"}
@@ -49,13 +49,14 @@ def open_channel(library: Any, address: str, authority: bytes | None) -> Any:
 
 
 def stub(channel: Any, name: str) -> Any:
-    response: Any = message_factory.GetMessageClass(SERVICE.methods_by_name[name].output_type)
+    response: Any = message_factory.GetMessageClass(METHODS[name].output_type)
     make = channel.unary_stream if name == "Generate" else channel.unary_unary
-    return make(f"/{SERVICE.full_name}/{name}", lambda request: request.SerializeToString(), response.FromString)
+    path = f"/{METHODS[name].containing_service.full_name}/{name}"
+    return make(path, lambda request: request.SerializeToString(), response.FromString)
 
 
 def message(method: str, **fields: Any) -> Any:
-    return _build(SERVICE.methods_by_name[method].input_type, fields, "")
+    return _build(METHODS[method].input_type, fields, "")
 
 
 def _build(kind: Any, fields: Any, path: str) -> Any:
@@ -94,15 +95,16 @@ def generate_request(prompt: Prompt, options: Options) -> Any:
     sampling, chat = ({name: given.pop(name) for name in names & given.keys()} for names in (SAMPLING, CHAT))
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
+    if len(formats := sorted(given.keys() & {"json_schema", "regex", "grammar"})) > 1:
+        raise InvalidRequest(f"{formats[0]} and {formats[1]} cannot both be given")
     if "json_schema" in given:
-        if "regex" in given:
-            raise InvalidRequest("json_schema and regex cannot both be given")
         given["json_schema"] = json.dumps(given["json_schema"])
     return message("Generate", sampling=sampling, **given, **_input(prompt, chat))
 
 
-def tokenize_fields(prompt: Prompt) -> dict[str, Any]:
-    return _input(prompt, {})
+def tokenize_fields(prompt: Prompt, add_special_tokens: bool, options: ChatOptions) -> dict[str, Any]:
+    chat = {name: value for name, value in options.items() if value is not None}
+    return {"add_special_tokens": add_special_tokens, **_input(prompt, chat)}
 
 
 def _input(prompt: Any, chat: dict[str, Any]) -> dict[str, Any]:

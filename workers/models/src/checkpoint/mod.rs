@@ -50,7 +50,8 @@ pub fn shard_names(index: &Path) -> anyhow::Result<BTreeSet<String>> {
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path, config: &Value) -> anyhow::Result<Self> {
+    /// A tensor in one of the `subfolders` has that and a slash before its name.
+    pub fn open<'a>(folder: &Path, subfolders: impl Iterator<Item = &'a str>, config: &Value) -> anyhow::Result<Self> {
         let names = if folder.join(WEIGHTS_FILE).exists() {
             BTreeSet::from([WEIGHTS_FILE.to_owned()])
         } else {
@@ -59,8 +60,11 @@ impl Checkpoint {
             shard_names(&index)?
         };
         let mut tensors = BTreeMap::new();
-        for path in names.iter().map(|name| folder.join(name)) {
-            tensors.extend(read_header(&path).with_context(|| format!("cannot use {}", path.display()))?);
+        let own = names.into_iter().map(|name| (String::new(), name));
+        for (prefix, name) in own.chain(subfolders.map(|it| (format!("{it}/"), WEIGHTS_FILE.into()))) {
+            let path = folder.join(&prefix).join(name);
+            let listed = read_header(&path).with_context(|| format!("cannot use {}", path.display()))?;
+            tensors.extend(listed.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
         }
         Self::digested(tensors, config)
     }
@@ -86,6 +90,10 @@ impl Checkpoint {
 
     pub fn digest(&self) -> u64 {
         self.digest
+    }
+
+    pub fn rename(&mut self, rename: impl Fn(&str) -> String) {
+        self.tensors = std::mem::take(&mut self.tensors).into_iter().map(|(name, it)| (rename(&name), it)).collect();
     }
 
     /// Whether it has both, and they are not the same.

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bulkhead_ops::{Aborted, Adjustment, Backend, Heads, Model, Output, Rotation, Routing, Step, Use};
 use shape::layer_tensor;
-pub use shape::{Experts, Shape};
+pub use shape::{EMBEDDING, Experts, HEAD, Shape, usual_name};
 
 use crate::Shard;
 use crate::embedding_and_head::EmbeddingAndHead;
@@ -150,6 +150,9 @@ impl<B: Backend> Model<B> for Decoder<B> {
     }
 
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
+        if self.shape.embedding_and_head.is_pooled {
+            return Ok(self.embedding_and_head.states(backend, &self.work.residual_kept, rows));
+        }
         self.embedding_and_head.logits(backend, rows)
     }
 }

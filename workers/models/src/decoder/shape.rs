@@ -12,9 +12,16 @@ use crate::config::{self, optional, size, width};
 use crate::embedding_and_head::EmbeddingAndHeadShape;
 use crate::mlp::{Names, Sizes};
 use crate::quantization::Quantization;
-use crate::{Shard, rope};
+use crate::{Pooling, Shard, rope};
 
-const HEAD: &str = "lm_head.weight";
+pub const EMBEDDING: &str = "model.embed_tokens.weight";
+pub const HEAD: &str = "lm_head.weight";
+
+/// A checkpoint with no head leaves out the `model.` in front.
+pub fn usual_name(name: &str) -> String {
+    let is_bare = ["embed_tokens.", "layers.", "norm."].iter().any(|start| name.starts_with(start));
+    if is_bare { format!("model.{name}") } else { name.into() }
+}
 
 pub fn layer_tensor(layer: usize, part: &str) -> String {
     format!("model.layers.{layer}.{part}")
@@ -63,6 +70,7 @@ impl Shape {
         }
         let layers = config::plain_layers(config)?;
         let epsilon = optional(config, "rms_norm_eps")?.unwrap_or(1e-6);
+        let is_pooled = Pooling::of(config)?.is_some();
         let (rotation, full_context) =
             rope::rotation(config, head_size, size(config, "max_position_embeddings", None)?)?;
         Ok(Self {
@@ -76,9 +84,10 @@ impl Shape {
                 vocabulary: size(config, "vocab_size", None)?,
                 hidden,
                 epsilon,
-                embedding: "model.embed_tokens.weight",
+                embedding: EMBEDDING,
                 norm: "model.norm.weight",
-                head: (optional(config, "tie_word_embeddings")? != Some(true)).then_some(HEAD),
+                head: (optional(config, "tie_word_embeddings")? != Some(true) && !is_pooled).then_some(HEAD),
+                is_pooled,
             },
             full_context,
             window: None,
@@ -106,7 +115,7 @@ impl Shape {
 
     pub fn heads(&self, shard: Shard) -> Heads {
         let queries_per_kv = self.query_heads / self.kv_heads;
-        Heads { query: shard.share(self.query_heads), queries_per_kv, size: self.head_size }
+        Heads { query: shard.share(self.query_heads), queries_per_kv, size: self.head_size, is_causal: true }
     }
 
     fn layer_tensors(&self, layer: usize, shard: Shard) -> Vec<Spec> {

@@ -99,6 +99,7 @@ impl Shape {
         Ok(Self {
             layers: layers(config)?,
             embedding_and_head: EmbeddingAndHeadShape {
+                is_pooled: false,
                 vocabulary: count("vocab_size")?,
                 hidden,
                 epsilon,

@@ -15,12 +15,13 @@ use serde_json::Value;
 use crate::architecture::Architecture;
 use crate::config::{only, read_json, required};
 use crate::quantization::Quantization;
-use crate::{decoder, deepseek_v4, known_keys, quantization};
+use crate::{Pooling, decoder, deepseek_v4, encoder, known_keys, quantization};
 
 #[derive(Debug)]
 pub enum Shape {
     Decoder(decoder::Shape),
     DeepSeekV4(deepseek_v4::Shape),
+    Encoder(encoder::Shape),
 }
 
 impl Shape {
@@ -28,6 +29,7 @@ impl Shape {
         match self {
             Self::Decoder(shape) => shape,
             Self::DeepSeekV4(shape) => shape,
+            Self::Encoder(shape) => shape,
         }
     }
 }
@@ -37,21 +39,31 @@ type Family = fn(&Value) -> anyhow::Result<Shape>;
 const QWEN: &str = "sliding_window use_sliding_window max_window_layers qkv_bias use_qk_norm";
 
 /// Each with the keys that it reads beyond those that all do.
-const FAMILIES: [(&str, Family, &[&str]); 6] = [
+const FAMILIES: [(&str, Family, &[&str]); 9] = [
     ("llama", |config| llama::shape(config).map(Shape::Decoder), &[]),
     ("mistral", |config| mistral::shape(config).map(Shape::Decoder), &["sliding_window"]),
     ("qwen2", |config| qwen2::shape(config).map(Shape::Decoder), &[QWEN]),
     ("qwen3", |config| qwen3::shape(config).map(Shape::Decoder), &[QWEN]),
     ("qwen3_moe", |config| qwen3_moe::shape(config).map(Shape::Decoder), &[QWEN, qwen3_moe::KEYS]),
     ("deepseek_v4", |config| deepseek_v4::Shape::read(config).map(Shape::DeepSeekV4), &[deepseek_v4::KEYS]),
+    ("bert", |config| encoder::Shape::bert(config).map(Shape::Encoder), &[encoder::KEYS]),
+    ("roberta", |config| encoder::Shape::roberta(config).map(Shape::Encoder), &[encoder::KEYS]),
+    ("xlm-roberta", |config| encoder::Shape::roberta(config).map(Shape::Encoder), &[encoder::KEYS]),
 ];
 
 /// Refuses a model that cannot be served, by the files that describe it. It returns its config.json.
 pub fn check_folder(folder: &Path) -> anyhow::Result<Value> {
     let path = folder.join("config.json");
-    let config = read_json(&path)?;
-    let checked = quantization::refuse_modelopt(folder).and_then(|()| shape_of(&config));
-    checked.map(|_| config).with_context(|| format!("cannot serve the model of {}", path.display()))
+    let mut config = read_json(&path)?;
+    let mut check = || {
+        quantization::refuse_modelopt(folder)?;
+        let shape = shape_of(&config)?;
+        Pooling::add_to(&mut config, folder, matches!(shape, Shape::Encoder(_)))?;
+        let is_pooled = Pooling::of(&config)?.is_some();
+        ensure!(!is_pooled || !matches!(shape, Shape::DeepSeekV4(_)), "this family cannot embed or rerank");
+        Ok(())
+    };
+    check().map(|()| config).with_context(|| format!("cannot serve the model of {}", path.display()))
 }
 
 /// For a family whose checkpoints come with none.

@@ -7,9 +7,9 @@ use anyhow::ensure;
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
 use bulkhead_ops::{
-    Aborted, Adjustment, Backend, Batch, CacheShape, Choice, Compressor, Connection, Context, Encoding, Entries,
-    ExpertRows, FullBackend, HeadNorm, Heads, Inspect, Model, Output, PageTable, Pick, Precision, Ring, Rotation,
-    Routing, SampleSpec, Span, Use, mix,
+    Aborted, Adjustment, Backend, Batch, CacheShape, Choice, Compressor, Connection, Context, Embeddings, Encoding,
+    Entries, ExpertRows, FullBackend, HeadNorm, Heads, Inspect, LayerNorm, Model, Output, PageTable, Pick, Precision,
+    Ring, Rotation, Routing, SampleSpec, Span, Use, mix,
 };
 
 const MAX_ROWS: usize = 320;
@@ -80,27 +80,30 @@ pub fn all() -> Vec<Check> {
         checks.push(check!(format!("experts, by {name}"), ROUNDED, experts(router)));
     }
     for (size, query) in [(64, 2..20), (96, 0..1), (128, 3..9), (256, 0..2), (576, 0..2)] {
-        let heads = Heads { query, queries_per_kv: if size == 64 { 20 } else { 4 }, size };
-        let cache = bulkhead_ops::CacheSpec::full_attention(2, heads.kv().len(), size, Precision::Bf16).map().shape;
-        let own = heads.clone();
-        let other = heads.clone();
-        let on_cpu = Box::new(move |it: &mut Cpu| attention(it, &own));
-        let on_card = Box::new(move |it: &mut Cuda| attention(it, &other));
-        checks.push(Check {
-            name: format!("rotation and attention, heads of {size}"),
-            tolerance: ROUNDED,
-            cache,
-            heads: Some(heads),
-            on_cpu,
-            on_card,
-        });
+        let heads = Heads { query, queries_per_kv: if size == 64 { 20 } else { 4 }, size, is_causal: true };
+        checks.push(attention_check(format!("rotation and attention, heads of {size}"), heads));
     }
+    checks.extend(for_encoders());
     checks.extend([
         check!("sampling", 1e-5, sampling()),
         check!("hyper-connections", F32, streams()),
         Check { cache: COMPRESSED_CACHE, ..check!("compressed attention", ROUNDED, compressed_attention()) },
     ]);
     checks
+}
+
+pub fn for_encoders() -> [Check; 2] {
+    let heads = Heads { query: 1..3, queries_per_kv: 1, size: 32, is_causal: false };
+    [attention_check("attention in both directions".into(), heads), check!("an encoder's layers", ROUNDED, encoder())]
+}
+
+fn attention_check(name: String, heads: Heads) -> Check {
+    let cache = bulkhead_ops::CacheSpec::full_attention(2, heads.kv().len(), heads.size, Precision::Bf16).map().shape;
+    let own = heads.clone();
+    let other = heads.clone();
+    let on_cpu = Box::new(move |it: &mut Cpu| attention(it, &own));
+    let on_card = Box::new(move |it: &mut Cuda| attention(it, &other));
+    Check { name, tolerance: ROUNDED, cache, heads: Some(heads), on_cpu, on_card }
 }
 
 impl Check {
@@ -354,6 +357,25 @@ fn sampling<B: Subject>(backend: &mut B) -> Values {
         .into_iter()
         .flat_map(|sampled| [(sampled.token, sampled.logprob.unwrap_or(0.0))].into_iter().chain(sampled.top));
     Ok(scored.flat_map(|(token, logprob)| [token as f32 / 256.0, logprob]).collect())
+}
+
+fn encoder<B: Subject>(backend: &mut B) -> Values {
+    const WIDTH: usize = 608;
+    const VOCABULARY: usize = 7;
+    let table = |seed, rows| backend.load_vector(noise(seed, rows * WIDTH));
+    let tables = Embeddings { words: table(1, VOCABULARY)?, positions: table(2, 9)?, segments: table(3, 2)? };
+    let norm = LayerNorm { input_bias: Some(table(4, 1)?), weights: table(5, 1)?, biases: table(6, 1)?, epsilon: 0.1 };
+    let bias = table(7, 1)?;
+    let rows = 2 * VOCABULARY;
+    let mut x = backend.tensor(1, WIDTH, Use::Exact)?;
+    let mut normed = backend.tensor(1, WIDTH, Use::Operand)?;
+    let mut activated = backend.tensor(1, WIDTH, Use::Operand)?;
+    run(backend, Batch { tokens: (0..rows as u32).rev().collect(), ..one_span(rows) }, |backend, step| {
+        backend.add_embeddings(&tables, step, &mut x);
+        backend.layer_norm(&mut x, &norm, &mut normed);
+        backend.gelu(&x, &bias, &mut activated);
+    })?;
+    Ok([backend.values(&x, rows)?, backend.values(&normed, rows)?, backend.values(&activated, rows)?].concat())
 }
 
 fn streams<B: Subject>(backend: &mut B) -> Values {

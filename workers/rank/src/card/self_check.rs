@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Settings};
 use bulkhead_models::{ModelConfig, Shard, Trial};
@@ -21,6 +21,9 @@ const MAX_OTHER_TOKENS: usize = TOKENS / 10;
 
 /// It takes the plain variants, which tuning then holds the others to.
 pub fn run(kernels: &Kernels, real: &ModelConfig) -> anyhow::Result<String> {
+    for check in super::op_checks::for_encoders().iter().filter(|_| !real.is_causal()) {
+        check.run(kernels).with_context(|| check.name.clone())?;
+    }
     let model_config = ModelConfig::random(&real.miniature_config())?;
     let shard = Shard::ALONE;
     let tokens: Vec<_> = (0..TOKENS as u32).map(|position| position * 37 % model_config.vocabulary()).collect();

@@ -4,22 +4,27 @@
 //! a stream's token that is not known yet then goes from one step to the next on the device. A step's samples, with
 //! their masks and penalties, need the tokens before them, so they are made later, while its forward pass runs.
 
+mod pooling;
 mod sampling;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bulkhead_core::protocol::{Mask, Plan, Produced, StepResult, Work};
 use bulkhead_core::rank::{Sequence, Sequences};
-use bulkhead_core::{SequenceId, StepId};
+use bulkhead_core::{SequenceId, StepId, Token};
+use bulkhead_models::{Pooled, Pooler};
 use bulkhead_ops::{Batch, Collective, Executor, Halt, Model, PageTable, Sampled, Span, TokenSet};
 
 pub struct Runner<B: Executor> {
     /// Before the model, so that a collective is aborted before any memory is freed.
     device: B,
     model: Box<dyn Model<B>>,
+    /// For a model that embeds or reranks.
+    pooler: Option<Pooler>,
     sequences: Sequences,
     residents: HashMap<SequenceId, Resident>,
     /// Submitted and not collected, the oldest first. There are at most two.
@@ -31,6 +36,7 @@ struct Resident {
     table: Arc<PageTable>,
     /// The sample that will give its next token, in a step that has not been collected.
     pending: Option<(StepId, usize)>,
+    pooled: Pooled,
 }
 
 struct Step {
@@ -45,15 +51,24 @@ struct Task {
     /// Its page table's, which tells the sequence from a later one with the same id.
     table_id: u64,
     /// The positions of the tokens that it scores.
-    scored: std::ops::Range<usize>,
+    scored: Range<usize>,
+    /// The positions whose states are pooled.
+    pooled: Range<usize>,
     sample_count: usize,
     /// Its mask did not come, so what is sampled for it is thrown away.
     is_void: bool,
 }
 
 impl<B: Executor> Runner<B> {
-    pub fn new(device: B, model: Box<dyn Model<B>>) -> Self {
-        Self { device, model, sequences: Sequences::default(), residents: HashMap::new(), steps: VecDeque::new() }
+    pub fn new(device: B, model: Box<dyn Model<B>>, pooler: Option<Pooler>) -> Self {
+        Self {
+            device,
+            model,
+            pooler,
+            sequences: Sequences::default(),
+            residents: HashMap::new(),
+            steps: VecDeque::new(),
+        }
     }
 
     /// Begins an epoch.
@@ -75,10 +90,10 @@ impl<B: Executor> Runner<B> {
 
     /// A test of whether a plan can be submitted before the step that is under way is collected.
     fn can_follow(&self) -> impl Fn(&Plan) -> bool + use<B> {
-        // How many draft tokens were right decides where a sequence goes on.
+        // How many draft tokens were right decides where a sequence goes on. States to pool would be overwritten.
         let is_known =
             self.steps.len() == 1 && self.steps[0].tasks.iter().all(|task| task.work.draft_tokens.is_empty());
-        let most_rows = self.device.most_queued_rows().filter(|_| is_known);
+        let most_rows = self.device.most_queued_rows().filter(|_| is_known && self.pooler.is_none());
         let rows = |work: &Work| (work.end - work.start) as usize + work.draft_tokens.len();
         move |plan| most_rows.is_some_and(|most| plan.work.iter().map(rows).sum::<usize>() <= most)
     }
@@ -90,7 +105,7 @@ impl<B: Executor> Runner<B> {
         plan.forget.iter().for_each(|sequence| _ = self.residents.remove(sequence));
         for begin in &plan.begin {
             let table = PageTable::new(begin.state.iter().map(|page| page.0), []);
-            self.residents.insert(begin.sequence, Resident { table, pending: None });
+            self.residents.insert(begin.sequence, Resident { table, pending: None, pooled: Pooled::default() });
         }
         let work = self.sequences.apply(plan);
         let mut batch = Batch::default();
@@ -112,7 +127,23 @@ impl<B: Executor> Runner<B> {
         let mut produced = vec![Produced::default(); tasks.len()];
         let mut sampled = sampled.into_iter();
         tasks.iter().zip(&mut produced).for_each(|(task, produced)| self.finish_task(id, task, &mut sampled, produced));
+        self.pool(&tasks, &mut produced)?;
         Ok(Some(StepResult { step: id, produced }))
+    }
+
+    fn pool(&mut self, tasks: &[Task], produced: &mut [Produced]) -> Result<(), Halt> {
+        let Some(pooler) = &self.pooler else { return Ok(()) };
+        let mut states = pooling::States::new(tasks.iter().map(|task| task.pooled.len()).sum());
+        for (Task { work, pooled: positions, .. }, produced) in tasks.iter().zip(produced) {
+            let pooled = &mut self.residents.get_mut(&work.sequence).expect("no later plan has ended it").pooled;
+            states.pool((&mut self.device, &mut *self.model), pooler, positions.clone(), pooled)?;
+            let length = self.sequences.get(work.sequence).tokens.len();
+            if work.end as usize == length {
+                produced.pooled = pooler.finish(std::mem::take(pooled), length);
+                produced.tokens.push(Token::default());
+            }
+        }
+        Ok(())
     }
 
     fn add_work(&mut self, batch: &mut Batch, step: StepId, work: Work) -> Task {
@@ -134,7 +165,9 @@ impl<B: Executor> Runner<B> {
         batch.tokens.extend(&work.draft_tokens);
 
         let scored = start + 1..if sequence.score_prompt { sequence.prompt_length.min(end + 1) } else { 0 };
-        let sample_count = if end == known { 1 + work.draft_tokens.len() } else { 0 };
+        let sample_count = if end == known && self.pooler.is_none() { 1 + work.draft_tokens.len() } else { 0 };
+        let pooled = self.pooler.as_ref().map_or(0..0, |pooler| pooler.wanted(start..end, known));
+        batch.wanted.extend(pooled.clone().map(|position| first_row + position - start));
         batch.wanted.extend(first_row..first_row + scored.len());
         batch.wanted.extend(batch.tokens.len() - sample_count..batch.tokens.len());
         if sample_count > 0 {
@@ -144,7 +177,7 @@ impl<B: Executor> Runner<B> {
         batch.restores.extend(work.restore.iter().zip(state).map(|(point, own)| (point.0, *own)));
         batch.saves.extend(state.iter().zip(&work.save).map(|(own, point)| (*own, point.0)));
         batch.spans.push(Span { previous_sample, ..Span::new(start..end + work.draft_tokens.len(), &resident.table) });
-        Task { table_id: resident.table.id(), work, scored, sample_count, is_void: false }
+        Task { table_id: resident.table.id(), work, scored, pooled, sample_count, is_void: false }
     }
 
     /// While this is so, the next call must be `sample`.

@@ -15,7 +15,7 @@ fn runner() -> Runner<Cpu> {
     let pages = KvPages::new(model_config.cache_shape(Shard::ALONE), 8).unwrap();
     let cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(pages), 0).unwrap();
     let model = model_config.load(&cpu, Shard::ALONE, Arc::default()).unwrap();
-    Runner::new(cpu, model)
+    Runner::new(cpu, model, None)
 }
 
 /// Penalties make each sample depend on the token before it.

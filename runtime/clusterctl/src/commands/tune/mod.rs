@@ -56,7 +56,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
         let shard = Shard { rank, ranks: group.tp as usize };
         let own = jobs.entry(&gpus.card(ordinal)?.name).or_default();
         let ordinal = own.first().map_or(ordinal, |first| first.ordinal);
-        let sizes = (group.max_step_tokens(), group.cuda_graphs);
+        let sizes = (group.max_step_tokens(&model_config), group.cuda_graphs);
         own.push(TuningJob::new(ordinal, &cache, (&folder, weights), &model_config, shard, sizes));
     }
     ensure!(!jobs.is_empty(), "node {node} has no rank, so there is nothing to tune for");
