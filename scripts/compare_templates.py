@@ -3,10 +3,10 @@
 
 import argparse
 import collections
-import copy
 import json
-import os
+import operator
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -90,7 +90,8 @@ CASES: dict[str, Json] = {
 
 
 def on_the_wire(case: Json) -> Json:
-    case = copy.deepcopy(json.loads(json.dumps(case)))
+    # Unlike deepcopy, this also separates the calls that messages share.
+    case = dict(json.loads(json.dumps(case)))
     for each in (each for message in case["messages"] for each in message.get("tool_calls", [])):
         each["function"]["arguments"] = json.dumps(each["function"]["arguments"])
     return case
@@ -110,7 +111,8 @@ def outcome(cluster: Cluster, case: Json, expected: str) -> str:
         return "transformers prints a null as None"
     if case is CASES["parts"] and ("'type': 'text'" in expected or "One." not in expected):
         return "the template cannot read parts, so they are joined"
-    at = max(0, len(os.path.commonprefix([got, expected])) - 30)
+    same = sum(1 for _ in takewhile(bool, map(operator.eq, got, expected)))
+    at = max(0, same - 30)
     return f"DIFFERENT: {got[at : at + 110]!r}, where transformers has {expected[at : at + 110]!r}"
 
 

@@ -4,7 +4,6 @@ and for two real ones. It needs torch and sentence-transformers, which the tests
 import json
 import shutil
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch

@@ -57,9 +57,7 @@ def compare(own: Callable[[list[str]], Any], peer: Callable[[list[str]], Any]) -
                 taken.append(time.perf_counter() - start)
         ours, theirs = (len(results[0]) / statistics.median(it) for it in seconds)
         error = abs(results[0] - results[1]).max()
-        print(
-            f"  {name}: {ours:.0f} texts/s against {theirs:.0f}, {ours / theirs:.2f} times; differs by {error:.4f} at most"
-        )
+        print(f"  {name}: {ours:.0f} texts/s against {theirs:.0f}, {ours / theirs:.2f} times, within {error:.4f}")
 
 
 def main() -> None:

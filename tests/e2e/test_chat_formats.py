@@ -36,12 +36,21 @@ def prompt(cluster, **request):
     return cluster.call("/detokenize", {"tokens": tokens, "skip_special_tokens": False}).json["text"]
 
 
-GLM = "<tool_call>{{ it.name }}{% for k, v in it.arguments.items() %}<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
+GLM = (
+    "<tool_call>{{ it.name }}{% for k, v in it.arguments.items() %}"
+    "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
+)
 MISTRAL = (
     "{{ raise_exception('bad id') if it.id | length != 9 }}[TOOL_CALLS]{{ it.name }}[ARGS]{{ it.arguments | tojson }}"
 )
-KIMI = "<|tool_calls_section_begin|><|tool_call_begin|>{{ it.id }}<|tool_call_argument_begin|>{{ it.arguments | tojson }}<|tool_call_end|><|tool_calls_section_end|>"
-DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{{ it.name + '<｜tool▁sep｜>' + it.arguments }}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+KIMI = (
+    "<|tool_calls_section_begin|><|tool_call_begin|>{{ it.id }}"
+    "<|tool_call_argument_begin|>{{ it.arguments | tojson }}<|tool_call_end|><|tool_calls_section_end|>"
+)
+DEEPSEEK = (
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{{ it.name + '<｜tool▁sep｜>' + it.arguments }}"
+    "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +105,8 @@ def test_the_template_can_be_replaced_by_a_key_or_a_flag_and_changed_while_it_se
         ),
         (
             {"tool_format": "gpt-oss"},
-            '<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"zip":"8001"}<|call|>Not said.',
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
+            'commentary to=functions.get <|constrain|>json<|message|>{"zip":"8001"}<|call|>Not said.',
             ["<|end|>", "<|constrain|>", "<|call|>"],
         ),
         (

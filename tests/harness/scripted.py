@@ -99,7 +99,7 @@ def build(folder: Path, answers: Mapping[str, str], special: Sequence[str] = ())
     for tag in [*(f"<|{name}|>" for name in answers), *special]:
         added = {"id": vocabulary.setdefault(tag, len(vocabulary)), "content": tag}
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
-    following = {}
+    following: dict[int, int] = {}
     for name, answer in answers.items():
         chain = [vocabulary[f"<|{name}|>"], *cut(answer, special, vocabulary)]
         following |= dict(zip(chain, [*chain[1:], END], strict=True))

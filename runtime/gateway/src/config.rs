@@ -7,6 +7,7 @@ use bulkhead_proto::internal::Terms;
 use tokio::sync::watch;
 
 use crate::auth::Access;
+use crate::error::Error;
 use crate::language::Language;
 
 pub struct GatewayConfig {
@@ -38,5 +39,14 @@ impl GatewayConfig {
     pub(crate) fn max_context(&self) -> (u32, &'static str) {
         let terms = self.terms.borrow();
         (terms.longest_request, terms.limiting_key())
+    }
+
+    pub(crate) fn too_long(&self, param: &str, what: &str) -> Error {
+        let (context, setting) = self.max_context();
+        // Clients tell this error by Anthropic's phrase or by OpenAI's, and then shorten the history or change models.
+        let message = format!(
+            "prompt is too long: {what}, and this model's maximum context length is {context} tokens ({setting})"
+        );
+        Error { code: "context_length_exceeded", ..Error::invalid(param, message) }
     }
 }

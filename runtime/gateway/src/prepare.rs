@@ -12,6 +12,7 @@ use crate::error::{Error, require};
 use crate::grammar::{GrammarSpec, Source};
 use crate::limits;
 use crate::output::{CallableTools, DecodeOptions, ParseOptions};
+use crate::pooling::wrong_route;
 use crate::prompt::Prompt;
 use crate::request::{GenerateRequest, Input, Truncation};
 use crate::text::{Start, StopStrings};
@@ -43,7 +44,7 @@ struct Totals {
 /// It tokenizes, so it may take a long time.
 pub fn prepare(requests: Vec<GenerateRequest>, config: &GatewayConfig) -> Result<Vec<PreparedRequest>, Error> {
     if config.language.pooling().is_some() {
-        return Err(crate::pooling::wrong_route(config));
+        return Err(wrong_route(config));
     }
     let choices = requests.iter().map(GenerateRequest::choices).fold(0, usize::saturating_add);
     let most = limits::CHOICES;
@@ -190,7 +191,7 @@ impl GenerateRequest {
         };
         if prompt_length.saturating_add(max_tokens) > context {
             let what = format!("the prompt has {prompt_length} tokens and the output needs {max_tokens}");
-            return Err(too_long(param, &what, config));
+            return Err(config.too_long(param, &what));
         }
         require!(
             min_tokens <= max_tokens,
@@ -228,7 +229,7 @@ impl GenerateRequest {
             false => config.language.encode(text, add_special_tokens, most).map_err(|it| Error::invalid(param, it))?,
         };
         match fewest.max(tokens.len()) {
-            count if count > most => Err(too_long(param, &format!("the prompt has at least {count} tokens"), config)),
+            count if count > most => Err(config.too_long(param, &format!("the prompt has at least {count} tokens"))),
             _ => Ok(tokens),
         }
     }
@@ -247,12 +248,4 @@ fn encode_bad_words(words: &[String], config: &GatewayConfig) -> Result<Vec<BadW
         }
     }
     Ok(all)
-}
-
-pub fn too_long(param: &str, what: &str, config: &GatewayConfig) -> Error {
-    let (context, setting) = config.max_context();
-    // Clients tell this error by Anthropic's phrase or by OpenAI's, and then shorten the history or change models.
-    let message =
-        format!("prompt is too long: {what}, and this model's maximum context length is {context} tokens ({setting})");
-    Error { code: "context_length_exceeded", ..Error::invalid(param, message) }
 }

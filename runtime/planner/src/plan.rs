@@ -113,7 +113,7 @@ impl Plan {
 
     /// Makes it the next version.
     pub fn advance(&mut self) {
-        self.version = self.version + 1;
+        self.version += 1;
         self.stamp = fastrand::u64(..);
     }
 

@@ -10,6 +10,10 @@ use crate::architecture::Spec;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
+/// transformers' usual names.
+pub const EMBEDDING: &str = "model.embed_tokens.weight";
+pub const HEAD: &str = "lm_head.weight";
+
 #[derive(Clone, Debug)]
 pub struct EmbeddingAndHeadShape {
     pub vocabulary: usize,

@@ -188,7 +188,7 @@ impl Groups {
         let turn = self.turns;
         let group = self.get_mut(group);
         group.sub_requests.insert(attempt, tokens);
-        group.load = group.load + u64::from(tokens);
+        group.load += u64::from(tokens);
         group.last_turn = turn;
     }
 

@@ -60,7 +60,7 @@ impl Histogram {
     pub(super) fn add(&mut self, value: f64) {
         let count = &mut self.counts[(value.log2().ceil() as usize).min(15)];
         *count = count.saturating_add(1);
-        self.sum = self.sum + value;
+        self.sum += value;
     }
 }
 

@@ -142,8 +142,8 @@ impl Scheduler {
             return self.requeue(attempt);
         }
         let resident = self.sub_request_mut(attempt).resident_mut().expect("it has just been in a step");
-        resident.sampling = resident.sampling - 1;
-        resident.planned = resident.planned - 1;
+        resident.sampling -= 1;
+        resident.planned -= 1;
     }
 }
 

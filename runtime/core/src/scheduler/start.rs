@@ -62,7 +62,7 @@ impl Scheduler {
                     is_blocked = true;
                     continue 'waiting;
                 }
-                running = running - 1;
+                running -= 1;
                 shares = self.shares(self.queued());
             };
             if self.is_being_computed_ahead(attempt, found.pages, import) {

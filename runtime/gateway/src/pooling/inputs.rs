@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use bulkhead_models::Pooling;
 
+use crate::checks::check_tokens;
 use crate::config::GatewayConfig;
 use crate::error::{Error, Kind, require};
-use crate::prepare::too_long;
 
 /// What becomes of an input that is longer than the model takes.
 #[derive(Clone, Copy)]
@@ -51,7 +51,7 @@ impl<'a> InputTokenizer<'a> {
 
     /// They are taken as they are, with nothing put round them.
     pub fn given(&self, param: &str, mut tokens: Vec<u32>) -> Result<Vec<u32>, Error> {
-        crate::checks::check_tokens(param, &tokens, self.config.language.vocabulary())?;
+        check_tokens(param, &tokens, self.config.language.vocabulary())?;
         tokens.truncate(self.room(param, tokens.len(), 0)?);
         Ok(tokens)
     }
@@ -61,7 +61,7 @@ impl<'a> InputTokenizer<'a> {
         let first = self.encode("query", &format!("{}{query}", self.prompt))?;
         let is_templated = self.pooling.template_variables.is_some();
         if is_templated && first.len() > self.most {
-            return Err(too_long("query", &format!("the query has at least {} tokens", first.len()), self.config));
+            return Err(self.config.too_long("query", &format!("the query has at least {} tokens", first.len())));
         }
         Ok(move |param: &str, document: &str| match is_templated {
             true => self.by_template(param, &[("query", query), ("document", document)]),
@@ -74,7 +74,7 @@ impl<'a> InputTokenizer<'a> {
     fn encode(&self, param: &str, text: &str) -> Result<Vec<u32>, Error> {
         let text = if self.pooling.lowercases { Cow::Owned(text.to_lowercase()) } else { text.into() };
         let tokens = self.config.language.encode(&text, false, self.most).map_err(|it| Error::invalid(param, it))?;
-        crate::checks::check_tokens(param, &tokens, self.config.language.vocabulary()).map(|()| tokens)
+        check_tokens(param, &tokens, self.config.language.vocabulary()).map(|()| tokens)
     }
 
     /// How many tokens of text can be kept, beside the `fixed` ones.
@@ -82,7 +82,7 @@ impl<'a> InputTokenizer<'a> {
         if text + fixed > self.most && !self.cuts {
             let what =
                 format!("{param} has at least {} tokens, with no truncate_prompt_tokens to cut it", text + fixed);
-            return Err(too_long(param, &what, self.config));
+            return Err(self.config.too_long(param, &what));
         }
         let leaves_text = text == 0 || fixed < self.most;
         require!(leaves_text, param, "{} tokens leave no room for {param} beside the model's own {fixed}", self.most);

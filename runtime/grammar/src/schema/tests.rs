@@ -302,7 +302,8 @@ fn a_number_is_allowed_exactly_if_it_is_within_its_bounds() {
     let numbers =
         Vec::from_iter(numbers.split(' ').flat_map(|it| [it.into(), format!("-{}", it.trim_start_matches('-'))]));
     let size = |text: &String| text.parse::<f64>().unwrap();
-    let tests: [(&str, fn(&f64, &f64) -> bool); 4] =
+    type Holds = fn(&f64, &f64) -> bool;
+    let tests: [(&str, Holds); 4] =
         [("minimum", f64::ge), ("exclusiveMinimum", f64::gt), ("maximum", f64::le), ("exclusiveMaximum", f64::lt)];
     for (bound, (keyword, holds)) in numbers
         .iter()

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bulkhead_ops::{Aborted, Adjustment, Backend, Heads, Model, Output, Rotation, Routing, Step, Use};
 use shape::layer_tensor;
-pub use shape::{EMBEDDING, Experts, HEAD, Shape, usual_name};
+pub use shape::{Experts, Shape, usual_name};
 
 use crate::Shard;
 use crate::embedding_and_head::EmbeddingAndHead;

@@ -9,13 +9,10 @@ use serde_json::Value;
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
 use crate::config::{self, optional, size, width};
-use crate::embedding_and_head::EmbeddingAndHeadShape;
+use crate::embedding_and_head::{EMBEDDING, EmbeddingAndHeadShape, HEAD};
 use crate::mlp::{Names, Sizes};
 use crate::quantization::Quantization;
 use crate::{Pooling, Shard, rope};
-
-pub const EMBEDDING: &str = "model.embed_tokens.weight";
-pub const HEAD: &str = "lm_head.weight";
 
 /// A checkpoint with no head leaves out the `model.` in front.
 pub fn usual_name(name: &str) -> String {

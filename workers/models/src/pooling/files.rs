@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::{Layer, Mode, Pooling};
 use crate::checkpoint::WEIGHTS_FILE;
 use crate::config::{only, optional, read_json, required, size};
-use crate::decoder::{EMBEDDING, HEAD};
+use crate::embedding_and_head::{EMBEDDING, HEAD};
 
 pub const MODULES_FILE: &str = "modules.json";
 const INPUT_FILE: &str = "sentence_bert_config.json";
