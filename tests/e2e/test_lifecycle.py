@@ -49,7 +49,7 @@ def edit_config(**keys):
         (lambda model: (model / SHARD).write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
         (lambda model: (model / "tokenizer.json").write_text("{"), "tokenizer.json"),
         (lambda model: (model / "chat_template.jinja").write_text("{% for"), "chat template"),
-        (edit_config(model_type="bert"), '"bert"'),
+        (edit_config(model_type="t5"), '"t5"'),
         (edit_config(attention_bias=True), "attention_bias"),
         (edit_config(num_hidden_layers=4), "model.layers.3"),
         (edit_config(num_hidden_layers=2), "model.layers.2"),

@@ -7,6 +7,7 @@ import random
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from signal import SIGCONT, SIGSTOP
 
 import openai
@@ -148,7 +149,16 @@ def test_a_slow_sender_is_cut_off(start):
 
 def test_past_the_limit_on_connections_requests_are_refused_and_probes_still_answer(start):
     cluster = start(router={"max_connections": 4})
-    idle = [socket.create_connection(("127.0.0.1", cluster.port)) for _ in range(5)]
+
+    def kept_connection():
+        # The server may still count a connection that has just closed, so only a reply shows that this one has a place.
+        connection = HTTPConnection("127.0.0.1", cluster.port)
+        connection.request("GET", "/v1/models")
+        reply = connection.getresponse()
+        reply.read()
+        return connection if reply.status == 200 else connection.close()
+
+    idle = [wait_for(kept_connection) for _ in range(4)]
     assert "router.max_connections" in refusal(cluster, probe(4, 1))["message"]
     assert cluster.get("/health").status == 200
     [connection.close() for connection in idle]

@@ -102,7 +102,7 @@ def test_grpc_gives_what_http_does(smol):
     ]
 
 
-def test_python_reaches_every_field_and_call(start):
+def test_python_reaches_every_field_and_call(start, smol):
     wire = bulkhead._wire
     request = wire.METHODS["Generate"].input_type.fields_by_name
     fields = {*request, *request["chat"].message_type.fields_by_name, *request["sampling"].message_type.fields_by_name}
@@ -111,11 +111,12 @@ def test_python_reaches_every_field_and_call(start):
 
     cluster = start(supervision={"watchdog": "1h"})
     chat = [{"role": "user", "content": "Hi"}]
+    with bulkhead.Client(address(smol)) as client:
+        assert len(client.tokenize(chat, omit_generation_prompt=True)) < len(client.tokenize(chat))
     with bulkhead.Client(address(cluster)) as client:
         assert client.generate(chat, grammar='root ::= "yes"').text == "yes"
         whole = client.tokenize(chat, tools=[{"name": "look_up"}])
         assert "look_up" in client.detokenize(whole, keep_special_tokens=True)
-        assert len(client.tokenize(chat, omit_generation_prompt=True)) < len(client.tokenize(chat))
         cached = [client.generate(whole, max_tokens=1).usage.cached_tokens for _ in range(2)]
         client.flush_cache()
         assert cached[1] > client.generate(whole, max_tokens=1).usage.cached_tokens == 0
