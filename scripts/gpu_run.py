@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from harness.cluster import ROOT, Cluster, Json
-from harness.gpu_checks import CHECKS, Configure, plain_run
+from harness.gpu_checks import CHECKS, UNTUNED, Configure, parity_and_the_same_bits, plain_run
+from harness.probes import FAMILIES
 from load import Load
 
 T = TypeVar("T")
@@ -115,11 +116,17 @@ def main() -> int:
         check(configure, plain)
         return True
 
+    def serves(family: str) -> bool:
+        parity_and_the_same_bits(configure, family, UNTUNED)
+        return True
+
     plain = attempt("a plain run", CHECKS_END_S, partial(plain_run, configure))
     if plain is None:
         return 1
     checks = [check for check in CHECKS if options.only in check.__name__]
     outcomes: list[object] = [attempt(check.__name__, CHECKS_END_S, partial(passes, check)) for check in checks]
+    for family in [family for family in FAMILIES if options.only in f"families {family}"]:
+        outcomes.append(attempt(family, CHECKS_END_S, partial(serves, family)))
     if options.only in "speed":
         shape = json.loads(options.shape.read_text()) if options.shape else LLAMA_8B
         with tempfile.TemporaryDirectory() as folder:

@@ -5,7 +5,7 @@
 use bulkhead_core::protocol::*;
 use bulkhead_core::scheduler::{GroupStats, Histogram, Snapshot};
 use bulkhead_core::supervision::GroupState;
-use bulkhead_core::{BadWord, Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
+use bulkhead_core::{BadWord, Bias, Candidate, Finish, Generation, Image, Role, Sampling, Tag, Token};
 
 use crate::internal as pb;
 use crate::wire::{Malformed, Wire};
@@ -93,7 +93,8 @@ impl Wire<Option<Box<pb::Dispatch>>> for Dispatch {
 }
 
 structs! {
-    Generation { tokens, prompt_length, max_tokens, stop_tokens, sampling, score_prompt, salt }
+    Generation { tokens, prompt_length, max_tokens, stop_tokens, sampling, score_prompt, salt, images }
+    Image { positions, width, height, pixels, digest, is_bidirectional }
     Sampling {
         temperature, top_k, top_p, min_p, seed, presence_penalty, frequency_penalty, repetition_penalty, logit_bias,
         min_tokens, grammar, logprobs, bad_words
@@ -108,8 +109,8 @@ structs! {
     Presence { attempt, paused }
     Refusal { reason, retry_after, message }
     Plan { step, forget, begin, work }
-    Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state }
-    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked }
+    Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state, images }
+    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked, has_image }
     Mask { allowed, sequences }
     StepResult { step, produced }
     Produced { prompt_scores, tokens, pooled }

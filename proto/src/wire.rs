@@ -41,7 +41,7 @@ macro_rules! plain {
     };
 }
 
-plain!(bool, i32, u32, u64, f32, f64, String);
+plain!(bool, i32, u32, u64, f32, f64, String, prost::bytes::Bytes);
 plain! {
     Duration as u64: |duration: Duration| duration.as_micros().try_into().unwrap_or(u64::MAX), Duration::from_micros;
     Arc<str> as String: |text: Arc<str>| text.to_string(), Arc::from;

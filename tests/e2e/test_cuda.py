@@ -11,7 +11,8 @@ import pytest
 from harness import gpu_checks
 from harness.cluster import fetch, wait_for
 from harness.gpu_checks import CARD, REQUESTS, SPLIT, UNTUNED, at_once, connect_nccl
-from harness.probes import metrics, probe
+from harness.marks import usually
+from harness.probes import FAMILIES, metrics, probe
 
 TWO_CARDS = [{**SPLIT[0], "device": "cuda:0"}, {**SPLIT[1], "device": "cuda:1"}]
 TP2 = [{**CARD, "device": "cuda:0,1"}]
@@ -20,6 +21,13 @@ TP2 = [{**CARD, "device": "cuda:0,1"}]
 @pytest.mark.parametrize("check", gpu_checks.CHECKS, ids=lambda check: check.__name__)
 def test_the_checks_for_a_real_card_hold_on_the_twin(on_twin, plain, check):
     check(on_twin, plain)
+
+
+@pytest.mark.parametrize("family", usually(FAMILIES, "qwen3_5_moe gemma4 glm_moe_dsa deepseek_v4"))
+def test_a_family_has_parity_and_the_same_bits_on_the_twin(on_twin, family):
+    gpu_checks.parity_and_the_same_bits(
+        on_twin, family, UNTUNED, 200 if "deepseek" in family or "glm" in family else None
+    )
 
 
 def test_groups_of_uneven_sizes_re_shard_over_nccl_after_a_timed_preflight(on_twin, plain, tmp_path):

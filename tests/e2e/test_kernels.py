@@ -51,17 +51,25 @@ def trace(on_twin, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "shared_kib", "head_sizes"), [(80, 163, [128]), (90, 227, [128, 256, 576]), (120, 99, [64, 576])]
+    ("architecture", "shared_kib", "heads_and_encodings"),
+    [
+        (80, 163, "128 bf16 uint4"),
+        (90, 227, "128 256 bf16 fp8"),
+        (120, 99, "64 576 fp4 nvfp4"),
+        pytest.param(80, 163, "64 256 512 576", marks=pytest.mark.exhaustive),
+        pytest.param(90, 227, "64 96 512 576", marks=pytest.mark.exhaustive),
+        pytest.param(120, 99, "128 256 512", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_nvrtc_compiles_every_variant_with_no_spill_and_no_serialised_wgmma(
-    built, architecture, shared_kib, head_sizes
+    built, architecture, shared_kib, heads_and_encodings
 ):
-    command = [TARGET / "debug/examples/compile", *map(str, [architecture, shared_kib, *head_sizes])]
+    command = [TARGET / "debug/examples/compile", str(architecture), str(shared_kib), *heads_and_encodings.split()]
     env = {**os.environ, "LD_LIBRARY_PATH": str(twin.WHEELS / "lib")}
     report = subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
     assert not re.search("warning|serializ|Performance", report)
     units = report.split("# ")[1:]
-    assert len(units) > 35 and any("BY_WARPGROUP=1" in unit for unit in units) == (architecture == 90)
+    assert len(units) > 30 and any("BY_WARPGROUP=1" in unit for unit in units) == (architecture == 90)
     for unit in units:
         assert set(re.findall(r"(\d+) bytes spill", unit)) == {"0"}, unit
         # Only the maths library's slow paths have a stack.

@@ -126,7 +126,7 @@ def test_either_header_has_the_key_and_errors_are_anthropics(client, agent):
         ({"max_tokens": None}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0].role"),
-        ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0].type"),
+        ({"messages": [user([{"type": "image"}])]}, "messages[0].content[0].source"),
         ({"messages": [user([{"type": "tool_result"}])]}, "messages[0].content[0].tool_use_id"),
         ({"system": 7}, "system"),
         ({"tools": [{"name": "a"}]}, "tools[0].input_schema"),

@@ -1,5 +1,6 @@
 """Each architecture agrees with transformers, and gives the same bits through every mechanism."""
 
+import base64
 import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -7,15 +8,18 @@ from pathlib import Path
 from signal import SIGKILL, SIGSTOP
 
 import pytest
+import tiktoken
 
 from harness.cluster import TINY
-from harness.probes import REFERENCES, parity_error, probe, probes, reference
+from harness.marks import usually
+from harness.probes import FAMILIES, REFERENCES, parity_error, probe, probes, reference
 
-FAMILIES = ["qwen2", "qwen3", "qwen3_moe", "qwen3_fp8", "deepseek_v4"]
-TIERS = {"kv_tokens": 2048, "hicache_ratio": 4}
+# Between them they have every kind of layer and of cache. tests/exact.rs holds all the others to transformers too.
+IN_CI = "qwen2 qwen3_fp8 mistral qwen3_5_moe gpt_oss gemma4 glm_moe_dsa minimax_m2 nemotron_h deepseek_v4"
+TIERS = {"kv_tokens": 8192, "hicache_ratio": 2}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", usually(FAMILIES, IN_CI))
 def test_a_family_agrees_with_transformers_and_with_itself_however_it_is_served(start, family):
     plain = start(REFERENCES / family)
     error, limit = parity_error(plain, f"{family}/expected.json")
@@ -28,6 +32,7 @@ def test_a_family_agrees_with_transformers_and_with_itself_however_it_is_served(
         assert list(pool.map(cluster.answer, probes())) == expected
 
     request = probe(300, 16)
+    page_tokens = cluster.get("/server_info").json["page_size"]
     assert cluster.answer_from_cache(request) == (plain.answer(request), 0)
     cluster.settle()
     for victim in (cluster.pids(0)[3], cluster.pids(1)[0]):
@@ -36,10 +41,10 @@ def test_a_family_agrees_with_transformers_and_with_itself_however_it_is_served(
         cluster.signal(victim, SIGKILL)
         assert stream.finish() == plain.answer(probe(200, 16))
         cluster.settle()
-    assert cluster.answer_from_cache(request) == (plain.answer(request), 256 if family == "deepseek_v4" else 288)
+    assert cluster.answer_from_cache(request) == (plain.answer(request), 300 - 300 % page_tokens)
 
 
-@pytest.mark.parametrize("name", ["mistral", "yarn", "yarn_with_its_own_ramp", "unnormalised_experts"])
+@pytest.mark.parametrize("name", ["mistral", "some_windows", "yarn", "yarn_with_its_own_ramp", "unnormalised_experts"])
 def test_a_variant_of_a_config_agrees_with_transformers(start, variant, name):
     expected = reference(f"variants/{name}.json")
     config = {
@@ -50,11 +55,9 @@ def test_a_variant_of_a_config_agrees_with_transformers(start, variant, name):
     assert error <= limit
 
 
-def test_a_sliding_window_is_the_longest_context_and_check_says_so(start, variant):
-    config = {**reference("llama/config.json"), "model_type": "mistral", "sliding_window": 64}
-    cluster = start(variant(config=json.dumps(config)))
-    assert [cluster.post(probe(60, count)).status for count in (4, 5)] == [200, 400]
-    assert "cut from 4096 tokens to its sliding window of 64" in cluster.run("check").stdout
+def test_a_sliding_window_needs_no_more_memory_for_a_longer_context(start):
+    cluster = start(REFERENCES / "mistral", [{"kv_tokens": 1024}])
+    assert cluster.post(probe(4000, 4)).status == 200
 
 
 def test_a_head_that_differs_from_the_embedding_wins_over_the_flag_that_ties_them(start, tiny, variant):
@@ -69,13 +72,57 @@ def test_a_token_that_is_only_in_added_tokens_decoder_is_one_token(start, varian
     assert cluster.call("/tokenize", {"prompt": "<own>", "add_special_tokens": False}).json["tokens"] == [258]
 
 
-def test_check_refuses_a_modelopt_checkpoint_by_the_file_beside_its_config(configure, tmp_path):
+def test_kimis_tiktoken_file_gives_tiktokens_tokens(start, variant):
+    kimi = [r"[\p{Han}]+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"]
+    upper, lower = (rf"[{kinds}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for kinds in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    word = r"[^\r\n\p{{L}}\p{{N}}]?{}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    kimi[1:1] = [word.format(f"{upper}*{lower}+"), word.format(f"{upper}+{lower}*")]
+    merged = ["th", "he", "the", " the", "er", "her", "'s", "11", "111", "  ", "中".encode()[:2], "中", "中a", "eH"]
+    ranks = [bytes([byte]) for byte in range(256)] + [it if isinstance(it, bytes) else it.encode() for it in merged]
+    listed = {"added_tokens_decoder": {str(len(ranks) + 2): {"content": "<|im_end|>", "special": True}}}
+    folder = Path(variant(REFERENCES / "kimi_k25", tokenizer_config=json.dumps(listed)))
+    (folder / "tokenizer.json").unlink()
+    lines = (f"{base64.b64encode(token).decode()} {rank}\r\n" for rank, token in enumerate(ranks))
+    (folder / "tiktoken.model").write_text("".join(lines))
+    numbered = {token: rank for rank, token in enumerate(ranks)}
+    special = {"<|im_end|>": len(ranks) + 2}
+    peer = tiktoken.Encoding("kimi", pat_str="|".join(kimi), mergeable_ranks=numbered, special_tokens=special)
+    text = "there's the   other中a中 11111 theHer\r\n\n é\0<|im_end|>"
+    cluster = start(folder)
+    ids = cluster.call("/tokenize", {"prompt": text}).json["tokens"]
+    assert ids == peer.encode(text, allowed_special="all")
+    assert cluster.call("/detokenize", {"tokens": ids, "skip_special_tokens": False}).json["text"] == text
+
+
+def test_deepseek_v32_gets_the_prompt_that_its_own_encoder_writes(start, variant):
+    folder = Path(variant(REFERENCES / "deepseek_v32"))
+    (folder / "chat_template.jinja").unlink()
+    cluster = start(folder)
+    calls = [{"id": it, "function": {"name": "get", "arguments": f'{{"city": "{it}", "days": 2}}'}} for it in "ab"]
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
+    messages += [{"role": "assistant", "content": "A", "reasoning_content": "old"}, {"role": "user", "content": "R"}]
+    messages += [{"role": "assistant", "reasoning_content": "new", "tool_calls": calls}]
+    messages += [{"role": "tool", "tool_call_id": it, "content": it.upper()} for it in "ba"]
+    ids = cluster.call("/tokenize", {"messages": messages, "enable_thinking": True}).json["tokens"]
+    invoke = (
+        '<|invoke name="get">\n<|parameter name="city" string="true">{}</|parameter>\n'
+        '<|parameter name="days" string="false">2</|parameter>\n</|invoke>\n'
+    )
+    assert cluster.call("/detokenize", {"tokens": ids}).json["text"].replace("｜DSML｜", "|") == (
+        "<｜begin▁of▁sentence｜>S<｜User｜>Q<｜Assistant｜></think>A<｜end▁of▁sentence｜><｜User｜>R<｜Assistant｜><think>"
+        f"new</think>\n\n<|function_calls>\n{invoke.format('a')}{invoke.format('b')}</|function_calls>"
+        "<｜end▁of▁sentence｜>\n\n<function_results>\n<result>A</result>\n<result>B</result>\n</function_results>\n\n<think>"
+    )
+    assert "Tool calls: deepseek_v32\n" in cluster.run("check").stdout
+
+
+def test_check_judges_a_modelopt_checkpoint_by_the_file_beside_its_config(configure, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(reference("llama/config.json")))
-    for algorithm, status in [("NVFP4", 1), (None, 0)]:
+    for algorithm, status in [("W4A8_AWQ", 1), ("NVFP4", 0), (None, 0)]:
         quantization = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
         (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
         done = configure(tmp_path).run("check", "--card-memory", "80GB", "--host-memory", "100GB")
-        assert (done.returncode, "NVFP4" in done.stderr) == (status, bool(status))
+        assert (done.returncode, "W4A8_AWQ" in done.stderr) == (status, bool(status))
 
 
 def rewrite(path, dtype, code):

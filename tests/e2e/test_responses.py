@@ -157,7 +157,7 @@ def test_the_store_is_each_keys_own(client):
         ({"input": None}, "input"),
         ({"input": [7]}, "input[0]"),
         ({"input": [{"role": "king", "content": "Hi"}]}, "input[0].role"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
         ({"input": [{"type": "function_call", "call_id": "a", "arguments": "{}"}]}, "input[0].name"),
         ({"input": [{"type": "item_reference", "id": "msg_1_0"}]}, "input[0].id"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),

@@ -96,7 +96,7 @@ def test_a_case_that_cannot_be_set_up_takes_the_plain_variant_and_the_rest_is_tu
 
 def test_the_twin_catches_a_kernel_that_reads_before_it_waits(on_twin, plain, tmp_path):
     wait = "if (!begin_row(a.live_rows, blockIdx.x)) return;"
-    load = "load(values, a.x + (u64)blockIdx.x * QUADS);"
+    load = "Values values(a.x + (u64)blockIdx.x * QUADS);"
     cluster = on_twin(**plant(tmp_path, ("KERNEL(rms_norm", f"{wait}~    {load}", load + wait))).start()
     assert "twin: rms_norm reads an earlier kernel's output before it waits" in cluster.log()
     assert [variant.partition(" (")[0] for variant in dropped(cluster)] == ["dependent launches failed"]
@@ -147,7 +147,7 @@ def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_
     report = cluster.ask_json("tune")
     checks = {check["name"]: check for check in report["checks"]}
     (card,) = report["cards"]
-    assert report["passed"] and len(checks) == 30 and not card["dropped"]
+    assert report["passed"] and len(checks) == 43 and not card["dropped"]
     assert checks["a hand-off"]["detail"] == "the same bits over NCCL" and checks["a killed rank"]["passed"]
     products = [case for case in card["cases"] if case["case"].startswith("bf16")]
     assert len(products) == 16 and all(case["bandwidth_share"] > 0 < case["peak_share"] <= 1 for case in products)
@@ -157,17 +157,14 @@ def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_
 
 def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
     bugs = {
-        "embedding": ("KERNEL(embed", "to[quad] = quad < a.quads ?", "to[quad] = quad + 1 < a.quads ?"),
+        "embedding": ("KERNEL(embed", "own.y * a.scale}", "own.y}"),
         "tokens from the step before": ("KERNEL(lay_out", "span.previous_sample >= 0", "span.previous_sample > 0"),
-        "norm": ("KERNEL(rms_norm", "(float)(4 * QUADS) + a.epsilon", "(float)(4 * QUADS)"),
+        "norm": ("KERNEL(rms_norm", "(float)(4 * QUADS) + epsilon", "(float)(4 * QUADS)"),
         "fp8 product, scales near 1e-3": ("KERNEL(pack", "to_bf16(scale - from_bf16_pair(high).x)", "0"),
         "experts, by softplus": ("KERNEL(choose_by", "affinity(expert) + a.biases[expert]", "affinity(expert)"),
-        "rotation and attention, heads of 576": (
-            "SIZE = 576;~constexpr int TILE",
-            "key > positions[",
-            "key > 1 + positions[",
-        ),
-        "sampling": ("KERNEL(scan", "spec.top_k - edge.count_before", "spec.top_k + 9 - edge.count_before"),
+        "attention, heads of 576": ("SIZE = 576;~constexpr int TILE", "key > max(own,", "key > 1 + max(own,"),
+        "the delta rule": ("KERNEL(convolve", "written *= tile.strengths[token];", ""),
+        "sampling": ("KERNEL(scan_logits", "spec.top_k - edge.count_before", "spec.top_k + 9 - edge.count_before"),
         "hyper-connections": ("KERNEL(project", "turn < 2 * a.rounds", "turn < 2"),
         "compressed attention": ("KERNEL(compress,", "if (first < row.start) even = saved[0], odd = saved[1];", ""),
     }
@@ -177,7 +174,7 @@ def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
     assert done.returncode == 1 and failed >= set(bugs), done.stdout + done.stderr
     assert re.search(r"^bf16 product +ok: .*\n(.*\n)*fp4 product, scales near 4e3 +ok", done.stdout, re.MULTILINE)
     assert re.search(r"^bf16 128x256 add, 8 rows +[\d.]+ms +\d+% +\d+% +mma 32x8", done.stdout, re.MULTILINE)
-    assert "these checks failed: embedding; " in done.stderr
+    assert "these checks failed: tokens from the step before; norm; " in done.stderr
 
 
 @pytest.mark.parametrize(

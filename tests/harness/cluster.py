@@ -115,10 +115,12 @@ class Stream:
         if not self.is_done:
             raise RuntimeError(f"the stream ended with {self.events[-1:]}")
         choices = [choice for event in self.events for choice in event["choices"]]
+        scores = [choice.get("logprobs") or {} for choice in choices]
         return Answer(
-            [token for choice in choices for token in choice["token_ids"]],
-            [logprob for choice in choices for logprob in choice["logprobs"]["token_logprobs"]],
-            "".join(choice["text"] for choice in choices),
+            [token for choice in choices for token in choice.get("token_ids") or []],
+            [logprob for it in scores for logprob in it.get("token_logprobs", [])]
+            + [token["logprob"] for it in scores for token in it.get("content", [])],
+            "".join(choice["text"] if "text" in choice else choice["delta"].get("content") or "" for choice in choices),
             {key: self.events[-1]["usage"][key] for key in ("prompt_tokens", "completion_tokens")},
         )
 
@@ -267,9 +269,10 @@ class Cluster:
 
     def stream(self, request: Json, headers: Mapping[str, str] = {}) -> Stream:
         """It is computed afresh, unless it names a `cache_salt`."""
-        form = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True, "logprobs": 1}
+        form = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
         form["cache_salt"] = os.urandom(8).hex()
-        return Stream(self.send("POST", "/v1/completions", {"ignore_eos": True, **form, **request}, headers))
+        form["logprobs"], route = (True, "/v1/chat/completions") if "messages" in request else (1, "/v1/completions")
+        return Stream(self.send("POST", route, {"ignore_eos": True, **form, **request}, headers))
 
     def answer(self, request: Json) -> Answer:
         return self.stream(request).finish()

@@ -11,6 +11,7 @@ from statistics import mean
 from typing import Protocol
 
 from harness.cluster import TINY, Answer, Cluster, Json, wait_for
+from harness.pictures import about, next_token_error
 from harness.probes import REFERENCES, parity_error, probe, reference, scores
 
 # Steps are kept small, since each class of sizes is tuned, and the twin is slow.
@@ -82,33 +83,28 @@ def parity_with_transformers(configure: Configure, _: list[Answer]) -> None:
             require(error <= limit, f"the mean error is {error}, and the limit is {limit}")
 
 
-def the_qwen_family_has_parity_and_the_same_bits(configure: Configure, _: list[Answer]) -> None:
-    for family in ("qwen2", "qwen3_moe"):
-        with configure(str(REFERENCES / family), [CARD]) as cluster:
-            error, limit = parity_error(cluster, f"{family}/expected.json")
-            require(error <= limit, f"the mean error of {family} is {error}, and the limit is {limit}")
-            plain = [cluster.answer(request) for request in REQUESTS[:3]]
-        with configure(str(REFERENCES / family), [PAIR]) as cluster:
-            require(at_once(cluster, 3) == plain, f"the output of {family} differs")
-
-
-def deepseek_v4_has_parity_and_the_same_bits(configure: Configure, _: list[Answer]) -> None:
-    """From a resume point too, which a hand-off and the host tier have each carried."""
-    folder = str(REFERENCES / "deepseek_v4")
+def parity_and_the_same_bits(configure: Configure, family: str, model: Json, tokens: int | None = None) -> None:
+    """From the host tier too, after a hand-off. `tokens` cuts the parity short."""
+    folder = str(REFERENCES / family)
     requests = [probe(30, 5), probe(134, 5)]
-    with configure(folder, [CARD]) as cluster:
-        case = reference("deepseek_v4/expected.json")["cases"][-1]
-        pairs = zip(scores(cluster, case["ids"][:200])[1:], case["logprobs"], strict=False)
-        error = mean(abs(got - it) for got, it in pairs)
-        limit = reference("deepseek_v4/expected.json")["bf16_error"]
-        require(error <= limit, f"the mean error is {error}, and the limit is {limit}")
+    expected = reference(f"{family}/expected.json")
+    cases = expected["cases"][-1:] if tokens else expected["cases"]
+    with configure(folder, [CARD], model=model) as cluster:
+        pairs = [zip(scores(cluster, case["ids"][:tokens])[1:], case["logprobs"], strict=False) for case in cases]
+        error = mean(abs(got - it) for case in pairs for got, it in case)
+        require(error <= expected["bf16_error"], f"the mean error is {error}, and the limit {expected['bf16_error']}")
         plain = [cluster.answer(request) for request in requests]
-    with configure(
-        folder, [{**SPLIT[0], "max_chunk_tokens": 50}, {**PAIR, "role": "decode", "hicache_ratio": 2}]
-    ) as cluster:
+        if "images" in expected:
+            error = next_token_error(cluster, expected["images"])
+            require(error <= 2 * expected["bf16_error"], f"after images, the mean error is {error}")
+            seen = cluster.answer(about(expected["images"]["parts"]))
+    groups = [{**SPLIT[0], "max_chunk_tokens": 50}, {**PAIR, "role": "decode", "hicache_ratio": 2}]
+    with configure(folder, groups, model=model) as cluster:
         require([cluster.answer_from_cache(request)[0] for request in requests] == plain, "the output differs")
         cluster.restart(1, 1)
         require(cluster.answer_from_cache(requests[1]) == (plain[1], 128), "the output from the host tier differs")
+        if "images" in expected:
+            require(cluster.answer(about(expected["images"]["parts"])) == seen, "the output for images differs")
 
 
 def same_bits_in_a_crowd_in_graphs_and_in_a_prompt(configure: Configure, plain: list[Answer]) -> None:
@@ -201,8 +197,6 @@ def a_rank_killed_inside_a_hand_off(configure: Configure, plain: list[Answer]) -
 
 CHECKS: list[Callable[[Configure, list[Answer]], None]] = [
     parity_with_transformers,
-    the_qwen_family_has_parity_and_the_same_bits,
-    deepseek_v4_has_parity_and_the_same_bits,
     same_bits_in_a_crowd_in_graphs_and_in_a_prompt,
     same_bits_in_a_step_beyond_the_buckets,
     hand_off_over_nccl,

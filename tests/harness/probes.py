@@ -8,6 +8,7 @@ from statistics import mean
 from harness.cluster import ROOT, Cluster, Json
 
 REFERENCES = ROOT / "tests/reference"
+FAMILIES = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
 # On each side of the edges of a page and of an attention block.
 LENGTHS = (1, 2, 15, 16, 17, 63, 129, 257, 600)
 # A logit bias against the tiny models' white space, of which they would write all that a tool call may have.

@@ -34,6 +34,7 @@ double ceil(double);
 
 #define fmaf __builtin_fmaf
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
 use bulkhead_ops::{
-    Backend, Batch, Encoding, Heads, Output, PAGE_TOKENS, PageTable, Pick, Precision, Rotation, SampleSpec, Span, Use,
+    AttentionLayer, Backend, Batch, CacheSpec, Encoding, Gating, Heads, Output, PageTable, Pick, Precision, Rotation,
+    SUBPAGE_TOKENS, SampleSpec, Span, Use,
 };
 
 const HEAD_SIZE: usize = 64;
@@ -46,7 +47,7 @@ impl Step {
     }
 
     fn pages_each(self) -> usize {
-        (self.2 + self.1).div_ceil(PAGE_TOKENS)
+        (self.2 + self.1).div_ceil(SUBPAGE_TOKENS)
     }
 
     fn batch(self, vocabulary: usize) -> Batch {
@@ -75,8 +76,9 @@ fn main() -> std::io::Result<()> {
     let steps: Vec<_> = arguments.iter().filter_map(|argument| Step::parse(argument)).collect();
     let steps = if steps.is_empty() { &STEPS[..] } else { &steps };
 
-    let cache =
-        bulkhead_ops::CacheSpec::full_attention(shape.layers, shape.kv_heads, HEAD_SIZE, Precision::Bf16).map().shape;
+    let heads = Heads::plain(0..shape.query_heads, shape.query_heads / shape.kv_heads, HEAD_SIZE);
+    let map = CacheSpec::attention(shape.layers, &heads, Precision::Bf16).map();
+    let cache = map.shape;
     let page_count = steps.iter().map(|step| step.0 * step.pages_each()).max().unwrap_or(0);
     let pages = Arc::new(KvPages::new(cache, page_count)?);
     let noise: Vec<_> = (0..cache.page_bytes().max(1 << 20) / 4).map(|_| random_pair()).collect();
@@ -91,17 +93,12 @@ fn main() -> std::io::Result<()> {
             Ok(())
         })
     };
-    let heads = Heads {
-        query: 0..shape.query_heads,
-        queries_per_kv: shape.query_heads / shape.kv_heads,
-        size: HEAD_SIZE,
-        is_causal: true,
-    };
+    let attention = Vec::from_iter(map.layers.iter().map(|groups| AttentionLayer::plain(heads.clone(), groups[0])));
     let hidden = shape.query_heads * HEAD_SIZE;
     let inner = shape.intermediate;
     let layer = |_| {
         Ok([
-            matrix(heads.qkv_columns(), hidden)?,
+            matrix(heads.columns().width, hidden)?,
             matrix(hidden, hidden)?,
             matrix(2 * inner, hidden)?,
             matrix(hidden, inner)?,
@@ -110,11 +107,11 @@ fn main() -> std::io::Result<()> {
     let layers = (0..shape.layers).map(layer).collect::<std::io::Result<Vec<_>>>()?;
     let table = matrix(shape.vocabulary, hidden)?;
     let norm = vec![1.0; hidden];
-    let rotation = Rotation { frequencies: vec![0.01; HEAD_SIZE / 2], magnitude: 1.0 };
+    let rotation = Rotation { frequencies: vec![0.01; HEAD_SIZE / 2], ..Rotation::NONE };
     let exact = |size| cpu.tensor(1, size, Use::Exact);
     let operand = |size| cpu.tensor(1, size, Use::Operand);
     let mut residual = exact(hidden)?;
-    let mut qkv = exact(heads.qkv_columns())?;
+    let mut qkv = exact(heads.columns().width)?;
     let mut logits = exact(shape.vocabulary)?;
     let mut normed = operand(hidden)?;
     let mut attended = operand(hidden)?;
@@ -129,7 +126,7 @@ fn main() -> std::io::Result<()> {
         while runs < 3 || began.elapsed().as_secs_f64() < MEASURED_S {
             let batch = step.batch(shape.vocabulary);
             let prepared = cpu.prepare(&batch, &rotation);
-            cpu.embed(&table, std::slice::from_ref(&(0..shape.vocabulary)), &batch, &mut residual)
+            cpu.embed((&table, 1.0), std::slice::from_ref(&(0..shape.vocabulary)), &batch, &mut residual)
                 .expect("it is alone");
             let mut since = Instant::now();
             let mut lap = |operation: usize| {
@@ -141,15 +138,15 @@ fn main() -> std::io::Result<()> {
                 lap(0);
                 cpu.linear(&normed, to_qkv, Output::Store(0), &mut qkv);
                 lap(1);
-                cpu.rotate_and_cache(&mut qkv, &heads, None, index, &prepared);
+                cpu.rotate_and_cache(&mut qkv, &attention[index], &prepared);
                 lap(2);
-                cpu.attend(&qkv, &heads, index, &prepared, &mut attended);
+                cpu.attend(&qkv, &attention[index], &prepared, &mut attended);
                 lap(3);
                 cpu.linear(&attended, out, Output::Add(0), &mut residual);
                 lap(4);
                 cpu.rms_norm(&residual, &norm, 1e-5, &mut normed);
                 lap(0);
-                cpu.linear(&normed, gate_and_up, Output::SwiGlu { column: 0, limit: f32::INFINITY }, &mut gated);
+                cpu.linear(&normed, gate_and_up, Output::Gated { column: 0, gating: Gating::SILU }, &mut gated);
                 lap(5);
                 cpu.linear(&gated, down, Output::Add(0), &mut residual);
                 lap(6);

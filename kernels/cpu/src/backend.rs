@@ -6,15 +6,15 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Alone, Backend, Batch, Choice, Collective, Encoding, ExpertRows, Heads, Output, ReadRows,
-    Rotation, Routing, Sampled, Use,
+    Aborted, Affine, Alone, AttentionLayer, Backend, Batch, Collective, Encoding, ExpertCounts, ExpertRows,
+    GatedResults, NO_TOKEN, Output, PostNorm, ReadRows, Rotation, Routing, SUBPAGE_TOKENS, Sampled, Use,
 };
 
-use crate::experts::{self, ExpertChoice, Routes};
+use crate::attention::{LayerCache, Prepared, subpage_words};
+use crate::experts::Routes;
 use crate::matrix::{Arena, Matrix};
-use crate::rotary::{LayerCache, Prepared};
 use crate::tensor::Form;
-use crate::{KvPages, Path, Pool, Tensor, attention, linear, norm, rotary};
+use crate::{KvPages, Path, Pool, Tensor, attention, linear, norm};
 
 pub struct Cpu {
     pub(crate) path: Path,
@@ -25,6 +25,8 @@ pub struct Cpu {
     weights: Arena,
     /// int8 weights are multiplied with activations that are quantized from f32.
     has_int8: Cell<bool>,
+    /// See [`LayerCache::overflow`].
+    overflow: Cell<Option<Tensor>>,
     rank: usize,
     pub(crate) collective: RefCell<Box<dyn Collective>>,
     /// By the latest step.
@@ -45,6 +47,7 @@ impl Cpu {
             selections: None,
             weights: Arena::default(),
             has_int8: Cell::new(false),
+            overflow: Cell::new(None),
             rank,
             collective,
             sampled: Vec::new(),
@@ -61,6 +64,20 @@ impl Cpu {
     fn multiply(&self, x: &Tensor, weights: &Matrix, groups: &[Range<usize>], output: Output, out: &mut Tensor) {
         let out = if matches!(output, Output::Add(_)) { out } else { self.for_products(out) };
         linear::linear(self.path, &self.pool, x, weights, groups, output, out);
+    }
+
+    fn with_cache(
+        &self,
+        layer: &AttentionLayer<Vec<f32>>,
+        prepared: &Prepared,
+        rows: usize,
+        work: impl FnOnce(LayerCache),
+    ) {
+        let heads = &layer.heads;
+        let mut overflow = Tensor::reusing(self.overflow.take(), subpage_words(&self.pages, heads));
+        overflow.set_rows(heads.window().map_or(0, |_| 1 + rows.div_ceil(SUBPAGE_TOKENS) * heads.kv().len()));
+        work(LayerCache { pages: &self.pages, heads, region: layer.cache, prepared, overflow: overflow.split() });
+        self.overflow.set(Some(overflow));
     }
 
     /// Completes `x`, in which `parts(r)` lists the rows, and the columns of each, that only rank `r` has.
@@ -105,6 +122,11 @@ impl Backend for Cpu {
         Matrix::load((self.path, &self.weights, &self.pool), outputs, inputs, encoding, read)
     }
 
+    fn load_affine(&self, matrix: &mut Matrix, features: &[Affine]) -> io::Result<()> {
+        matrix.set_affine(features);
+        Ok(())
+    }
+
     fn load_vector(&self, values: Vec<f32>) -> io::Result<Vec<f32>> {
         Ok(values)
     }
@@ -113,15 +135,21 @@ impl Backend for Cpu {
         Ok(Tensor::new(columns, usage))
     }
 
-    fn routes(&self, experts: usize, chosen: usize) -> io::Result<Routes> {
-        Ok(Routes::new(experts, chosen))
+    fn routes(&self, counts: ExpertCounts) -> io::Result<Routes> {
+        Ok(Routes::new(counts))
     }
 
     fn prepare(&self, batch: &Batch, rotation: &Rotation) -> Prepared {
         Prepared::new(batch, rotation)
     }
 
-    fn embed(&self, table: &Matrix, shares: &[Range<usize>], batch: &Batch, out: &mut Tensor) -> Result<(), Aborted> {
+    fn embed(
+        &self,
+        (table, scale): (&Matrix, f32),
+        shares: &[Range<usize>],
+        batch: &Batch,
+        out: &mut Tensor,
+    ) -> Result<(), Aborted> {
         let tokens = &batch.tokens;
         out.set_rows(tokens.len());
         let columns = out.columns();
@@ -129,30 +157,44 @@ impl Backend for Cpu {
             |rank: usize| (0..tokens.len()).filter(move |&row| shares[rank].contains(&(tokens[row] as usize)));
         for row in rows_of(self.rank) {
             table.read_row(self.path, tokens[row] as usize - shares[self.rank].start, out.row_mut(row));
+            out.row_mut(row).iter_mut().for_each(|value| *value *= scale);
         }
+        (0..tokens.len()).filter(|row| tokens[*row] == NO_TOKEN).for_each(|row| out.row_mut(row).fill(0.0));
         self.gather(out, shares.len(), |rank| rows_of(rank).map(|row| (row, 0..columns)))
+    }
+
+    fn add_features(&self, batch: &Batch, level: usize, is_only_wanted: bool, sum: &mut Tensor) {
+        let Some(features) = batch.features.get(level) else { return };
+        let columns = sum.columns();
+        for row in 0..sum.rows() {
+            let own = features.iter().skip(columns * if is_only_wanted { batch.wanted[row] } else { row });
+            sum.row_mut(row).iter_mut().zip(own).for_each(|(sum, feature)| *sum += feature);
+        }
     }
 
     fn rms_norm(&self, x: &Tensor, weight: &Vec<f32>, epsilon: f32, out: &mut Tensor) {
         norm::rms_norm(self.path, &self.pool, x, weight, epsilon, self.for_products(out));
     }
 
+    fn post_norm(
+        &self,
+        x: &Tensor,
+        norm: &PostNorm<Vec<f32>>,
+        sum: &mut Tensor,
+        next: Option<(&Vec<f32>, &mut Tensor)>,
+    ) {
+        norm::post_norm(self.path, &self.pool, x, norm, sum);
+        if let Some((weights, out)) = next {
+            self.rms_norm(sum, weights, norm.epsilon, out);
+        }
+    }
+
     fn linear(&self, x: &Tensor, weights: &Matrix, output: Output, out: &mut Tensor) {
         self.multiply(x, weights, std::slice::from_ref(&(0..x.rows())), output, out);
     }
 
-    fn route(&self, scores: &Tensor, routing: Routing<Self>, routes: &mut Routes) {
-        let routing = match routing {
-            Routing::Softmax { weights_sum_to_one } => experts::Routing::Softmax { weights_sum_to_one },
-            Routing::Softplus { choice, total } => {
-                let choice = match choice {
-                    Choice::Biased(biases) => ExpertChoice::Biased(biases),
-                    Choice::ByToken { table, step } => ExpertChoice::ByToken { table, tokens: &step.tokens },
-                };
-                experts::Routing::Softplus { choice, total }
-            }
-        };
-        routes.choose(self.path, &self.pool, scores, routing);
+    fn route(&self, scores: &Tensor, routing: &Routing<Vec<f32>>, batch: &Batch, routes: &mut Routes) {
+        routes.choose(self.path, &self.pool, scores, routing, &batch.tokens);
     }
 
     fn linear_by_expert(
@@ -172,27 +214,27 @@ impl Backend for Cpu {
         self.multiply(grouped, weights, &routes.groups, output, out);
     }
 
-    fn mix_experts(&self, results: &Tensor, routes: &Routes, first_column: usize, out: &mut Tensor) {
-        routes.mix(self.path, &self.pool, results, first_column, out);
-    }
-
-    fn rotate_and_cache(
+    fn mix_experts(
         &self,
-        qkv: &mut Tensor,
-        heads: &Heads,
-        adjustment: Option<&Adjustment<Vec<f32>>>,
-        layer: usize,
-        prepared: &Prepared,
+        results: &Tensor,
+        routes: &Routes,
+        shared: Option<GatedResults<Tensor>>,
+        output: Output,
+        out: &mut Tensor,
     ) {
-        if let Some(adjustment) = adjustment {
-            norm::adjust_heads(self.path, &self.pool, qkv, heads, adjustment);
-        }
-        rotary::rotate_and_cache(self.path, &self.pool, LayerCache { pages: &self.pages, heads, layer, prepared }, qkv);
+        routes.mix((self.path, &self.pool), results, shared, output, out);
     }
 
-    fn attend(&self, qkv: &Tensor, heads: &Heads, layer: usize, prepared: &Prepared, out: &mut Tensor) {
-        let cache = LayerCache { pages: &self.pages, heads, layer, prepared };
-        attention::attend(self.path, &self.pool, cache, qkv, self.for_products(out));
+    fn rotate_and_cache(&self, qkv: &mut Tensor, layer: &AttentionLayer<Vec<f32>>, prepared: &Prepared) {
+        self.with_cache(layer, prepared, qkv.rows(), |cache| {
+            attention::rotate_and_cache(self.path, &self.pool, cache, layer, qkv)
+        });
+    }
+
+    fn attend(&self, qkv: &Tensor, layer: &AttentionLayer<Vec<f32>>, prepared: &Prepared, out: &mut Tensor) {
+        self.with_cache(layer, prepared, qkv.rows(), |cache| {
+            attention::attend(self.path, &self.pool, cache, layer.sinks.as_deref(), qkv, self.for_products(out));
+        });
     }
 
     fn gather_columns(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {

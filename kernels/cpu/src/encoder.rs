@@ -1,13 +1,20 @@
 //! An encoder's embeddings, layer norm and GELU.
 
-use bulkhead_ops::{Batch, Embeddings, EncoderLayers, LayerNorm};
+use std::io;
+
+use bulkhead_ops::{Batch, Embeddings, EncoderLayers, Gating, Gelu, LayerNorm, Use};
 
 use crate::Cpu;
-use crate::simd::math::{gelu, sum_lanes};
+use crate::norm::{inverse_rms, subtract_mean};
+use crate::simd::math::{gelu, times_sigmoid};
 use crate::simd::{Kernel, Simd};
 use crate::tensor::{Form, Tensor, Vector};
 
 impl EncoderLayers for Cpu {
+    fn tensor_of(&self, _: usize, columns: usize, usage: Use) -> io::Result<Tensor> {
+        Ok(Tensor::new(columns, usage))
+    }
+
     fn add_embeddings(&self, tables: &Embeddings<Vec<f32>>, batch: &Batch, out: &mut Tensor) {
         let columns = out.columns();
         let vocabulary = tables.words.len() / columns;
@@ -39,11 +46,10 @@ impl EncoderLayers for Cpu {
         });
     }
 
-    fn gelu(&self, x: &Tensor, bias: &Vec<f32>, out: &mut Tensor) {
-        assert_eq!(bias.len(), x.columns(), "the bias does not fit the activations");
+    fn gelu(&self, x: &Tensor, kind: Gelu, out: &mut Tensor) {
         let path = self.path;
         out.form = Form::F32;
-        out.fill_rows(&self.pool, x.rows(), |row, out| path.run(Gelu { x: x.row_vectors(row), bias, out }));
+        out.fill_rows(&self.pool, x.rows(), |row, out| path.run(Activate { x: x.row_vectors(row), kind, out }));
     }
 }
 
@@ -65,32 +71,36 @@ impl Kernel for Normalise<'_> {
         if let Some(bias) = &norm.input_bias {
             x.as_flattened_mut().iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
         }
-        let mut sum = simd.splat(0.0);
-        for x in &*x {
-            sum = simd.add(sum, simd.load(x));
-        }
-        let mean = sum_lanes(simd, sum) / norm.weights.len() as f32;
-        x.as_flattened_mut().iter_mut().for_each(|x| *x -= mean);
-        let scale = crate::norm::inverse_rms(simd, x, norm.epsilon);
+        subtract_mean(simd, x);
+        let scale = inverse_rms(simd, x, norm.epsilon);
         for ((x, weight), bias) in x.iter_mut().zip(norm.weights.as_chunks().0).zip(norm.biases.as_chunks().0) {
             *x = simd.store(simd.mul_add(simd.mul(simd.load(x), scale), simd.load(weight), simd.load(bias)));
         }
     }
 }
 
-struct Gelu<'a> {
+struct Activate<'a> {
     x: &'a [Vector],
-    bias: &'a [f32],
+    kind: Gelu,
     out: &'a mut [Vector],
 }
 
-impl Kernel for Gelu<'_> {
+impl Kernel for Activate<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for ((out, x), bias) in self.out.iter_mut().zip(self.x).zip(self.bias.as_chunks().0) {
-            *out = simd.store(gelu(simd, simd.add(simd.load(x), simd.load(bias))));
+        let Gating { slope, curve, .. } = Gating::GELU;
+        for (out, x) in self.out.iter_mut().zip(self.x) {
+            let x = simd.load(x);
+            *out = simd.store(match self.kind {
+                Gelu::Erf => gelu(simd, x),
+                Gelu::Tanh => times_sigmoid(
+                    simd,
+                    x,
+                    simd.mul(x, simd.mul_add(simd.mul(x, x), simd.splat(curve), simd.splat(slope))),
+                ),
+            });
         }
     }
 }

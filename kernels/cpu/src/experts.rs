@@ -4,27 +4,16 @@ use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use bulkhead_ops::Use;
+use bulkhead_ops::{self as ops, Affinity, ExpertCounts, ExpertGroups, GatedResults, Output, Routing, Use};
 
 use crate::pool::Pool;
-use crate::simd::math::exponentiate;
+use crate::simd::math::{exponentiate, scalar_sigmoid, scalar_softplus};
 use crate::simd::{Kernel, LANES, Path, Simd};
 use crate::tensor::{Tensor, Vector};
 
-/// [`bulkhead_ops::Routing`], with its values at hand.
-pub enum Routing<'a> {
-    Softmax { weights_sum_to_one: bool },
-    Softplus { choice: ExpertChoice<'a>, total: f32 },
-}
-
-pub enum ExpertChoice<'a> {
-    Biased(&'a [f32]),
-    ByToken { table: &'a [f32], tokens: &'a [u32] },
-}
-
 pub struct Routes {
-    chosen: usize,
-    /// `chosen` for each row, in the order of their choice.
+    counts: ExpertCounts,
+    /// Each row's, in the order of their choice.
     choices: Vec<Choice>,
     /// For each grouped row, the row that it is a copy of.
     pub(crate) sources: Vec<usize>,
@@ -42,18 +31,43 @@ struct Choice {
 }
 
 impl Routes {
-    pub(crate) fn new(experts: usize, chosen: usize) -> Self {
+    pub(crate) fn new(counts: ExpertCounts) -> Self {
         let grouped = RefCell::new(Tensor::new(0, Use::Operand));
-        Self { chosen, choices: Vec::new(), sources: Vec::new(), groups: vec![0..0; experts], grouped }
+        Self { counts, choices: Vec::new(), sources: Vec::new(), groups: vec![0..0; counts.all()], grouped }
     }
 
-    pub(crate) fn choose(&mut self, path: Path, pool: &Pool, scores: &Tensor, routing: Routing) {
-        let chosen = self.chosen;
-        let choose = |row| match &routing {
-            &Routing::Softmax { weights_sum_to_one } => {
-                path.run(BySoftmax { scores: scores.row(row), chosen, weights_sum_to_one })
-            }
-            Routing::Softplus { choice, total } => by_softplus(scores.row(row), choice, row, chosen, *total),
+    pub(crate) fn choose(
+        &mut self,
+        path: Path,
+        pool: &Pool,
+        scores: &Tensor,
+        routing: &Routing<Vec<f32>>,
+        tokens: &[u32],
+    ) {
+        let ExpertCounts { routed, chosen, has_shared } = self.counts;
+        let choose = |row| {
+            let (scores, rest) = scores.row(row).split_at(routed);
+            let weights = match *routing {
+                Routing::Softmax { weights_sum_to_one } => path.run(BySoftmax { scores, chosen, weights_sum_to_one }),
+                Routing::Separate { affinity, ref choice, weights_sum_to_one, factor } => {
+                    let weights = Vec::from_iter(scores.iter().map(|score| weight_of(*score, affinity)));
+                    let experts = match choice {
+                        ops::Choice::Biased { biases, groups } => best_with_biases(&weights, biases, *groups, chosen),
+                        ops::Choice::ByToken(table) => {
+                            table[tokens[row] as usize * chosen..][..chosen].iter().map(|it| *it as usize).collect()
+                        }
+                    };
+                    let sum = experts.iter().map(|expert| weights[*expert]).sum::<f32>() + 1e-20;
+                    let divisor = if weights_sum_to_one { sum } else { 1.0 };
+                    experts.into_iter().map(|expert| (expert, weights[expert] / divisor * factor)).collect()
+                }
+            };
+            let shared = has_shared.then(|| (routed, rest.last().map_or(1.0, |score| scalar_sigmoid(*score))));
+            Vec::from_iter(shared.into_iter().chain(weights).map(|(expert, weight)| Choice {
+                expert,
+                weight,
+                grouped_row: 0,
+            }))
         };
         self.choices = pool.map((0..scores.rows()).collect(), choose).concat();
         let mut order = Vec::from_iter(0..self.choices.len());
@@ -63,14 +77,29 @@ impl Routes {
             *group = start_of(expert)..start_of(expert + 1);
         }
         order.iter().enumerate().for_each(|(place, &index)| self.choices[index].grouped_row = place);
-        self.sources = order.into_iter().map(|index| index / chosen).collect();
+        self.sources = order.into_iter().map(|index| index / self.counts.per_token()).collect();
     }
 
-    pub(crate) fn mix(&self, path: Path, pool: &Pool, results: &Tensor, first_column: usize, out: &mut Tensor) {
-        let Self { choices, chosen, .. } = self;
-        out.fill_rows(pool, out.rows(), |row, out| {
-            let choices = &choices[row * chosen..][..*chosen];
-            path.run(Mix { results, choices, out: &mut out[first_column / LANES..][..results.width()] });
+    pub(crate) fn mix(
+        &self,
+        (path, pool): (Path, &Pool),
+        results: &Tensor,
+        shared: Option<GatedResults<Tensor>>,
+        output: Output,
+        out: &mut Tensor,
+    ) {
+        let choices = &self.choices;
+        let each = self.counts.per_token();
+        out.fill_rows(pool, choices.len() / each, |row, out| {
+            let out = &mut out[output.column() / LANES..][..results.width()];
+            if !matches!(output, Output::Add(_)) {
+                out.fill([0.0; LANES]);
+            }
+            let shared = shared.iter().map(|GatedResults { results, scores }| {
+                (scalar_sigmoid(scores.row(row)[scores.columns() - 1]), results.row_vectors(row))
+            });
+            let own = choices[row * each..][..each].iter().map(|it| (it.weight, results.row_vectors(it.grouped_row)));
+            path.run(Mix { terms: shared.chain(own), out });
         });
     }
 }
@@ -85,25 +114,24 @@ fn best_of(scores: &[f32], count: usize) -> Vec<usize> {
     best
 }
 
-fn by_softplus(scores: &[f32], choice: &ExpertChoice, row: usize, chosen: usize, total: f32) -> Vec<Choice> {
-    // In f64, so that rounding hides any difference between one maths library and another.
-    let affinity = |expert: usize| {
-        let score = f64::from(scores[expert]);
-        (score.max(0.0) + (-score.abs()).exp().ln_1p()).sqrt() as f32
-    };
-    let experts = match choice {
-        ExpertChoice::ByToken { table, tokens } => {
-            table[tokens[row] as usize * chosen..][..chosen].iter().map(|expert| *expert as usize).collect()
+fn weight_of(score: f32, affinity: Affinity) -> f32 {
+    match affinity {
+        Affinity::Sigmoid => scalar_sigmoid(score),
+        Affinity::RootOfSoftplus => scalar_softplus(score).sqrt() as f32,
+    }
+}
+
+fn best_with_biases(weights: &[f32], biases: &[f32], groups: ExpertGroups, count: usize) -> Vec<usize> {
+    let mut biased = Vec::from_iter(weights.iter().zip(biases).map(|(weight, bias)| weight + bias));
+    if groups.chosen < groups.count {
+        let size = biased.len() / groups.count;
+        let two_best = |group: &[f32]| best_of(group, 2).into_iter().map(|expert| group[expert]).sum();
+        let kept = best_of(&Vec::from_iter(biased.chunks(size).map(two_best)), groups.chosen);
+        for (_, group) in biased.chunks_mut(size).enumerate().filter(|(index, _)| !kept.contains(index)) {
+            group.fill(f32::NEG_INFINITY);
         }
-        ExpertChoice::Biased(biases) => {
-            best_of(&Vec::from_iter((0..).zip(*biases).map(|(expert, bias)| affinity(expert) + bias)), chosen)
-        }
-    };
-    let sum = experts.iter().map(|expert| affinity(*expert)).sum::<f32>() + 1e-20;
-    experts
-        .into_iter()
-        .map(|expert| Choice { expert, weight: affinity(expert) / sum * total, grouped_row: 0 })
-        .collect()
+    }
+    best_of(&biased, count)
 }
 
 struct BySoftmax<'a> {
@@ -113,10 +141,11 @@ struct BySoftmax<'a> {
 }
 
 impl Kernel for BySoftmax<'_> {
-    type Output = Vec<Choice>;
+    /// Each expert with its weight.
+    type Output = Vec<(usize, f32)>;
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) -> Vec<Choice> {
+    fn run<S: Simd>(self, simd: S) -> Self::Output {
         let Self { scores, chosen, weights_sum_to_one } = self;
         let best = best_of(scores, chosen);
         let mut powers = vec![[f32::NEG_INFINITY; LANES]; scores.len().div_ceil(LANES)];
@@ -124,24 +153,24 @@ impl Kernel for BySoftmax<'_> {
         let of_all = exponentiate(simd, &mut powers, scores[best[0]], LOG2_E);
         let powers = powers.as_flattened();
         let total = if weights_sum_to_one { best.iter().map(|&expert| powers[expert]).sum() } else { of_all };
-        best.into_iter().map(|expert| Choice { expert, weight: powers[expert] / total, grouped_row: 0 }).collect()
+        best.into_iter().map(|expert| (expert, powers[expert] / total)).collect()
     }
 }
 
-struct Mix<'a> {
-    results: &'a Tensor,
-    choices: &'a [Choice],
+struct Mix<'a, Terms> {
+    /// Each a weight and a result.
+    terms: Terms,
     out: &'a mut [Vector],
 }
 
-impl Kernel for Mix<'_> {
+impl<'a, Terms: Iterator<Item = (f32, &'a [Vector])>> Kernel for Mix<'_, Terms> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for choice in self.choices {
-            for (out, result) in self.out.iter_mut().zip(self.results.row_vectors(choice.grouped_row)) {
-                *out = simd.store(simd.mul_add(simd.splat(choice.weight), simd.load(result), simd.load(out)));
+        for (weight, results) in self.terms {
+            for (out, result) in self.out.iter_mut().zip(results) {
+                *out = simd.store(simd.mul_add(simd.splat(weight), simd.load(result), simd.load(out)));
             }
         }
     }

@@ -17,7 +17,7 @@ mod norm;
 mod packed;
 mod pages;
 mod pool;
-mod rotary;
+mod recurrence;
 mod sample;
 mod simd;
 mod streams;

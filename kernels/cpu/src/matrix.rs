@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use bulkhead_ops::{Encoding, ReadRows, SLAB_INPUTS};
+use bulkhead_ops::{Affine, Encoding, ReadRows, SLAB_INPUTS};
 use memmap2::MmapMut;
 
 use crate::int8;
@@ -12,6 +12,7 @@ use crate::packed;
 use crate::pool::Pool;
 use crate::simd::{LANES, LINE_BYTES, Path};
 use crate::strip::Strip;
+use crate::tensor::Vector;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 const SLAB_BYTES: usize = 256 << 20;
@@ -59,6 +60,8 @@ pub struct Matrix {
     inputs: usize,
     encoding: Encoding,
     panel_words: usize,
+    /// For each panel its factors and its biases, unless there are none.
+    affine: Vec<[Vector; 2]>,
     follower: Follower,
 }
 
@@ -74,7 +77,7 @@ impl Matrix {
         let (unit, panel_words) = match encoding {
             Encoding::Bf16 => (2, LANES * row_words),
             Encoding::Int8 => (LANES, int8::panel_words(inputs)),
-            Encoding::Fp8 | Encoding::Fp4 => (SLAB_INPUTS, inputs / SLAB_INPUTS * packed::slab_words(encoding)),
+            _ => (SLAB_INPUTS, inputs / SLAB_INPUTS * packed::slab_words(encoding)),
         };
         assert!(inputs > 0 && inputs.is_multiple_of(unit), "inputs come whole");
         let panels = outputs.div_ceil(LANES);
@@ -86,12 +89,35 @@ impl Matrix {
             match encoding {
                 Encoding::Bf16 => transpose(&rows, panel),
                 Encoding::Int8 => int8::pack(path, &rows, panel),
-                Encoding::Fp8 | Encoding::Fp4 => packed::pack(encoding, &rows, panel),
+                _ => packed::pack(encoding, &rows, panel),
             }
             Ok(())
         });
         results.into_iter().collect::<io::Result<()>>()?;
-        Ok(Self { words, outputs, inputs, encoding, panel_words, follower: arena.line_up(&words[LANES..]) })
+        Ok(Self {
+            words,
+            outputs,
+            inputs,
+            encoding,
+            panel_words,
+            affine: Vec::new(),
+            follower: arena.line_up(&words[LANES..]),
+        })
+    }
+
+    pub(crate) fn set_affine(&mut self, features: &[Affine]) {
+        assert_eq!(features.len(), self.outputs, "each feature has one");
+        self.affine = vec![[[0.0; LANES]; 2]; self.panel_count()];
+        for (index, feature) in features.iter().enumerate() {
+            let [factors, biases] = &mut self.affine[index / LANES];
+            (factors[index % LANES], biases[index % LANES]) = (feature.factor, feature.bias);
+        }
+    }
+
+    /// That of the panels from `first` on, which may be empty.
+    #[inline(always)]
+    pub(crate) fn affine(&self, first: usize) -> &[[Vector; 2]] {
+        self.affine.get(first..).unwrap_or_default()
     }
 
     pub(crate) fn inputs(&self) -> usize {
@@ -112,7 +138,7 @@ impl Matrix {
         if self.encoding == Encoding::Int8 {
             return int8::unpack(path, panel, row % LANES, out);
         }
-        assert_eq!(self.encoding, Encoding::Bf16, "a table is never fp8 or fp4");
+        assert_eq!(self.encoding, Encoding::Bf16, "a table is never packed");
         for (line, pair) in panel.chunks_exact(LANES).zip(out.as_chunks_mut::<2>().0) {
             let word = line[row % LANES];
             *pair = [f32::from_bits(word << 16), f32::from_bits(word & 0xffff_0000)];

@@ -1,10 +1,10 @@
-//! Root-mean-square normalisation, of whole rows or of each head.
+//! Root-mean-square normalisation.
 
-use bulkhead_ops::{Adjustment, Heads};
+use bulkhead_ops::PostNorm;
 
 use crate::pool::Pool;
 use crate::simd::math::sum_lanes;
-use crate::simd::{Kernel, LANES, Path, Simd};
+use crate::simd::{Kernel, Path, Simd};
 use crate::tensor::{Form, Tensor, Vector};
 
 pub fn rms_norm(path: Path, pool: &Pool, x: &Tensor, weight: &[f32], epsilon: f32, out: &mut Tensor) {
@@ -14,18 +14,44 @@ pub fn rms_norm(path: Path, pool: &Pool, x: &Tensor, weight: &[f32], epsilon: f3
     out.fill_rows(pool, x.rows(), |row, out| path.run(Row { x: x.row_vectors(row), weight, epsilon, form, out }));
 }
 
-pub fn adjust_heads(path: Path, pool: &Pool, qkv: &mut Tensor, heads: &Heads, adjustment: &Adjustment<Vec<f32>>) {
-    qkv.fill_rows(pool, qkv.rows(), |_, qkv| path.run(Adjust { qkv, heads, adjustment }));
+pub fn post_norm(path: Path, pool: &Pool, x: &Tensor, norm: &PostNorm<Vec<f32>>, sum: &mut Tensor) {
+    assert_eq!(norm.weights.len(), x.columns(), "the weights do not fit the activations");
+    sum.fill_rows(pool, x.rows(), |row, sum| path.run(IntoSum { x: x.row_vectors(row), norm, sum }));
 }
 
 #[inline(always)]
 pub fn inverse_rms<S: Simd>(simd: S, x: &[Vector], epsilon: f32) -> S::Floats {
+    let mean = sum_of_squares(simd, x) / x.as_flattened().len() as f32;
+    simd.splat(1.0 / (mean + epsilon).sqrt())
+}
+
+#[inline(always)]
+pub fn sum_of_squares<S: Simd>(simd: S, x: &[Vector]) -> f32 {
     let mut squares = simd.splat(0.0);
     for x in x {
         squares = simd.mul_add(simd.load(x), simd.load(x), squares);
     }
-    let mean = sum_lanes(simd, squares) / x.as_flattened().len() as f32;
-    simd.splat(1.0 / (mean + epsilon).sqrt())
+    sum_lanes(simd, squares)
+}
+
+#[inline(always)]
+pub fn subtract_mean<S: Simd>(simd: S, x: &mut [Vector]) {
+    let mut sum = simd.splat(0.0);
+    for x in &*x {
+        sum = simd.add(sum, simd.load(x));
+    }
+    let mean = sum_lanes(simd, sum) / x.as_flattened().len() as f32;
+    x.as_flattened_mut().iter_mut().for_each(|x| *x -= mean);
+}
+
+#[inline(always)]
+pub fn scale_in_place<S: Simd>(simd: S, x: &mut [Vector], scale: S::Floats, weights: Option<&[Vector]>) {
+    for (index, x) in x.iter_mut().enumerate() {
+        *x = simd.store(match weights {
+            Some(weights) => scaled(simd, x, scale, &weights[index]),
+            None => simd.mul(simd.load(x), scale),
+        });
+    }
 }
 
 #[inline(always)]
@@ -60,30 +86,22 @@ impl Kernel for Row<'_> {
     }
 }
 
-struct Adjust<'a> {
-    qkv: &'a mut [Vector],
-    heads: &'a Heads,
-    adjustment: &'a Adjustment<Vec<f32>>,
+struct IntoSum<'a> {
+    x: &'a [Vector],
+    norm: &'a PostNorm<Vec<f32>>,
+    sum: &'a mut [Vector],
 }
 
-impl Kernel for Adjust<'_> {
+impl Kernel for IntoSum<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Adjustment { bias, norms, epsilon } = self.adjustment;
-        let heads = self.heads;
-        if let Some(bias) = bias {
-            self.qkv.as_flattened_mut().iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
-        }
-        let Some(norms) = norms else { return };
-        let width = heads.size / LANES;
-        let queries = heads.query.len();
-        for (index, head) in self.qkv.chunks_exact_mut(width).take(queries + heads.kv().len()).enumerate() {
-            let scale = inverse_rms(simd, head, *epsilon);
-            for (x, weight) in head.iter_mut().zip(&norms.as_chunks().0[usize::from(index >= queries) * width..]) {
-                *x = simd.store(scaled(simd, x, scale, weight));
-            }
+        let Self { x, norm, sum } = self;
+        let scale = inverse_rms(simd, x, norm.epsilon);
+        for ((sum, x), weight) in sum.iter_mut().zip(x).zip(norm.weights.as_chunks().0) {
+            let so_far = if norm.adds { simd.load(sum) } else { simd.splat(0.0) };
+            *sum = simd.store(simd.mul(simd.add(so_far, scaled(simd, x, scale, weight)), simd.splat(norm.scale)));
         }
     }
 }

@@ -1,11 +1,12 @@
-//! fp8 and fp4 weights. A product widens a few slabs at a time into bf16 panels that stay in the first-level cache.
+//! Packed weights. A product widens a few slabs at a time into bf16 panels that stay in the first-level cache.
 //!
-//! A panel's slab is lines of 16 words, one word for each feature, and then its scales: one f32 for fp8, and for fp4
-//! an exponent for each feature.
+//! A panel's slab is lines of 16 words, one word for each feature, and then its scales. fp8 has one f32, and fp4 an
+//! exponent for each feature. NVFP4 has a byte for each feature's first half, and then one for each one's second. The
+//! integers have a word for each feature.
 
 use std::array::from_fn;
 
-use bulkhead_ops::{Encoding, SLAB_INPUTS};
+use bulkhead_ops::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat};
 
 use crate::simd::math::bf16_pair;
 use crate::simd::{Kernel, LANES, Simd};
@@ -18,22 +19,22 @@ const FETCH_BYTES: usize = 1024;
 pub struct Line(pub [u32; LANES]);
 
 pub const fn slab_words(encoding: Encoding) -> usize {
-    LANES * encoding.slab_words() + if matches!(encoding, Encoding::Fp8) { 1 } else { LANES / 4 }
+    LANES * encoding.bits() + if matches!(encoding, Encoding::Fp8) { 1 } else { LANES * encoding.scale_bytes() / 4 }
 }
 
 /// `rows` has [`LANES`] rows as they are loaded.
 pub fn pack(encoding: Encoding, rows: &[u32], panel: &mut [u32]) {
     let row_words = rows.len() / LANES;
-    let words = encoding.slab_words();
+    let words = encoding.bits();
     for (index, slab) in panel.chunks_exact_mut(slab_words(encoding)).enumerate() {
         let given = |feature: usize, word: usize| rows[feature * row_words + index * (words + 1) + word];
         let (codes, scales) = slab.split_at_mut(LANES * words);
         codes.iter_mut().enumerate().for_each(|(at, code)| *code = given(at % LANES, at / LANES));
-        if encoding == Encoding::Fp8 {
-            scales[0] = given(0, words);
-        } else {
-            let exponents: [u8; LANES] = from_fn(|feature| (given(feature, words) >> 23) as u8);
-            bytemuck::cast_slice_mut(scales).copy_from_slice(&exponents);
+        let bytes = |shift: u32| -> [u8; LANES] { from_fn(|feature| (given(feature, words) >> shift) as u8) };
+        match encoding {
+            Encoding::Fp4 => bytemuck::cast_slice_mut(scales).copy_from_slice(&bytes(23)),
+            Encoding::Nvfp4 => bytemuck::cast_slice_mut(scales).copy_from_slice([bytes(0), bytes(8)].as_flattened()),
+            _ => scales.iter_mut().enumerate().for_each(|(feature, scale)| *scale = given(feature, words)),
         }
     }
 }
@@ -50,17 +51,30 @@ impl Kernel for Widen<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let slabs = self.slabs.chunks_exact(slab_words(self.encoding));
-        for (slab, out) in slabs.zip(self.out.as_chunks_mut().0) {
-            let (codes, scales) = slab.as_chunks();
-            if self.encoding == Encoding::Fp8 {
-                widen::<S, 8, 4>(simd, codes, [f32::from_bits(scales[0]); LANES], out);
-            } else {
-                let exponents: [u8; LANES] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(scales));
-                let mut scales = [0.0; LANES];
-                for lane in 0..LANES {
-                    scales[lane] = f32::from_bits(u32::from(exponents[lane]) << 23);
+        for (slab, out) in slabs.zip(self.out.as_chunks_mut::<SLAB_LINES>().0) {
+            let (codes, scales) = slab.split_at(LANES * self.encoding.bits());
+            let codes = codes.as_chunks().0;
+            let bytes = bytemuck::cast_slice::<_, u8>(scales).as_chunks::<LANES>().0;
+            let mut own = [0.0; LANES];
+            match self.encoding {
+                Encoding::Fp8 => widen::<S, 8, 4>(simd, codes, [f32::from_bits(scales[0]); LANES], out),
+                Encoding::Fp4 => {
+                    for lane in 0..LANES {
+                        own[lane] = f32::from_bits(u32::from(bytes[0][lane]) << 23);
+                    }
+                    widen::<S, 4, 2>(simd, codes, own, out);
                 }
-                widen::<S, 4, 2>(simd, codes, scales, out);
+                Encoding::Nvfp4 => {
+                    for (half, out) in out.chunks_exact_mut(SLAB_LINES / 2).enumerate() {
+                        for lane in 0..LANES {
+                            own[lane] = minifloat::<8, 4>(u32::from(bytes[half][lane]) << 24);
+                        }
+                        widen::<S, 4, 2>(simd, &codes[2 * half..][..2], own, out);
+                    }
+                }
+                Encoding::Uint4 => widen_integers::<S, 4>(simd, codes, &scales.as_chunks().0[0], out),
+                Encoding::Uint8 => widen_integers::<S, 8>(simd, codes, &scales.as_chunks().0[0], out),
+                Encoding::Bf16 | Encoding::Int8 => unreachable!("they are read in place"),
             }
         }
     }
@@ -71,16 +85,16 @@ fn widen<S: Simd, const BITS: usize, const EXPONENT_BITS: usize>(
     simd: S,
     codes: &[[u32; LANES]],
     scales: [f32; LANES],
-    out: &mut [Line; SLAB_LINES],
+    out: &mut [Line],
 ) {
     for (words, lines) in codes.iter().zip(out.chunks_exact_mut(16 / BITS)) {
         simd.prefetch(words.as_ptr().cast::<u8>().wrapping_add(FETCH_BYTES));
         for (pair, line) in lines.iter_mut().enumerate() {
             let shift = 32 - 2 * BITS * (pair + 1);
             for lane in 0..LANES {
-                let first = value::<BITS, EXPONENT_BITS>(words[lane] << (shift + BITS)) * scales[lane];
-                let second = value::<BITS, EXPONENT_BITS>(words[lane] << shift) * scales[lane];
-                // An fp4 value times a power of two needs no rounding.
+                let first = minifloat::<BITS, EXPONENT_BITS>(words[lane] << (shift + BITS)) * scales[lane];
+                let second = minifloat::<BITS, EXPONENT_BITS>(words[lane] << shift) * scales[lane];
+                // An fp4 value times a power of two, or times an fp8 value, needs no rounding.
                 line.0[lane] =
                     if BITS == 4 { first.to_bits() >> 16 | second.to_bits() } else { bf16_pair(first, second) };
             }
@@ -88,26 +102,23 @@ fn widen<S: Simd, const BITS: usize, const EXPONENT_BITS: usize>(
     }
 }
 
-/// Of the code in the highest bits. It goes through no subnormal f32, over which some processors are very slow.
 #[inline(always)]
-fn value<const BITS: usize, const EXPONENT_BITS: usize>(code: u32) -> f32 {
-    const SIGN: u32 = 1 << 31;
-    let bias = (1 << (EXPONENT_BITS - 1)) - 1;
-    let magnitude = (code & (SIGN - (1 << (32 - BITS)))) >> (8 - EXPONENT_BITS);
-    let if_normal = f32::from_bits(magnitude + ((127 - bias) << 23));
-    let if_subnormal = if_normal + if_normal - f32::from_bits((128 - bias) << 23);
-    f32::from_bits(if if_subnormal < if_normal { if_subnormal } else { if_normal }.to_bits() | code & SIGN)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn codes_have_the_values_of_the_microscaling_specification() {
-        let fp4 = Vec::from_iter((0..16).map(|code| value::<4, 2>(code << 28 | 0x0fff_ffff)));
-        assert_eq!(fp4, [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]);
-        let fp8 = [0x00, 0x01, 0x07, 0x08, 0x38, 0xb9, 0x7e].map(|code| value::<8, 4>(code << 24 | 0xff_ffff));
-        assert_eq!(fp8, [0.0, 1.0 / 512.0, 7.0 / 512.0, 1.0 / 64.0, 1.0, -1.125, 448.0]);
+fn widen_integers<S: Simd, const BITS: usize>(
+    simd: S,
+    codes: &[[u32; LANES]],
+    scales: &[u32; LANES],
+    out: &mut [Line],
+) {
+    for (words, lines) in codes.iter().zip(out.chunks_exact_mut(16 / BITS)) {
+        simd.prefetch(words.as_ptr().cast::<u8>().wrapping_add(FETCH_BYTES));
+        for (pair, line) in lines.iter_mut().enumerate() {
+            for lane in 0..LANES {
+                let zero = (scales[lane] & ZERO_POINT_MASK) as i32;
+                let scale = f32::from_bits(scales[lane] & !ZERO_POINT_MASK);
+                let first = (words[lane] >> (2 * pair * BITS) & ((1 << BITS) - 1)) as i32 - zero;
+                let second = (words[lane] >> ((2 * pair + 1) * BITS) & ((1 << BITS) - 1)) as i32 - zero;
+                line.0[lane] = bf16_pair(first as f32 * scale, second as f32 * scale);
+            }
+        }
     }
 }

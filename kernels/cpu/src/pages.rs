@@ -1,8 +1,7 @@
 //! The memory of a rank's KV cache.
 //!
-//! A page holds, for each head and then each layer, a panel of keys (16 tokens wide, a line per pair of dimensions)
-//! and panels of values (16 dimensions wide, a line per pair of tokens). A head's share of a page is contiguous, so
-//! a hand-off between groups of different sizes is a plain copy. Compressed attention lays out its pages itself.
+//! A page holds each cache head's rows of every layer. A head's share of a page is contiguous, so a hand-off between
+//! groups of different sizes is a plain copy.
 
 use std::io;
 use std::ops::Range;
@@ -96,23 +95,10 @@ impl KvPages {
         unsafe { self.exchange(from, self.locate(to, 0..self.shape.heads).0, true) };
     }
 
-    /// Where one head's keys for one layer start. Its values follow, [`Self::panel_words`] further on, and then the
-    /// keys and values of any further terms of its precision.
-    #[inline(always)]
-    pub(crate) fn keys(&self, page: u32, head: usize, layer: usize) -> *mut u32 {
-        let bytes = self.shape.precision.bf16_terms() * 2 * self.panel_words() * size_of::<u32>();
-        self.bytes(page, head, layer * bytes..(layer + 1) * bytes).cast()
-    }
-
     #[inline(always)]
     pub(crate) fn bytes(&self, page: u32, head: usize, bytes: Range<usize>) -> *mut u8 {
         assert!(bytes.end <= self.shape.head_bytes, "the model does not fit the cache");
         self.locate(page, head..head + 1).0.wrapping_add(bytes.start)
-    }
-
-    #[inline(always)]
-    pub(crate) fn panel_words(&self) -> usize {
-        bulkhead_ops::PAGE_TOKENS * self.shape.head_size / 2
     }
 
     #[inline(always)]

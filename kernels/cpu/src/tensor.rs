@@ -1,5 +1,6 @@
 //! Activations: rows of f32 or of bf16, each padded to whole vectors.
 
+use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 
@@ -96,6 +97,15 @@ impl Tensor {
         &self.row_vectors(row).as_flattened()[..self.columns]
     }
 
+    /// Some of a row's values, from either form.
+    pub(crate) fn values(&self, row: usize, columns: Range<usize>) -> Cow<'_, [f32]> {
+        if self.form == Form::F32 {
+            return self.row(row)[columns].into();
+        }
+        let halves = &bytemuck::cast_slice::<_, u16>(self.row_vectors(row))[columns];
+        halves.iter().map(|half| f32::from_bits(u32::from(*half) << 16)).collect()
+    }
+
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
         assert_eq!(self.form, Form::F32, "only a product reads bf16");
         let width = self.width();
@@ -164,7 +174,7 @@ pub(crate) struct Split<'a> {
     tensor: PhantomData<&'a mut Tensor>,
 }
 
-// SAFETY: the only access is through `part` and `write`, whose callers keep to parts that do not overlap.
+// SAFETY: the only access is through `part`, `write` and `row_start`, whose callers keep to parts that do not overlap.
 unsafe impl Sync for Split<'_> {}
 
 impl<'a> Split<'a> {
@@ -177,6 +187,12 @@ impl<'a> Split<'a> {
                 simd.prefetch_to_write(self.start.wrapping_add(row * self.width + vector).cast());
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn row_start(self, row: usize) -> *mut Vector {
+        assert!(row < self.rows);
+        self.start.wrapping_add(row * self.width)
     }
 
     /// Sets the `index`th sixteen columns of a row, in either form.

@@ -8,7 +8,7 @@
 // sums its share of the values' dimensions.
 
 constexpr int THREADS = 32 * GROUPS * PARTS, ROWS = 16 * GROUPS, OWN_OCTETS = HEAD_SIZE / 8 / PARTS;
-constexpr int TILE_PAGES = TILE_TOKENS / PAGE_TOKENS, TILE_KEY_QUADS = TILE_PAGES * KEY_QUADS,
+constexpr int TILE_SUBPAGES = TILE_TOKENS / SUBPAGE_TOKENS, TILE_KEY_QUADS = TILE_SUBPAGES * KEY_QUADS,
               QUERY_QUADS = ROWS * HEAD_SIZE / 8;
 // These rows are multiplied together or not at all.
 constexpr int ROW_UNIT = BY_WARPGROUP ? 64 : 16;
@@ -16,37 +16,20 @@ constexpr int ROW_UNIT = BY_WARPGROUP ? 64 : 16;
 static_assert(OWN_OCTETS % 2 == 0 && SPLIT_TOKENS % TILE_TOKENS == 0 && ROWS % ROW_UNIT == 0,
               "the block does not fit the heads");
 
-// Shared memory has the queries, and then the stages: each a tile's keys and then its values, all laid out as pages
-// are.
+// Shared memory has the queries, and then the stages: each a tile's keys and then its values, all laid out as
+// subpages are.
 DEVICE uint4* stage_of(int position) {
     return dynamic_shared() + QUERY_QUADS + (unsigned)position / TILE_TOKENS % STAGES * 2 * TILE_KEY_QUADS;
 }
 
-// Takes a part with this largest score into a whole, and says how to weigh the two.
-struct Rescale {
-    float old, fresh;
+typedef float TileScores[2 * TILE_SUBPAGES][4];
 
-    DEVICE Rescale(float& largest, float of_part) {
-        float next = fmaxf(largest, of_part);
-        old = fast_exp2(largest - next);
-        fresh = fast_exp2(of_part - next);
-        largest = next;
-    }
-    DEVICE float operator()(float so_far, float added) const { return fmaf(added, fresh, so_far * old); }
-};
-
-typedef float Scores[2 * TILE_PAGES][4];
-
-// One warp's, in which a lane has a part of two rows.
-struct Softmax {
-    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
-    float sums[OWN_OCTETS][4] = {};
-
+struct Softmax : RowSums<OWN_OCTETS> {
     // Turns a row's scores into weights. A tile that the row cannot see leaves it exactly as it was.
-    DEVICE void weigh(int row, Scores& scores) {
+    DEVICE void weigh(int row, TileScores& scores) {
         float scale = LOG2_E / sqrtf((float)HEAD_SIZE), of_tile = minus_infinity();
 #pragma unroll
-        for (int index = 0; index < 4 * TILE_PAGES; index++)
+        for (int index = 0; index < 4 * TILE_SUBPAGES; index++)
             of_tile = fmaxf(of_tile, scores[index / 2][2 * row + index % 2]);
         of_tile = fmaxf(of_tile, __shfl_xor_sync(WHOLE_WARP, of_tile, 1));
         of_tile = fmaxf(of_tile, __shfl_xor_sync(WHOLE_WARP, of_tile, 2));
@@ -55,7 +38,7 @@ struct Softmax {
 #pragma unroll
         for (int index = 0; index < 2 * OWN_OCTETS; index++) sums[index / 2][2 * row + index % 2] *= kept;
 #pragma unroll
-        for (int index = 0; index < 4 * TILE_PAGES; index++) {
+        for (int index = 0; index < 4 * TILE_SUBPAGES; index++) {
             float& score = scores[index / 2][2 * row + index % 2];
             score = fast_exp2(fmaf(score, scale, -largest[row]));
             total[row] += score;
@@ -63,56 +46,42 @@ struct Softmax {
     }
 
     // `values` is at this warp's first dimension.
-    DEVICE void add_values(const Scores& scores, const uint4* values) {
+    DEVICE void add_values(const TileScores& scores, const uint4* values) {
         int lane = threadIdx.x % 32;
-        uint4 weights[TILE_PAGES];
+        uint4 weights[TILE_SUBPAGES];
 #pragma unroll
-        for (int page = 0; page < TILE_PAGES; page++) {
-            const float *low = scores[2 * page], *high = scores[2 * page + 1];
-            weights[page] = {bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]), bf16_pair(high[0], high[1]),
-                             bf16_pair(high[2], high[3])};
+        for (int subpage = 0; subpage < TILE_SUBPAGES; subpage++) {
+            const float *low = scores[2 * subpage], *high = scores[2 * subpage + 1];
+            weights[subpage] = {bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]), bf16_pair(high[0], high[1]),
+                                bf16_pair(high[2], high[3])};
         }
         if constexpr (BY_WARPGROUP) {
             pin_registers(sums);
             begin_wgmma();
 #pragma unroll
-            for (int page = 0; page < TILE_PAGES; page++) {
-                wgmma<1>(sums, weights[page], describe_operand(values + page * KEY_QUADS, 16 * HEAD_SIZE, 128, false));
+            for (int subpage = 0; subpage < TILE_SUBPAGES; subpage++) {
+                wgmma<1>(sums, weights[subpage],
+                         describe_operand(values + subpage * KEY_QUADS, 16 * HEAD_SIZE, 128, false));
             }
             commit_wgmma();
             await_wgmma<0>();
             pin_registers(sums);
         } else {
 #pragma unroll
-            for (int index = 0; index < TILE_PAGES * OWN_OCTETS / 2; index++) {
-                int page = index / (OWN_OCTETS / 2), octet = index % (OWN_OCTETS / 2) * 2;
-                uint4 own =
-                    load_matrices_transposed(values + page * KEY_QUADS + octet * 8 + quad_place(lane % 16, lane / 16));
-                mma(sums[octet], weights[page], own.x, own.y);
-                mma(sums[octet + 1], weights[page], own.z, own.w);
-            }
-        }
-    }
-
-    DEVICE void merge(const Softmax& split) {
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
-            // Until a split ends, each of a row's four lanes has only its own share of the total.
-            float of_split = split.total[row] + __shfl_xor_sync(WHOLE_WARP, split.total[row], 1);
-            of_split += __shfl_xor_sync(WHOLE_WARP, of_split, 2);
-            Rescale rescale(largest[row], split.largest[row]);
-            total[row] = rescale(total[row], of_split);
-#pragma unroll
-            for (int index = 0; index < 2 * OWN_OCTETS; index++) {
-                float& sum = sums[index / 2][2 * row + index % 2];
-                sum = rescale(sum, split.sums[index / 2][2 * row + index % 2]);
+            for (int index = 0; index < TILE_SUBPAGES * OWN_OCTETS / 2; index++) {
+                int subpage = index / (OWN_OCTETS / 2), octet = index % (OWN_OCTETS / 2) * 2;
+                uint4 own = load_matrices_transposed(values + subpage * KEY_QUADS + octet * 8 +
+                                                     quad_place(lane % 16, lane / 16));
+                mma(sums[octet], weights[subpage], own.x, own.y);
+                mma(sums[octet + 1], weights[subpage], own.z, own.w);
             }
         }
     }
 };
 
 // Multiplies a group's queries with a tile's keys. `meanwhile` runs while the tensor cores are busy.
-template <class Meanwhile> DEVICE void score_tile(Scores& scores, int group, const uint4* keys, Meanwhile meanwhile) {
+template <class Meanwhile>
+DEVICE void score_tile(TileScores& scores, int group, const uint4* keys, Meanwhile meanwhile) {
     int lane = threadIdx.x % 32;
     const uint4* own = dynamic_shared() + group * KEY_QUADS + quad_place(lane % 16, lane / 16);
     if constexpr (BY_WARPGROUP) {
@@ -135,7 +104,7 @@ template <class Meanwhile> DEVICE void score_tile(Scores& scores, int group, con
         for (int slab = 0; slab < HEAD_SIZE / 32; slab++) {
             uint4 low = load_matrices(own + slab * 32), high = load_matrices(own + slab * 32 + 16);
 #pragma unroll
-            for (int octet = 0; octet < 2 * TILE_PAGES; octet++) {
+            for (int octet = 0; octet < 2 * TILE_SUBPAGES; octet++) {
                 uint4 key = load_matrices(keys + octet * HEAD_SIZE + slab * 32 + lane);
                 mma(scores[octet], low, key.x, key.y);
                 mma(scores[octet], high, key.z, key.w);
@@ -168,10 +137,13 @@ struct Work {
         rows = min(ROWS, item.tokens * queries - first_row);
     }
 
-    // The last that a row sees.
-    DEVICE int position(int row) const {
-        return item.start + (a.is_causal ? (first_row + min(row, rows - 1)) / queries : item.tokens - 1);
-    }
+    DEVICE int position(int row) const { return item.start + (first_row + min(row, rows - 1)) / queries; }
+
+    DEVICE bool sees_its_span() const { return !a.is_causal || (a.sees_whole_images && item.is_image); }
+
+    DEVICE int last_seen(int row) const { return sees_its_span() ? item.start + item.tokens - 1 : position(row); }
+
+    DEVICE int first_seen(int row) const { return max(position(row) - (a.window - 1), 0); }
 
     // Where a row starts in a tensor, in values.
     DEVICE u64 place(int row, int stride) const {
@@ -189,30 +161,34 @@ struct Work {
         for (int quad = threadIdx.x; quad < ceil_div(rows, ROW_UNIT) * ROW_UNIT * HEAD_SIZE / 8; quad += THREADS) {
             int row = quad / HEAD_SIZE * 8 + quad % 8;
             const float4* from =
-                (const float4*)(a.qkv + place(min(row, rows - 1), a.qkv_stride)) + quad % HEAD_SIZE / 8 * 2;
+                (const float4*)(a.queries + place(min(row, rows - 1), a.qkv_stride)) + quad % HEAD_SIZE / 8 * 2;
             float4 low = from[0], high = from[1];
             dynamic_shared()[quad] = {bf16_pair(low.x, low.y), bf16_pair(low.z, low.w), bf16_pair(high.x, high.y),
                                       bf16_pair(high.z, high.w)};
         }
     }
 
-    // Fills the stage for the tile at `start`, as far as the position `last`.
-    DEVICE void fetch(int start, int last) const {
-        // Only pages that this step writes to depend on earlier kernels.
+    // Fills the stage for the tile at `start`, with the subpages that have positions from `first` to `last`.
+    DEVICE void fetch(int start, int first, int last) const {
+        // Only subpages that this step writes to depend on earlier kernels.
         if (start + TILE_TOKENS > item.start) await_earlier_kernels();
         if (start <= last) {
-            int pages[TILE_PAGES];
+            HeadCache cache = {a.cache, item.pages, item.start, item.first_row, head};
+            const uint4* sources[TILE_SUBPAGES];
 #pragma unroll
-            for (int page = 0; page < TILE_PAGES; page++)
-                pages[page] = item.pages[min(start / PAGE_TOKENS + page, last / PAGE_TOKENS)];
+            for (int subpage = 0; subpage < TILE_SUBPAGES; subpage++) {
+                int within = min(max(start + subpage * SUBPAGE_TOKENS, first), last);
+                sources[subpage] = cache.find(within / SUBPAGE_TOKENS);
+            }
 #pragma unroll
-            for (int page = 0; page < TILE_PAGES; page++) {
-                const uint4* from = page_of(a.cache, pages[page], head);
-                uint4* to = stage_of(start) + page * KEY_QUADS;
-                bool exists = start + page * PAGE_TOKENS <= last;
+            for (int subpage = 0; subpage < TILE_SUBPAGES; subpage++) {
+                const uint4* from = sources[subpage];
+                uint4* to = stage_of(start) + subpage * KEY_QUADS;
+                int own = start + subpage * SUBPAGE_TOKENS;
+                bool exists = own <= last && own + SUBPAGE_TOKENS > first;
 #pragma unroll
-                for (int first = 0; first < KEY_QUADS; first += THREADS) {
-                    int quad = first + threadIdx.x;
+                for (int turn = 0; turn < KEY_QUADS; turn += THREADS) {
+                    int quad = turn + threadIdx.x;
                     if (KEY_QUADS % THREADS && quad >= KEY_QUADS) break;
                     copy_async(to + quad, from + quad, exists);
                     copy_async(to + TILE_KEY_QUADS + quad, from + KEY_QUADS + quad, exists);
@@ -223,37 +199,43 @@ struct Work {
     }
 
     DEVICE Softmax attend(int group, int part) const {
-        int lane = threadIdx.x % 32, first = item.split * SPLIT_TOKENS, last = position(ROWS),
-            seen_by_all = position(0);
-        if (item.splits > 1) last = min(last, first + SPLIT_TOKENS - 1);
+        int lane = threadIdx.x % 32, first = first_seen(0), last = last_seen(ROWS);
+        int first_seen_by_all = first_seen(ROWS), last_seen_by_all = last_seen(0);
+        if (item.splits > 1) {
+            int own = (item.first_split + item.split) * SPLIT_TOKENS;
+            first = max(first, own), last = min(last, own + SPLIT_TOKENS - 1);
+        }
+        int first_tile = first <= last ? first / TILE_TOKENS * TILE_TOKENS : last + 1;
         int positions[2] = {position(group * 16 + lane / 4), position(group * 16 + lane / 4 + 8)};
         bool has_rows = group * 16 / ROW_UNIT * ROW_UNIT < rows;
 #pragma unroll 1
-        for (int stage = 0; stage < STAGES - 1; stage++) fetch(first + stage * TILE_TOKENS, last);
+        for (int stage = 0; stage < STAGES - 1; stage++) fetch(first_tile + stage * TILE_TOKENS, first, last);
         await_earlier_kernels();
         load_queries();
 
         Softmax whole;
-        for (int split_start = first; split_start <= last; split_start += SPLIT_TOKENS) {
+        for (int start = first_tile; start <= last;) {
             Softmax split;
 #pragma unroll 1
-            for (int start = split_start; start <= min(last, split_start + SPLIT_TOKENS - 1); start += TILE_TOKENS) {
+            for (int split_last = min(last, start | (SPLIT_TOKENS - 1)); start <= split_last; start += TILE_TOKENS) {
                 await_copies<STAGES - 2>();
                 if constexpr (BY_WARPGROUP) show_copies_to_wgmma();
                 // This tile has landed, and everyone has left the stage that is filled next.
                 __syncthreads();
-                auto fetch_next = [&] { fetch(start + (STAGES - 1) * TILE_TOKENS, last); };
+                auto fetch_next = [&] { fetch(start + (STAGES - 1) * TILE_TOKENS, first, last); };
                 if (!has_rows) {
                     fetch_next();
                     continue;
                 }
-                Scores scores = {};
+                TileScores scores = {};
                 score_tile(scores, group, stage_of(start), fetch_next);
-                if (start + TILE_TOKENS - 1 > seen_by_all) {
+                if (start + TILE_TOKENS - 1 > last_seen_by_all || start < first_seen_by_all) {
 #pragma unroll
-                    for (int index = 0; index < 8 * TILE_PAGES; index++) {
+                    for (int index = 0; index < 8 * TILE_SUBPAGES; index++) {
                         int key = start + index / 4 * 8 + lane % 4 * 2 + index % 2;
-                        if (key > positions[index / 2 % 2]) scores[index / 4][index % 4] = minus_infinity();
+                        int own = positions[index / 2 % 2];
+                        if (key > max(own, last_seen_by_all) || own - key >= a.window)
+                            scores[index / 4][index % 4] = minus_infinity();
                     }
                 }
                 split.weigh(0, scores);
@@ -265,13 +247,31 @@ struct Work {
         return whole;
     }
 
+    // What a row's sums are multiplied by, once all its splits are merged.
+    DEVICE float share_of(int row, float largest, float total) const {
+        if (a.sinks) total += fast_exp2(fmaf(a.sinks[first_query + (first_row + row) % queries], LOG2_E, -largest));
+        return 1.0f / total;
+    }
+
+    // `gates` are the row's, or null.
+    static DEVICE unsigned result(float2 sums, float share, const float2* gates, int pair) {
+        float2 mean = {sums.x * share, sums.y * share};
+        if (gates) mean = {mean.x * sigmoid(gates[pair].x), mean.y * sigmoid(gates[pair].y)};
+        return bf16_pair(mean.x, mean.y);
+    }
+
+    DEVICE const float2* gates_of(int row) const {
+        return a.gates ? (const float2*)(a.gates + place(row, a.qkv_stride)) : nullptr;
+    }
+
     DEVICE void write(const Softmax& softmax, int group, int part) const {
         int lane = threadIdx.x % 32, first_pair = part * OWN_OCTETS * 4 + lane % 4;
 #pragma unroll
         for (int side = 0; side < 2; side++) {
             int row = group * 16 + lane / 4 + 8 * side;
             if (row >= rows) break;
-            float total = softmax.total[side], share = 1.0f / total;
+            float total = softmax.total[side], share = share_of(row, softmax.largest[side], total);
+            const float2* gates = gates_of(row);
             unsigned* out = a.out + place(row, a.out_stride) / 2;
             Partial& own = partial(item.split, row);
             if (item.splits > 1 && first_pair == 0) own.largest_and_total = {softmax.largest[side], total};
@@ -279,7 +279,7 @@ struct Work {
             for (int octet = 0; octet < OWN_OCTETS; octet++) {
                 float2 sums = {softmax.sums[octet][2 * side], softmax.sums[octet][2 * side + 1]};
                 if (item.splits > 1) ((float2*)own.sums)[first_pair + octet * 4] = sums;
-                else out[first_pair + octet * 4] = bf16_pair(sums.x * share, sums.y * share);
+                else out[first_pair + octet * 4] = result(sums, share, gates, first_pair + octet * 4);
             }
         }
     }
@@ -299,22 +299,13 @@ struct Work {
                 sums = {rescale(sums.x, added.x), rescale(sums.y, added.y), rescale(sums.z, added.z),
                         rescale(sums.w, added.w)};
             }
-            float share = 1.0f / total;
-            ((uint2*)(a.out + place(row, a.out_stride) / 2))[quad] = {bf16_pair(sums.x * share, sums.y * share),
-                                                                      bf16_pair(sums.z * share, sums.w * share)};
+            float share = share_of(row, largest, total);
+            ((uint2*)(a.out + place(row, a.out_stride) / 2))[quad] = {
+                result({sums.x, sums.y}, share, gates_of(row), 2 * quad),
+                result({sums.z, sums.w}, share, gates_of(row), 2 * quad + 1)};
         }
     }
 };
-
-// Whether this block is the last of `blocks` to come here. If so, it sees what the others wrote before they came.
-DEVICE bool is_last_to_arrive(int* arrivals, int blocks) {
-    __threadfence();
-    __syncthreads();
-    bool is_last = threadIdx.x == 0 && atomicAdd(arrivals, 1) + 1 == blocks;
-    if (is_last) *arrivals = 0;
-    __threadfence();
-    return __syncthreads_or(is_last);
-}
 
 // A graph's grid is fixed and the contexts are not, so each block takes work until there is none.
 KERNEL(attend, THREADS, Attend) {

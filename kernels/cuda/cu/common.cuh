@@ -18,6 +18,16 @@ DEVICE float2 from_bf16_pair(unsigned pair) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
+DEVICE uint2 bf16_quad(float4 values) { return {bf16_pair(values.x, values.y), bf16_pair(values.z, values.w)}; }
+
+DEVICE float add_squares(float4 own, float sum) {
+    return fmaf(own.x, own.x, fmaf(own.y, own.y, fmaf(own.z, own.z, fmaf(own.w, own.w, sum))));
+}
+
+DEVICE float sigmoid(float value) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * value)); }
+
+DEVICE float softplus(float value) { return fmaxf(value, 0.0f) + log1pf(expf(-fabsf(value))); }
+
 // The first line of a kernel that has nothing to do before its inputs are there.
 DEVICE void follow_earlier_kernels() {
     release_next_kernel();

@@ -1,23 +1,28 @@
 // Attends to entries and to the window. Sixteen heads are the rows of each product, and a row's work does not depend
 // on the others, so a decoded token gets the bits that it would in a prompt.
+//
+// A row's list is cut into splits by its length alone. Each gets a softmax of its own, and they are merged in order:
+// by one block as it goes, or in a small step by the last of several.
 
 // In shared memory a row has a spare quad, which spreads a column over the banks.
 constexpr int ENTRY_QUADS = ENTRY_SIZE / 8, PADDED_QUADS = ENTRY_QUADS + 1, TILE_ENTRIES = 32,
-              WARP_OCTETS = ENTRY_SIZE / 32;
+              WARP_OCTETS = VALUE_SIZE / 32, THREADS = 128;
 
-// The grid is rows x groups of 16 heads. Each of the four warps scores 8 entries of a tile, and then sums a quarter of
-// the dimensions. The ratio is 0 if there are no entries, and `a.selected` is null if all are read.
-KERNEL(attend_compressed, 128, AttendCompressed) {
-    __shared__ float scores[16][TILE_ENTRIES + 1];
-    if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
-    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = lane / 4, part = lane % 4;
-    int first_head = blockIdx.y * 16, heads = a.heads;
-    Row token = a.pool.rows[blockIdx.x];
-    int near = min(token.position + 1, a.window.rows),
-        far = a.entries.ratio ? (token.position + 1) / a.entries.ratio : 0;
-    int length = near + (a.selected ? min(far, a.most) : far);
+typedef RowSums<WARP_OCTETS> Softmax;
 
-    auto source = [&](int index) -> const uint4* {
+// All that one row attends to.
+struct List {
+    const AttendCompressed& a;
+    Row token;
+    int near, length;
+
+    DEVICE List(const AttendCompressed& a) : a(a), token(a.pool.rows[blockIdx.x]) {
+        int far = a.entries.ratio ? (token.position + 1) / a.entries.ratio : 0;
+        near = min(token.position + 1, a.window.rows);
+        length = near + (a.selected ? min(far, a.most) : far);
+    }
+
+    DEVICE const uint4* source(int index) const {
         if (index >= near) {
             int entry = a.selected ? a.selected[(u64)blockIdx.x * a.most + index - near] : index - near;
             return (const uint4*)entry_of(a.pool, token, a.entries, entry, 2 * ENTRY_SIZE);
@@ -25,35 +30,37 @@ KERNEL(attend_compressed, 128, AttendCompressed) {
         int back = near - 1 - index;
         if (token.position - back >= token.start) return a.latest + (u64)(blockIdx.x - back) * ENTRY_QUADS;
         return (const uint4*)in_ring(a.pool, token, a.window, token.position - back, 2 * ENTRY_SIZE);
-    };
-    auto copy_row = [&](uint4* to, const uint4* from) {
-        for (int quad = lane; quad < ENTRY_QUADS; quad += 32) copy_async(to + quad, from + quad);
-    };
-    auto stage = [&](int first) { return dynamic_shared() + (16 + first % (2 * TILE_ENTRIES)) * PADDED_QUADS; };
-    // Spare rows repeat the last, since they are multiplied by 0 and must be finite.
-    auto fetch = [&](int first) {
-        for (int row = warp; first < length && row < TILE_ENTRIES; row += 4) {
-            copy_row(stage(first) + row * PADDED_QUADS, source(min(first + row, length - 1)));
-        }
-        commit_copies();
-    };
-    for (int row = warp; row < 16; row += 4) {
-        copy_row(dynamic_shared() + row * PADDED_QUADS,
-                 a.queries + ((u64)blockIdx.x * heads + min(first_head + row, heads - 1)) * ENTRY_QUADS);
     }
-    fetch(0);
+};
 
-    float sums[WARP_OCTETS][4] = {}, largest[2], total[2], scale = LOG2_E / sqrtf((float)ENTRY_SIZE);
-#pragma unroll
-    for (int side = 0; side < 2; side++) {
-        largest[side] = a.sinks[min(first_head + group + 8 * side, heads - 1)] * LOG2_E,
-        total[side] = part == 0 ? 1.0f : 0.0f;
+DEVICE void copy_row(uint4* to, const uint4* from) {
+    for (int quad = threadIdx.x % 32; quad < ENTRY_QUADS; quad += 32) copy_async(to + quad, from + quad);
+}
+
+// Shared memory has the queries, and then two tiles.
+DEVICE uint4* stage(int first) { return dynamic_shared() + (16 + first % (2 * TILE_ENTRIES)) * PADDED_QUADS; }
+
+// Spare rows repeat the last, since they are multiplied by 0 and must be finite.
+DEVICE void fetch(const List& list, int first, int end) {
+    for (int row = threadIdx.x / 32; first < end && row < TILE_ENTRIES; row += 4) {
+        copy_row(stage(first) + row * PADDED_QUADS, list.source(min(first + row, end - 1)));
     }
-    for (int first = 0; first < length; first += TILE_ENTRIES) {
+    commit_copies();
+}
+
+// Each of the four warps scores 8 entries of a tile, and then sums a quarter of the values' dimensions.
+DEVICE Softmax weigh_split(const List& list, int begin, int end) {
+    __shared__ float scores[16][TILE_ENTRIES + 1];
+    int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
+    Softmax split;
+    // Everyone has left the last split's tiles.
+    __syncthreads();
+    fetch(list, begin, end);
+    for (int first = begin; first < end; first += TILE_ENTRIES) {
         await_copies<0>();
         // This tile has landed, and everyone has left the last.
         __syncthreads();
-        fetch(first + TILE_ENTRIES);
+        fetch(list, first + TILE_ENTRIES, end);
         const uint4 *own = dynamic_shared() + group * PADDED_QUADS,
                     *entry = stage(first) + (warp * 8 + group) * PADDED_QUADS;
         float products[4] = {};
@@ -63,7 +70,7 @@ KERNEL(attend_compressed, 128, AttendCompressed) {
 #pragma unroll
         for (int at = 0; at < 4; at++) {
             int column = warp * 8 + 2 * part + at % 2;
-            scores[group + at / 2 * 8][column] = first + column < length ? products[at] * scale : NO_SCORE;
+            scores[group + at / 2 * 8][column] = first + column < end ? products[at] * list.a.scale : NO_SCORE;
         }
         __syncthreads();
 
@@ -71,21 +78,21 @@ KERNEL(attend_compressed, 128, AttendCompressed) {
 #pragma unroll
         for (int side = 0; side < 2; side++) {
             const float* row = scores[group + 8 * side] + 2 * part;
-            float next = largest[side];
+            float of_tile = NO_SCORE;
 #pragma unroll
-            for (int octet = 0; octet < 4; octet++) next = fmaxf(next, fmaxf(row[8 * octet], row[8 * octet + 1]));
+            for (int octet = 0; octet < 4; octet++) of_tile = fmaxf(of_tile, fmaxf(row[8 * octet], row[8 * octet + 1]));
             for (int distance = 1; distance < 4; distance *= 2)
-                next = fmaxf(next, __shfl_xor_sync(WHOLE_WARP, next, distance));
-            float kept = exp2f(largest[side] - next);
-            largest[side] = next, total[side] *= kept;
+                of_tile = fmaxf(of_tile, __shfl_xor_sync(WHOLE_WARP, of_tile, distance));
+            float kept = Rescale(split.largest[side], of_tile).old, largest = split.largest[side];
+            split.total[side] *= kept;
 #pragma unroll
             for (int octet = 0; octet < 4; octet++) {
-                float even = exp2f(row[8 * octet] - next), odd = exp2f(row[8 * octet + 1] - next);
-                total[side] += even + odd, weights[side][octet] = bf16_pair(even, odd);
+                float even = fast_exp2(row[8 * octet] - largest), odd = fast_exp2(row[8 * octet + 1] - largest);
+                split.total[side] += even + odd, weights[side][octet] = bf16_pair(even, odd);
             }
 #pragma unroll
             for (int octet = 0; octet < WARP_OCTETS; octet++)
-                sums[octet][2 * side] *= kept, sums[octet][2 * side + 1] *= kept;
+                split.sums[octet][2 * side] *= kept, split.sums[octet][2 * side + 1] *= kept;
         }
 #pragma unroll
         for (int octet = 0; octet < WARP_OCTETS; octet++) {
@@ -94,23 +101,83 @@ KERNEL(attend_compressed, 128, AttendCompressed) {
             auto pair = [&](int row) {
                 return column[row * PADDED_QUADS * 8] | (unsigned)column[(row + 1) * PADDED_QUADS * 8] << 16;
             };
-            mma(sums[octet], {weights[0][0], weights[1][0], weights[0][1], weights[1][1]}, pair(0), pair(8));
-            mma(sums[octet], {weights[0][2], weights[1][2], weights[0][3], weights[1][3]}, pair(16), pair(24));
+            mma(split.sums[octet], {weights[0][0], weights[1][0], weights[0][1], weights[1][1]}, pair(0), pair(8));
+            mma(split.sums[octet], {weights[0][2], weights[1][2], weights[0][3], weights[1][3]}, pair(16), pair(24));
         }
+    }
+    return split;
+}
+
+// This thread's first quad of what a split leaves for the merge. The others are THREADS apart.
+DEVICE float4* partial_of(const AttendCompressed& a, int split) {
+    u64 index = ((u64)blockIdx.x * gridDim.y + blockIdx.y) * MOST_SPLITS + split;
+    return a.partials + index * (1 + WARP_OCTETS) * THREADS + threadIdx.x;
+}
+
+DEVICE void save(const Softmax& split, float4* partial) {
+    partial[0] = {split.largest[0], split.largest[1], split.total[0], split.total[1]};
+#pragma unroll
+    for (int octet = 0; octet < WARP_OCTETS; octet++) {
+        const float* sums = split.sums[octet];
+        partial[(1 + octet) * THREADS] = {sums[0], sums[1], sums[2], sums[3]};
+    }
+}
+
+// Another block wrote it, so it is read past this multiprocessor's cache.
+DEVICE Softmax restore(const float4* partial) {
+    float4 head = __ldcg(partial);
+    Softmax split = {{head.x, head.y}, {head.z, head.w}};
+#pragma unroll
+    for (int octet = 0; octet < WARP_OCTETS; octet++) {
+        float4 own = __ldcg(partial + (1 + octet) * THREADS);
+        split.sums[octet][0] = own.x, split.sums[octet][1] = own.y;
+        split.sums[octet][2] = own.z, split.sums[octet][3] = own.w;
+    }
+    return split;
+}
+
+// The grid is rows x groups of 16 heads x blocks that share a row's splits. The ratio is 0 if there are no entries, and
+// `a.selected` is null if all are read.
+KERNEL(attend_compressed, THREADS, AttendCompressed) {
+    if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
+    int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
+    int first_head = blockIdx.y * 16, heads = a.heads;
+    List list(a);
+    int each = max(ceil_div(list.length, MOST_SPLITS * TILE_ENTRIES) * TILE_ENTRIES, LEAST_SPLIT_ENTRIES);
+    int splits = ceil_div(list.length, each), blocks = min(splits, (int)gridDim.z);
+    if ((int)blockIdx.z >= blocks) return;
+    for (int row = warp; row < 16; row += 4) {
+        copy_row(dynamic_shared() + row * PADDED_QUADS,
+                 a.queries + ((u64)blockIdx.x * heads + min(first_head + row, heads - 1)) * ENTRY_QUADS);
+    }
+
+    Softmax whole;
+#pragma unroll
+    for (int side = 0; side < 2 && a.sinks; side++)
+        whole.largest[side] = a.sinks[min(first_head + group + 8 * side, heads - 1)] * LOG2_E, whole.total[side] = 1.0f;
+#pragma unroll 1
+    for (int index = blockIdx.z; index < splits; index += blocks) {
+        Softmax split = weigh_split(list, index * each, min((index + 1) * each, list.length));
+        if (blocks == 1) whole.merge(split);
+        else save(split, partial_of(a, index));
+    }
+    if (blocks > 1) {
+        if (!is_last_to_arrive(a.arrivals + blockIdx.x * gridDim.y + blockIdx.y, blocks)) return;
+#pragma unroll 1
+        for (int index = 0; index < splits; index++) whole.merge(restore(partial_of(a, index)));
     }
 
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-        for (int distance = 1; distance < 4; distance *= 2)
-            total[side] += __shfl_xor_sync(WHOLE_WARP, total[side], distance);
         int head = first_head + group + 8 * side;
 #pragma unroll
         for (int octet = 0; octet < WARP_OCTETS; octet++) {
             int pair = (warp * WARP_OCTETS + octet) * 4 + part;
-            float2 mean = {sums[octet][2 * side] / total[side], sums[octet][2 * side + 1] / total[side]};
+            const float* sums = whole.sums[octet] + 2 * side;
+            float2 mean = {sums[0] / whole.total[side], sums[1] / whole.total[side]};
             if (head < heads)
-                a.out[((u64)blockIdx.x * heads + head) * (ENTRY_SIZE / 2) + pair] =
-                    rotate_pair(a.rotary, mean, pair, ENTRY_SIZE, -token.position);
+                a.out[((u64)blockIdx.x * heads + head) * (VALUE_SIZE / 2) + pair] =
+                    rotate_pair(a.rotary, mean, pair, VALUE_SIZE, -list.token.position);
         }
     }
 }

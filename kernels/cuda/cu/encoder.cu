@@ -47,9 +47,12 @@ KERNEL(layer_norm, THREADS, NormaliseLayer) {
 
 KERNEL(gelu, THREADS, Gelu) {
     if (!begin_row(a.live_rows, blockIdx.x)) return;
-    auto of = [](float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); };
+    auto of = [&](float x) {
+        if (a.is_by_tanh) return x * sigmoid(x * fmaf(x * x, 0.071354814f, 1.5957692f));
+        return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+    };
     for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) {
-        float2 own = sum_of(a.x[(u64)blockIdx.x * PAIRS + pair], a.bias[pair]);
+        float2 own = a.x[(u64)blockIdx.x * PAIRS + pair];
         a.out[(u64)blockIdx.x * PAIRS + pair] = bf16_pair(of(own.x), of(own.y));
     }
 }

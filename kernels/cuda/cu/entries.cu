@@ -13,8 +13,9 @@ DEVICE float2 normalise(float2 value, const float2* weights, float epsilon) {
 KERNEL(rotate_heads, THREADS, RotateHeads) {
     if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
     bool is_used = threadIdx.x < PAIRS;
-    u64 at = ((u64)blockIdx.x * gridDim.y + blockIdx.y) * PAIRS + threadIdx.x;
-    float2 value = is_used ? a.x[at] : float2{0.0f, 0.0f};
+    u64 head = (u64)blockIdx.x * gridDim.y + blockIdx.y, at = head * PAIRS + threadIdx.x;
+    Sources from(a.pairing, threadIdx.x, SIZE, a.rotary.pairs);
+    float2 value = is_used ? float2{a.x[head * SIZE + from.first], a.x[head * SIZE + from.second]} : float2{};
     if (a.normalises) value = normalise(value, a.weights, a.epsilon);
     if (is_used) a.out[at] = rotate_pair(a.rotary, value, threadIdx.x, SIZE, a.pool.rows[blockIdx.x].position);
 }

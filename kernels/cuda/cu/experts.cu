@@ -3,15 +3,15 @@
 
 constexpr int EACH = ceil_div(EXPERTS, 32);
 
-// A row's experts, spread over one warp, to be taken best first.
+// A row's routed experts, spread over one warp, to be taken best first.
 struct Ranking {
     u64 ranks[EACH];
 
-    template <class Score> DEVICE Ranking(Score score) {
+    template <class Score> DEVICE Ranking(int routed, Score score) {
 #pragma unroll
         for (int turn = 0; turn < EACH; turn++) {
             int expert = turn * 32 + threadIdx.x;
-            ranks[turn] = expert < EXPERTS ? rank_of(score(expert), expert) : 0;
+            ranks[turn] = expert < routed ? rank_of(score(expert), expert) : 0;
         }
     }
 
@@ -26,45 +26,86 @@ struct Ranking {
     }
 };
 
-// A warp for each row. Its choices come best first.
+// One row's, for a warp to choose from. It makes the choice of a shared expert at once.
+struct Chooser {
+    const float* scores;
+    int routed, chosen;
+    // Those of routed experts, which come best first.
+    Choice* choices;
+
+    DEVICE Chooser(const Choices& routes, const Scores& given)
+        : scores(given.values + (u64)blockIdx.x * given.stride),
+          routed(EXPERTS - given.has_shared),
+          chosen(routes.chosen - given.has_shared),
+          choices(routes.choices + (u64)blockIdx.x * routes.chosen + given.has_shared) {
+        if (given.has_shared && threadIdx.x == 0)
+            choices[-1] = {routed, 0, given.last >= routed ? sigmoid(scores[given.last]) : 1.0f};
+    }
+
+    DEVICE void take(int turn, int expert, float weight) const {
+        if (turn % 32 == (int)threadIdx.x) choices[turn] = {expert, 0, weight};
+    }
+
+    DEVICE void scale(float factor) const {
+        for (int turn = threadIdx.x; turn < chosen; turn += 32) choices[turn].weight *= factor;
+    }
+};
+
+// A warp for each row.
 KERNEL(choose_by_softmax, 32, ChooseBySoftmax) {
     if (!begin_row(a.routes.live_rows, blockIdx.x)) return;
-    const float* scores = a.scores + (u64)blockIdx.x * a.stride;
-    Choice* choices = a.routes.choices + (u64)blockIdx.x * a.routes.chosen;
-    Ranking ranking([&](int expert) { return scores[expert]; });
+    Chooser row(a.routes, a.scores);
+    Ranking ranking(row.routed, [&](int expert) { return row.scores[expert]; });
     float best = 0.0f, total = 0.0f;
-    for (int turn = 0; turn < a.routes.chosen; turn++) {
+    for (int turn = 0; turn < row.chosen; turn++) {
         u64 next = ranking.take_best();
         if (turn == 0) best = value_of(next);
         float power = exp2f((value_of(next) - best) * LOG2_E);
         total += power;
-        if (turn % 32 == (int)threadIdx.x) choices[turn] = {index_of(next), 0, power};
+        row.take(turn, index_of(next), power);
     }
     if (!a.weights_sum_to_one) {
         float own = 0.0f;
-        for (int expert = threadIdx.x; expert < EXPERTS; expert += 32) own += exp2f((scores[expert] - best) * LOG2_E);
+        for (int expert = threadIdx.x; expert < row.routed; expert += 32)
+            own += exp2f((row.scores[expert] - best) * LOG2_E);
         total = sum_warp(own);
     }
-    for (int turn = threadIdx.x; turn < a.routes.chosen; turn += 32) choices[turn].weight /= total;
+    row.scale(1.0f / total);
+}
+
+// A bit for each of the `chosen` groups whose two best scores add up to most. A lane takes each group.
+template <class Score> DEVICE unsigned best_groups(int groups, int size, int chosen, Score score) {
+    float best = minus_infinity(), second = best;
+    for (int index = 0; (int)threadIdx.x < groups && index < size; index++) {
+        float own = score(threadIdx.x * size + index);
+        second = fmaxf(second, fminf(best, own)), best = fmaxf(best, own);
+    }
+    u64 rank = (int)threadIdx.x < groups ? rank_of(best + second, threadIdx.x) : 0;
+    unsigned kept = 0;
+    for (int turn = 0; turn < chosen; turn++) kept |= 1u << index_of(max_warp(kept >> threadIdx.x & 1 ? 0 : rank));
+    return kept;
 }
 
 // A warp for each row. One of `a.biases` and `a.by_token` is null.
-KERNEL(choose_by_softplus, 32, ChooseBySoftplus) {
+KERNEL(choose_separately, 32, ChooseSeparately) {
     if (!begin_row(a.routes.live_rows, blockIdx.x)) return;
-    const float* scores = a.scores + (u64)blockIdx.x * a.stride;
-    Choice* choices = a.routes.choices + (u64)blockIdx.x * a.routes.chosen;
+    Chooser row(a.routes, a.scores);
     auto affinity = [&](int expert) {
-        return sqrtf(fmaxf(scores[expert], 0.0f) + log1pf(expf(-fabsf(scores[expert]))));
+        return a.is_sigmoid ? sigmoid(row.scores[expert]) : sqrtf(softplus(row.scores[expert]));
     };
-    Ranking ranking([&](int expert) { return a.biases ? affinity(expert) + a.biases[expert] : 0.0f; });
-    const float* given = a.by_token ? a.by_token + (u64)a.rows[blockIdx.x].token * a.routes.chosen : nullptr;
+    auto biased = [&](int expert) { return a.biases ? affinity(expert) + a.biases[expert] : 0.0f; };
+    int size = row.routed / a.groups;
+    unsigned kept = a.chosen_groups < a.groups ? best_groups(a.groups, size, a.chosen_groups, biased) : ~0u;
+    Ranking ranking(row.routed,
+                    [&](int expert) { return kept >> expert / size & 1 ? biased(expert) : minus_infinity(); });
+    const float* given = a.by_token ? a.by_token + (u64)a.rows[blockIdx.x].token * row.chosen : nullptr;
     float sum = 0.0f;
-    for (int turn = 0; turn < a.routes.chosen; turn++) {
+    for (int turn = 0; turn < row.chosen; turn++) {
         int expert = given ? (int)given[turn] : index_of(ranking.take_best());
         sum += affinity(expert);
-        if (turn % 32 == (int)threadIdx.x) choices[turn] = {expert, 0, affinity(expert)};
+        row.take(turn, expert, affinity(expert));
     }
-    for (int turn = threadIdx.x; turn < a.routes.chosen; turn += 32) choices[turn].weight *= a.total / (sum + 1e-20f);
+    row.scale(a.weights_sum_to_one ? a.factor / (sum + 1e-20f) : a.factor);
 }
 
 // A block for each expert, which numbers its grouped rows and lists its tiles. The last one empties the spare tiles.
@@ -112,14 +153,19 @@ KERNEL(mix_experts, MIX_QUADS, MixExperts) {
     int quad = blockIdx.y * blockDim.x + threadIdx.x;
     if (!begin_row(a.routes.live_rows, blockIdx.x) || quad >= a.quads) return;
     const Choice* choices = a.routes.choices + (u64)blockIdx.x * a.routes.chosen;
-    float4& out = a.out[(u64)blockIdx.x * a.out_stride + quad];
-    float4 sum = out;
-#pragma unroll 8
-    for (int turn = 0; turn < a.routes.chosen; turn++) {
-        float weight = choices[turn].weight;
-        float4 own = a.results[(u64)choices[turn].grouped_row * a.stride + quad];
+    u64 place = (u64)blockIdx.x * a.out_stride + quad;
+    float4 sum = a.adds ? a.out[place] : float4{};
+    auto add = [&](float weight, float4 own) {
         sum = {fmaf(weight, own.x, sum.x), fmaf(weight, own.y, sum.y), fmaf(weight, own.z, sum.z),
                fmaf(weight, own.w, sum.w)};
+    };
+    if (a.shared) {
+        float gate = a.scores.values[(u64)blockIdx.x * a.scores.stride + a.scores.last];
+        add(sigmoid(gate), a.shared[(u64)blockIdx.x * a.stride + quad]);
     }
-    out = sum;
+#pragma unroll 8
+    for (int turn = 0; turn < a.routes.chosen; turn++)
+        add(choices[turn].weight, a.results[(u64)choices[turn].grouped_row * a.stride + quad]);
+    if (a.rounds) ((uint2*)a.out)[place] = bf16_quad(sum);
+    else a.out[place] = sum;
 }

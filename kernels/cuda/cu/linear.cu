@@ -7,7 +7,7 @@
 // only copy. Each of the pipeline's STAGES holds DEPTH slabs.
 
 constexpr int BLOCK_PANELS = ACROSS * PANELS, FEATURES = 16 * BLOCK_PANELS, ROWS = DOWN * OCTETS * 8;
-constexpr int SLAB_QUADS = slab_quads(BITS), WEIGHT_QUADS = BLOCK_PANELS * DEPTH * SLAB_QUADS,
+constexpr int SLAB_QUADS = slab_quads(ENCODING), WEIGHT_QUADS = BLOCK_PANELS * DEPTH * SLAB_QUADS,
               X_QUADS = DEPTH * ROWS * 4;
 // Then wgmma still reads the last step's stage when the next step begins. With more slabs, ptxas would serialise it.
 constexpr bool OVERLAPS = BY_WARPGROUP && DEPTH == 2;
@@ -21,7 +21,8 @@ static_assert(BLOCK_PANELS % 2 == 0 && (PANELS == 1 || PANELS % 2 == 0),
 static_assert(DEPTH % 2 == 0 && THREADS % ROW_QUADS == 0 && AHEAD > 0, "slabs are copied in pairs");
 static_assert(!BY_WARPGROUP || (ACROSS % 4 == 0 && THREADS == 32 * ACROSS * DOWN), "wgmma takes four warps");
 
-enum Output { STORE, ADD, SWIGLU, ROUND };
+// The last two are stored, or rounded, once their function has been taken.
+enum Output { STORE, ADD, GATED, ROUND, CAPPED, SQUARED_RELU };
 
 typedef float Sums[PANELS][OCTETS][4];
 typedef uint4 SlabWeights[PANELS][2];
@@ -73,7 +74,7 @@ struct Fetcher {
         for (int first = 0; first < WEIGHT_QUADS; first += THREADS) {
             int at = first + threadIdx.x;
             if (WEIGHT_QUADS % THREADS && at >= WEIGHT_QUADS) break;
-            if constexpr (BITS == 16) {
+            if constexpr (ENCODING == BF16) {
                 int feature = first / ROW_QUADS + threadIdx.x / ROW_QUADS, quad = threadIdx.x % ROW_QUADS;
                 int within = step * ROW_QUADS + quad;
                 bool exists = feature < 16 * panels && within < 4 * slabs;
@@ -104,13 +105,13 @@ struct Warp {
         int lane = threadIdx.x % 32;
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
-            if constexpr (BITS == 16) {
+            if constexpr (ENCODING == BF16) {
                 int feature = (first_panel + panel) * 16 + lane % 8 * 2 + lane / 8 % 2, quad = slab * 4 + lane / 16;
                 weights[panel][0] = load_matrices(weight_stage(step) + weight_place(feature, quad));
                 weights[panel][1] = load_matrices(weight_stage(step) + weight_place(feature, quad + 2));
             } else {
                 const uint4* codes = weight_stage(step) + ((first_panel + panel) * DEPTH + slab) * SLAB_QUADS;
-                widen_slab<BITS, FOLDS_SCALES>(weights[panel], codes);
+                widen_slab<ENCODING, FOLDS_SCALES>(weights[panel], codes);
             }
         }
     }
@@ -175,15 +176,44 @@ struct Warp {
         for (int panel = 0; panel < PANELS; panel++) pin_registers(sums[panel]);
     }
 
+    // `function` takes a sum, and which of the lane's two features it is of.
+    template <class Function> DEVICE void transform(int panel, Function function) {
+#pragma unroll
+        for (int index = 0; index < 4 * OCTETS; index++) {
+            float& sum = sums[panel][index / 4][index % 4];
+            sum = function(sum, index % 4 / 2);
+        }
+    }
+
+    // `affine` is at the block's first panel, and has `panels` of them.
+    DEVICE void finish_sums(const Linear& a, const float4* affine, int panels) {
+#pragma unroll
+        for (int panel = 0; panel < PANELS; panel++) {
+            if (a.affine && first_panel + panel < panels) {
+                float4 own = affine[(first_panel + panel) * 8 + threadIdx.x % 32 / 4];
+                transform(panel,
+                          [&](float sum, int odd) { return fmaf(sum, odd ? own.z : own.x, odd ? own.w : own.y); });
+            }
+            if (a.output == SQUARED_RELU)
+                transform(panel, [](float sum, int) { return sum < 0.0f ? 0.0f : sum * sum; });
+            if (a.output == CAPPED) {
+                float limit = a.gating.limit, slope = 2.0f / limit;
+                transform(panel, [&](float sum, int) { return fmaf(2.0f * limit, sigmoid(slope * sum), -limit); });
+            }
+        }
+    }
+
     // A lane has two features of 2 OCTETS rows, and `slot` counts those rows.
     DEVICE float2 pair(int panel, int slot) const {
         return {sums[panel][slot / 2][slot % 2], sums[panel][slot / 2][2 + slot % 2]};
     }
 };
 
-DEVICE float swiglu(float gate, float up, float limit) {
+DEVICE float gated(float gate, float up, const Gating& gating) {
+    float limit = gating.limit;
     gate = gate > limit ? limit : gate;
-    return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * gate)) * (up > limit ? limit : up < -limit ? -limit : up);
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return gate * sigmoid(gate * fmaf(gate * gating.curve, gate, gating.slope)) * (up + gating.offset);
 }
 
 // With one panel to a warp, a gate's up features are in the next warp, which passes them on here.
@@ -199,10 +229,10 @@ template <int OUTPUT> DEVICE void write(const Linear& a, const Warp& warp, int f
 #pragma unroll
     for (int first = 0; first < 2 * OCTETS; first += AT_ONCE) {
 #pragma unroll
-        for (int own = 0; own < PANELS; own += OUTPUT == SWIGLU ? 2 : 1) {
+        for (int own = 0; own < PANELS; own += OUTPUT == GATED ? 2 : 1) {
             int panel = blockIdx.y * BLOCK_PANELS + warp.first_panel + own;
             if (panel >= a.panels) break;
-            int column = (blockIdx.z * a.panels + panel) * (OUTPUT == SWIGLU ? 4 : 8) + lane / 4;
+            int column = (blockIdx.z * a.panels + panel) * (OUTPUT == GATED ? 4 : 8) + lane / 4;
             auto place = [&](int slot) { return (u64)row_of(slot) * a.out_stride + column; };
             float2 old[AT_ONCE];
 #pragma unroll
@@ -214,19 +244,19 @@ template <int OUTPUT> DEVICE void write(const Linear& a, const Warp& warp, int f
                 if (row_of(slot) >= end) continue;
                 float2 value = warp.pair(own, slot);
                 if (OUTPUT == ADD) value = {old[slot - first].x + value.x, old[slot - first].y + value.y};
-                if (OUTPUT == SWIGLU) {
+                if (OUTPUT == GATED) {
                     float2 up = PANELS == 1 ? passed_up(slot) : warp.pair((own + 1) % PANELS, slot);
-                    value = {swiglu(value.x, up.x, a.limit), swiglu(value.y, up.y, a.limit)};
+                    value = {gated(value.x, up.x, a.gating), gated(value.y, up.y, a.gating)};
                 }
                 if (OUTPUT == STORE || OUTPUT == ADD) ((float2*)a.out)[place(slot)] = value;
-                if (OUTPUT == SWIGLU || OUTPUT == ROUND) a.out[place(slot)] = bf16_pair(value.x, value.y);
+                if (OUTPUT == GATED || OUTPUT == ROUND) a.out[place(slot)] = bf16_pair(value.x, value.y);
             }
         }
     }
 }
 
 // Computes up to ROWS rows.
-DEVICE void run_tile(const Linear& a, Fetcher& fetcher, int first_row, int end) {
+DEVICE void run_tile(const Linear& a, Fetcher& fetcher, u64 first_panel, int first_row, int end) {
     // The shuffle tells the compiler that a warp's lanes agree, which wgmma's descriptors need.
     int number = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
     Warp warp = {number % ACROSS * PANELS, number / ACROSS * OCTETS * 8, {}};
@@ -257,7 +287,8 @@ DEVICE void run_tile(const Linear& a, Fetcher& fetcher, int first_row, int end) 
         warp.pin();
     }
 
-    if (PANELS == 1 && a.output == SWIGLU) {
+    warp.finish_sums(a, a.affine + first_panel * 8, fetcher.panels);
+    if (PANELS == 1 && a.output == GATED) {
         __syncthreads();
 #pragma unroll
         for (int slot = 0; slot < 2 * OCTETS; slot++) {
@@ -266,10 +297,10 @@ DEVICE void run_tile(const Linear& a, Fetcher& fetcher, int first_row, int end) 
         __syncthreads();
         has_work &= number % 2 == 0;
     }
-    if (has_work && a.output == STORE) write<STORE>(a, warp, first_row, end);
+    if (has_work && (a.output == STORE || a.output == CAPPED)) write<STORE>(a, warp, first_row, end);
     if (has_work && a.output == ADD) write<ADD>(a, warp, first_row, end);
-    if (has_work && a.output == SWIGLU) write<SWIGLU>(a, warp, first_row, end);
-    if (has_work && a.output == ROUND) write<ROUND>(a, warp, first_row, end);
+    if (has_work && a.output == GATED) write<GATED>(a, warp, first_row, end);
+    if (has_work && (a.output == ROUND || a.output == SQUARED_RELU)) write<ROUND>(a, warp, first_row, end);
 }
 
 // The grid is rows x features x parts of a row of `a.x`. With a list of tiles, `a.weights` is every expert's matrix,
@@ -289,7 +320,7 @@ KERNEL(linear, THREADS, Linear) {
 #pragma unroll 1
     for (int first_row = tile.first_row; first_row < tile.end; first_row += ROWS) {
         if (first_row > tile.first_row) __syncthreads();
-        run_tile(a, fetcher, first_row, tile.end);
+        run_tile(a, fetcher, first_panel, first_row, tile.end);
     }
     await_earlier_kernels();
 }

@@ -1,7 +1,5 @@
 // What the tuner needs on the card: inputs, checksums and a clock.
 
-enum Noise { BF16, F32, FP8, FP4 };
-
 // Between -1 and 1, times a power of two.
 DEVICE float noise_value(u64 bits, int exponent) { return ldexpf((float)(short)bits / 32768.0f, exponent); }
 
@@ -19,12 +17,18 @@ KERNEL(fill_noise, 128, FillNoise) {
         if (a.kind == BF16) out = {pair(low), pair(low >> 32), pair(high), pair(high >> 32)};
         if (a.kind == F32) out = {single(low), single(low >> 32), single(high), single(high >> 32)};
         // Scales reach the largest that can be folded.
-        if (a.kind == FP8 && quad % slab_quads(8) == 32)
-            out = fp8_scales(fabsf(noise_value(low, min(exponent, 7))) * 1.99f);
-        if (a.kind == FP4 && quad % slab_quads(4) == 16) {
+        bool is_scale = (int)(quad % slab_quads(a.kind)) >= code_quads(a.kind);
+        if (a.kind == FP8 && is_scale) out = fp8_scales(fabsf(noise_value(low, min(exponent, 7))) * 1.99f);
+        if (a.kind == FP4 && is_scale) {
             unsigned least = max(min(127 + exponent, 127), 0) * 0x01010101u;
             auto scales = [&](unsigned bits) { return least + (bits & 0x01010101u); };
             out = {scales(out.x), scales(out.y), scales(out.z), scales(out.w)};
+        }
+        if (is_integer(a.kind) && is_scale) {
+            auto scale = [&](unsigned bits) {
+                return (single(bits >> 16) & ~ZERO_POINT_MASK) | (bits & 511) % ((1 << code_bits(a.kind)) + 1);
+            };
+            out = {scale(out.x), scale(out.y), scale(out.z), scale(out.w)};
         }
         a.out[quad] = out;
     }

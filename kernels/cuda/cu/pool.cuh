@@ -1,15 +1,29 @@
-// The pages of compressed attention. Rotated heads, entries and windows are all rows of bf16, as they are.
+// Rows that lie in the cache as they are: entries, windows and states.
 
 DEVICE char* entry_of(const Pool& pool, const Row& row, Entries entries, int index, int bytes) {
-    char* page = pool.pages + (u64)row.pages[index / entries.per_page] * pool.page_bytes;
+    char* page = pool.pages + (u64)row.pages[index / entries.per_page] * pool.heads * pool.head_bytes;
     return page + entries.offset_bytes + index % entries.per_page * bytes;
 }
 
 // A sequence's state is listed just before its pages.
-DEVICE char* in_ring(const Pool& pool, const Row& row, Ring ring, int index, int bytes) {
-    int slot = ring.first_slot + index % ring.rows, per_page = pool.page_bytes / bytes;
-    return pool.pages + (u64)row.pages[slot / per_page - pool.state_pages] * pool.page_bytes + slot % per_page * bytes;
+DEVICE char* in_ring(const Pool& pool, const Row& row, Ring ring, int index, int bytes, int head = 0) {
+    int slot = ring.first_slot + index % ring.rows, per_page = pool.head_bytes / bytes;
+    u64 share = (u64)row.pages[slot / per_page - pool.state_pages] * pool.heads + head;
+    return pool.pages + share * pool.head_bytes + slot % per_page * bytes;
 }
+
+// As `Pairing::sources` in Rust.
+struct Sources {
+    int first, second;
+
+    DEVICE Sources(Pairing pairing, int pair, int size, int rotated) {
+        int kept = size / 2 - rotated;
+        bool is_apart = pair >= kept && pairing.is_by_halves;
+        if (pair < kept) first = 2 * pair + (pairing.is_at_start ? 2 * rotated : 0);
+        else first = (pair - kept) * (is_apart ? 1 : 2) + (pairing.is_at_start ? 0 : 2 * kept);
+        second = first + (is_apart ? rotated : 1);
+    }
+};
 
 // Only a head's last pairs are rotated. A negative position turns one back.
 DEVICE unsigned rotate_pair(const Rotary& rotary, float2 value, int pair, int size, int position) {

@@ -31,7 +31,8 @@ KERNEL(embed, 128, Embed) {
     bool is_own = feature >= 0 && feature < a.share.count;
 #pragma unroll 4
     for (int pair = threadIdx.x; pair < a.pairs; pair += blockDim.x) {
-        a.out[(u64)blockIdx.x * a.pairs + pair] = from_bf16_pair(is_own ? a.table[(u64)feature * a.pairs + pair] : 0);
+        float2 own = from_bf16_pair(is_own ? a.table[(u64)feature * a.pairs + pair] : 0);
+        a.out[(u64)blockIdx.x * a.pairs + pair] = {own.x * a.scale, own.y * a.scale};
     }
 }
 
@@ -43,4 +44,15 @@ KERNEL(take_embeddings, 128, TakeEmbeddings) {
     const uint4* from = a.slots + rank * a.slot_quads + (u64)blockIdx.x * a.quads;
     for (int quad = threadIdx.x; quad < a.quads; quad += blockDim.x)
         a.out[(u64)blockIdx.x * a.quads + quad] = from[quad];
+}
+
+// A block for each row.
+KERNEL(add_features, 128, AddFeatures) {
+    if (!begin_row(a.live_rows, blockIdx.x)) return;
+    int row = a.wanted ? a.wanted[blockIdx.x] : blockIdx.x;
+    if (row >= a.feature_rows) return;
+    for (int quad = threadIdx.x; quad < a.quads; quad += blockDim.x) {
+        float4 &sum = a.sum[(u64)blockIdx.x * a.quads + quad], own = a.features[(u64)row * a.quads + quad];
+        sum = {sum.x + own.x, sum.y + own.y, sum.z + own.z, sum.w + own.w};
+    }
 }

@@ -7,44 +7,47 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Backend, CacheShape, Choice, CompressedAttention, Compressor, Connection, Context, Embeddings,
-    EncoderLayers, Encoding, Entries, ExpertRows, HeadNorm, Heads, HyperConnections, LayerNorm, Output, ReadRows,
+    Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, Embeddings,
+    EncoderLayers, Encoding, Entries, ExpertCounts, ExpertRows, GatedResults, Gelu, HeadPreparation, Heads,
+    HyperConnections, Latent, LayerNorm, Output, PostNorm, ReadRows, Recurrence, RecurrentLayers, RecurrentScratch,
     Rotation, Routing, Use,
 };
 
 use crate::driver::{Memory, Pointer};
-use crate::kernels::Kernels;
-use crate::kernels::arguments::{CopyRows, Rotary};
+use crate::kernels::arguments::{AddFeatures, CopyRows, Rotary};
+use crate::kernels::{File, Kernels};
 use crate::ops::attention::{Layer, Prepared};
 use crate::ops::compressed::{Attended, Compressed, Selection};
 use crate::ops::experts::Routes;
 use crate::ops::gather::{Gatherer, Peers};
-use crate::ops::linear::{self, Multiplication};
+use crate::ops::linear::Multiplication;
 use crate::ops::sample::Sampler;
 use crate::ops::weights::{Loader, Matrix};
-use crate::ops::{encoder, streams};
+use crate::ops::{encoder, norm, recurrence, streams};
 use crate::pages::DevicePages;
 use crate::queue::Queue;
 use crate::recorder::Recorder;
 use crate::step::{InFlight, Step, StepTables};
 use crate::tensor::Tensor;
-use crate::variants::{Choices, Experts};
+use crate::variants::Choices;
 
-/// Beyond these, a block's queries and two tiles of keys do not fit in every card's shared memory.
-pub fn max_head_size(cache: CacheShape) -> usize {
-    if cache.state_pages > 0 { 512 } else { 576 }
-}
+/// Beyond this, a block's queries and two tiles of keys do not fit in every card's shared memory.
+pub const MAX_HEAD_SIZE: usize = 576;
+/// Beyond this, a recurrent layer's state does not fit in registers.
+pub const MAX_RECURRENT_KEY_SIZE: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub rank: usize,
     pub ranks: usize,
     pub peers: Peers,
-    /// This rank's, if the model has plain attention.
-    pub heads: Option<Heads>,
+    /// Each kind that this rank has for plain attention.
+    pub heads: Vec<Heads>,
     /// In a step.
     pub max_rows: usize,
     pub max_context: usize,
+    /// What an image adds to a row, over all the levels.
+    pub feature_values: usize,
     /// Otherwise none is captured, whatever the choices say.
     pub graphs: bool,
     /// It grows with each step that ends.
@@ -61,11 +64,13 @@ pub struct Cuda {
     pub(crate) in_flight: InFlight,
     pub(crate) loader: RefCell<Loader>,
     pub(crate) sampler: RefCell<Option<Sampler>>,
+    /// The step's [`bulkhead_ops::Batch::features`], one after another.
+    pub(crate) features: Memory,
     gatherer: Gatherer,
 }
 
 impl Settings {
-    pub fn alone(heads: Option<Heads>, max_rows: usize, max_context: usize) -> Self {
+    pub fn alone(heads: Vec<Heads>, max_rows: usize, max_context: usize) -> Self {
         Self {
             rank: 0,
             ranks: 1,
@@ -73,6 +78,7 @@ impl Settings {
             heads,
             max_rows,
             max_context,
+            feature_values: 0,
             graphs: false,
             progress: Arc::default(),
         }
@@ -94,17 +100,18 @@ impl Cuda {
             in_flight: InFlight::new(device, settings.max_rows)?,
             loader: RefCell::new(Loader::new(device)?),
             sampler: RefCell::new(None),
+            features: Memory::array::<f32>(device, settings.max_rows * settings.feature_values, "images")?,
             gatherer: Gatherer::new(device, settings.rank, settings.ranks, settings.peers)?,
             settings,
             pages,
         })
     }
 
-    pub(crate) fn layer<'a>(&'a self, heads: &'a Heads, index: usize) -> Layer<'a> {
-        Layer { recorder: &self.recorder, pages: &self.pages, tables: &self.tables, heads, index }
+    pub(crate) fn layer<'a>(&'a self, own: &'a AttentionLayer<Memory>) -> Layer<'a> {
+        Layer { recorder: &self.recorder, pages: &self.pages, tables: &self.tables, own }
     }
 
-    fn compressed(&self) -> Compressed<'_> {
+    pub(crate) fn compressed(&self) -> Compressed<'_> {
         Compressed { recorder: &self.recorder, pages: &self.pages, tables: &self.tables }
     }
 }
@@ -122,6 +129,11 @@ impl Backend for Cuda {
         self.loader.borrow_mut().matrix(&self.recorder.kernels, outputs, inputs, encoding, read)
     }
 
+    fn load_affine(&self, matrix: &mut Matrix, features: &[Affine]) -> io::Result<()> {
+        matrix.affine = Some(self.loader.borrow().affine(self.pages.device(), features)?);
+        Ok(())
+    }
+
     fn load_vector(&self, values: Vec<f32>) -> io::Result<Memory> {
         Ok(self.loader.borrow().array(self.pages.device(), &values)?)
     }
@@ -136,23 +148,51 @@ impl Backend for Cuda {
         Ok(Tensor::new(device, rows * rows_per_token, columns, usage)?)
     }
 
-    fn routes(&self, count: usize, chosen: usize) -> io::Result<Routes> {
-        Ok(Routes::new(self.pages.device(), self.settings.max_rows, Experts { count, chosen })?)
+    fn routes(&self, counts: ExpertCounts) -> io::Result<Routes> {
+        Ok(Routes::new(self.pages.device(), self.settings.max_rows, counts)?)
     }
 
     fn prepare(&self, step: &Step, rotation: &Rotation<Memory>) -> Prepared {
         Prepared { step: *step, rotary: Rotary::new(rotation) }
     }
 
-    fn embed(&self, table: &Matrix, shares: &[Range<usize>], step: &Step, out: &mut Tensor) -> Result<(), Aborted> {
-        assert!(out.usage == Use::Exact && out.columns == table.inputs && table.bits == 16, "they do not fit");
+    fn embed(
+        &self,
+        table: (&Matrix, f32),
+        shares: &[Range<usize>],
+        step: &Step,
+        out: &mut Tensor,
+    ) -> Result<(), Aborted> {
+        assert!(
+            out.usage == Use::Exact && out.columns == table.0.inputs && table.0.encoding == Encoding::Bf16,
+            "they do not fit"
+        );
         out.set_rows(step.rows, self.tables.live_rows());
         self.gatherer.embed(&self.recorder, table, shares, self.tables.rows(), out);
         Ok(())
     }
 
+    fn add_features(&self, step: &Step, level: usize, is_only_wanted: bool, sum: &mut Tensor) {
+        let (levels, values) = step.features;
+        if level < levels {
+            let arguments = AddFeatures {
+                features: Pointer::at(self.features.pointer::<f32>().add(level * values).address()),
+                feature_rows: (values / sum.columns) as i32,
+                wanted: if is_only_wanted { self.tables.wanted() } else { Pointer::NULL },
+                live_rows: sum.live_rows,
+                quads: sum.stride::<[f32; 4]>(),
+                sum: sum.start(),
+            };
+            self.recorder.launch(&File::Rows.unit(), [sum.rows, 1, 1], arguments);
+        }
+    }
+
     fn rms_norm(&self, x: &Tensor, weight: &Memory, epsilon: f32, out: &mut Tensor) {
-        linear::rms_norm(&self.recorder, x, weight, epsilon, out);
+        norm::rms_norm(&self.recorder, x, weight, epsilon, out);
+    }
+
+    fn post_norm(&self, x: &Tensor, norm: &PostNorm<Memory>, sum: &mut Tensor, next: Option<(&Memory, &mut Tensor)>) {
+        norm::post_norm(&self.recorder, x, norm, sum, next);
     }
 
     fn linear(&self, x: &Tensor, weights: &Matrix, output: Output, out: &mut Tensor) {
@@ -160,18 +200,8 @@ impl Backend for Cuda {
         Multiplication { x, weights, grouping: None, output, out }.record(&self.recorder);
     }
 
-    fn route(&self, scores: &Tensor, routing: Routing<Self>, routes: &mut Routes) {
-        let recorder = &self.recorder;
-        let rows = self.tables.rows();
-        match routing {
-            Routing::Softmax { weights_sum_to_one } => routes.by_softmax(recorder, scores, weights_sum_to_one),
-            Routing::Softplus { choice: Choice::Biased(biases), total } => {
-                routes.by_softplus(recorder, scores, biases.pointer(), (Pointer::NULL, rows), total);
-            }
-            Routing::Softplus { choice: Choice::ByToken { table, .. }, total } => {
-                routes.by_softplus(recorder, scores, Pointer::NULL, (table.pointer(), rows), total);
-            }
-        }
+    fn route(&self, scores: &Tensor, routing: &Routing<Memory>, _: &Step, routes: &mut Routes) {
+        routes.choose(&self.recorder, scores, routing, self.tables.rows());
     }
 
     fn linear_by_expert(
@@ -189,23 +219,24 @@ impl Backend for Cuda {
         }
     }
 
-    fn mix_experts(&self, results: &Tensor, routes: &Routes, first_column: usize, out: &mut Tensor) {
-        routes.mix(&self.recorder, results, first_column, out);
-    }
-
-    fn rotate_and_cache(
+    fn mix_experts(
         &self,
-        qkv: &mut Tensor,
-        heads: &Heads,
-        adjustment: Option<&Adjustment<Memory>>,
-        layer: usize,
-        batch: &Prepared,
+        results: &Tensor,
+        routes: &Routes,
+        shared: Option<GatedResults<Tensor>>,
+        output: Output,
+        out: &mut Tensor,
     ) {
-        self.layer(heads, layer).rotate_and_cache(qkv, batch.rotary, adjustment);
+        routes.mix(&self.recorder, results, shared, output, out);
     }
 
-    fn attend(&self, qkv: &Tensor, heads: &Heads, layer: usize, batch: &Prepared, out: &mut Tensor) {
-        self.layer(heads, layer).attend(&batch.step, qkv, out);
+    fn rotate_and_cache(&self, qkv: &mut Tensor, layer: &AttentionLayer<Memory>, batch: &Prepared) {
+        self.layer(layer).rotate_and_cache(qkv, batch.rotary);
+    }
+
+    fn attend(&self, qkv: &Tensor, layer: &AttentionLayer<Memory>, batch: &Prepared, out: &mut Tensor) {
+        self.layer(layer).attend(&batch.step, qkv, out);
+        self.layer(layer).keep_window(&batch.step);
     }
 
     fn gather_columns(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
@@ -228,6 +259,10 @@ impl Backend for Cuda {
 }
 
 impl EncoderLayers for Cuda {
+    fn tensor_of(&self, rows: usize, columns: usize, usage: Use) -> io::Result<Tensor> {
+        Ok(Tensor::new(self.pages.device(), rows, columns, usage)?)
+    }
+
     fn add_embeddings(&self, tables: &Embeddings<Memory>, step: &Step, out: &mut Tensor) {
         out.set_rows(step.rows, self.tables.live_rows());
         encoder::add_embeddings(&self.recorder, &self.tables, tables, out);
@@ -237,8 +272,21 @@ impl EncoderLayers for Cuda {
         encoder::layer_norm(&self.recorder, x, norm, out);
     }
 
-    fn gelu(&self, x: &Tensor, bias: &Memory, out: &mut Tensor) {
-        encoder::gelu(&self.recorder, x, bias, out);
+    fn gelu(&self, x: &Tensor, kind: Gelu, out: &mut Tensor) {
+        encoder::gelu(&self.recorder, x, kind == Gelu::Tanh, out);
+    }
+}
+
+impl RecurrentLayers for Cuda {
+    fn recur(
+        &self,
+        projected: &Tensor,
+        own: &Recurrence<Memory>,
+        step: &Step,
+        scratch: RecurrentScratch<Tensor>,
+        out: &mut Tensor,
+    ) {
+        recurrence::recur(&self.compressed(), projected, own, step, scratch, out);
     }
 }
 
@@ -267,12 +315,23 @@ impl CompressedAttention for Cuda {
     fn rotate_heads(
         &self,
         x: &Tensor,
-        heads: (usize, HeadNorm<Memory>),
+        heads: HeadPreparation<Memory>,
         rotation: &Rotation<Memory>,
         _: &Step,
         out: &mut Tensor,
     ) {
         self.compressed().rotate_heads(x, heads, rotation, out);
+    }
+
+    fn split_latents(
+        &self,
+        x: &Tensor,
+        latents: &[Latent<Memory>],
+        rotation: &Rotation<Memory>,
+        _: &Step,
+        out: &mut Tensor,
+    ) {
+        self.compressed().split_latents(x, latents, rotation, out);
     }
 
     fn compress(&self, candidates: &Tensor, compressor: &Compressor<Memory>, rotation: &Rotation<Memory>, _: &Step) {
@@ -290,15 +349,9 @@ impl CompressedAttention for Cuda {
         self.compressed().select(step, queries, weights, keys, selection);
     }
 
-    fn attend_compressed(
-        &self,
-        queries: &Tensor,
-        context: Context<Self>,
-        rotation: &Rotation<Memory>,
-        _: &Step,
-        out: &mut Tensor,
-    ) {
-        let Context { latest, window, entries, selection, sinks } = context;
-        self.compressed().attend(queries, Attended { latest, window, entries, selection, sinks }, rotation, out);
+    fn attend_compressed(&self, queries: &Tensor, context: Context<Self>, step: &Step, out: &mut Tensor) {
+        let Context { window, entries, selection, sinks, size, value_size, score_divisor, rotation } = context;
+        let attended = Attended { window, entries, selection, sinks, size, value_size, score_divisor, rotation };
+        self.compressed().attend(step, queries, attended, out);
     }
 }

@@ -10,7 +10,7 @@ use half::bf16;
 use crate::Result;
 use crate::backend::Cuda;
 use crate::kernels::File;
-use crate::kernels::arguments::{LayOutStep, RESULT_PLACES, Rows, Scored};
+use crate::kernels::arguments::{AddFeatures, LayOutStep, RESULT_PLACES, Rows, Scored};
 use crate::ops::gather::Peers;
 use crate::ops::sample::{Sampler, read_result, reported};
 use crate::recorder::Item;
@@ -24,6 +24,7 @@ impl Cuda {
     pub fn preload(&mut self, model: &mut dyn Model<Self>) -> Result<()> {
         let Self { recorder, settings, .. } = &*self;
         recorder.kernels.function::<LayOutStep>(&File::Step.unit())?;
+        recorder.kernels.function::<AddFeatures>(&File::Rows.unit())?;
         Sampler::preload(&recorder.kernels)?;
         let mut algorithms = HashSet::new();
         // The fewest rows of a class may take another variant than the most do.
@@ -66,9 +67,18 @@ impl Cuda {
     }
 
     pub(crate) fn step_of(&self, Bucket { rows, is_narrow }: Bucket) -> Step {
-        let attention =
-            self.settings.heads.as_ref().map(|heads| attention_block(&self.recorder, heads, rows, is_narrow));
-        Step { rows, wanted: rows, longest: self.settings.max_context, attention, items: None }
+        let block = |kind| Some(attention_block(&self.recorder, self.settings.heads.get(kind)?, rows, is_narrow));
+        let longest = self.settings.max_context;
+        Step {
+            rows,
+            wanted: rows,
+            spans: rows,
+            longest,
+            is_narrow,
+            attention: std::array::from_fn(block),
+            features: (0, 0),
+            items: None,
+        }
     }
 
     /// Queues what comes before a step's forward pass, and returns the step as that should be recorded.
@@ -85,7 +95,14 @@ impl Cuda {
     pub(crate) fn exact_step(&self, batch: &Batch) -> Step {
         let longest = batch.spans.iter().map(|span| span.positions.end).max().unwrap_or(0);
         let padded = self.step_of(Bucket { rows: batch.tokens.len(), is_narrow: is_narrow(batch) });
-        Step { wanted: batch.wanted.len(), longest, items: Some(0), ..padded }
+        Step {
+            wanted: batch.wanted.len(),
+            spans: batch.spans.len(),
+            longest,
+            features: (batch.features.len(), batch.features.first().map_or(0, Vec::len)),
+            items: Some(Default::default()),
+            ..padded
+        }
     }
 
     fn mode(&self, rows: usize) -> LaunchMode {
@@ -137,6 +154,11 @@ impl Cuda {
         self.record_page_copies(&batch.saves)?;
         let saves = self.recorder.take()?;
 
+        for (level, features) in batch.features.iter().enumerate() {
+            assert!(self.in_flight.steps == 1, "a step with an image is not queued behind another");
+            assert!(size_of_val(&**features) * batch.features.len() <= self.features.bytes, "room was made for them");
+            self.queue.compute.write(features, self.features.pointer::<f32>().add(level * features.len()).address())?;
+        }
         self.queue.lock()?;
         let step = self.begin_step(batch, step)?;
         if let Some(bucket) = bucket {

@@ -21,7 +21,7 @@ mod tensor;
 mod tuning;
 mod variants;
 
-pub use backend::{Cuda, Settings, max_head_size};
+pub use backend::{Cuda, MAX_HEAD_SIZE, MAX_RECURRENT_KEY_SIZE, Settings};
 pub use driver::{
     Card, Device, NO_DRIVER, NcclId, Wait, card_count, driver_version, nccl_version, nvrtc_for, nvrtc_version,
 };
@@ -35,6 +35,8 @@ pub use preflight::{Preflight, preflight};
 pub use tensor::WIDTH_UNIT;
 pub use tuning::{Ceilings, Dropped, Fault, Timing, Trial, Tuner, Tuning, TuningEvent, measure_ceilings, pages_needed};
 pub use variants::{Case, Choices, Share, Variant};
+
+use bulkhead_ops::Encoding;
 
 use crate::driver::cublaslt_version;
 use crate::kernels::File;
@@ -65,24 +67,28 @@ pub fn tuning_identity(card: &Card) -> Result<String> {
     Ok(Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(", "))
 }
 
-/// Every variant of every kernel for such a card, at the sizes of large models and with these sizes of heads.
-pub fn catalogue(card: &Card, head_sizes: &[usize]) -> Vec<Unit> {
-    let mut units =
-        Vec::from([File::Step, File::Rows, File::Pack, File::Sample, File::Selection, File::Measure].map(File::unit));
+/// Every variant of every kernel for such a card, at the sizes of large models and with these heads and weights.
+pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> Vec<Unit> {
+    let mut units = Vec::from(
+        [File::Step, File::Rows, File::Pack, File::Sample, File::Selection, File::Latents, File::Measure]
+            .map(File::unit),
+    );
     units.extend([
         File::Norm.with(&[("QUADS", 7168 / 4)]),
         ops::encoder::unit(4096),
         File::Experts.with(&[("EXPERTS", 384)]),
         File::Streams.with(&[("STREAMS", 4), ("WIDTH", 7168)]),
         File::Entries.with(&[("SIZE", 512)]),
-        ops::compressed::attention_unit(512),
+        ops::compressed::attention_unit(512, 512),
+        ops::compressed::attention_unit(576, 512),
+        ops::recurrence::unit(MAX_RECURRENT_KEY_SIZE),
         tuning::peak_unit(card),
     ]);
-    for bits in [16, 8, 4] {
-        units.extend([Tile::PLAIN].into_iter().chain(Tile::all(card, bits)).map(|tile| tile.unit(bits)));
+    for &encoding in encodings {
+        units.extend([Tile::PLAIN].into_iter().chain(Tile::all(card, encoding)).map(|tile| tile.unit(encoding)));
     }
     for &size in head_sizes {
-        units.extend([File::Rotary.with(&[("HEAD_SIZE", size)]), AttentionBlock::plain(size).unit()]);
+        units.extend([ops::attention::rotary_unit(size), AttentionBlock::plain(size).unit()]);
         units.extend(
             [true, false]
                 .into_iter()

@@ -78,14 +78,6 @@ impl DevicePages {
         self.count
     }
 
-    pub(crate) fn layer_address(&self, layer: usize) -> u64 {
-        self.memory.address
-            + bulkhead_ops::CacheSpec::full_attention(layer, 1, self.shape.head_size, Precision::Bf16)
-                .map()
-                .shape
-                .head_bytes as u64
-    }
-
     pub(crate) fn page_address(&self, page: u32) -> u64 {
         assert!((page as usize) < self.count, "page {page} is outside the pool");
         self.memory.address + u64::from(page) * self.shape.page_bytes() as u64

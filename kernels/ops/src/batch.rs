@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::images::Coordinates;
+
 /// The rows of one step, sequence after sequence.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -15,6 +17,18 @@ pub struct Batch {
     pub restores: Vec<(u32, u32)>,
     /// The same, after it.
     pub saves: Vec<(u32, u32)>,
+    /// For its first rows. Plain attention rotates the others by their positions.
+    pub coordinates: Vec<Coordinates>,
+    /// What its images add to the rows, at each of the model's levels. Each ends with the last row of an image.
+    pub features: Vec<Vec<f32>>,
+}
+
+impl Batch {
+    /// For every row.
+    pub fn all_coordinates(&self) -> impl Iterator<Item = Coordinates> {
+        let positions = self.spans.iter().flat_map(|span| span.positions.clone()).skip(self.coordinates.len());
+        self.coordinates.iter().copied().chain(positions.map(|position| [position as u32; 3]))
+    }
 }
 
 /// Consecutive tokens of one sequence.
@@ -25,11 +39,13 @@ pub struct Span {
     pub table: Arc<PageTable>,
     /// The first token is not known yet: it is whatever this sample of the step before picks.
     pub previous_sample: Option<usize>,
+    /// See [`crate::Heads::sees_whole_images`].
+    pub is_image: bool,
 }
 
 impl Span {
     pub fn new(positions: Range<usize>, table: &Arc<PageTable>) -> Self {
-        Self { positions, table: Arc::clone(table), previous_sample: None }
+        Self { positions, table: Arc::clone(table), previous_sample: None, is_image: false }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a model keeps in the cache, and where.
 
-/// The number of tokens in a page of plain attention.
-pub const PAGE_TOKENS: usize = 16;
+/// Plain attention keeps this many tokens' keys and values together. A page has one subpage or several.
+pub const SUBPAGE_TOKENS: usize = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Precision {
@@ -28,8 +28,9 @@ pub struct CacheShape {
     pub page_tokens: usize,
     /// Each sequence has this many more, for what does not grow with it.
     pub state_pages: usize,
+    /// A cache head is the least that a rank can hold. Where layers differ in their numbers of heads, it has several
+    /// of some layers'.
     pub heads: usize,
-    pub head_size: usize,
     /// One head's share of a page, over all layers. It is the unit of a hand-off.
     pub head_bytes: usize,
     pub precision: Precision,
@@ -73,5 +74,24 @@ impl Ring {
         let slot = self.first_slot + row % self.rows;
         let per_page = page_bytes / self.row_bytes();
         (slot / per_page, slot % per_page * self.row_bytes())
+    }
+}
+
+/// Where a group's rows are.
+#[derive(Clone, Copy, Debug)]
+pub enum Region {
+    InPages(Entries),
+    InState(Ring),
+}
+
+impl Region {
+    pub fn entries(self) -> Entries {
+        let Self::InPages(entries) = self else { unreachable!("its group keeps all rows") };
+        entries
+    }
+
+    pub fn ring(self) -> Ring {
+        let Self::InState(ring) = self else { unreachable!("its group is a window or a state") };
+        ring
     }
 }

@@ -4,14 +4,18 @@
 //! lie in a few more pages that each sequence has. The scheduler knows only those two sizes, so a new kind of layer
 //! needs a declaration here and its kernels, and nothing above the model.
 
-use crate::cache::{CacheShape, Entries, PAGE_TOKENS, Precision, Ring};
+use crate::cache::{CacheShape, Entries, Precision, Region, Ring, SUBPAGE_TOKENS};
+use crate::heads::Heads;
+
+/// A state is saved whenever a step ends on a page's edge, so small pages would copy it too often.
+const PAGE_TOKENS_WITH_STATE: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Retention {
-    /// A row for every so many tokens, as long as the sequence lives. Full attention has one for each.
+    /// A row for every so many tokens, as long as the sequence lives.
     All { tokens_per_row: usize },
-    /// A row for each of the last tokens, as in sliding-window attention.
-    Window { tokens: usize },
+    /// The last rows, as in sliding-window attention.
+    Window { rows: usize },
     /// Rows that every step overwrites, as in a recurrent layer.
     State { rows: usize },
 }
@@ -30,16 +34,8 @@ pub struct CacheSpec {
     /// Each group's `tokens_per_row` divides it, so a page is final once its last token is computed.
     pub page_tokens: usize,
     pub heads: usize,
-    pub head_size: usize,
     pub precision: Precision,
     pub layers: Vec<Vec<CacheGroup>>,
-}
-
-/// Where a group's rows are.
-#[derive(Clone, Copy, Debug)]
-pub enum Region {
-    InPages(Entries),
-    InState(Ring),
 }
 
 pub struct CacheMap {
@@ -49,10 +45,21 @@ pub struct CacheMap {
 }
 
 impl CacheGroup {
-    /// Every token's key and value, each as the sum of as many bf16 terms as `precision` takes.
-    pub fn full_attention(head_size: usize, precision: Precision) -> Self {
-        let size = 2 * head_size * precision.bf16_terms();
-        Self { keeps: Retention::All { tokens_per_row: 1 }, size, precision: Precision::Bf16 }
+    /// A row is a subpage for each KV head. Each key and value is the sum of as many bf16 terms as `precision` takes.
+    ///
+    /// A window has room for the two subpages that a step begins in, beside all that its first token sees. The step's
+    /// later subpages wait in the back end's overflow until the layer has attended.
+    pub fn attention(heads: &Heads, precision: Precision) -> Self {
+        let keeps = match heads.window() {
+            None => Retention::All { tokens_per_row: SUBPAGE_TOKENS },
+            Some(tokens) => Retention::Window { rows: (tokens - 1).div_ceil(SUBPAGE_TOKENS) + 2 },
+        };
+        let size = heads.kv_per_cache_head * SUBPAGE_TOKENS * 2 * heads.size * precision.bf16_terms();
+        Self { keeps, size, precision: Precision::Bf16 }
+    }
+
+    fn is_in_pages(&self) -> bool {
+        matches!(self.keeps, Retention::All { .. })
     }
 
     fn row_bytes(&self) -> usize {
@@ -68,18 +75,29 @@ impl CacheGroup {
 }
 
 impl CacheSpec {
-    /// A model whose layers all have full attention.
-    pub fn full_attention(layers: usize, heads: usize, head_size: usize, precision: Precision) -> Self {
-        let layers = vec![vec![CacheGroup::full_attention(head_size, precision)]; layers];
-        Self { page_tokens: PAGE_TOKENS, heads, head_size, precision, layers }
+    /// With the smallest pages that suit its groups.
+    pub fn new(heads: usize, precision: Precision, layers: Vec<Vec<CacheGroup>>) -> Self {
+        let has_state = !layers.iter().flatten().all(CacheGroup::is_in_pages);
+        Self { page_tokens: if has_state { PAGE_TOKENS_WITH_STATE } else { SUBPAGE_TOKENS }, heads, precision, layers }
+    }
+
+    /// For layers that all have these heads.
+    pub fn attention(layers: usize, heads: &Heads, precision: Precision) -> Self {
+        Self::new(heads.cache_heads().len(), precision, vec![vec![CacheGroup::attention(heads, precision)]; layers])
+    }
+
+    /// Then a token's page holds nothing, and stands only for its place in the prefix cache.
+    pub fn is_all_state(&self) -> bool {
+        !self.layers.iter().flatten().any(CacheGroup::is_in_pages)
     }
 
     pub fn map(&self) -> CacheMap {
-        let Self { page_tokens, heads, head_size, precision, .. } = *self;
+        let Self { page_tokens, heads, precision, .. } = *self;
         let groups = || self.layers.iter().flatten();
-        let kept_bytes = groups().map(|group| group.bytes_in_page(page_tokens)).sum();
+        let bytes =
+            |group: &CacheGroup| if self.is_all_state() { group.row_bytes() } else { group.bytes_in_page(page_tokens) };
         // No row of a state lies across two pages.
-        let head_bytes = groups().map(CacheGroup::row_bytes).fold(kept_bytes, usize::max);
+        let head_bytes = groups().map(CacheGroup::row_bytes).fold(groups().map(bytes).sum(), usize::max);
 
         let mut offset_bytes = 0;
         // The state's last page so far, and the bytes of it that are taken.
@@ -91,7 +109,7 @@ impl CacheSpec {
                 offset_bytes += group.bytes_in_page(page_tokens);
                 Region::InPages(entries)
             }
-            Retention::Window { tokens: rows } | Retention::State { rows } => {
+            Retention::Window { rows } | Retention::State { rows } => {
                 let (page, taken_bytes) = state_end.unwrap_or_default();
                 let per_page = head_bytes / group.row_bytes();
                 let first_slot = page * per_page + taken_bytes.div_ceil(group.row_bytes()).min(per_page);
@@ -103,7 +121,7 @@ impl CacheSpec {
         };
         let layers = self.layers.iter().map(|groups| groups.iter().map(&mut place).collect()).collect();
         let state_pages = state_end.map_or(0, |(page, _)| page + 1);
-        CacheMap { shape: CacheShape { page_tokens, state_pages, heads, head_size, head_bytes, precision }, layers }
+        CacheMap { shape: CacheShape { page_tokens, state_pages, heads, head_bytes, precision }, layers }
     }
 }
 
@@ -113,19 +131,19 @@ mod tests {
 
     #[test]
     fn full_attention_has_no_state() {
-        let shape = CacheSpec::full_attention(30, 3, 64, Precision::Bf16).map().shape;
+        let shape = CacheSpec::attention(30, &Heads::plain(0..9, 3, 64), Precision::Bf16).map().shape;
         assert_eq!((shape.state_pages, shape.page_bytes()), (0, 16 * 23_040));
     }
 
     #[test]
     fn no_two_rows_of_a_hybrid_model_overlap() {
         let group = |keeps, size, precision| CacheGroup { keeps, size, precision };
-        let full = CacheGroup::full_attention(24, Precision::Bf16);
-        let window = group(Retention::Window { tokens: 100 }, 48, Precision::Bf16);
+        let full = CacheGroup::attention(&Heads::plain(0..2, 1, 24), Precision::Bf16);
+        let window = group(Retention::Window { rows: 100 }, 48, Precision::Bf16);
         let recurrent = group(Retention::State { rows: 7 }, 130, Precision::F32);
         let compressed = group(Retention::All { tokens_per_row: 4 }, 24, Precision::Bf16);
         let layers = vec![vec![window], vec![full], vec![recurrent, window], vec![compressed, recurrent]];
-        let map = CacheSpec { layers, ..CacheSpec::full_attention(0, 2, 24, Precision::Bf16) }.map();
+        let map = CacheSpec { page_tokens: 16, heads: 2, precision: Precision::Bf16, layers }.map();
         let head_bytes = map.shape.head_bytes;
         assert_eq!(head_bytes, 16 * 96 + 4 * 48);
 

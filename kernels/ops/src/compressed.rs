@@ -1,8 +1,9 @@
-//! Attention over a sliding window and compressed entries, with one head that is both key and value.
+//! Attention with one head that is both key and value: over a sliding window, compressed entries or latents.
 //!
-//! Its rotation turns neighbouring pairs, at the end of a head.
+//! The pairs that it rotates are kept as neighbours, at the end of a head.
 
 use std::io;
+use std::ops::Range;
 
 use crate::{Backend, Entries, Ring, Rotation};
 
@@ -10,6 +11,46 @@ pub enum HeadNorm<'a, Vector> {
     None,
     Plain { epsilon: f32 },
     Weighted { weights: &'a Vector, epsilon: f32 },
+}
+
+/// Where a checkpoint has the pairs that are rotated. They are moved as they are turned, in queries and keys alike.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pairing {
+    pub is_at_start: bool,
+    /// Of `n` pairs, each is a dimension with the one `n` further on.
+    pub is_by_halves: bool,
+}
+
+impl Pairing {
+    /// The dimensions that a head's `pair`th two come from, where `rotated` pairs turn.
+    pub fn sources(self, pair: usize, size: usize, rotated: usize) -> [usize; 2] {
+        let kept = size / 2 - rotated;
+        let (first_kept, first_turned) = if self.is_at_start { (2 * rotated, 0) } else { (0, 2 * kept) };
+        match pair.checked_sub(kept) {
+            None => [first_kept + 2 * pair, first_kept + 2 * pair + 1],
+            Some(pair) if self.is_by_halves => [first_turned + pair, first_turned + pair + rotated],
+            Some(pair) => [first_turned + 2 * pair, first_turned + 2 * pair + 1],
+        }
+    }
+}
+
+pub struct HeadPreparation<'a, Vector> {
+    pub size: usize,
+    /// It comes after the pairs are moved.
+    pub norm: HeadNorm<'a, Vector>,
+    pub pairing: Pairing,
+}
+
+/// Some columns of a row, of which the first are normalised.
+pub struct Latent<Vector> {
+    pub columns: Range<usize>,
+    /// One for each column that is normalised.
+    pub weights: Vector,
+    /// With these it is a layer norm.
+    pub biases: Option<Vector>,
+    pub epsilon: f32,
+    /// It is then rotated, and becomes its token's entry.
+    pub cached: Option<(Entries, Pairing)>,
 }
 
 /// Makes an entry of every few tokens: for each dimension, their mean under a softmax of their gates.
@@ -26,14 +67,25 @@ pub struct Compressor<Vector> {
 
 /// What a layer's queries attend to.
 pub struct Context<'a, B: CompressedAttention + ?Sized> {
-    /// This step's own rows, which then go into the window.
-    pub latest: &'a B::Tensor,
-    pub window: Ring,
+    pub window: Option<Window<'a, B::Tensor>>,
     pub entries: Option<Entries>,
     /// Without one, every entry is read.
     pub selection: Option<&'a B::Selection>,
     /// For each head, a score that takes its share of the softmax and has no value.
-    pub sinks: &'a B::Vector,
+    pub sinks: Option<&'a B::Vector>,
+    /// Of a query, and of what it reads.
+    pub size: usize,
+    /// The value is this much of the start of what is read.
+    pub value_size: usize,
+    pub score_divisor: f32,
+    /// Each head's result is rotated back by it.
+    pub rotation: Option<&'a Rotation<B::Vector>>,
+}
+
+pub struct Window<'a, Tensor> {
+    /// This step's own rows, which then go into the ring.
+    pub latest: &'a Tensor,
+    pub ring: Ring,
 }
 
 pub trait CompressedAttention: Backend {
@@ -46,11 +98,21 @@ pub trait CompressedAttention: Backend {
 
     fn locate(&self, step: &Self::Step) -> Self::Located;
 
-    /// Normalises and rotates each head of this size.
+    /// Normalises and rotates each head.
     fn rotate_heads(
         &self,
         x: &Self::Tensor,
-        heads: (usize, HeadNorm<Self::Vector>),
+        heads: HeadPreparation<Self::Vector>,
+        rotary: &Rotation<Self::Vector>,
+        batch: &Self::Located,
+        out: &mut Self::Tensor,
+    );
+
+    /// Takes up to three latents from each row. One that is not cached goes to `out`.
+    fn split_latents(
+        &self,
+        x: &Self::Tensor,
+        latents: &[Latent<Self::Vector>],
         rotary: &Rotation<Self::Vector>,
         batch: &Self::Located,
         out: &mut Self::Tensor,
@@ -76,12 +138,10 @@ pub trait CompressedAttention: Backend {
         selection: &mut Self::Selection,
     );
 
-    /// Each head's result is rotated back.
     fn attend_compressed(
         &self,
         queries: &Self::Tensor,
         context: Context<Self>,
-        rotary: &Rotation<Self::Vector>,
         batch: &Self::Located,
         out: &mut Self::Tensor,
     );

@@ -1,6 +1,8 @@
-//! What BERT and its kin have beyond a decoder's operations.
+//! What BERT and vision towers have beyond a decoder's operations.
 
-use crate::Backend;
+use std::io;
+
+use crate::{Backend, Use};
 
 /// Three tables, each with rows as wide as the model.
 pub struct Embeddings<Vector> {
@@ -19,13 +21,22 @@ pub struct LayerNorm<Vector> {
     pub epsilon: f32,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gelu {
+    Erf,
+    /// See [`crate::Gating::GELU`].
+    Tanh,
+}
+
 pub trait EncoderLayers: Backend {
+    /// One that never has more than these rows, however large a step may be.
+    fn tensor_of(&self, rows: usize, columns: usize, usage: Use) -> io::Result<Self::Tensor>;
+
     /// The sum of each token's word, segment and position.
     fn add_embeddings(&self, tables: &Embeddings<Self::Vector>, step: &Self::Step, out: &mut Self::Tensor);
 
     /// Normalises `x` in place, and copies it to `out` for the product that follows.
     fn layer_norm(&self, x: &mut Self::Tensor, norm: &LayerNorm<Self::Vector>, out: &mut Self::Tensor);
 
-    /// The GELU of `x + bias`, by the error function.
-    fn gelu(&self, x: &Self::Tensor, bias: &Self::Vector, out: &mut Self::Tensor);
+    fn gelu(&self, x: &Self::Tensor, kind: Gelu, out: &mut Self::Tensor);
 }

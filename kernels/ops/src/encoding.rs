@@ -1,44 +1,112 @@
-//! How a matrix's weights are stored. They stay so in memory. fp8 and fp4 are widened to bf16 as they are multiplied.
+//! How a matrix's weights are stored. They stay so in memory, and codes are widened to bf16 as they are multiplied.
 
-/// The inputs that share a scale, at the least.
+use serde::{Deserialize, Serialize};
+
+/// The inputs that have one word of scales.
 pub const SLAB_INPUTS: usize = 32;
+/// An integer encoding's scale is an f32, whose lowest bits give way to the zero point.
+pub const ZERO_POINT_MASK: u32 = 0x1ff;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// A word's first code is in its lowest bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Encoding {
     Bf16,
-    /// E4M3. Each [`crate::COLUMN_UNIT`] features have the same scales.
+    /// E4M3, with an f32 scale. Each [`crate::COLUMN_UNIT`] features have the same scales.
     Fp8,
-    /// E2M1, with the first of two in the low half of a byte. The scales are powers of two.
+    /// E2M1, with an f32 scale that is a power of two.
     Fp4,
+    /// E2M1, with an E4M3 scale for each half of a slab, in the word's two lowest bytes.
+    Nvfp4,
+    /// A weight is its code less the zero point, times the scale.
+    Uint4,
+    Uint8,
     /// Its rows are read as bf16, and the back end quantizes them. Only the CPU's does.
     Int8,
 }
 
 impl Encoding {
-    /// Those that one feature's weights for one slab fill.
-    pub const fn slab_words(self) -> usize {
+    /// Those that a checkpoint may have.
+    pub const STORED: [Self; 6] = [Self::Bf16, Self::Fp8, Self::Fp4, Self::Nvfp4, Self::Uint4, Self::Uint8];
+
+    /// The bits of a code, which are also the words that one feature's codes for one slab fill.
+    pub const fn bits(self) -> usize {
         match self {
             Self::Bf16 => 16,
-            Self::Fp8 | Self::Int8 => 8,
-            Self::Fp4 => 4,
+            Self::Fp8 | Self::Uint8 | Self::Int8 => 8,
+            Self::Fp4 | Self::Nvfp4 | Self::Uint4 => 4,
         }
     }
 
-    /// In a row that is being loaded, an f32 scale follows each packed slab.
-    pub fn row_words(self, inputs: usize) -> usize {
-        if matches!(self, Self::Bf16 | Self::Int8) {
-            inputs / 2
-        } else {
-            inputs / SLAB_INPUTS * (self.slab_words() + 1)
-        }
+    pub const fn is_packed(self) -> bool {
+        !matches!(self, Self::Bf16 | Self::Int8)
     }
 
-    /// With the scales, on the back end that needs most.
-    pub fn bytes(self, weights: u64) -> u64 {
+    /// What one feature's scales for one slab take in memory, on the back end that needs most.
+    pub const fn scale_bytes(self) -> usize {
         match self {
-            Self::Bf16 => 2 * weights,
-            Self::Fp8 | Self::Int8 => weights + weights / 32,
-            Self::Fp4 => weights / 2 + weights / 32,
+            Self::Bf16 => 0,
+            Self::Fp8 | Self::Fp4 | Self::Int8 => 1,
+            Self::Nvfp4 => 2,
+            Self::Uint4 | Self::Uint8 => 4,
         }
+    }
+
+    /// In a row that is being loaded, a word of scales follows each packed slab.
+    pub fn row_words(self, inputs: usize) -> usize {
+        if self.is_packed() { inputs / SLAB_INPUTS * (self.bits() + 1) } else { inputs / 2 }
+    }
+
+    /// With the scales.
+    pub fn bytes(self, weights: u64) -> u64 {
+        weights * (4 * self.bits() + self.scale_bytes()) as u64 / SLAB_INPUTS as u64
+    }
+
+    /// The weights of rows that are being loaded. It is slow.
+    pub fn values(self, rows: &[u32]) -> Vec<f32> {
+        if !self.is_packed() {
+            return rows.iter().flat_map(|pair| [pair << 16, pair & 0xffff_0000].map(f32::from_bits)).collect();
+        }
+        let bits = self.bits();
+        let value = |slab: &[u32], input: usize| {
+            let code = slab[input * bits / 32] >> (input * bits % 32) & ((1 << bits) - 1);
+            let scale = slab[bits];
+            match self {
+                Self::Fp8 => minifloat::<8, 4>(code << 24) * f32::from_bits(scale),
+                Self::Fp4 => minifloat::<4, 2>(code << 28) * f32::from_bits(scale),
+                Self::Nvfp4 => minifloat::<4, 2>(code << 28) * minifloat::<8, 4>(scale >> (input / 16 * 8) << 24),
+                _ => (code as f32 - (scale & ZERO_POINT_MASK) as f32) * f32::from_bits(scale & !ZERO_POINT_MASK),
+            }
+        };
+        rows.chunks_exact(bits + 1).flat_map(|slab| (0..SLAB_INPUTS).map(move |input| value(slab, input))).collect()
+    }
+}
+
+impl std::fmt::Display for Encoding {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// The value of the code in the highest bits. It goes through no subnormal f32, over which some processors are very slow.
+#[inline(always)]
+pub fn minifloat<const BITS: usize, const EXPONENT_BITS: usize>(code: u32) -> f32 {
+    const SIGN: u32 = 1 << 31;
+    let bias = (1 << (EXPONENT_BITS - 1)) - 1;
+    let magnitude = (code & (SIGN - (1 << (32 - BITS)))) >> (8 - EXPONENT_BITS);
+    let if_normal = f32::from_bits(magnitude + ((127 - bias) << 23));
+    let if_subnormal = if_normal + if_normal - f32::from_bits((128 - bias) << 23);
+    f32::from_bits(if if_subnormal < if_normal { if_subnormal } else { if_normal }.to_bits() | code & SIGN)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn codes_have_the_values_of_the_microscaling_specification() {
+        let fp4 = Vec::from_iter((0..16).map(|code| minifloat::<4, 2>(code << 28 | 0x0fff_ffff)));
+        assert_eq!(fp4, [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]);
+        let fp8 = [0x00, 0x01, 0x07, 0x08, 0x38, 0xb9, 0x7e].map(|code| minifloat::<8, 4>(code << 24 | 0xff_ffff));
+        assert_eq!(fp8, [0.0, 1.0 / 512.0, 7.0 / 512.0, 1.0 / 64.0, 1.0, -1.125, 448.0]);
     }
 }

@@ -56,7 +56,7 @@ pub trait Executor: Backend + Sized {
     }
 }
 
-/// Reaches into tensors, to hold one back end's operations to another's. It is slow.
+/// Moves whole tensors from and to the host, between steps.
 pub trait Inspect: Backend {
     /// Gives `out` these rows, before any operation of the step runs.
     fn fill(&self, values: &[f32], out: &mut Self::Tensor) -> Result<(), Halt>;

@@ -11,7 +11,11 @@ mod compressed;
 mod encoder;
 mod encoding;
 mod execute;
+mod experts;
 mod heads;
+mod images;
+mod linear;
+mod recurrence;
 mod sample;
 mod streams;
 
@@ -19,14 +23,20 @@ use std::io;
 use std::ops::Range;
 
 pub use batch::{Batch, PageTable, Span};
-pub use cache::{CacheShape, Entries, PAGE_TOKENS, Precision, Ring};
-pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Region, Retention};
+pub use cache::{CacheShape, Entries, Precision, Region, Ring, SUBPAGE_TOKENS};
+pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Retention};
 pub use collective::{Aborted, Alone, Collective};
-pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm};
-pub use encoder::{Embeddings, EncoderLayers, LayerNorm};
-pub use encoding::{Encoding, SLAB_INPUTS};
+pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm, HeadPreparation, Latent, Pairing, Window};
+pub use encoder::{Embeddings, EncoderLayers, Gelu, LayerNorm};
+pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat};
 pub use execute::{Executor, Inspect, Model, Step};
-pub use heads::{Adjustment, Heads, Rotation};
+pub use experts::{Affinity, Choice, ExpertCounts, ExpertGroups, ExpertRows, GatedResults, Routing};
+pub use heads::{AttentionLayer, HeadNorms, Heads, Mask, QkvColumns, Rotation};
+pub use images::{Axes, Coordinates, NO_TOKEN};
+pub use linear::{Affine, Gating, Output, PostNorm};
+pub use recurrence::{
+    Recurrence, RecurrentColumns, RecurrentHeads, RecurrentLayers, RecurrentScratch, Rule, UNIT_EPSILON,
+};
 pub use sample::{MAX_TOP_LOGPROBS, Pick, SampleSpec, Sampled, TokenSet, mix, random_key, temperature_scale};
 pub use streams::{Connection, HyperConnections, MAX_STREAMS};
 
@@ -37,44 +47,8 @@ pub const COLUMN_UNIT: usize = 16;
 /// [`Encoding::row_words`].
 pub type ReadRows<'a> = &'a (dyn Fn(Range<usize>, &mut [u32]) -> io::Result<()> + Sync);
 
-/// What [`Backend::linear`] does with its products.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Output {
-    /// Writes them, starting at this column.
-    Store(usize),
-    /// Adds them to what is there, starting at this column.
-    Add(usize),
-    /// Writes `silu(gate) * up`, starting at this column. The matrix's rows alternate between
-    /// [`COLUMN_UNIT`] gate features and as many up features. A gate is at most `limit`, and so is the size of an up.
-    SwiGlu { column: usize, limit: f32 },
-}
-
-/// How a row's scores choose its experts and weigh them.
-pub enum Routing<'a, B: Backend + ?Sized> {
-    /// The best, by the softmax of the scores.
-    Softmax { weights_sum_to_one: bool },
-    /// By the square root of each score's softplus, scaled to add up to `total`.
-    Softplus { choice: Choice<'a, B>, total: f32 },
-}
-
-pub enum Choice<'a, B: Backend + ?Sized> {
-    /// The best, once this is added.
-    Biased(&'a B::Vector),
-    /// Those that the table lists for the row's token. It has each token's, one after another.
-    ByToken { table: &'a B::Vector, step: &'a B::Step },
-}
-
-/// What the rows that go into [`Backend::linear_by_expert`] are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ExpertRows {
-    /// One for each token, which goes to each of its experts.
-    Tokens,
-    /// One for each choice of an expert, as that operation writes them.
-    Grouped,
-}
-
 /// What a tensor is for, which tells a device how to keep it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Use {
     /// It is kept in f32.
     Exact,
@@ -131,31 +105,52 @@ pub trait Backend {
         read: ReadRows,
     ) -> io::Result<Self::Matrix>;
 
+    /// Gives each of a matrix's output features one.
+    fn load_affine(&self, matrix: &mut Self::Matrix, features: &[Affine]) -> io::Result<()>;
+
     fn load_vector(&self, values: Vec<f32>) -> io::Result<Self::Vector>;
 
     /// A tensor with no rows yet. Operations give their output as many rows as their input has.
     fn tensor(&self, rows_per_token: usize, columns: usize, usage: Use) -> io::Result<Self::Tensor>;
 
-    fn routes(&self, experts: usize, chosen: usize) -> io::Result<Self::Routes>;
+    fn routes(&self, counts: ExpertCounts) -> io::Result<Self::Routes>;
 
     fn prepare(&self, step: &Self::Step, rotation: &Rotation<Self::Vector>) -> Self::Prepared;
 
-    /// Looks up each token's row. Rank `r` holds the rows `shares[r]` as its `table`.
+    /// Looks up each token's row, and multiplies it by a scale. Rank `r` holds the rows `shares[r]` as its table.
     fn embed(
         &self,
-        table: &Self::Matrix,
+        table: (&Self::Matrix, f32),
         shares: &[Range<usize>],
         step: &Self::Step,
         out: &mut Self::Tensor,
     ) -> Result<(), Aborted>;
 
+    /// Adds one of the step's [`Batch::features`], if it has that one. `sum` has all its rows, or only the wanted ones.
+    fn add_features(&self, step: &Self::Step, level: usize, is_only_wanted: bool, sum: &mut Self::Tensor);
+
     fn rms_norm(&self, x: &Self::Tensor, weight: &Self::Vector, epsilon: f32, out: &mut Self::Tensor);
+
+    /// Takes `x` into `sum`. With `next`, it then does [`Self::rms_norm`] of the sum, by those weights.
+    fn post_norm(
+        &self,
+        x: &Self::Tensor,
+        norm: &PostNorm<Self::Vector>,
+        sum: &mut Self::Tensor,
+        next: Option<(&Self::Vector, &mut Self::Tensor)>,
+    );
 
     /// Where `x` is several times as wide as the matrix, each part of it meets only its own share of the features.
     fn linear(&self, x: &Self::Tensor, weights: &Self::Matrix, output: Output, out: &mut Self::Tensor);
 
     /// Ties go to the lower number.
-    fn route(&self, scores: &Self::Tensor, routing: Routing<Self>, routes: &mut Self::Routes);
+    fn route(
+        &self,
+        scores: &Self::Tensor,
+        routing: &Routing<Self::Vector>,
+        step: &Self::Step,
+        routes: &mut Self::Routes,
+    );
 
     /// Makes a row for each choice of an expert, by that expert's matrix. `weights` is all of them, one after another.
     fn linear_by_expert(
@@ -167,21 +162,29 @@ pub trait Backend {
         out: &mut Self::Tensor,
     );
 
-    /// Adds each row's weighted results to `out`, in the order of their choice, starting at this column.
-    fn mix_experts(&self, results: &Self::Tensor, routes: &Self::Routes, first_column: usize, out: &mut Self::Tensor);
-
-    /// Adjusts the heads in `qkv`, rotates the queries and keys, and writes the keys and values to their pages.
-    fn rotate_and_cache(
+    /// Sums each row's weighted results: any that are `shared`, and then the rest in the order of their choice. `output`
+    /// stores or adds.
+    fn mix_experts(
         &self,
-        qkv: &mut Self::Tensor,
-        heads: &Heads,
-        adjustment: Option<&Adjustment<Self::Vector>>,
-        layer: usize,
-        batch: &Self::Prepared,
+        results: &Self::Tensor,
+        routes: &Self::Routes,
+        shared: Option<GatedResults<Self::Tensor>>,
+        output: Output,
+        out: &mut Self::Tensor,
     );
 
-    /// Attention from the pages. Each query head's result goes to its own columns of `out`.
-    fn attend(&self, qkv: &Self::Tensor, heads: &Heads, layer: usize, batch: &Self::Prepared, out: &mut Self::Tensor);
+    /// Normalises and rotates the heads in `qkv`, and writes the keys and values to the cache. With a window, that is
+    /// complete only after [`Self::attend`].
+    fn rotate_and_cache(&self, qkv: &mut Self::Tensor, layer: &AttentionLayer<Self::Vector>, batch: &Self::Prepared);
+
+    /// Attention from the cache. Each query head's result goes to its own columns of `out`.
+    fn attend(
+        &self,
+        qkv: &Self::Tensor,
+        layer: &AttentionLayer<Self::Vector>,
+        batch: &Self::Prepared,
+        out: &mut Self::Tensor,
+    );
 
     /// Completes a tensor of which rank `r` has computed the columns `shares[r]`.
     fn gather_columns(&self, x: &mut Self::Tensor, shares: &[Range<usize>]) -> Result<(), Aborted>;
@@ -193,6 +196,12 @@ pub trait Backend {
 }
 
 /// A device that can run every architecture.
-pub trait FullBackend: CompressedAttention + EncoderLayers + HyperConnections + Executor + 'static {}
+pub trait FullBackend:
+    CompressedAttention + EncoderLayers + HyperConnections + RecurrentLayers + Executor + Inspect + 'static
+{
+}
 
-impl<B: CompressedAttention + EncoderLayers + HyperConnections + Executor + 'static> FullBackend for B {}
+impl<B: CompressedAttention + EncoderLayers + HyperConnections + RecurrentLayers + Executor + Inspect + 'static>
+    FullBackend for B
+{
+}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bulkhead_actors::router::{RouterHandle, Wiring};
 use bulkhead_core::{AttemptId, router};
 use bulkhead_gateway::{Access, FAILURES, REFUSALS};
-use bulkhead_models::{ModelConfig, Pooling};
+use bulkhead_models::{ModelConfig, Pooling, Vision};
 use bulkhead_proto::internal::Terms;
 use bulkhead_telemetry::{Meters, Reporter, log};
 use serde_json::{Value, json};
@@ -82,6 +82,7 @@ fn gateway(
             allowed_origins: config.router.allowed_origins.clone(),
             allowed_hosts: config.router.allowed_hosts.clone(),
         },
+        image_hosts: config.router.image_hosts.clone(),
         grammar_workers: grammar_workers(run_dir, agent.id),
         private_address: agent.address_of("api"),
         model_info: model_info(config, &agent.inventory.model),
@@ -115,7 +116,7 @@ fn model_info(config: &Config, checkpoint: &Value) -> Value {
         "model_path": config.model.path,
         "tokenizer_path": config.model.path,
         "is_generation": matches!(Pooling::of(checkpoint), Ok(None)),
-        "has_image_understanding": false,
+        "has_image_understanding": Vision::of(checkpoint).is_ok(),
         "has_audio_understanding": false,
         "model_type": checkpoint["model_type"],
         "architectures": checkpoint["architectures"],

@@ -239,9 +239,9 @@ impl Group {
         if let Device::Cuda(cards) = &self.device { cards.clone() } else { None }
     }
 
-    /// `max_chunk_tokens`, or more for a model that must have each input in one step.
+    /// `max_chunk_tokens`, or more for a model that must have each input or image in one step.
     pub fn chunk_tokens(&self, model_config: &ModelConfig) -> u32 {
-        self.max_chunk_tokens.max(if model_config.is_causal() { 0 } else { model_config.max_context() })
+        self.max_chunk_tokens.max(model_config.least_chunk_tokens())
     }
 
     /// A token for every stream, and the chunks of prompts.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
 use bulkhead_gateway::{REASONING_FORMATS, TOOL_FORMATS};
-use bulkhead_models::Weights;
+use bulkhead_models::{ModelConfig, Weights};
 use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
@@ -43,6 +43,9 @@ pub struct Model {
     pub tool_format: Option<String>,
     #[serde(default)]
     pub reasoning_format: Option<String>,
+    /// `None` takes what the checkpoint says.
+    #[serde(default)]
+    pub max_image_tokens: Option<u32>,
 }
 
 /// Of the kernels on a card.
@@ -81,12 +84,14 @@ pub struct ModelTable {
     chat_template: Option<Spanned<Text>>,
     tool_format: Option<ToolFormatName>,
     reasoning_format: Option<ReasoningFormatName>,
+    max_image_tokens: Option<ImageTokens>,
 }
 
 value_types! {
     Revision(String) = revision;
     WeightsName(Weights) = choice(&[("checkpoint", Weights::Checkpoint), ("random", Weights::Random)]);
     Context(u32) = count(CONTEXT);
+    ImageTokens(u32) = count(0..=16_384);
     KernelsName(Option<String>) = kernels;
     QuantizeName(Option<Quantize>) = choice(&[("none", None), ("int8", Some(Quantize::Int8))]);
     SpeculationName(Option<Speculation>) = choice(&[("none", None), ("ngram", Some(Speculation::Ngram))]);
@@ -114,11 +119,17 @@ impl ModelTable {
             chat_template: self.chat_template.map(template).transpose()?,
             tool_format: self.tool_format.and_then(|it| it.0),
             reasoning_format: self.reasoning_format.and_then(|it| it.0),
+            max_image_tokens: self.max_image_tokens.map(|it| it.0),
         })
     }
 }
 
 impl Model {
+    /// The model, as these settings have it served.
+    pub fn configure(&self, model_config: ModelConfig) -> anyhow::Result<ModelConfig> {
+        model_config.with_int8(self.is_int8())?.with_image_tokens(self.max_image_tokens)
+    }
+
     pub fn is_int8(&self) -> bool {
         self.quantize == Some(Quantize::Int8)
     }

@@ -28,6 +28,9 @@ pub struct Router {
     pub tls: Option<[Pem; 2]>,
     pub allowed_origins: Vec<String>,
     pub allowed_hosts: Vec<String>,
+    /// Those that images may be fetched from.
+    #[serde(default)]
+    pub image_hosts: Vec<String>,
     pub max_connections: u32,
     pub slow_client_timeout: Duration,
     #[serde(with = "RoutingName")]
@@ -65,6 +68,7 @@ pub struct RouterTable {
     tls_key_file: Option<Spanned<Text>>,
     allowed_origins: Option<Origins>,
     allowed_hosts: Option<Hosts>,
+    image_hosts: Option<ImageHosts>,
     max_connections: Option<Connections>,
     slow_client_timeout: Option<TimeSpan>,
     routing: Option<RoutingChoice>,
@@ -73,6 +77,7 @@ pub struct RouterTable {
 value_types! {
     Origins(Vec<String>) = list(origin);
     Hosts(Vec<String>) = list(host);
+    ImageHosts(Vec<String>) = list(image_host);
     Connections(u32) = count(1..=1 << 20);
     RoutingChoice(Routing) = choice(&ROUTINGS);
 }
@@ -101,6 +106,7 @@ impl RouterTable {
             tls,
             allowed_origins: self.allowed_origins.map_or(Vec::new(), |it| it.0),
             allowed_hosts: self.allowed_hosts.map_or(Vec::new(), |it| it.0),
+            image_hosts: self.image_hosts.map_or(Vec::new(), |it| it.0),
             max_connections: self.max_connections.map_or(4096, |it| it.0),
             slow_client_timeout: self.slow_client_timeout.map_or(Duration::from_secs(75), |it| it.0),
             routing: self.routing.map_or(Routing::CacheAware, |it| it.0),
@@ -132,6 +138,15 @@ fn host(value: &Value) -> Result<String, String> {
     let host = text(value)?.trim_end_matches('.').to_lowercase();
     if host.contains(['/', ':', '*', ' ']) {
         Err(format!("has {host:?}, and each must be a name with no port"))
+    } else {
+        Ok(host)
+    }
+}
+
+fn image_host(value: &Value) -> Result<String, String> {
+    let host = text(value)?.to_lowercase();
+    if host.contains(['/', '*', '@', ' ']) {
+        Err(format!("has {host:?}, and each must be such as \"images.example.com\" or \"10.0.0.7:9000\""))
     } else {
         Ok(host)
     }

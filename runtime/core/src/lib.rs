@@ -4,6 +4,7 @@
 
 pub mod change;
 mod ids;
+mod image;
 pub mod kv;
 pub mod protocol;
 pub mod rank;
@@ -16,6 +17,7 @@ mod time;
 pub use ids::{
     AgentId, AttemptId, Epoch, Fingerprint, GroupId, LinkId, PageId, RequestId, Salt, SequenceId, StepId, Tenant,
 };
+pub use image::Image;
 pub use request::{BadWord, Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
 pub use time::{AwakeClock, TICK, Time};
 

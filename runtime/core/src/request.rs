@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::Salt;
+use crate::{Image, Salt};
 
 /// Everything that decides a request's output, and nothing about where or when it runs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,6 +17,8 @@ pub struct Generation {
     /// The prompt's own log-probabilities are still wanted. They come with the next output.
     pub score_prompt: bool,
     pub salt: Salt,
+    /// Those of the prompt, in order.
+    pub images: Vec<Image>,
 }
 
 impl Generation {

@@ -21,6 +21,8 @@ pub struct GatewayConfig {
     /// Some group has a prefix cache.
     pub keeps_prefixes: bool,
     pub access: Access,
+    /// Those that images may be fetched from.
+    pub image_hosts: Vec<String>,
     pub grammar_workers: Workers,
     /// The gRPC API is also served here, with no TLS, for `clusterctl`.
     pub private_address: String,

@@ -5,17 +5,19 @@ use std::collections::HashSet;
 use serde_json::{Map, Value, json};
 
 use crate::error::{Error, require};
+use crate::images::{ImageFormat, Images, Piece, is_beside_mark, pieces};
 use crate::json_size::Allowance;
 use crate::limits;
 
 pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// It takes the place of what a tool has returned, if that is not text.
-pub const IMAGE_NOTICE: &str = "[An image or a file was left out, since this model reads only text.]";
+pub const IMAGE_NOTICE: &str = "[An image or a file was left out, since this model cannot read it.]";
 
 #[derive(Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    pub images: Images,
     pub tools: Tools,
     /// More variables for the chat template.
     pub template_kwargs: Map<String, Value>,
@@ -139,6 +141,17 @@ pub fn check_effort(param: &str, effort: Option<String>) -> Result<Option<String
 }
 
 impl Conversation {
+    /// The error says why the model reads only text.
+    pub fn check_images(&mut self, format: &Result<ImageFormat, String>) -> Result<(), Error> {
+        let had_images = !self.images.is_empty();
+        self.images.check(format)?;
+        for message in self.messages.iter_mut().filter(|_| had_images && format.is_err()) {
+            let texts = pieces(&message.content).map(|it| if let Piece::Text(text) = it { text } else { IMAGE_NOTICE });
+            message.content = Vec::from_iter(texts).join("\n");
+        }
+        Ok(())
+    }
+
     /// Adds a message in a form that any template takes: with one system message at most, and with no two turns of
     /// one role in a row.
     pub fn add_turn(&mut self, mut message: Message) {
@@ -156,8 +169,17 @@ impl Conversation {
 }
 
 pub fn add_paragraph(text: &mut String, more: &str) {
-    let separator = if text.is_empty() || more.is_empty() { "" } else { "\n\n" };
+    let separator = if text.is_empty() || more.is_empty() || is_beside_mark(text, more) { "" } else { "\n\n" };
     text.extend([separator, more]);
+}
+
+/// A message's parts, each on a new line.
+pub fn join_parts(parts: Vec<String>) -> String {
+    let join = |all: String, next: String| {
+        let separator = if is_beside_mark(&all, &next) { "" } else { "\n" };
+        all + separator + &next
+    };
+    parts.into_iter().reduce(join).unwrap_or_default()
 }
 
 impl Message {

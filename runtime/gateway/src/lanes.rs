@@ -18,6 +18,7 @@ const LARGE_BYTES: usize = 32 << 10;
 /// About a second of it, and more text than most models can take.
 const HUGE_BYTES: usize = 1 << 20;
 const SMALL_AT_ONCE: usize = 4;
+const FETCHES_AT_ONCE: usize = 32;
 
 pub struct Lanes {
     buffered: Buffered,
@@ -25,6 +26,8 @@ pub struct Lanes {
     /// For the large, and for the huge.
     requests: [FairSemaphore; 2],
     replies: [FairSemaphore; 2],
+    fetches: FairSemaphore,
+    images: FairSemaphore,
 }
 
 /// The bytes that each tenant's large requests hold.
@@ -41,7 +44,14 @@ pub struct Reservation {
 impl Lanes {
     pub fn new() -> Self {
         let [requests, replies] = [[1, 1]; 2].map(|lanes| lanes.map(FairSemaphore::new));
-        Self { buffered: Buffered::default(), small: FairSemaphore::new(SMALL_AT_ONCE), requests, replies }
+        Self {
+            buffered: Buffered::default(),
+            small: FairSemaphore::new(SMALL_AT_ONCE),
+            requests,
+            replies,
+            fetches: FairSemaphore::new(FETCHES_AT_ONCE),
+            images: FairSemaphore::new((bulkhead_platform::usable_cores() / 4).clamp(1, 4)),
+        }
     }
 
     pub fn reserve(&self, tenant: Tenant) -> Reservation {
@@ -66,6 +76,23 @@ impl Lanes {
         self.run_in(&self.replies, tenant, bytes, || Ok(write())).await
     }
 
+    pub async fn fetch<T: Send + 'static>(
+        &self,
+        tenant: Tenant,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        take_turn(&self.fetches, true, tenant, work).await
+    }
+
+    /// A small file may be a huge image, so the body's size says nothing.
+    pub async fn decode_images<T: Send + 'static>(
+        &self,
+        tenant: Tenant,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        take_turn(&self.images, true, tenant, work).await
+    }
+
     async fn run_in<T: Send + 'static>(
         &self,
         large_lanes: &[FairSemaphore; 2],
@@ -75,23 +102,32 @@ impl Lanes {
     ) -> Result<T, Error> {
         let is_large = bytes > LARGE_BYTES;
         let lane = if is_large { &large_lanes[usize::from(bytes > HUGE_BYTES)] } else { &self.small };
-        let turn = lane.acquire(tenant).await;
-        let (done, outcome) = oneshot::channel();
-        let work = move || {
-            let _turn = turn;
-            let _ = done.send(work());
-        };
-        if is_large {
-            // A thread's priority cannot be raised again, so this one is not from the pool.
-            let _ = std::thread::Builder::new().name("tokenizer".into()).spawn(move || {
-                bulkhead_platform::lower_thread_priority();
-                work();
-            });
-        } else {
-            tokio::task::spawn_blocking(work);
-        }
-        outcome.await.map_err(|_| Error::new(Kind::Failed, "internal", "the request could not be prepared"))?
+        take_turn(lane, is_large, tenant, work).await
     }
+}
+
+async fn take_turn<T: Send + 'static>(
+    lane: &FairSemaphore,
+    is_long: bool,
+    tenant: Tenant,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let turn = lane.acquire(tenant).await;
+    let (done, outcome) = oneshot::channel();
+    let work = move || {
+        let _turn = turn;
+        let _ = done.send(work());
+    };
+    if is_long {
+        // A thread's priority cannot be raised again, so this one is not from the pool.
+        let _ = std::thread::Builder::new().name("tokenizer".into()).spawn(move || {
+            bulkhead_platform::lower_thread_priority();
+            work();
+        });
+    } else {
+        tokio::task::spawn_blocking(work);
+    }
+    outcome.await.map_err(|_| Error::new(Kind::Failed, "internal", "the request could not be prepared"))?
 }
 
 impl Buffered {

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, ensure};
-use bulkhead_core::Sampling;
+use bulkhead_core::{Image, Sampling};
 use bulkhead_grammar::Vocabulary;
-use bulkhead_models::Pooling;
+use bulkhead_models::{Pooling, TIKTOKEN_FILE, Vision};
 use serde_json::{Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{AddedToken, Encoding, PostProcessor, Tokenizer};
 
 use crate::error::Error;
+use crate::images::{ImageFormat, Placeholder};
 use crate::markup::Markup;
 use crate::prompt::{ChatFormat, FormatNames};
 use crate::text::{self, Alphabet, ChatTemplate, Detokenizer, Spelling, Start};
@@ -43,6 +44,8 @@ pub struct Language {
     vocabulary: u32,
     longest_token_bytes: usize,
     pooling: Option<Pooling>,
+    /// The error says why it reads only text.
+    pub(crate) images: Result<ImageFormat, String>,
     /// From generation_config.json.
     pub(crate) default_sampling: Sampling,
     pub(crate) default_max_tokens: Option<u32>,
@@ -51,10 +54,17 @@ pub struct Language {
 impl Language {
     pub fn load(files: LanguageFiles) -> anyhow::Result<Self> {
         let cannot_use = || format!("cannot use {}", files.tokenizer.clone().unwrap_or_default().display());
-        let json = files.tokenizer.as_ref().map_or_else(|| Ok(byte_tokenizer()), std::fs::read_to_string);
+        let read = |path: &PathBuf| {
+            let text = std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned();
+            if path.ends_with(TIKTOKEN_FILE) {
+                text::tiktoken::convert(&text, &files.tokenizer_config)
+            } else {
+                Ok(text)
+            }
+        };
+        let json = files.tokenizer.as_ref().map_or_else(|| Ok(byte_tokenizer()), read);
         let mut tokenizer: Tokenizer =
-            serde_json::from_str(json.with_context(cannot_use)?.trim_start_matches('\u{feff}'))
-                .with_context(cannot_use)?;
+            serde_json::from_str(&json.with_context(cannot_use)?).with_context(cannot_use)?;
         // Settings left over from training would cut a prompt short without a word.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         add_listed_tokens(&mut tokenizer, &files.tokenizer_config).context("cannot use tokenizer_config.json")?;
@@ -70,6 +80,7 @@ impl Language {
             vocabulary: files.vocabulary,
             longest_token_bytes: 1,
             pooling: files.pooling,
+            images: image_format(&files.config, &tokenizer).map_err(|why| format!("{why:#}")),
             default_sampling: default_sampling(&files.generation_config)
                 .context("cannot use generation_config.json")?,
             default_max_tokens: files.generation_config["max_new_tokens"]
@@ -151,6 +162,19 @@ impl Language {
         self.chat.as_ref().ok_or_else(missing)
     }
 
+    /// Gives the prompt's images their tokens, and returns them with their positions.
+    pub(crate) fn place_images(
+        &self,
+        tokens: &mut Vec<u32>,
+        placeholders: &[Placeholder],
+        decoded: &[Image],
+    ) -> Result<Vec<Image>, Error> {
+        match &self.images {
+            Ok(format) if !placeholders.is_empty() => format.expand(tokens, placeholders, decoded),
+            _ => Ok(Vec::new()),
+        }
+    }
+
     pub(crate) fn markup(&self) -> Markup {
         self.chat.as_ref().map_or(Markup::PLAIN, ChatFormat::markup)
     }
@@ -182,6 +206,16 @@ impl Language {
             None => self.alphabet.spell(&self.tokenizer.id_to_token(id).unwrap_or_default()),
         }
     }
+}
+
+fn image_format(config: &Value, tokenizer: &Tokenizer) -> anyhow::Result<ImageFormat> {
+    let processor = Vision::of(config)?.processor;
+    let spell =
+        |id| tokenizer.id_to_token(id).with_context(|| format!("its tokenizer lacks the token {id} for images"));
+    let token = spell(processor.token)?;
+    let [before, after] = processor.delimiters.map(spell);
+    let as_in_template = if processor.template_has_delimiters { before? + &token + &after? } else { token.clone() };
+    Ok(ImageFormat { processor, token, as_in_template })
 }
 
 /// transformers adds those that tokenizer.json lacks, in the order of their ids.

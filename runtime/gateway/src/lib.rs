@@ -19,6 +19,7 @@ mod error;
 mod grammar;
 mod grpc;
 mod http;
+mod images;
 mod json_size;
 mod lanes;
 mod language;

@@ -1,5 +1,7 @@
 //! The fixed limits on a request. docs/api.md lists them for users.
 
+use std::time::Duration;
+
 /// Some four million tokens of text.
 pub const BODY_BYTES: usize = 16 << 20;
 /// For all the requests that are being received or tokenized at one time.
@@ -33,6 +35,16 @@ pub const OBJECT_PROPERTIES: usize = 1000;
 pub const SCHEMA_PROPERTIES: usize = 10_000;
 pub const TOOLS: usize = 1024;
 pub const MESSAGES: usize = 16_384;
+pub const IMAGES: usize = 256;
+/// One image's. It is 55 million pixels of RGB.
+pub const DECODED_IMAGE_BYTES: u64 = 160 << 20;
+/// Over all of a request's images, as they are given.
+pub const GIVEN_PIXELS: u64 = 500_000_000;
+/// The same at the model's size, and over all the choices, since each carries them to its group.
+pub const RESIZED_PIXELS: u64 = 40_000_000;
+/// For all the images that a request names by URL.
+pub const FETCHED_BYTES: usize = 64 << 20;
+pub const FETCH_TIME: Duration = Duration::from_secs(20);
 pub const STOP_STRINGS: usize = 64;
 pub const STOP_STRING_BYTES: usize = 1024;
 pub const STOP_TOKENS: usize = 1024;

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use bulkhead_core::router::Submission;
-use bulkhead_core::{BadWord, Generation};
+use bulkhead_core::{BadWord, Generation, Image};
 
 use crate::checks::check_tokens;
 use crate::config::GatewayConfig;
@@ -39,6 +39,7 @@ pub struct PreparedRequest {
 struct Totals {
     tokens: u64,
     entries: usize,
+    pixels: u64,
 }
 
 /// It tokenizes, so it may take a long time.
@@ -115,6 +116,9 @@ impl GenerateRequest {
         );
         totals.tokens += length;
         require!(totals.tokens <= most, "prompt", "the choices' prompts have over {most} tokens together");
+        totals.pixels += generation.images.iter().map(|image| u64::from(image.width * image.height)).sum::<u64>();
+        let most = limits::RESIZED_PIXELS;
+        require!(totals.pixels <= most, "n", "the choices' images have over {most} pixels together; ask for fewer");
         // Only what is certain. Echoes may all come at once, and an output that may stop sooner is counted as it comes.
         let certain = if generation.stop_tokens.is_empty() { generation.max_tokens } else { self.sampling.min_tokens };
         let tokens = u32::from(self.echo) * generation.prompt_length + u32::from(self.is_held_whole) * certain;
@@ -140,13 +144,15 @@ impl GenerateRequest {
             parse: ParseOptions::default(),
         };
         let mut tools = None;
+        let mut images = Vec::new();
         let mut answer_so_far = String::new();
         let (param, mut tokens) = match input {
             Input::Tokens(tokens) => ("prompt", tokens),
             Input::Text(text) => ("prompt", self.encode("prompt", &text, !self.omits_added_tokens, config)?),
             Input::Chat(mut chat) => {
                 let format = language.chat()?;
-                let Prompt { text, thinking, begun } = format.render(&mut chat)?;
+                let Prompt { text, thinking, begun, placeholders } =
+                    format.render(&mut chat, language.images.as_ref().ok())?;
                 tools = Some(chat.tools).filter(|tools| !tools.offered().is_empty());
                 tools.iter().try_for_each(|_| format.require_parsable_calls())?;
                 let callable = tools.as_ref().map(|tools| {
@@ -160,7 +166,9 @@ impl GenerateRequest {
                     tools: callable,
                 };
                 answer_so_far = begun;
-                ("messages", self.encode("messages", &text, false, config)?)
+                let mut tokens = self.encode("messages", &text, false, config)?;
+                images = language.place_images(&mut tokens, &placeholders, &chat.images.decoded)?;
+                ("messages", tokens)
             }
         };
         let kept = match self.truncation {
@@ -168,13 +176,13 @@ impl GenerateRequest {
             Some(Truncation::To(kept)) => kept,
             Some(Truncation::ToFit) => config.max_context().0.saturating_sub(self.max_tokens.unwrap_or(1)).max(1),
         };
-        tokens.drain(..tokens.len().saturating_sub(kept as usize));
+        keep_last(kept, &mut tokens, &mut images);
         // A chat is its request's only prompt.
         if grammar.is_none() {
             let ParseOptions { markup, thinking, .. } = options.parse;
             *grammar = GrammarSpec::of(self.format.take(), markup, thinking, &answer_so_far, tools.as_ref())?;
         }
-        Ok((self.generation(param, tokens, config)?, options))
+        Ok((Generation { images, ..self.generation(param, tokens, config)? }, options))
     }
 
     fn generation(&self, param: &str, mut tokens: Vec<u32>, config: &GatewayConfig) -> Result<Generation, Error> {
@@ -212,6 +220,7 @@ impl GenerateRequest {
             sampling: self.sampling.clone(),
             score_prompt: self.echo && self.sampling.logprobs.is_some(),
             salt: config.access.salt(self.tenant, &self.cache_salt),
+            images: Vec::new(),
         })
     }
 
@@ -233,6 +242,15 @@ impl GenerateRequest {
             _ => Ok(tokens),
         }
     }
+}
+
+/// An image that would be cut is left out whole.
+fn keep_last(kept: u32, tokens: &mut Vec<u32>, images: &mut Vec<Image>) {
+    let least = (tokens.len() as u32).saturating_sub(kept);
+    let dropped = images.extract_if(.., |image| image.positions.start < least);
+    let cut = dropped.fold(least, |cut, image| cut.max(image.positions.end));
+    tokens.drain(..cut as usize);
+    images.iter_mut().for_each(|Image { positions, .. }| *positions = positions.start - cut..positions.end - cut);
 }
 
 /// Each as it is written at the start of a text, and after a space.

@@ -10,13 +10,18 @@ use crate::request::Input;
 pub fn tokenize(inputs: Vec<Input>, add_special_tokens: bool, config: &GatewayConfig) -> Result<Vec<Vec<u32>>, Error> {
     let mut room = limits::CONVERTED_TOKENS;
     let each = |input| {
-        let (text, add_special_tokens) = match input {
+        let language = &config.language;
+        let encode = |text: &str, adds| language.encode(text, adds, room).map_err(|it| Error::invalid("prompt", it));
+        let tokens = match input {
             Input::Tokens(_) => return Err(Error::invalid("prompt", "prompt must be text")),
-            Input::Text(text) => (text, add_special_tokens),
-            Input::Chat(mut chat) => (config.language.chat()?.render(&mut chat)?.text, false),
+            Input::Text(text) => encode(&text, add_special_tokens)?,
+            Input::Chat(mut chat) => {
+                let prompt = language.chat()?.render(&mut chat, language.images.as_ref().ok())?;
+                let mut tokens = encode(&prompt.text, false)?;
+                language.place_images(&mut tokens, &prompt.placeholders, &chat.images.decoded)?;
+                tokens
+            }
         };
-        let tokens =
-            config.language.encode(&text, add_special_tokens, room).map_err(|it| Error::invalid("prompt", it))?;
         require!(tokens.len() <= room, "prompt", "the text has more than {} tokens", limits::CONVERTED_TOKENS);
         room -= tokens.len();
         Ok(tokens)

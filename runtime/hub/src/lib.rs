@@ -8,7 +8,10 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_models::{INDEX_FILE, MODELOPT_FILE, MODULES_FILE, WEIGHTS_FILE, check_folder, module_files, shard_names};
+use bulkhead_models::{
+    INDEX_FILE, MODELOPT_FILE, MODULES_FILE, PROCESSOR_FILES, WEIGHTS_FILE, check_folder, module_files, shard_names,
+    tokenizer_files,
+};
 use download::Downloader;
 
 const CONFIG_FILE: &str = "config.json";
@@ -142,8 +145,13 @@ impl Snapshot {
         };
         self.gather_config(&obtain)?;
         // Before gigabytes are fetched in vain.
-        check_folder(&self.folder())?;
-        require("tokenizer.json")?;
+        let config = check_folder(&self.folder())?;
+        if !config["vision_config"].is_null() {
+            PROCESSOR_FILES.into_iter().try_for_each(|file| obtain(file).map(drop))?;
+        }
+        let names = tokenizer_files(&config);
+        let has_tokenizer = names.iter().try_fold(false, |has, name| anyhow::Ok(has || obtain(name)?))?;
+        ensure!(has_tokenizer, "it has no {}", names.join(" or "));
         OPTIONAL_FILES.into_iter().try_for_each(|file| obtain(file).map(drop))?;
         if self.knows(INDEX_FILE) != Some(true) && obtain(WEIGHTS_FILE)? {
             return Ok(());

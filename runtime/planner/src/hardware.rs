@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_core::Role;
-use bulkhead_cuda::{Card, NO_DRIVER, Preflight, WIDTH_UNIT, max_head_size};
-use bulkhead_models::{ModelConfig, Shard};
+use bulkhead_cuda::{Card, MAX_HEAD_SIZE, MAX_RECURRENT_KEY_SIZE, NO_DRIVER, Preflight, WIDTH_UNIT};
+use bulkhead_models::ModelConfig;
 use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
 
@@ -128,11 +128,13 @@ fn listed_cards(groups: &[&Group], node: &str) -> Option<Vec<usize>> {
 }
 
 fn check_fits_kernels(model_config: &ModelConfig) -> anyhow::Result<()> {
-    let cache = model_config.cache_shape(Shard::ALONE);
-    let most = max_head_size(cache);
+    let (head_size, key_size) = model_config.largest_heads();
     ensure!(
-        model_config.has_widths_in_units_of(WIDTH_UNIT) && cache.head_size <= most,
-        "the CUDA kernels need the model's sizes to be multiples of {WIDTH_UNIT}, and heads of at most {most}"
+        model_config.has_widths_in_units_of(WIDTH_UNIT)
+            && head_size <= MAX_HEAD_SIZE
+            && key_size <= MAX_RECURRENT_KEY_SIZE,
+        "the CUDA kernels need the model's sizes to be multiples of {WIDTH_UNIT}, heads of at most {MAX_HEAD_SIZE}, and \
+         recurrent keys of at most {MAX_RECURRENT_KEY_SIZE}"
     );
     Ok(())
 }

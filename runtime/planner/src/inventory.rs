@@ -32,7 +32,7 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn survey(config: &Config, node: &str, folder: PathBuf) -> anyhow::Result<(Self, ModelConfig)> {
-        let model_config = ModelConfig::open(&folder, config.model.weights)?.with_int8(config.model.is_int8())?;
+        let model_config = config.model.configure(ModelConfig::open(&folder, config.model.weights)?)?;
         let hardware = Hardware::choose(config, node, &model_config)?;
         let inventory = Self {
             stamps: stamps(&folder)?,

@@ -6,7 +6,9 @@ use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_gateway::{Language, LanguageFiles};
-use bulkhead_models::{ModelConfig, Pooling, Weights, built_in_chat_template, read_json};
+use bulkhead_models::{
+    ModelConfig, Pooling, TIKTOKEN_FILE, Weights, built_in_chat_template, read_json, tokenizer_files,
+};
 use serde_json::Value;
 
 use bulkhead_config::{self as config, folders, text_file};
@@ -68,8 +70,14 @@ pub fn check_unchanged(folder: &Path, at_launch: &Stamps) -> anyhow::Result<()> 
 
 /// So that a router that is restarted reads what the first one did.
 pub fn copy_language(from: &Path, to: &Path) -> anyhow::Result<()> {
-    let names =
-        ["tokenizer.json", "config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"];
+    let names = [
+        "tokenizer.json",
+        TIKTOKEN_FILE,
+        "config.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    ];
     for name in names.into_iter().filter(|name| from.join(name).exists()) {
         std::fs::copy(from.join(name), to.join(name))
             .with_context(|| format!("cannot copy {name} to {}", to.display()))?;
@@ -84,14 +92,16 @@ pub fn language(
     vocabulary: u32,
     folder: &Path,
 ) -> anyhow::Result<Language> {
-    let present = |name| Some(folder.join(name)).filter(|path| path.exists());
+    let present = |name: &str| Some(folder.join(name)).filter(|path| path.exists());
     let json = |name| anyhow::Ok(present(name).map(|path| read_json(&path)).transpose()?.unwrap_or_default());
-    let model = json("config.json")?;
+    let names = tokenizer_files(checkpoint);
     Language::load(LanguageFiles {
-        fallback_template: built_in_chat_template(&model),
-        tokenizer: Some(folder.join("tokenizer.json"))
-            .filter(|path| settings.weights != Weights::Random || path.exists()),
-        config: model,
+        fallback_template: built_in_chat_template(checkpoint),
+        tokenizer: names
+            .iter()
+            .find_map(|name| present(name))
+            .or((settings.weights != Weights::Random).then(|| folder.join(names[0]))),
+        config: checkpoint.clone(),
         generation_config: json("generation_config.json")?,
         tokenizer_config: json("tokenizer_config.json")?,
         chat_template: match &settings.chat_template {

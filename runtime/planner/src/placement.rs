@@ -118,7 +118,7 @@ impl Plan {
             inventory.numa.place(group, card)
         };
         let has_same_heads =
-            |rank: &usize| model_config.kv_heads(Shard { rank: *rank, ..shard }) == model_config.kv_heads(shard);
+            |rank: &usize| model_config.cache_heads(Shard { rank: *rank, ..shard }) == model_config.cache_heads(shard);
         let host_writer = group.ranks_on(node).find(has_same_heads).unwrap_or(shard.rank);
         Ok(RankPlacement { agent: *id, card, numa_node: self.on_node(node, fit())?, host_writer })
     }

@@ -199,7 +199,9 @@ impl Plan {
     pub fn model_config(&self, next: &Config) -> anyhow::Result<ModelConfig> {
         let model_config = ModelConfig::random(&self.agents[0].inventory.model)
             .context("this release cannot serve the running model")?;
-        model_config.with_int8(self.config.model.is_int8() && next.model.is_int8())
+        model_config
+            .with_int8(self.config.model.is_int8() && next.model.is_int8())?
+            .with_image_tokens(next.model.max_image_tokens)
     }
 }
 

@@ -79,7 +79,7 @@ impl Plan {
         let supervisor = self.supervisor_of(group);
         let shard = |shard: Shard| RankHeads {
             address: self.rank_address(group, shard.rank),
-            heads: model_config.kv_heads(shard),
+            heads: model_config.cache_heads(shard),
         };
         let page_bytes = Shard::all(ranks).map(|shard| model_config.cache_shape(shard).page_bytes());
         let host = |agent| (agent != supervisor.id).then(|| self.agent(agent).address());

@@ -12,7 +12,7 @@ const SAMPLES: u32 = 1000;
 fn serve(page_pool: &PagePool, number: u32) -> (Duration, u32) {
     let mut random = fastrand::Rng::with_seed(number.into());
     let tokens: Vec<_> = (0..PROMPT_TOKENS).map(|_| random.u32(..50_000)).collect();
-    let prefix = Prefix { salt: Salt(0), tokens: &tokens };
+    let prefix = Prefix { salt: Salt(0), tokens: &tokens, images: &[] };
     let started = Instant::now();
     page_pool.find(prefix, false);
     let (mut pages, hits, _) = page_pool.admission_mode(prefix, false, PROMPT_TOKENS / PAGE_TOKENS);

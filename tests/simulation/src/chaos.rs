@@ -202,6 +202,9 @@ fn submit(cluster: &mut Cluster, setup: &Setup, poisoned: bool) {
     if poisoned {
         submission.generation.tokens[random.usize(..prompt_length as usize)] = toy::POISON;
     }
+    if let kind @ 0..4 = submission.generation.sampling.seed >> 60 {
+        toy::add_images(&mut submission.generation, kind >= 2, kind as u8);
+    }
     cluster.submit(submission);
 }
 

@@ -261,6 +261,10 @@ impl Rank {
             if sequence.tokens[positions.clone()].contains(&toy::POISON) {
                 return Err(Crashed);
             }
+            for image in sequence.images.iter().filter(|image| image.overlaps(&(work.start..work.end))) {
+                let is_whole = image.positions.start <= work.start && work.end == image.positions.end;
+                assert!(work.has_image && (is_whole || !image.is_bidirectional), "{work:?} cuts {image:?}");
+            }
             for (local, head) in self.heads.clone().enumerate() {
                 let size = self.page_tokens;
                 let cells = &mut self.cells;
@@ -274,7 +278,7 @@ impl Rank {
                     // A state has a piece of the last cell in each of its pages.
                     let from_state = state.iter().map(|&at| cells[at]).reduce(u64::wrapping_add);
                     let before = position.checked_sub(1).map(|before| from_state.unwrap_or(cells[at(before)]));
-                    cells[at(position)] = toy::cell(head, before, token);
+                    cells[at(position)] = toy::cell(head, before, toy::input(token, position, &sequence.images));
                     state
                         .iter()
                         .zip(toy::pieces(cells[at(position)], state.len()))

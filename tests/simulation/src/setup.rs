@@ -50,7 +50,7 @@ pub struct Speed {
 impl Setup {
     /// The defaults of cluster.toml, with ranks that compute about a thousand prompt tokens a second.
     pub fn new(groups: impl IntoIterator<Item = GroupSetup>) -> Self {
-        let shape = CostShape { attention: 2e-5, logits: 0.1, context: 1e-5 };
+        let shape = CostShape { attention: 2e-5, logits: 0.1, context: 1e-5, image: [1.0, 1e-4] };
         Self {
             groups: groups.into_iter().collect(),
             speed: Speed { load: Duration::from_millis(500), one_token_step_s: 0.02, token_s: 0.001, shape },

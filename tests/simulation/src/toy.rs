@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_core::Generation;
+use bulkhead_core::{Generation, Image};
 
 const QUERY_HEADS: usize = 9;
 /// As in SmolLM2, so that ranks share heads at most degrees of tensor parallelism.
@@ -15,6 +15,25 @@ pub fn kv_heads(rank: usize, ranks: usize) -> Range<u32> {
     let queries = rank * QUERY_HEADS / ranks..(rank + 1) * QUERY_HEADS / ranks;
     let per_kv = QUERY_HEADS / KV_HEADS;
     (queries.start / per_kv) as u32..queries.end.div_ceil(per_kv) as u32
+}
+
+/// What the model is given at a position: its token, and the pixel of any image there.
+pub fn input(token: u32, position: usize, images: &[Image]) -> u32 {
+    let image = images.iter().find(|image| image.positions.contains(&(position as u32)));
+    token + image.map_or(0, |image| (1 + u32::from(image.pixels[0])) << 16)
+}
+
+/// They follow from the tokens, so prompts that are alike have images at the same places, of one of two kinds.
+pub fn add_images(generation: &mut Generation, is_bidirectional: bool, pixel: u8) {
+    let mut free = 0;
+    for (start, token) in (0..).zip(&generation.tokens) {
+        let positions = start..start + 1 + token % 7;
+        if token % 23 == 0 && start >= free && positions.end < generation.prompt_length {
+            free = positions.end;
+            let (pixels, digest) = (vec![pixel].into(), [pixel.into(); _]);
+            generation.images.push(Image { positions, pixels, digest, is_bidirectional, ..Image::default() });
+        }
+    }
 }
 
 /// One head's KV for a token, from its KV for the token before.
@@ -53,7 +72,7 @@ pub fn undisturbed(mut generation: Generation) -> Vec<u32> {
     while generation.finish().is_none() {
         for (head, cells) in (0..).zip(&mut heads) {
             for &token in &generation.tokens[cells.len()..] {
-                cells.push(cell(head, cells.last().copied(), token));
+                cells.push(cell(head, cells.last().copied(), input(token, cells.len(), &generation.images)));
             }
         }
         let readings = heads.iter().map(|cells| attend(cells.iter().copied())).collect();

@@ -9,8 +9,8 @@ use crate::Shard;
 pub trait Architecture {
     fn vocabulary(&self) -> usize;
 
-    /// The longest that can be served, and the longest that config.json allows.
-    fn context(&self) -> (u32, u32);
+    /// The longest that config.json allows.
+    fn context(&self) -> u32;
 
     /// The most ranks that it can be divided among, and what it has that many of.
     fn most_ranks(&self) -> (usize, &'static str);
@@ -23,7 +23,7 @@ pub trait Architecture {
     /// Whether a checkpoint may have this tensor though it is never used.
     fn ignores(&self, tensor: &str) -> bool;
 
-    fn kv_heads(&self, shard: Shard) -> Range<usize>;
+    fn cache_heads(&self, shard: Shard) -> Range<usize>;
 
     fn cache(&self, shard: Shard, precision: CachePrecision) -> CacheSpec;
 
@@ -49,14 +49,15 @@ pub struct AttentionCost {
     pub reads: f64,
 }
 
-/// A tensor that a checkpoint must have.
+/// A tensor that a checkpoint must have, or that is made from those.
+#[derive(Clone, Debug)]
 pub struct Spec {
     pub name: String,
     pub shape: Vec<usize>,
     pub kind: Kind,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Kind {
     /// It is kept in f32.
     Vector,
@@ -66,14 +67,18 @@ pub enum Kind {
     /// An embedding or a head.
     Table {
         own_rows: usize,
+        /// Otherwise it is a head, which may be quantized.
+        is_looked_up: bool,
     },
     Matrix {
         own_rows: usize,
-        /// What config.json leads one to expect. A checkpoint has the last word.
-        encoding: Encoding,
+        /// What its family leads one to expect, whatever most matrices have. A checkpoint has the last word.
+        usual: Option<Encoding>,
         /// The share of the tokens that go through it.
         traffic: f64,
     },
+    /// One rank's matrix in bf16, which no checkpoint has.
+    Computed,
 }
 
 impl Spec {
@@ -81,16 +86,16 @@ impl Spec {
         Self { name, shape: shape.to_vec(), kind: Kind::Vector }
     }
 
-    pub fn table(name: &str, [rows, columns]: [usize; 2], shard: Shard) -> Self {
+    pub fn table(name: &str, [rows, columns]: [usize; 2], is_looked_up: bool, shard: Shard) -> Self {
         Self {
             name: name.into(),
             shape: vec![rows, columns],
-            kind: Kind::Table { own_rows: shard.columns(rows).len() },
+            kind: Kind::Table { own_rows: shard.columns(rows).len(), is_looked_up },
         }
     }
 
-    pub fn matrix(name: String, shape: [usize; 2], own_rows: usize, encoding: Encoding) -> Self {
-        Self { name, shape: shape.into(), kind: Kind::Matrix { own_rows, encoding, traffic: 1.0 } }
+    pub fn computed(shape: [usize; 2]) -> Self {
+        Self { name: String::new(), shape: shape.into(), kind: Kind::Computed }
     }
 
     pub fn values(&self) -> u64 {

@@ -1,17 +1,29 @@
 //! Reads a checkpoint's JSON files.
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_ops::COLUMN_UNIT;
+use fancy_regex::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// Reads a JSON file, with or without a byte-order mark.
+/// Reads a JSON file, with or without a byte-order mark. Python's `Infinity` becomes a huge number, and `NaN` null.
 pub fn read_json(path: &Path) -> anyhow::Result<Value> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-        .with_context(|| format!("{} is not valid JSON", path.display()))
+    static PYTHON: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"\{\s*"__float__":\s*"(-?Infinity|NaN)"\s*\}|"(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#)
+            .expect("it is valid")
+    });
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text = text.trim_start_matches('\u{feff}');
+    let as_json = |found: &Captures| match found.get(1).or(found.get(2)).map(|word| word.as_str()) {
+        None => found[0].to_owned(),
+        Some(word) => word.replace("Infinity", "1e308").replace("NaN", "null"),
+    };
+    let text =
+        if text.contains("Infinity") || text.contains("NaN") { PYTHON.replace_all(text, as_json) } else { text.into() };
+    serde_json::from_str(&text).with_context(|| format!("{} is not valid JSON", path.display()))
 }
 
 /// Fills in the keys that are absent. One that is null stays so, as it does for transformers.
@@ -52,6 +64,13 @@ pub(crate) fn layers(config: &Value) -> anyhow::Result<usize> {
     let layers = size(config, "num_hidden_layers", None)?;
     ensure!(layers <= MAX, "num_hidden_layers is {layers}, and the limit is {MAX}");
     Ok(layers)
+}
+
+/// The length of a convolution.
+pub(crate) fn taps(config: &Value, key: &str) -> anyhow::Result<usize> {
+    let taps = size(config, key, Some(4))?;
+    ensure!((2..=16).contains(&taps), "{key} is {taps}, and must be from 2 to 16");
+    Ok(taps)
 }
 
 /// A key that must be absent, or have this value.

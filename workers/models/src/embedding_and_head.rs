@@ -7,6 +7,8 @@ use bulkhead_ops::{Aborted, Backend, Output, Use};
 
 use crate::Shard;
 use crate::architecture::Spec;
+use crate::checkpoint::Checkpoint;
+use crate::linear::Linear;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
@@ -25,19 +27,44 @@ pub struct EmbeddingAndHeadShape {
     pub head: Option<&'static str>,
     /// It gives states, before the norm, in place of logits.
     pub is_pooled: bool,
+    pub embedding_scale: f32,
+    /// It is added to the weights of norms.
+    pub norm_offset: f32,
+    /// See [`Output::Capped`].
+    pub logit_cap: Option<f32>,
 }
 
 impl EmbeddingAndHeadShape {
+    /// With a tied head, and none of the options.
+    pub fn new(vocabulary: usize, hidden: usize, epsilon: f32, [embedding, norm]: [&'static str; 2]) -> Self {
+        Self {
+            vocabulary,
+            hidden,
+            epsilon,
+            embedding,
+            norm,
+            head: None,
+            is_pooled: false,
+            embedding_scale: 1.0,
+            norm_offset: 0.0,
+            logit_cap: None,
+        }
+    }
+
     pub fn tensors(&self, shard: Shard) -> Vec<Spec> {
-        let table = |name| Spec::table(name, [self.vocabulary, self.hidden], shard);
+        let table = |name| Spec::table(name, [self.vocabulary, self.hidden], name == self.embedding, shard);
         let norm = Spec::vector(self.norm.into(), &[self.hidden]);
         [table(self.embedding), norm].into_iter().chain(self.head.map(table)).collect()
+    }
+
+    pub fn norm_weights(&self, checkpoint: &Checkpoint) -> io::Result<Vec<f32>> {
+        Ok(checkpoint.tensor(self.norm).read_all()?.into_iter().map(|weight| weight + self.norm_offset).collect())
     }
 }
 
 pub struct EmbeddingAndHead<B: Backend> {
+    shape: EmbeddingAndHeadShape,
     vocabulary: Shares,
-    epsilon: f32,
     embedding: B::Matrix,
     norm: B::Vector,
     head: Option<B::Matrix>,
@@ -50,11 +77,16 @@ impl<B: Backend> EmbeddingAndHead<B> {
     pub fn load(shape: &EmbeddingAndHeadShape, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let vocabulary = Shares::even(shard, shape.vocabulary);
         let backend = loader.backend;
-        let load_table = |name| loader.stacked(&[(name, vocabulary.own())]);
+        let load_table = |name: &str| {
+            loader.matrix(
+                &Linear::new(name.trim_end_matches(".weight").into(), shape.vocabulary, shape.hidden)
+                    .rows(vocabulary.own()),
+            )
+        };
         Ok(Self {
-            epsilon: shape.epsilon,
+            shape: shape.clone(),
             embedding: load_table(shape.embedding)?,
-            norm: loader.whole_vector(shape.norm)?,
+            norm: backend.load_vector(shape.norm_weights(loader.checkpoint)?)?,
             head: shape.head.map(load_table).transpose()?,
             normed: backend.tensor(1, shape.hidden, Use::Operand)?,
             sliced: backend.tensor(1, shape.hidden, Use::Operand)?,
@@ -64,12 +96,16 @@ impl<B: Backend> EmbeddingAndHead<B> {
     }
 
     pub fn embed(&self, backend: &B, step: &B::Step, out: &mut B::Tensor) -> Result<(), Aborted> {
-        backend.embed(&self.embedding, &self.vocabulary.all, step, out)
+        backend.embed((&self.embedding, self.shape.embedding_scale), &self.vocabulary.all, step, out)
     }
 
     /// Takes the last layer's wanted rows, to sample from.
     pub fn keep(&mut self, backend: &B, x: &B::Tensor) {
-        backend.rms_norm(x, &self.norm, self.epsilon, &mut self.normed);
+        backend.rms_norm(x, &self.norm, self.shape.epsilon, &mut self.normed);
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.shape.is_pooled
     }
 
     /// Some rows of what `keep` was given, for a model that is pooled.
@@ -81,7 +117,9 @@ impl<B: Backend> EmbeddingAndHead<B> {
     pub fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
         let head = self.head.as_ref().unwrap_or(&self.embedding);
         backend.slice_rows(&self.normed, rows, &mut self.sliced);
-        backend.linear(&self.sliced, head, Output::Store(self.vocabulary.own().start), &mut self.logits);
+        let column = self.vocabulary.own().start;
+        let output = self.shape.logit_cap.map_or(Output::Store(column), |limit| Output::Capped { column, limit });
+        backend.linear(&self.sliced, head, output, &mut self.logits);
         backend.gather_columns(&mut self.logits, &self.vocabulary.all)?;
         Ok(&self.logits)
     }

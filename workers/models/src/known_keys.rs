@@ -18,9 +18,13 @@ const HARMLESS: &str = "architectures auto_map torch_dtype dtype use_cache initi
     repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences \
     output_scores return_dict_in_generate remove_invalid_values cache_implementation neftune_noise_alpha ep_size \
     num_nextn_predict_layers kv_cache_dtype kv_cache_quant_algo kv_cache_scheme sentence_transformers \
-    sbert_ce_default_activation_function is_matryoshka matryoshka_dimensions";
+    sbert_ce_default_activation_function is_matryoshka matryoshka_dimensions aux_loss_alpha ignore_index";
+/// They are about media other than text.
+const MEDIA: &str = "vision_config audio_config vision_soft_tokens_per_image use_unified_vision_chunk video_placeholder \
+    language_model_only projection_hidden_size projection_layer_norm_eps";
 const HARMLESS_STARTS: [&str; 3] = ["_", "unsloth", "mtp_"];
-const HARMLESS_ENDS: [&str; 6] = ["_token_id", "_version", "dropout", "dropout_prob", "_loss_coef", "_loss_alpha"];
+const HARMLESS_ENDS: [&str; 7] =
+    ["_token_id", "_token_index", "_version", "dropout", "dropout_prob", "_loss_coef", "_loss_alpha"];
 /// Each is harmless with this value alone.
 const NEUTRAL: [(&str, &str); 10] = [
     ("is_causal", "true"),
@@ -38,7 +42,7 @@ const NEUTRAL: [(&str, &str); 10] = [
 /// `own` are those that its family reads, with spaces between.
 pub fn check_model(config: &Value, own: &str) -> anyhow::Result<()> {
     refuse_others(config, "", |key, value| {
-        [own, COMMON, HARMLESS].iter().any(|keys| lists(keys, key))
+        [own, COMMON, HARMLESS, MEDIA].iter().any(|keys| lists(keys, key))
             || HARMLESS_STARTS.iter().any(|start| key.starts_with(start))
             || HARMLESS_ENDS.iter().any(|end| key.ends_with(end))
             || NEUTRAL.contains(&(key, &value.to_string()))

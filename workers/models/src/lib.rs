@@ -7,8 +7,10 @@ mod decoder;
 mod deepseek_v4;
 mod embedding_and_head;
 mod encoder;
+mod experts;
 mod families;
 mod known_keys;
+mod linear;
 mod miniature;
 mod mlp;
 mod model_config;
@@ -17,17 +19,20 @@ mod quantization;
 mod rope;
 mod shard;
 mod trial;
+mod vision;
 mod weights;
+mod workspace;
 
 pub use architecture::CachePrecision;
 pub use checkpoint::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 pub use config::read_json;
-pub use families::{built_in_chat_template, check_folder};
+pub use families::{TIKTOKEN_FILE, built_in_chat_template, check_folder, tokenizer_files};
 pub use model_config::ModelConfig;
 pub use pooling::{MODULES_FILE, Pooled, Pooler, Pooling, module_files};
 pub use quantization::MODELOPT_FILE;
 pub use shard::Shard;
 pub use trial::Trial;
+pub use vision::{Features, ImageEncoder, ImageProcessor, PROCESSOR_FILES, Pixels, Vision};
 
 /// Where a model's weights come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

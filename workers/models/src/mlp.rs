@@ -1,152 +1,141 @@
-//! Gated MLPs, alone or as a mixture of experts.
-//!
-//! Every rank has a share of every expert. So the ranks have equal work whichever experts are chosen, and what they
-//! exchange has a size that is known before the step.
+//! An MLP: up through an activation, and down again.
 
 use std::io;
 
-use anyhow::ensure;
-use bulkhead_ops::{Aborted, Backend, Encoding, ExpertRows, Output, Routing, Use};
+use bulkhead_ops::{Aborted, Backend, COLUMN_UNIT, Encoding, Gating, Output, Use};
 
 use crate::Shard;
-use crate::architecture::{Kind, Spec};
+use crate::architecture::Spec;
+use crate::linear::Linear;
 use crate::shard::Shares;
-use crate::weights::Loader;
+use crate::weights::{Loader, Part};
+use crate::workspace::Buffer;
 
-/// Of an MLP's gate, up and down matrices.
-pub type Names = [String; 3];
-
-/// The sizes of one MLP, or of a layer's experts.
-#[derive(Clone, Copy, Debug)]
-pub struct Sizes {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mlp {
     pub hidden: usize,
     pub intermediate: usize,
-    pub count: usize,
-    /// For each token.
-    pub chosen: usize,
-    /// See [`Output::SwiGlu`].
-    pub limit: f32,
+    pub activation: Activation,
+    /// Of its gate, up and down modules.
+    pub names: [&'static str; 3],
+    pub has_bias: bool,
+    /// See [`crate::architecture::Kind::Matrix`].
+    pub usual: Option<Encoding>,
 }
 
-impl Sizes {
-    const MAX_EXPERTS: usize = 1024;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    Gated(Gating),
+    /// There is then no gate.
+    SquaredRelu,
+}
 
-    pub fn dense(hidden: usize, intermediate: usize) -> Self {
-        Self { hidden, intermediate, count: 1, chosen: 1, limit: f32::INFINITY }
+/// One MLP's modules.
+pub struct Modules {
+    gate: Option<Linear>,
+    up: Linear,
+    down: Linear,
+    /// Its result is multiplied by this.
+    pub factor: f32,
+}
+
+impl Mlp {
+    /// Mistral's, MiniMax's and DeepSeek's own names.
+    pub const NUMBERED: [&str; 3] = ["w1", "w3", "w2"];
+
+    pub fn swiglu(hidden: usize, intermediate: usize) -> Self {
+        let activation = Activation::Gated(Gating::SILU);
+        Self {
+            hidden,
+            intermediate,
+            activation,
+            names: ["gate_proj", "up_proj", "down_proj"],
+            has_bias: false,
+            usual: None,
+        }
     }
 
-    pub fn experts(self, count: usize, chosen: usize) -> anyhow::Result<Self> {
-        ensure!(count <= Self::MAX_EXPERTS, "it has {count} experts, and the limit is {}", Self::MAX_EXPERTS);
-        ensure!(chosen <= count, "num_experts_per_tok is {chosen}, and there are {count} experts");
-        Ok(Self { count, chosen, ..self })
-    }
-
-    pub fn tensors(
-        self,
-        names: impl Fn(usize) -> Names,
-        encoding: Encoding,
-        shard: Shard,
-    ) -> impl Iterator<Item = Spec> {
-        let inwards = [self.intermediate, self.hidden];
-        let traffic = self.chosen as f64 / self.count as f64;
-        let spec = move |(name, shape): (String, [usize; 2])| {
-            let own_rows = shard.columns(shape[0]).len();
-            Spec { name, shape: shape.into(), kind: Kind::Matrix { own_rows, encoding, traffic } }
+    pub fn modules(&self, stem: &str) -> Modules {
+        let linear = |name: &str, outputs, inputs| Linear {
+            usual: self.usual,
+            ..Linear::new(format!("{stem}.{name}"), outputs, inputs).with_bias(self.has_bias)
         };
-        let shapes = [inwards, inwards, [self.hidden, self.intermediate]];
-        (0..self.count).flat_map(move |index| names(index).into_iter().zip(shapes).map(spec))
+        let [gate, up, down] = self.names;
+        Modules {
+            gate: (self.activation != Activation::SquaredRelu).then(|| linear(gate, self.intermediate, self.hidden)),
+            up: linear(up, self.intermediate, self.hidden),
+            down: linear(down, self.hidden, self.intermediate),
+            factor: 1.0,
+        }
     }
 
-    /// What a [`Mixture`] works in.
-    pub fn activations(self) -> usize {
-        self.count + self.chosen * (2 * self.hidden + self.intermediate)
+    /// `traffic` is the share of the tokens that go through it.
+    pub fn tensors(&self, stem: &str, traffic: f64, shard: Shard) -> Vec<Spec> {
+        self.modules(stem)
+            .all()
+            .flat_map(|linear| linear.tensors(shard.columns(linear.outputs).len(), traffic))
+            .collect()
     }
 }
 
-/// One MLP's weights, or all of a layer's experts', one after another.
+impl Modules {
+    pub fn all(&self) -> impl Iterator<Item = &Linear> {
+        self.gate.iter().chain([&self.up, &self.down])
+    }
+}
+
+/// One MLP's weights, or several's one after another, and what they work in.
 pub struct Mlps<B: Backend> {
-    gate_and_up: B::Matrix,
-    down: B::Matrix,
+    pub up: B::Matrix,
+    pub activation: Output,
+    pub features: Shares,
+    pub activated: Buffer<B>,
+    pub down: B::Matrix,
+    /// This rank's first of the way down.
+    pub first_column: usize,
 }
 
 impl<B: Backend> Mlps<B> {
-    pub fn load(sizes: Sizes, names: impl Fn(usize) -> Names, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
-        let names: Vec<_> = (0..sizes.count).map(names).collect();
-        let [gates, ups, downs] = [0, 1, 2].map(|part| Vec::from_iter(names.iter().map(|names| &*names[part])));
+    pub fn load(mlp: &Mlp, all: &[Modules], per_token: usize, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+        let features = Shares::even(shard, mlp.intermediate);
+        let own = features.own();
+        let mut ups = Vec::new();
+        for Modules { gate, up, .. } in all {
+            let up = loader.part(up, own.clone());
+            match gate.as_ref().filter(|_| !own.is_empty()).map(|gate| loader.part(gate, own.clone())) {
+                None => ups.push(up),
+                Some(gate) => {
+                    for start in own.clone().step_by(COLUMN_UNIT) {
+                        ups.extend([&gate, &up].map(|part| part.with_rows(start..start + COLUMN_UNIT)));
+                    }
+                }
+            }
+        }
+        let columns = shard.columns(mlp.hidden);
+        let downs: Vec<Part> = all.iter().map(|it| loader.part(&it.down, columns.clone()).times(it.factor)).collect();
         Ok(Self {
-            gate_and_up: loader.gated(&gates, &ups, shard.columns(sizes.intermediate))?,
-            down: loader.stacked(&Vec::from_iter(downs.into_iter().map(|name| (name, shard.columns(sizes.hidden)))))?,
-        })
-    }
-}
-
-/// What every layer's one MLP works in.
-pub struct Dense<B: Backend> {
-    features: Shares,
-    gating: Output,
-    gated: B::Tensor,
-}
-
-impl<B: Backend> Dense<B> {
-    pub fn new(backend: &B, sizes: Sizes, shard: Shard) -> io::Result<Self> {
-        let features = Shares::even(shard, sizes.intermediate);
-        let gating = Output::SwiGlu { column: features.own().start, limit: sizes.limit };
-        Ok(Self { features, gating, gated: backend.tensor(sizes.chosen, sizes.intermediate, Use::Operand)? })
-    }
-
-    /// Computes this rank's columns of `out`.
-    pub fn run(
-        &mut self,
-        backend: &B,
-        x: &B::Tensor,
-        mlp: &Mlps<B>,
-        output: Output,
-        out: &mut B::Tensor,
-    ) -> Result<(), Aborted> {
-        backend.linear(x, &mlp.gate_and_up, self.gating, &mut self.gated);
-        backend.gather_columns(&mut self.gated, &self.features.all)?;
-        backend.linear(&self.gated, &mlp.down, output, out);
-        Ok(())
-    }
-}
-
-/// What every layer's experts work in.
-pub struct Mixture<B: Backend> {
-    inner: Dense<B>,
-    first_column: usize,
-    scores: B::Tensor,
-    routes: B::Routes,
-    results: B::Tensor,
-}
-
-impl<B: Backend> Mixture<B> {
-    pub fn new(backend: &B, sizes: Sizes, shard: Shard) -> io::Result<Self> {
-        let own = shard.columns(sizes.hidden);
-        Ok(Self {
-            inner: Dense::new(backend, sizes, shard)?,
-            first_column: own.start,
-            scores: backend.tensor(1, sizes.count, Use::Exact)?,
-            routes: backend.routes(sizes.count, sizes.chosen)?,
-            results: backend.tensor(sizes.chosen, own.len(), Use::Exact)?,
+            up: loader.assemble(&ups)?,
+            activation: match mlp.activation {
+                Activation::Gated(gating) => Output::Gated { column: own.start, gating },
+                Activation::SquaredRelu => Output::SquaredRelu(own.start),
+            },
+            features,
+            activated: loader.workspace.tensor("activated", per_token, mlp.intermediate, Use::Operand)?,
+            down: loader.assemble(&downs)?,
+            first_column: columns.start,
         })
     }
 
-    /// Adds to this rank's columns of `out`.
-    pub fn add(
-        &mut self,
-        backend: &B,
-        x: &B::Tensor,
-        (router, routing): (&B::Matrix, Routing<B>),
-        experts: &Mlps<B>,
-        out: &mut B::Tensor,
-    ) -> Result<(), Aborted> {
-        let Self { inner: Dense { features, gating, gated }, first_column, scores, routes, results } = self;
-        backend.linear(x, router, Output::Store(0), scores);
-        backend.route(scores, routing, routes);
-        backend.linear_by_expert((x, ExpertRows::Tokens), &experts.gate_and_up, routes, *gating, gated);
-        backend.gather_columns(gated, &features.all)?;
-        backend.linear_by_expert((gated, ExpertRows::Grouped), &experts.down, routes, Output::Store(0), results);
-        backend.mix_experts(results, routes, *first_column, out);
+    pub fn load_one(mlp: &Mlp, stem: &str, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+        Self::load(mlp, &[mlp.modules(stem)], 1, loader, shard)
+    }
+
+    /// Computes this rank's columns of one MLP's result.
+    pub fn run(&self, backend: &B, x: &B::Tensor, output: Output, out: &mut B::Tensor) -> Result<(), Aborted> {
+        let activated = &mut *self.activated.borrow_mut();
+        backend.linear(x, &self.up, self.activation, activated);
+        backend.gather_columns(activated, &self.features.all)?;
+        backend.linear(activated, &self.down, output, out);
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! A checkpoint that has been checked in full, with none of its weights read yet.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,16 +9,18 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, ensure};
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::scheduler::CostShape;
-use bulkhead_ops::{CacheShape, Encoding, FullBackend, Heads, Model};
+use bulkhead_ops::{Affine, CacheShape, Encoding, FullBackend, Heads, Model, SUBPAGE_TOKENS};
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
 use crate::checkpoint::Checkpoint;
-use crate::decoder::{self, Decoder};
-use crate::deepseek_v4::{self, DeepSeekV4};
+use crate::decoder::{self, Body, Decoder};
+use crate::deepseek_v4::DeepSeekV4;
 use crate::encoder::{self, Encoder};
 use crate::families::{Shape, check_folder, shape_of};
 use crate::quantization::Quantization;
+use crate::vision::{self, ImageEncoder, Tower, Vision};
 use crate::weights::Loader;
+use crate::workspace::Workspace;
 use crate::{Pooler, Pooling, Shard, Weights};
 
 pub struct ModelConfig {
@@ -25,8 +28,10 @@ pub struct ModelConfig {
     config: serde_json::Value,
     shape: Shape,
     pooling: Option<Pooling>,
+    vision: Option<Vision>,
     pub precision: CachePrecision,
     is_int8: bool,
+    has_hints: bool,
 }
 
 impl ModelConfig {
@@ -38,34 +43,66 @@ impl ModelConfig {
         let pooling = Pooling::of(&config)?;
         let mut checkpoint = Checkpoint::open(folder, pooling.iter().flat_map(Pooling::folders), &config)?;
         let is_tied = config["tie_word_embeddings"] == true;
-        if pooling.is_some() {
-            let is_encoder = matches!(shape_of(&config)?, Shape::Encoder(_));
-            checkpoint.rename(if is_encoder { encoder::usual_name } else { decoder::usual_name });
-        } else if is_tied {
+        match shape_of(&config)? {
+            Shape::Encoder(_) => checkpoint.rename(encoder::usual_name),
+            Shape::Decoder(shape) => {
+                checkpoint.rename(decoder::usual_name);
+                checkpoint.split_experts(shape.interleaves_gates_and_ups)?;
+            }
+            Shape::DeepSeekV4(_) => {}
+        }
+        if is_tied && pooling.is_none() {
             // As for transformers, a head that is there and is not the embedding wins over the flag.
             config["tie_word_embeddings"] = false.into();
-            if let Shape::Decoder(decoder::Shape { embedding_and_head: ends, .. })
-            | Shape::DeepSeekV4(deepseek_v4::Shape { embedding_and_head: ends, .. }) = shape_of(&config)?
-            {
-                config["tie_word_embeddings"] =
-                    (!checkpoint.differ([ends.embedding, ends.head.unwrap_or_default()])?).into();
-            }
+            let ends = match shape_of(&config)? {
+                Shape::Decoder(shape) => shape.embedding_and_head,
+                Shape::DeepSeekV4(shape) => shape.embedding_and_head,
+                Shape::Encoder(_) => unreachable!("an encoder is always pooled"),
+            };
+            config["tie_word_embeddings"] =
+                (!checkpoint.differ([ends.embedding, ends.head.unwrap_or_default()])?).into();
         }
+        if Vision::of(&config).is_ok_and(|vision| !vision.tensors.iter().any(|spec| checkpoint.has(&spec.name))) {
+            vision::refuse_images(&mut config, "its checkpoint has no vision tower");
+        }
+        let vision = Vision::of(&config).ok();
         let shape = shape_of(&config)?;
         let ignores = |name: &str| shape.architecture().ignores(name);
+        let quantization = &Quantization::of(&config)?;
         checkpoint
-            .check(all_tensors(&shape, pooling.as_ref()), ignores, Quantization::of(&config)?)
+            .check(all_tensors(&shape, pooling.as_ref(), vision.as_ref()), ignores, quantization)
             .with_context(|| format!("cannot serve the checkpoint in {}", folder.display()))?;
-        Ok(Self { checkpoint, config, shape, pooling, precision: CachePrecision::default(), is_int8: false })
+        Ok(Self {
+            checkpoint,
+            config,
+            shape,
+            pooling,
+            vision,
+            precision: CachePrecision::default(),
+            is_int8: false,
+            has_hints: quantization.has_hints,
+        })
     }
 
     /// `config` is what a config.json holds.
     pub fn random(config: &serde_json::Value) -> anyhow::Result<Self> {
         let shape = shape_of(config)?;
         let pooling = Pooling::of(config)?;
-        let checkpoint = Checkpoint::random(all_tensors(&shape, pooling.as_ref()), config)?;
+        let vision = Vision::of(config).ok();
+        let quantization = &Quantization::of(config)?;
+        let checkpoint =
+            Checkpoint::random(all_tensors(&shape, pooling.as_ref(), vision.as_ref()), config, quantization);
         let precision = CachePrecision::default();
-        Ok(Self { checkpoint, config: config.clone(), shape, pooling, precision, is_int8: false })
+        Ok(Self {
+            checkpoint,
+            config: config.clone(),
+            shape,
+            pooling,
+            vision,
+            precision,
+            is_int8: false,
+            has_hints: quantization.has_hints,
+        })
     }
 
     /// Its config.json, as it is served.
@@ -75,26 +112,75 @@ impl ModelConfig {
 
     /// Its matrices are then quantized as they are loaded.
     pub fn with_int8(self, is_int8: bool) -> anyhow::Result<Self> {
-        let is_plain = |spec: Spec| self.checkpoint.tensor(&spec.name).encoding() == Encoding::Bf16;
-        let is_plain = || self.architecture().tensors(Shard::ALONE).into_iter().all(is_plain);
-        ensure!(!is_int8 || is_plain(), "model.quantize is \"int8\", and the checkpoint is quantized already");
+        ensure!(
+            !is_int8 || self.encodings().is_empty(),
+            "model.quantize is \"int8\", and the checkpoint is quantized already"
+        );
         Ok(Self { is_int8, ..self })
+    }
+
+    /// `model.max_image_tokens`.
+    pub fn with_image_tokens(mut self, most: Option<u32>) -> anyhow::Result<Self> {
+        vision::limit_image_tokens(&mut self.config, None);
+        let can_read = Vision::of(&self.config).is_ok();
+        self.vision = None;
+        vision::limit_image_tokens(&mut self.config, most);
+        if most != Some(0) && (can_read || most.is_some()) {
+            ensure!(can_read, "model.max_image_tokens is set, and the model reads only text");
+            self.vision = Some(Vision::of(&self.config).context("model.max_image_tokens does not suit the model")?);
+        }
+        Ok(self)
+    }
+
+    /// `None` for a model that reads only text.
+    pub fn vision(&self) -> Option<&Vision> {
+        self.vision.as_ref()
+    }
+
+    /// The tokens that must be able to go into one step.
+    pub fn least_chunk_tokens(&self) -> u32 {
+        let image = self.vision().map(|vision| &vision.processor).filter(|processor| processor.is_bidirectional);
+        if self.is_causal() { image.map_or(0, |processor| processor.most_tokens as u32) } else { self.max_context() }
+    }
+
+    /// What an image adds to each of its rows.
+    pub fn feature_values(&self) -> usize {
+        self.vision().map_or(0, |vision| vision.levels() * vision.output)
     }
 
     /// What tells its results from those of the same checkpoint in another form.
     pub fn numerics_digest(&self) -> u64 {
-        self.digest() ^ u64::from(self.is_int8)
+        // Releases that cut the context to a window laid out the same checkpoint's cache otherwise.
+        let has_windows = self.plain_heads(Shard::ALONE).iter().any(|heads| heads.window().is_some());
+        self.digest() ^ u64::from(self.is_int8) ^ u64::from(has_windows) << 1
     }
 
     /// The config.json of a tiny model that takes the same kernels.
     pub fn miniature_config(&self) -> serde_json::Value {
-        crate::miniature::config(&self.shape)
+        crate::miniature::config(&self.shape, self.encodings().contains(&Encoding::Fp8))
+    }
+
+    /// Whether it has operations that its miniature lacks.
+    pub fn outgrows_its_miniature(&self) -> bool {
+        let is_plain = |name: &str| ["llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v4"].contains(&name);
+        let has_factors =
+            |spec: &Spec| matches!(spec.kind, Kind::Matrix { .. }) && self.checkpoint.matrix(&spec.name).has_factors();
+        !self.config["model_type"].as_str().is_some_and(is_plain)
+            || self.architecture().tensors(Shard::ALONE).iter().any(has_factors)
+    }
+
+    /// Those of its quantized matrices.
+    pub fn encodings(&self) -> BTreeSet<Encoding> {
+        self.checkpoint.encodings()
     }
 
     /// With only its first layers: two or more, and among them one of each kind.
     pub fn abridged(mut self) -> Self {
         match &mut self.shape {
-            Shape::Decoder(shape) => shape.layers = covering_prefix(shape.layers, |it| shape.experts_of(it).is_some()),
+            Shape::Decoder(shape) => {
+                let kept = covering_prefix(shape.layers.len(), |layer| &shape.layers[layer]);
+                shape.layers.truncate(kept);
+            }
             Shape::Encoder(shape) => shape.layers = shape.layers.min(2),
             Shape::DeepSeekV4(shape) => {
                 let kept = covering_prefix(shape.layers.len(), |layer| shape.layers[layer].reach);
@@ -120,7 +206,7 @@ impl ModelConfig {
 
     pub fn max_context(&self) -> u32 {
         let most = self.pooling.as_ref().and_then(|pooling| pooling.max_tokens);
-        self.architecture().context().0.min(most.unwrap_or(u32::MAX))
+        self.architecture().context().min(most.unwrap_or(u32::MAX))
     }
 
     /// `None` for a model that generates.
@@ -140,14 +226,13 @@ impl ModelConfig {
 
     /// Where it is served otherwise than its files say.
     pub fn caveats(&self) -> Vec<String> {
-        let (context, full) = self.architecture().context();
-        let window = (context < full).then(|| {
-            format!(
-                "its context is cut from {full} tokens to its sliding window of {context}, within which it is exact"
-            )
-        });
+        let hints = self
+            .has_hints
+            .then(|| "its activations and its KV cache stay in bf16, though it would have them quantized".into());
         let rounded = self.checkpoint.rounded_dtype.map(|dtype| format!("its {dtype} matrices are rounded to bf16"));
-        window.into_iter().chain(rounded).collect()
+        let is_multimodal = !self.config["vision_config"].is_null();
+        let images = Vision::of(&self.config).err().filter(|_| is_multimodal);
+        hints.into_iter().chain(rounded).chain(images.map(|why| format!("it reads only text, since {why:#}"))).collect()
     }
 
     pub fn cost_shape(&self) -> CostShape {
@@ -157,7 +242,7 @@ impl ModelConfig {
             match spec.kind {
                 Kind::Matrix { traffic, .. } => layers += traffic * spec.values() as f64,
                 Kind::Table { .. } if self.pooling.is_none() => head = spec.values() as f64,
-                Kind::Table { .. } | Kind::Vector | Kind::Indices { .. } => {}
+                Kind::Table { .. } | Kind::Vector | Kind::Indices { .. } | Kind::Computed => {}
             }
         }
         let AttentionCost { fixed, products, reads } = self.architecture().attention_cost();
@@ -165,6 +250,7 @@ impl ModelConfig {
             attention: products / (layers + fixed),
             logits: head / (layers + fixed),
             context: reads / (layers + head),
+            image: self.vision().map_or([0.0; 2], Vision::products).map(|products| products / (layers + fixed)),
         }
     }
 
@@ -176,20 +262,41 @@ impl ModelConfig {
 
     /// Whether that is so of a head's size and of every matrix's inputs.
     pub fn has_widths_in_units_of(&self, unit: usize) -> bool {
-        self.architecture().widths().iter().all(|width| width.is_multiple_of(unit))
+        self.architecture()
+            .widths()
+            .into_iter()
+            .chain(self.vision().map(|vision| vision.hidden))
+            .all(|width| width.is_multiple_of(unit))
     }
 
-    /// `None` for a model with no plain attention.
-    pub fn plain_heads(&self, shard: Shard) -> Option<Heads> {
+    /// Each kind that it has for plain attention.
+    pub fn plain_heads(&self, shard: Shard) -> Vec<Heads> {
         match &self.shape {
-            Shape::Decoder(shape) => Some(shape.heads(shard)),
-            Shape::Encoder(shape) => Some(shape.heads(shard)),
-            Shape::DeepSeekV4(_) => None,
+            Shape::Decoder(shape) => shape.heads(shard),
+            Shape::Encoder(shape) => vec![shape.heads(shard)],
+            Shape::DeepSeekV4(_) => Vec::new(),
         }
     }
 
-    pub fn kv_heads(&self, shard: Shard) -> Range<u32> {
-        let heads = self.architecture().kv_heads(shard);
+    /// The size of the largest head or entry that it attends to, and of the largest key of a recurrent layer.
+    pub fn largest_heads(&self) -> (usize, usize) {
+        let sizes = |body: &Body| match body {
+            Body::Attention(own) => (own.head_size, 0),
+            Body::Latent(own) => (own.entry_size(), 0),
+            Body::Recurrent(own) => (0, own.key_size),
+            _ => (0, 0),
+        };
+        match &self.shape {
+            Shape::Decoder(shape) => {
+                shape.kinds().into_iter().map(sizes).fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)))
+            }
+            Shape::Encoder(shape) => (shape.head_size, 0),
+            Shape::DeepSeekV4(shape) => (shape.head_size, 0),
+        }
+    }
+
+    pub fn cache_heads(&self, shard: Shard) -> Range<u32> {
+        let heads = self.architecture().cache_heads(shard);
         heads.start as u32..heads.end as u32
     }
 
@@ -202,22 +309,34 @@ impl ModelConfig {
         CacheLayout { page_tokens: page_tokens as u32, state_pages: state_pages as u32 }
     }
 
+    /// What `kv_tokens` is counted in. Where no layer keeps every token, a page counts for the tokens that it could
+    /// hold, and not for the more that it stands for.
+    pub fn sizing_layout(&self) -> CacheLayout {
+        let is_all_state = self.architecture().cache(Shard::ALONE, self.precision).is_all_state();
+        CacheLayout {
+            page_tokens: if is_all_state { SUBPAGE_TOKENS as u32 } else { self.layout().page_tokens },
+            ..self.layout()
+        }
+    }
+
     /// The memory that this rank's share of the weights takes.
     pub fn weight_bytes(&self, shard: Shard) -> u64 {
         let bytes = |spec: Spec| match spec.kind {
             Kind::Vector | Kind::Indices { .. } => 4 * spec.values(),
-            Kind::Table { own_rows } | Kind::Matrix { own_rows, .. } => {
-                let encoding =
-                    if self.is_int8 { Encoding::Int8 } else { self.checkpoint.tensor(&spec.name).encoding() };
-                encoding.bytes(own_rows as u64 * spec.shape[1] as u64)
+            Kind::Computed => Encoding::Bf16.bytes(spec.values()),
+            Kind::Table { own_rows, .. } | Kind::Matrix { own_rows, .. } => {
+                let matrix = self.checkpoint.matrix(&spec.name);
+                let encoding = if self.is_int8 { Encoding::Int8 } else { matrix.encoding() };
+                let affine = if matrix.has_factors() { own_rows * size_of::<Affine>() } else { 0 };
+                encoding.bytes(own_rows as u64 * spec.shape[1] as u64) + affine as u64
             }
         };
-        self.architecture().tensors(shard).into_iter().map(bytes).sum()
+        self.architecture().tensors(shard).into_iter().map(bytes).chain(self.vision().map(Vision::weight_bytes)).sum()
     }
 
     /// The memory that a rank needs for each token in a step.
     pub fn activation_bytes_per_token(&self) -> u64 {
-        4 * self.architecture().activations() as u64
+        4 * (self.architecture().activations() + self.feature_values()) as u64
     }
 
     /// Reads this rank's share of the weights, adding to `progress` as it goes.
@@ -227,28 +346,49 @@ impl ModelConfig {
         shard: Shard,
         progress: Arc<AtomicU64>,
     ) -> anyhow::Result<Box<dyn Model<B>>> {
-        let loader = &Loader { backend, checkpoint: &self.checkpoint, progress, is_int8: self.is_int8 };
+        let loader = &Loader {
+            backend,
+            checkpoint: &self.checkpoint,
+            progress,
+            is_int8: self.is_int8,
+            workspace: Workspace::new(backend),
+        };
         let model: std::io::Result<Box<dyn Model<B>>> = match &self.shape {
-            Shape::Decoder(shape) => Decoder::load(shape, loader, shard).map(|it| Box::new(it) as _),
-            Shape::Encoder(shape) => Encoder::load(shape, loader, shard).map(|it| Box::new(it) as _),
+            Shape::Decoder(shape) => Decoder::load(shape, self.precision, loader, shard).map(|it| Box::new(it) as _),
+            Shape::Encoder(shape) => Encoder::load(shape, self.precision, loader, shard).map(|it| Box::new(it) as _),
             Shape::DeepSeekV4(shape) => {
                 DeepSeekV4::load(shape, self.precision, loader, shard).map(|it| Box::new(it) as _)
             }
         };
+        self.checkpoint.unmap();
         model.context("cannot load the weights")
     }
 
+    /// `backend` makes one with [`Vision::pool`], for steps of [`Vision::most_patches`] rows.
+    pub fn load_tower<B: FullBackend>(
+        &self,
+        backend: impl FnOnce(&Vision) -> anyhow::Result<B>,
+        progress: Arc<AtomicU64>,
+    ) -> anyhow::Result<Option<Box<dyn ImageEncoder>>> {
+        let Some(vision) = self.vision() else { return Ok(None) };
+        let tower = Tower::load(vision, (&self.checkpoint, self.precision), backend(vision)?, progress);
+        Ok(Some(Box::new(tower.context("cannot load the vision tower")?)))
+    }
+
     pub fn load_pooler(&self) -> anyhow::Result<Option<Pooler>> {
-        let norm =
-            if let Shape::Decoder(it) = &self.shape { Some((it.embedding_and_head.norm, it.epsilon)) } else { None };
-        let load = |pooling| Pooler::load(pooling, norm, &self.checkpoint);
+        let ends = if let Shape::Decoder(shape) = &self.shape { Some(&shape.embedding_and_head) } else { None };
+        let load = |pooling| {
+            let norm = ends.map(|ends| ends.norm_weights(&self.checkpoint).map(|weights| (weights, ends.epsilon)));
+            Pooler::load(pooling, norm.transpose()?, &self.checkpoint)
+        };
         self.pooling.as_ref().map(load).transpose().context("cannot load the weights")
     }
 }
 
-fn all_tensors(shape: &Shape, pooling: Option<&Pooling>) -> Vec<Spec> {
+fn all_tensors(shape: &Shape, pooling: Option<&Pooling>, vision: Option<&Vision>) -> Vec<Spec> {
     let mut all = shape.architecture().tensors(Shard::ALONE);
     all.extend(pooling.map(|pooling| pooling.tensors(&all)).unwrap_or_default());
+    all.extend(vision.iter().flat_map(|vision| vision.tensors.clone()));
     all
 }
 

@@ -5,76 +5,148 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use bulkhead_ops::{Backend, COLUMN_UNIT, Encoding, Rotation};
+use bulkhead_ops::{Affine, Backend, COLUMN_UNIT, Encoding, Rotation};
+use half::bf16;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Matrix, Tensor};
+use crate::linear::{Linear, Product, Projection};
+use crate::workspace::Workspace;
 
-pub struct Loader<'a, B> {
+pub struct Loader<'a, B: Backend> {
     pub backend: &'a B,
     pub checkpoint: &'a Checkpoint,
     pub progress: Arc<AtomicU64>,
     pub is_int8: bool,
+    pub workspace: Workspace<'a, B>,
 }
 
-impl<B: Backend> Loader<'_, B> {
-    /// One vector made of these ranges of these tensors.
-    pub fn vector(&self, parts: &[(&str, Range<usize>)]) -> io::Result<B::Vector> {
-        let values = parts.iter().map(|(name, range)| self.checkpoint.tensor(name).read_values(range.clone()));
-        self.backend.load_vector(values.collect::<io::Result<Vec<_>>>()?.concat())
+/// Some rows of a module, for a matrix that is being put together.
+#[derive(Clone)]
+pub struct Part<'a> {
+    linear: &'a Linear,
+    weights: Matrix<'a>,
+    bias: Option<&'a Tensor>,
+    rows: Range<usize>,
+    /// Its products, with their biases, are multiplied by this.
+    factor: f32,
+}
+
+impl<'a, B: Backend> Loader<'a, B> {
+    pub fn values(&self, name: &str) -> io::Result<Vec<f32>> {
+        self.checkpoint.tensor(name).read_all()
+    }
+
+    /// This range of a tensor's values.
+    pub fn vector(&self, name: &str, range: Range<usize>) -> io::Result<B::Vector> {
+        self.backend.load_vector(self.checkpoint.tensor(name).read_values(range)?)
     }
 
     pub fn whole_vector(&self, name: &str) -> io::Result<B::Vector> {
-        self.vector(&[(name, 0..self.checkpoint.tensor(name).values())])
+        self.backend.load_vector(self.values(name)?)
     }
 
-    pub fn rotation(&self, Rotation { frequencies, magnitude }: &Rotation) -> io::Result<Rotation<B::Vector>> {
-        Ok(Rotation { frequencies: self.backend.load_vector(frequencies.clone())?, magnitude: *magnitude })
+    pub fn rotation(&self, Rotation { frequencies, magnitude, axes }: &Rotation) -> io::Result<Rotation<B::Vector>> {
+        Ok(Rotation { frequencies: self.backend.load_vector(frequencies.clone())?, magnitude: *magnitude, axes: *axes })
     }
 
-    /// These tensors, one after another, with none of their rows left to other ranks. Such a matrix is small and
-    /// makes choices, so it is never quantized here.
-    pub fn whole_matrix(&self, names: &[&str]) -> io::Result<B::Matrix> {
-        let rows = |name| self.checkpoint.tensor(name).values() / self.checkpoint.tensor(name).columns();
-        self.assemble(names[0], &Vec::from_iter(names.iter().map(|name| (*name, 0..rows(name)))), false)
+    pub fn part<'b>(&self, linear: &'b Linear, rows: Range<usize>) -> Part<'b>
+    where
+        'a: 'b,
+    {
+        let bias = linear.bias().map(|name| self.checkpoint.tensor(&name));
+        Part { linear, weights: self.checkpoint.matrix(&linear.weight()), bias, rows, factor: 1.0 }
     }
 
-    /// One matrix made of these rows of these tensors, one part after another.
-    pub fn stacked(&self, parts: &[(&str, Range<usize>)]) -> io::Result<B::Matrix> {
-        self.assemble(parts[0].0, parts, self.is_int8)
+    pub fn product(&self, projection: &Projection) -> io::Result<Product<B>> {
+        let mut parts = Vec::from_iter(projection.0.iter().map(|(linear, rows)| self.part(linear, rows.clone())));
+        // A rank's share may be empty, and still gives its output its rows.
+        let first = parts[0].clone();
+        parts.retain(|part| !part.rows.is_empty());
+        parts.extend(parts.is_empty().then_some(first));
+        let mut column = 0;
+        let runs = parts.chunk_by(|one, next| self.encoding_of(one) == self.encoding_of(next)).map(|run| {
+            let first_column = column;
+            column += run.iter().map(|part| part.rows.len().next_multiple_of(COLUMN_UNIT)).sum::<usize>();
+            Ok((self.assemble(run)?, first_column))
+        });
+        runs.collect::<io::Result<_>>().map(Product)
     }
 
-    /// The matrix for [`bulkhead_ops::Output::SwiGlu`], or one for each expert.
-    pub fn gated(&self, gates: &[&str], ups: &[&str], rows: Range<usize>) -> io::Result<B::Matrix> {
-        let mut parts = Vec::new();
-        for (gate, up) in gates.iter().zip(ups) {
-            let unit = |start| [gate, up].map(|name| (*name, start..start + COLUMN_UNIT));
-            parts.extend(rows.clone().step_by(COLUMN_UNIT).flat_map(unit));
-        }
-        self.assemble(gates[0], &parts, self.is_int8)
+    /// One matrix, of parts that are encoded alike.
+    pub fn matrix(&self, projection: &Projection) -> io::Result<B::Matrix> {
+        self.assemble(&Vec::from_iter(projection.0.iter().map(|(linear, rows)| self.part(linear, rows.clone()))))
     }
 
-    /// `parts` may be empty, since a rank's share may be, so `like` names a tensor with rows of the right length.
-    fn assemble(&self, like: &str, parts: &[(&str, Range<usize>)], is_int8: bool) -> io::Result<B::Matrix> {
-        let checkpoint = self.checkpoint;
+    /// One that no tensor holds as it is.
+    pub fn computed_matrix(&self, values: &[f32], inputs: usize) -> io::Result<B::Matrix> {
         let progress = &self.progress;
-        let columns = checkpoint.tensor(like).columns();
-        let encoding = checkpoint.tensor(like).encoding();
-        if let Some((name, _)) = parts.iter().find(|(name, _)| checkpoint.tensor(name).encoding() != encoding) {
-            return Err(io::Error::other(format!("the tensors {like} and {name} must be quantized alike")));
-        }
-        let encoding = if is_int8 { Encoding::Int8 } else { encoding };
-        let words = encoding.row_words(columns);
-        let mut starts = vec![0];
-        parts.iter().for_each(|(_, rows)| starts.push(starts[starts.len() - 1] + rows.len()));
-        self.backend.load_matrix(starts[parts.len()], columns, encoding, &|wanted, out| {
-            let skipped = starts.partition_point(|start| *start <= wanted.start) - 1;
-            for ((name, rows), &first) in parts.iter().zip(&starts).skip(skipped).take_while(|it| *it.1 < wanted.end) {
-                let overlap = wanted.start.max(first)..wanted.end.min(first + rows.len());
-                let out = &mut out[(overlap.start - wanted.start) * words..][..overlap.len() * words];
-                checkpoint.tensor(name).read_rows(rows.start + overlap.start - first, out)?;
-            }
+        self.backend.load_matrix(values.len() / inputs, inputs, Encoding::Bf16, &|rows, out| {
+            let halves = bytemuck::cast_slice_mut::<_, u16>(out).iter_mut();
+            halves.zip(&values[rows.start * inputs..]).for_each(|(out, value)| *out = bf16::from_f32(*value).to_bits());
             progress.fetch_add(1, Ordering::Relaxed);
             Ok(())
         })
+    }
+
+    pub fn encoding_of(&self, part: &Part) -> Encoding {
+        if self.is_int8 && part.linear.usual != Some(Encoding::Bf16) { Encoding::Int8 } else { part.weights.encoding() }
+    }
+
+    /// Each part starts at a multiple of [`COLUMN_UNIT`], after rows of zeros if need be. There is at least one.
+    pub fn assemble(&self, parts: &[Part]) -> io::Result<B::Matrix> {
+        let progress = &self.progress;
+        let encoding = self.encoding_of(&parts[0]);
+        if let Some(other) = parts.iter().find(|part| self.encoding_of(part) != encoding) {
+            let [first, other] = [&parts[0], other].map(|part| &part.linear.module);
+            return Err(io::Error::other(format!("{first} and {other} must be quantized alike")));
+        }
+        let columns = parts[0].weights.columns();
+        let words = encoding.row_words(columns);
+        let mut starts = Vec::new();
+        let mut outputs = 0_usize;
+        for part in parts {
+            starts.push(outputs.next_multiple_of(COLUMN_UNIT));
+            outputs = starts[starts.len() - 1] + part.rows.len();
+        }
+        let mut matrix = self.backend.load_matrix(outputs, columns, encoding, &|wanted, out| {
+            let place = |rows: Range<usize>| (rows.start - wanted.start) * words..(rows.end - wanted.start) * words;
+            let skipped = starts.partition_point(|start| *start <= wanted.start) - 1;
+            for (part, &first) in parts.iter().zip(&starts).skip(skipped).take_while(|it| *it.1 < wanted.end) {
+                let within = |row: usize| row.clamp(wanted.start, wanted.end);
+                let [start, end] = [first, first + part.rows.len()].map(within);
+                if start < end {
+                    part.weights.read_rows(part.rows.start + start - first, &mut out[place(start..end)])?;
+                }
+                out[place(end..within((first + part.rows.len()).next_multiple_of(COLUMN_UNIT)))].fill(0);
+            }
+            progress.fetch_add(1, Ordering::Relaxed);
+            Ok(())
+        })?;
+        if parts.iter().any(|part| part.bias.is_some() || part.factor != 1.0 || part.weights.has_factors()) {
+            let mut features = Vec::with_capacity(outputs);
+            for (part, start) in parts.iter().zip(starts) {
+                features.resize(start, Affine::IDENTITY);
+                features.extend(part.affine()?);
+            }
+            self.backend.load_affine(&mut matrix, &features)?;
+        }
+        Ok(matrix)
+    }
+}
+
+impl Part<'_> {
+    pub fn with_rows(&self, rows: Range<usize>) -> Self {
+        Self { rows, ..*self }
+    }
+
+    pub fn times(self, factor: f32) -> Self {
+        Self { factor, ..self }
+    }
+
+    fn affine(&self) -> io::Result<impl Iterator<Item = Affine>> {
+        let rows = self.rows.clone();
+        let biases = self.bias.map_or_else(|| Ok(vec![0.0; rows.len()]), |bias| bias.read_values(rows.clone()))?;
+        let features = self.weights.read_factors(rows)?.into_iter().zip(biases);
+        Ok(features.map(|(factor, bias)| Affine { factor: factor * self.factor, bias: bias * self.factor }))
     }
 }

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use bulkhead_cpu::Path;
 use bulkhead_models::{CachePrecision, ModelConfig, Weights, read_json};
 use bulkhead_ops::Precision::{self, Bf16, F32};
-use common::{folder, on_cpu, open};
+use common::{folder, models, on_cpu, open};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -18,6 +18,12 @@ struct Case {
 
 fn cases(file: &str) -> Vec<Case> {
     serde_json::from_value(read_json(&folder(file)).unwrap()["cases"].take()).unwrap()
+}
+
+/// The fastest with its arithmetic.
+fn like_portable() -> Path {
+    let is_alike = |path: &Path| path.is_available() && path.arithmetic() == Path::Portable.arithmetic();
+    Path::ALL.into_iter().find(is_alike).unwrap()
 }
 
 /// The mean error, and every selection that was made.
@@ -37,11 +43,14 @@ fn run(model_config: &mut ModelConfig, index_keys: Precision, path: Path, cases:
 
 #[test]
 fn every_architecture_is_within_a_thousandth_of_transformers() {
-    for model in ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v4"] {
-        let (error, _) = run(&mut open(model), F32, Path::Portable, &cases(&format!("{model}/expected.json")));
-        println!("{model}: {error}");
-        assert!(error < 0.001, "{model}: {error}");
-    }
+    let error = |model: String| {
+        let (error, _) = run(&mut open(&model), F32, like_portable(), &cases(&format!("{model}/expected.json")));
+        (model, error)
+    };
+    // The answers of this one are for weights that are not rounded to bf16, which its format's are.
+    let errors = Vec::from_iter(models().into_iter().filter(|model| model != "qwen3_fp8").map(error));
+    println!("{errors:?}");
+    assert!(errors.len() > 20 && errors.iter().all(|(_, error)| *error < 0.001), "{errors:?}");
 }
 
 #[test]
@@ -54,8 +63,7 @@ fn over_8000_tokens_bf16_index_keys_select_nearly_what_f32_keys_do() {
     std::fs::copy(original.join("model.safetensors"), copy.path().join("model.safetensors")).unwrap();
     let model_config = &mut ModelConfig::open(copy.path(), Weights::Checkpoint).unwrap();
     let cases = cases("variants/long.json");
-    let is_like_portable = |path: &Path| path.is_available() && path.arithmetic() == Path::Portable.arithmetic();
-    let path = Path::ALL.into_iter().find(is_like_portable).unwrap();
+    let path = like_portable();
 
     let (error, exact) = run(model_config, F32, path, &cases);
     let (_, rounded) = run(model_config, Bf16, path, &cases);

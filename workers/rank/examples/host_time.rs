@@ -77,6 +77,7 @@ fn plan(step: u32, streams: u32) -> Plan {
             score_prompt: false,
             trace: String::new(),
             state: Vec::new(),
+            images: Vec::new(),
         }));
     }
     plan

@@ -8,8 +8,8 @@ use std::time::Duration;
 use bulkhead_core::protocol::{Mask, Plan, StepResult, Work};
 use bulkhead_core::{Epoch, Fingerprint};
 use bulkhead_cpu::{Cpu, KvPages, Pool};
-use bulkhead_models::ModelConfig;
-use bulkhead_ops::{Collective, Executor, Halt, Model};
+use bulkhead_models::{ModelConfig, Vision};
+use bulkhead_ops::{Collective, Executor, Halt};
 use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
 use bulkhead_proto::internal::Remark;
 use bulkhead_telemetry::trace::Span;
@@ -102,22 +102,38 @@ impl Worker {
         let board = Arc::clone(&self.board);
         let progress = &self.status.progress;
         board.set_busy(slot, true);
-        let model_config =
-            ModelConfig::open(&self.config.model, self.config.weights)?.with_int8(self.config.is_int8)?;
+        let model_config = ModelConfig::open(&self.config.model, self.config.weights)?
+            .with_int8(self.config.is_int8)?
+            .with_image_tokens(self.config.max_image_tokens)?;
         match &self.config.device {
             &Device::Cpu(kernels) => {
                 let pages = Arc::new(KvPages::new(model_config.cache_shape(shard), pages as usize)?);
-                let pool = Pool::new(usable_cores(), move || board.share(slot), Arc::clone(progress));
-                let cpu = Cpu::new(kernels, pool, Arc::clone(&pages), shard.rank)?;
+                let cpu = |pages, rank| {
+                    let board = Arc::clone(&board);
+                    Cpu::new(
+                        kernels,
+                        Pool::new(usable_cores(), move || board.share(slot), Arc::clone(progress)),
+                        pages,
+                        rank,
+                    )
+                };
+                let for_tower = |vision: &Vision| {
+                    let (shape, count) = vision.pool(model_config.precision.values);
+                    Ok(cpu(Arc::new(KvPages::new(shape, count)?), 0)?)
+                };
+                let tower = model_config.load_tower(for_tower, Arc::clone(progress))?;
+                let cpu = cpu(Arc::clone(&pages), shard.rank)?;
                 let model = model_config.load(&cpu, shard, Arc::clone(progress))?;
-                self.serve(&model_config, (cpu, model), Pages::Cpu(pages), &cpu_arithmetic(kernels))
+                let runner = Runner::new(cpu, model, model_config.load_pooler()?).with_tower(tower);
+                self.serve(&model_config, runner, Pages::Cpu(pages), &cpu_arithmetic(kernels))
             }
             Device::Cuda(gpu) => {
-                let card::Loaded { cuda, model, pages, arithmetic } =
+                let card::Loaded { cuda, model, tower, pages, arithmetic } =
                     card::load(&self.config, gpu, &model_config, &self.status, &|remark| {
                         (self.tell)(ComputeEvent::Remark(remark))
                     })?;
-                self.serve(&model_config, (cuda, model), Pages::Cuda(pages), &arithmetic)
+                let runner = Runner::new(cuda, model, model_config.load_pooler()?).with_tower(tower);
+                self.serve(&model_config, runner, Pages::Cuda(pages), &arithmetic)
             }
         }
     }
@@ -125,17 +141,16 @@ impl Worker {
     fn serve<B: Executor>(
         &self,
         model_config: &ModelConfig,
-        (device, model): (B, Box<dyn Model<B>>),
+        runner: Runner<B>,
         pages: Pages,
         arithmetic: &str,
     ) -> anyhow::Result<()> {
         let RankConfig { shard, core_board: (_, slot), keeps_host_tier, .. } = self.config;
-        let runner = Runner::new(device, model, model_config.load_pooler()?);
         let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.status));
         let host_tier = self.status.excuse(|| self.config.host_tier.map(start).transpose())?;
         (self.tell)(ComputeEvent::Loaded(Loaded {
             fingerprint: fingerprint(model_config.numerics_digest(), arithmetic),
-            heads: model_config.kv_heads(shard),
+            heads: model_config.cache_heads(shard),
             host_tier: host_tier.clone(),
             transfers: Transfers::start(&pages, Arc::clone(&self.status))?,
             pages,

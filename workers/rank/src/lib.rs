@@ -29,7 +29,7 @@ pub use card::{CheckOutcome, Checks, TuningJob, TuningSupervisor, serve_tuning_r
 pub use collective::segment_bytes;
 pub use runner::Runner;
 
-const _: () = assert!(bulkhead_core::PAGE_TOKENS as usize == bulkhead_ops::PAGE_TOKENS);
+const _: () = assert!(bulkhead_core::PAGE_TOKENS as usize == bulkhead_ops::SUBPAGE_TOKENS);
 
 #[derive(Clone)]
 pub struct RankConfig {
@@ -40,6 +40,7 @@ pub struct RankConfig {
     pub model: PathBuf,
     pub weights: Weights,
     pub is_int8: bool,
+    pub max_image_tokens: Option<u32>,
     pub device: Device,
     pub pages: u32,
     pub node_address: String,

@@ -5,28 +5,39 @@
 //! whether one thread takes all its blocks or several share them.
 
 mod block;
+mod cache;
 mod jobs;
 mod queries;
+mod rotary;
 
 use std::cell::{Cell, RefCell};
 
 use block::Block;
+pub use cache::Prepared;
+pub(crate) use cache::{LayerCache, subpage_words};
 use jobs::{AttentionJob, JobKind, Jobs};
 use queries::Queries;
+pub(crate) use rotary::rotate_and_cache;
 
 use crate::pool::Pool;
-use crate::rotary::LayerCache;
+use crate::simd::math::times_sigmoid;
 use crate::simd::{Kernel, LANES, Path, Simd};
 use crate::tensor::{Split, Tensor};
 use crate::tile::row_tiles;
 
-const BLOCK_PAGES: usize = 16;
-const BLOCK_TOKENS: usize = BLOCK_PAGES * bulkhead_ops::PAGE_TOKENS;
+const BLOCK_SUBPAGES: usize = 16;
+const BLOCK_TOKENS: usize = BLOCK_SUBPAGES * bulkhead_ops::SUBPAGE_TOKENS;
 
-pub(crate) fn attend(path: Path, pool: &Pool, cache: LayerCache, qkv: &Tensor, out: &mut Tensor) {
+pub(crate) fn attend(
+    path: Path,
+    pool: &Pool,
+    cache: LayerCache,
+    sinks: Option<&[f32]>,
+    qkv: &Tensor,
+    out: &mut Tensor,
+) {
     thread_local!(static SPARE: Cell<Option<Tensor>> = const { Cell::new(None) });
     thread_local!(static QUERIES: RefCell<Queries> = RefCell::default());
-    assert_eq!(cache.heads.size, cache.pages.shape().head_size, "the heads do not fit the cache");
     let jobs = Jobs::new(cache, pool.threads());
     let mut spare = Tensor::reusing(SPARE.take(), cache.heads.size + LANES);
     spare.set_rows(jobs.shared_rows);
@@ -37,10 +48,11 @@ pub(crate) fn attend(path: Path, pool: &Pool, cache: LayerCache, qkv: &Tensor, o
         pool.run(jobs.len(), &|index| {
             let job = &jobs[index];
             let next = jobs.get(index + 1);
-            QUERIES.with_borrow_mut(|queries| path.run(Task { cache, job, next, qkv, shared, out, queries }));
+            QUERIES.with_borrow_mut(|queries| path.run(Task { cache, job, next, sinks, qkv, shared, out, queries }));
         });
     }
     SPARE.set(Some(spare));
+    cache.keep_window(pool);
 }
 
 struct Task<'a> {
@@ -48,6 +60,7 @@ struct Task<'a> {
     job: &'a AttentionJob<'a>,
     /// The one that this thread will probably do next.
     next: Option<&'a AttentionJob<'a>>,
+    sinks: Option<&'a [f32]>,
     qkv: &'a Tensor,
     /// A row for each query and block of the jobs that are shared out.
     shared: Split<'a>,
@@ -60,17 +73,21 @@ impl Kernel for Task<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { cache, job, next, qkv, shared, out, queries } = self;
+        let Self { cache, job, next, sinks, qkv, shared, out, queries } = self;
         let width = cache.heads.size / LANES;
         let heads = job.query_heads(cache.heads);
         let first_head = cache.heads.query.start;
         let rows = job.piece.rows();
-        let local = (heads.start - first_head) * width..(heads.end - first_head) * width;
-        queries.begin(simd, qkv, (job.piece, cache.seen_by_all(job.piece)), local, width);
+        let columns = cache.heads.columns();
+        let vector_of = |column: usize, head: usize| column / LANES + (head - first_head) * width;
+        let local = vector_of(columns.queries, heads.start)..vector_of(columns.queries, heads.end);
+        queries.begin(simd, qkv, (job.piece, cache), local, width);
         if let Some(next) = next {
             let heads = next.query_heads(cache.heads);
             for row in next.piece.rows() {
-                simd.prefetch_all(&qkv.row_vectors(row)[(heads.start - first_head) * width..][..heads.len() * width]);
+                simd.prefetch_all(
+                    &qkv.row_vectors(row)[vector_of(columns.queries, heads.start)..][..heads.len() * width],
+                );
             }
         }
         if !matches!(job.kind, JobKind::Share(_)) {
@@ -83,7 +100,7 @@ impl Kernel for Task<'_> {
             for (pass, tile) in tiles.clone().enumerate() {
                 // SAFETY: a block of a query belongs to one job, and is merged only when all those are done.
                 let row = |first: usize, query: usize| unsafe {
-                    shared.part(first + index * queries.count() + query, 0..width + 1)
+                    shared.part(first + (index - job.blocks.start) * queries.count() + query, 0..width + 1)
                 };
                 let kept = std::array::from_fn(|query| match job.kind {
                     JobKind::Share(first) | JobKind::Merge(first) if query < tile.len() => {
@@ -106,9 +123,17 @@ impl Kernel for Task<'_> {
             for query in 0..queries.count() {
                 let row = job.piece.first_row + query / heads.len();
                 let head = heads.start + query % heads.len();
+                if let Some(sinks) = sinks {
+                    queries.add_sink(simd, query, sinks[head - first_head]);
+                }
                 for index in 0..width {
+                    let mut result = queries.result(simd, query, index);
+                    if cache.heads.is_gated {
+                        let gate = &qkv.row_vectors(row)[vector_of(columns.gates, head) + index];
+                        result = times_sigmoid(simd, result, simd.load(gate));
+                    }
                     // SAFETY: each query head of each token is finished by one job.
-                    unsafe { out.write(simd, row, head * width + index, queries.result(simd, query, index)) };
+                    unsafe { out.write(simd, row, head * width + index, result) };
                 }
             }
         }

@@ -3,26 +3,29 @@
 use std::ops::Range;
 
 use super::block::{Block, Keys, Values};
-use super::{BLOCK_PAGES, BLOCK_TOKENS};
-use crate::rotary::Piece;
+use super::cache::{LayerCache, Piece};
+use super::{BLOCK_SUBPAGES, BLOCK_TOKENS};
 use crate::simd::MAX_ROWS;
 use crate::simd::math::{exp2, exponentiate, exponentiate_to_pairs, max_of, round_row};
 use crate::simd::{LANES, Simd};
 use crate::tensor::{Aligned, Tensor, Vector, Vectors};
 use crate::tile::Product;
 
+/// Below any score, but finite, so that a block that is wholly before a query's window weighs nothing and is not NaN.
+const NO_SCORE: f32 = -1e30;
+
 /// They are its tokens' query heads, token after token.
 #[derive(Default)]
 pub struct Queries {
     width: usize,
     vectors: Vectors,
-    /// The last that each sees.
-    positions: Vec<usize>,
+    /// The positions that each sees.
+    seen: Vec<Range<usize>>,
     so_far: Vec<Softmax>,
     /// Each one's weighted sum of values so far, relative to its largest score.
     sums: Vectors,
     /// The rest is for one tile and one block. These are the scores, and then the weights.
-    scores: Aligned<[[Vector; BLOCK_PAGES]; MAX_ROWS]>,
+    scores: Aligned<[[Vector; BLOCK_SUBPAGES]; MAX_ROWS]>,
     in_block: [Softmax; MAX_ROWS],
     block_sums: Vectors,
 }
@@ -43,7 +46,7 @@ impl Queries {
         &mut self,
         simd: S,
         qkv: &Tensor,
-        (piece, seen_by_all): (&Piece, usize),
+        (piece, cache): (&Piece, LayerCache),
         heads: Range<usize>,
         width: usize,
     ) {
@@ -53,25 +56,25 @@ impl Queries {
         self.sums.grow_to(length);
         self.sums[..length].fill([0.0; LANES]);
         self.block_sums.grow_to(MAX_ROWS * width);
-        self.positions.clear();
+        self.seen.clear();
         for (row, position) in piece.rows().zip(piece.positions.clone()) {
             for query in qkv.row_vectors(row)[heads.clone()].chunks_exact(width) {
-                let own = &mut self.vectors[self.positions.len() * width..][..width];
+                let own = &mut self.vectors[self.seen.len() * width..][..width];
                 if S::BF16_DOT {
                     round_row(simd, query, own)
                 } else {
                     own.copy_from_slice(query)
                 }
-                self.positions.push(position.max(seen_by_all - 1));
+                self.seen.push(cache.heads.first_seen(position)..cache.end_seen_by_all(piece).max(position + 1));
             }
         }
         self.so_far.clear();
-        self.so_far.resize(self.positions.len(), Softmax { largest_score: f32::NEG_INFINITY, total_weight: 0.0 });
+        self.so_far.resize(self.seen.len(), Softmax { largest_score: f32::NEG_INFINITY, total_weight: 0.0 });
     }
 
     #[inline(always)]
     pub fn count(&self) -> usize {
-        self.positions.len()
+        self.seen.len()
     }
 
     #[inline(always)]
@@ -79,13 +82,13 @@ impl Queries {
         std::f32::consts::LOG2_E / ((self.width * LANES) as f32).sqrt()
     }
 
-    /// Takes a softmax over one block. A piece lies in one page, so every query of the `tile` sees at least one
-    /// token of the block's last page.
+    /// Takes a softmax over one block. A piece lies in one subpage, so every query of the `tile` sees at least one
+    /// token of the block's last subpage.
     #[inline(always)]
     pub fn weigh<S: Simd>(&mut self, simd: S, block: &mut Block, tile: Range<usize>, pass: (usize, usize)) {
-        block.tokens = (self.positions[tile.end - 1] + 1 - block.start).min(BLOCK_TOKENS);
+        block.tokens = self.seen[tile.end - 1].end.min(block.end) - block.start;
         let width = self.width;
-        let pages = block.pages();
+        let subpages = block.subpages();
         let scale = self.scale();
         let scoring = Product {
             x: self.vectors[tile.start * width..tile.end * width].as_ptr().cast(),
@@ -93,27 +96,29 @@ impl Queries {
             rows: tile.len(),
             panels: Keys(block, 0),
             out: self.scores.0.as_mut_ptr().cast(),
-            out_stride: BLOCK_PAGES,
+            out_stride: BLOCK_SUBPAGES,
             pass,
             continues: false,
         };
         for term in 0..block.terms {
             // SAFETY: each query has an input for every line of a key panel, and `scores` has room for a whole block.
-            unsafe { Product { panels: Keys(block, term), continues: term > 0, ..scoring }.compute(simd, 0..pages) };
+            unsafe { Product { panels: Keys(block, term), continues: term > 0, ..scoring }.compute(simd, 0..subpages) };
         }
 
         // In a loop of their own, so that the queries' waits for them overlap.
-        for (index, position) in self.positions[tile.clone()].iter().enumerate() {
-            let scores = &mut self.scores.0[index][..pages];
-            if let Some(future) = scores.as_flattened_mut().get_mut(position + 1 - block.start..) {
+        for (index, seen) in self.seen[tile.clone()].iter().enumerate() {
+            let scores = &mut self.scores.0[index][..subpages];
+            if let Some(future) = scores.as_flattened_mut().get_mut(seen.end - block.start..) {
                 future.fill(f32::NEG_INFINITY);
             }
-            self.in_block[index].largest_score = max_of(simd, scores);
+            scores.as_flattened_mut()[..seen.start.saturating_sub(block.start).min(block.tokens)]
+                .fill(f32::NEG_INFINITY);
+            self.in_block[index].largest_score = max_of(simd, scores).max(NO_SCORE);
         }
         for (scores, softmax) in self.scores.0.iter_mut().zip(&mut self.in_block[..tile.len()]) {
             softmax.total_weight = match S::BF16_DOT {
-                true => exponentiate_to_pairs(simd, &mut scores[..pages], softmax.largest_score, scale),
-                false => exponentiate(simd, &mut scores[..pages], softmax.largest_score, scale),
+                true => exponentiate_to_pairs(simd, &mut scores[..subpages], softmax.largest_score, scale),
+                false => exponentiate(simd, &mut scores[..subpages], softmax.largest_score, scale),
             };
         }
 
@@ -128,7 +133,7 @@ impl Queries {
             continues: false,
         };
         for term in 0..block.terms {
-            // SAFETY: each query has a weight for every token of the block's pages, and `block_sums` has room for a
+            // SAFETY: each query has a weight for every token of the block's subpages, and `block_sums` has room for a
             // tile.
             unsafe { Product { panels: Values(block, term), continues: term > 0, ..mixing }.compute(simd, 0..width) };
         }
@@ -177,6 +182,13 @@ impl Queries {
             self.block_sums[index * self.width..][..self.width].copy_from_slice(sums);
             self.in_block[index] = Softmax { largest_score: last[0], total_weight: last[1] };
         }
+    }
+
+    /// Once the query's blocks are all merged.
+    #[inline(always)]
+    pub fn add_sink<S: Simd>(&mut self, simd: S, query: usize, sink: f32) {
+        let exponent = sink * std::f32::consts::LOG2_E - self.so_far[query].largest_score * self.scale();
+        self.so_far[query].total_weight += simd.store(exp2(simd, simd.splat(exponent.min(126.0))))[0];
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use bulkhead_ops::{Context, Precision, Rotation};
+use bulkhead_ops::{Context, Precision, Window};
 
 use super::product::{TILE, add_products, transpose};
 use super::rotary::Turn;
@@ -17,32 +17,22 @@ use crate::tensor::{Split, Tensor, Vector};
 
 const BLOCK: usize = 2 * TILE;
 
-pub(super) fn attend(
-    path: Path,
-    pool: &Pool,
-    rows: Rows,
-    queries: &Tensor,
-    context: &Context<Cpu>,
-    rotary: &Rotation<Vec<f32>>,
-    out: &mut Tensor,
-) {
+pub(super) fn attend(path: Path, pool: &Pool, rows: Rows, queries: &Tensor, context: &Context<Cpu>, out: &mut Tensor) {
     out.set_rows(queries.rows());
     let out = out.split();
-    let window = context.window;
-    let count = context.sinks.len();
+    let count = queries.columns() / context.size;
     thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
     pool.run(count.div_ceil(LANES) * rows.batch.rows(), &|task| {
         let row = task % rows.batch.rows();
         let first = task / rows.batch.rows() * LANES;
         let heads = first..count.min(first + LANES);
-        SCRATCH.with_borrow_mut(|scratch| path.run(Task { rows, row, heads, queries, context, rotary, out, scratch }));
+        SCRATCH.with_borrow_mut(|scratch| path.run(Task { rows, row, heads, queries, context, out, scratch }));
     });
+    let Some(Window { latest, ring: window }) = context.window else { return };
     pool.run(rows.batch.spans.len(), &|span| {
         for (offset, position) in rows.batch.spans[span].positions.clone().enumerate().rev().take(window.rows) {
             // SAFETY: each state is one task's.
-            unsafe {
-                rows.in_ring(span, window, position).write(context.latest.row(rows.batch.first_rows[span] + offset))
-            };
+            unsafe { rows.in_ring(span, window, position).write(latest.row(rows.batch.first_rows[span] + offset)) };
         }
     });
 }
@@ -60,7 +50,6 @@ struct Task<'a> {
     heads: Range<usize>,
     queries: &'a Tensor,
     context: &'a Context<'a, Cpu>,
-    rotary: &'a Rotation<Vec<f32>>,
     out: Split<'a>,
     scratch: &'a mut Scratch,
 }
@@ -78,7 +67,7 @@ struct List<'a> {
 impl<'a> List<'a> {
     fn new(rows: Rows<'a>, row: usize, context: &'a Context<Cpu>) -> Self {
         let end = rows.batch.position(row) + 1;
-        let window = end.saturating_sub(context.window.rows)..end;
+        let window = end.saturating_sub(context.window.as_ref().map_or(0, |window| window.ring.rows))..end;
         let selected = context.selection.map(|selection| &*selection.entries[row]);
         let entries = selected.map_or(context.entries.map_or(0, |entries| end / entries.ratio), <[_]>::len);
         Self { rows, context, span: rows.batch.span_of(row), length: window.len() + entries, window, selected }
@@ -87,17 +76,23 @@ impl<'a> List<'a> {
     #[inline(always)]
     fn read(&self, index: usize, out: &mut [f32]) {
         let Self { rows, context, span, .. } = *self;
-        let stored = if let Some((index, entries)) = index.checked_sub(self.window.len()).zip(context.entries) {
-            rows.entry(span, entries, self.selected.map_or(index, |selected| selected[index] as usize))
-        } else if let Some(row) = rows.batch.row_at(span, self.window.start + index) {
-            // As it will come back from the window.
-            let is_rounded = context.window.precision == Precision::Bf16;
-            for (out, value) in out.iter_mut().zip(context.latest.row(row)) {
-                *out = if is_rounded { round_to_bf16(*value) } else { *value };
+        let stored = match (index.checked_sub(self.window.len()).zip(context.entries), &context.window) {
+            (Some((index, entries)), _) => {
+                rows.entry(span, entries, self.selected.map_or(index, |selected| selected[index] as usize))
             }
-            return;
-        } else {
-            rows.in_ring(span, context.window, self.window.start + index)
+            (None, Some(Window { latest, ring })) => {
+                let position = self.window.start + index;
+                if let Some(row) = rows.batch.row_at(span, position) {
+                    // As it will come back from the window.
+                    let is_rounded = ring.precision == Precision::Bf16;
+                    for (out, value) in out.iter_mut().zip(latest.row(row)) {
+                        *out = if is_rounded { round_to_bf16(*value) } else { *value };
+                    }
+                    return;
+                }
+                rows.in_ring(span, *ring, position)
+            }
+            (None, None) => unreachable!("the list has only the window and the entries"),
         };
         // SAFETY: the entries have been written, and the window will be only when every task is over.
         unsafe { stored.read(out) };
@@ -110,19 +105,22 @@ impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Self { rows, row, heads, context, scratch: Scratch { queries, sums, block }, .. } = self;
-        let size = context.window.size;
+        let &Context { size, value_size, .. } = context;
         let list = List::new(rows, row, context);
         queries.clear();
-        transpose(self.queries.row(row), heads.clone(), size, queries);
+        transpose(&self.queries.values(row, heads.start * size..heads.end * size), 0..heads.len(), size, queries);
         sums.clear();
-        sums.resize(size, [0.0; LANES]);
+        sums.resize(value_size, [0.0; LANES]);
         block.resize(BLOCK * size, 0.0);
 
-        let mut sinks = [0.0; LANES];
-        sinks[..heads.len()].copy_from_slice(&context.sinks[heads.clone()]);
+        // With no sink, the one that stands in for it is too low to weigh anything.
+        let mut sinks = [-1e30; LANES];
+        if let Some(given) = context.sinks {
+            sinks[..heads.len()].copy_from_slice(&given[heads.clone()]);
+        }
         let mut largest = simd.mul(simd.load(&sinks), simd.splat(LOG2_E));
         let mut total = simd.splat(1.0);
-        let scale = simd.splat(LOG2_E / (size as f32).sqrt());
+        let scale = simd.splat(LOG2_E / context.score_divisor);
         for first in (0..list.length).step_by(BLOCK) {
             for (index, out) in (first..list.length).zip(block.chunks_exact_mut(size)) {
                 list.read(index, out);
@@ -148,12 +146,13 @@ impl Kernel for Task<'_> {
         }
 
         let totals = simd.store(total);
-        let turn = Turn::new(self.rotary, rows.batch.position(row)).back();
+        let turn = context.rotation.map(|rotation| Turn::new(rotation, rows.batch.position(row)).back());
+        let width = value_size / LANES;
         for (lane, head) in heads.enumerate() {
             // SAFETY: each head of each row belongs to one task.
-            let out = unsafe { self.out.part(row, head * size / LANES..(head + 1) * size / LANES) }.as_flattened_mut();
+            let out = unsafe { self.out.part(row, head * width..(head + 1) * width) }.as_flattened_mut();
             out.iter_mut().zip(&*sums).for_each(|(out, sum)| *out = sum[lane] / totals[lane]);
-            turn.apply(out);
+            turn.iter().for_each(|turn| turn.apply(out));
         }
     }
 }

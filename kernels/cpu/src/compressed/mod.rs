@@ -1,15 +1,16 @@
-//! Attention over a sliding window and compressed entries. Rows lie in the cache as they are, one after another.
+//! Attention over a sliding window, compressed entries or latents. Rows lie in the cache as they are, one after another.
 
 mod attention;
 mod compressor;
 mod indexer;
+mod latents;
 mod product;
 mod rotary;
 mod rows;
 
 use std::io;
 
-use bulkhead_ops::{Batch, CompressedAttention, Compressor, Context, Entries, HeadNorm, Rotation};
+use bulkhead_ops::{Batch, CompressedAttention, Compressor, Context, Entries, HeadPreparation, Latent, Rotation};
 use indexer::Selection;
 use rows::{Located, Rows};
 
@@ -36,7 +37,7 @@ impl CompressedAttention for Cpu {
     fn rotate_heads(
         &self,
         x: &Tensor,
-        (size, norm): (usize, HeadNorm<Vec<f32>>),
+        HeadPreparation { size, norm, pairing }: HeadPreparation<Vec<f32>>,
         rotary: &Rotation<Vec<f32>>,
         batch: &Located,
         out: &mut Tensor,
@@ -45,7 +46,35 @@ impl CompressedAttention for Cpu {
         out.fill_rows(&self.pool, x.rows(), |row, out| {
             out.copy_from_slice(x.row_vectors(row));
             let turn = rotary::Turn::new(rotary, batch.position(row));
+            out.as_flattened_mut().chunks_exact_mut(size).for_each(|head| turn.move_pairs(head, pairing));
             path.run(rotary::Heads { heads: out, size, norm: &norm, turn: &turn });
+        });
+    }
+
+    fn split_latents(
+        &self,
+        x: &Tensor,
+        latents: &[Latent<Vec<f32>>],
+        rotary: &Rotation<Vec<f32>>,
+        batch: &Located,
+        out: &mut Tensor,
+    ) {
+        let path = self.path;
+        let rows = self.rows(batch);
+        out.fill_rows(&self.pool, x.rows(), |row, out| {
+            let turn = rotary::Turn::new(rotary, batch.position(row));
+            for latent in latents {
+                let mut normed = path.run(latents::Normalise { row: x.row_vectors(row), latent });
+                let Some((entries, pairing)) = latent.cached else {
+                    out.copy_from_slice(&normed);
+                    continue;
+                };
+                let values = normed.as_flattened_mut();
+                turn.move_pairs(values, pairing);
+                turn.apply(values);
+                // SAFETY: a page that a step writes belongs to one sequence, and each entry to one row.
+                unsafe { rows.entry(batch.span_of(row), entries, batch.position(row)).write(values) };
+            }
         });
     }
 
@@ -73,14 +102,7 @@ impl CompressedAttention for Cpu {
         }
     }
 
-    fn attend_compressed(
-        &self,
-        queries: &Tensor,
-        context: Context<Self>,
-        rotary: &Rotation<Vec<f32>>,
-        batch: &Located,
-        out: &mut Tensor,
-    ) {
-        attention::attend(self.path, &self.pool, self.rows(batch), queries, &context, rotary, out);
+    fn attend_compressed(&self, queries: &Tensor, context: Context<Self>, batch: &Located, out: &mut Tensor) {
+        attention::attend(self.path, &self.pool, self.rows(batch), queries, &context, out);
     }
 }

@@ -1,6 +1,6 @@
 //! Normalises heads, and turns the pairs at their ends.
 
-use bulkhead_ops::{HeadNorm, Rotation};
+use bulkhead_ops::{HeadNorm, Pairing, Rotation};
 
 use crate::norm::inverse_rms;
 use crate::simd::{Kernel, LANES, Simd};
@@ -11,7 +11,7 @@ pub(super) struct Turn(Vec<(f32, f32)>);
 
 impl Turn {
     /// The angles are rounded as those of plain attention are.
-    pub fn new(Rotation { frequencies, magnitude }: &Rotation<Vec<f32>>, position: usize) -> Self {
+    pub fn new(Rotation { frequencies, magnitude, .. }: &Rotation<Vec<f32>>, position: usize) -> Self {
         let angles = frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));
         Self(angles.map(|angle| (angle.cos() as f32 * magnitude, angle.sin() as f32 * magnitude)).collect())
     }
@@ -19,6 +19,15 @@ impl Turn {
     pub fn back(mut self) -> Self {
         self.0.iter_mut().for_each(|(_, sin)| *sin = -*sin);
         self
+    }
+
+    pub fn move_pairs(&self, head: &mut [f32], pairing: Pairing) {
+        if pairing != Pairing::default() {
+            let given = head.to_vec();
+            for (index, pair) in head.as_chunks_mut().0.iter_mut().enumerate() {
+                *pair = pairing.sources(index, given.len(), self.0.len()).map(|source| given[source]);
+            }
+        }
     }
 
     #[inline(always)]

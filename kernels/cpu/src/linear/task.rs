@@ -10,7 +10,7 @@ use super::division::{BLOCK_ROWS, MAX_STRIP, Share};
 use crate::int8;
 use crate::matrix::Matrix;
 use crate::packed::{Line, Widen};
-use crate::simd::math::swiglu;
+use crate::simd::math::{capped, gated};
 use crate::simd::{Kernel, LANES, Path, Simd, prefers_one_stream};
 use crate::simd::{LINE_BYTES, MAX_ROWS};
 use crate::strip::Strip;
@@ -52,15 +52,15 @@ impl Kernel for Task<'_> {
         let at_once = match weights.encoding() {
             Encoding::Bf16 if rows.len() > MAX_ROWS => all.div_ceil(all.div_ceil(CACHED_INPUTS)).next_multiple_of(2),
             Encoding::Bf16 | Encoding::Int8 => all,
-            Encoding::Fp8 | Encoding::Fp4 => WIDENED_INPUTS,
+            _ => WIDENED_INPUTS,
         };
-        let is_packed = matches!(weights.encoding(), Encoding::Fp8 | Encoding::Fp4);
+        let is_packed = weights.encoding().is_packed();
         let mut widened = if is_packed { WIDENED.take() } else { Vec::new() };
         for inputs in (0..all).step_by(at_once).map(|first| first..all.min(first + at_once)) {
             let strip = match weights.encoding() {
                 Encoding::Bf16 => weights.strip(first_panel).narrowed(inputs.start / 2..inputs.end / 2),
                 Encoding::Int8 => weights.strip(first_panel),
-                encoding @ (Encoding::Fp8 | Encoding::Fp4) => {
+                encoding => {
                     widened.resize(1 + MAX_STRIP * WIDENED_INPUTS / 2, Line::default());
                     let outs = widened[1..].chunks_exact_mut(inputs.len() / 2);
                     for (panel, out) in (first_panel..first_panel + panels.len()).zip(outs) {
@@ -87,8 +87,7 @@ impl Kernel for Task<'_> {
 impl Task<'_> {
     #[inline(always)]
     fn reads_one_stream(&self) -> bool {
-        let is_read_in_place = matches!(self.weights.encoding(), Encoding::Bf16 | Encoding::Int8);
-        self.share.rows.len() == 1 && is_read_in_place && prefers_one_stream()
+        self.share.rows.len() == 1 && !self.weights.encoding().is_packed() && prefers_one_stream()
     }
 
     /// `strip` has these `inputs` of the share's panels. The products of the inputs before them must be made already.
@@ -133,7 +132,7 @@ impl Task<'_> {
                 if is_last {
                     for (row, products) in own_rows.zip(products) {
                         // SAFETY: this share alone has these columns of this row, and all its products are written.
-                        unsafe { self.finish(simd, row, columns.clone(), products[..panels].assume_init_ref()) };
+                        unsafe { self.finish(simd, row, columns.clone(), products[..panels].assume_init_mut()) };
                     }
                 }
             }
@@ -143,17 +142,19 @@ impl Task<'_> {
     /// The sixteens of columns that it writes in each row.
     #[inline(always)]
     fn columns(&self) -> Range<usize> {
-        let (first, per_vector) = match self.output {
-            Output::Store(column) | Output::Add(column) => (column / LANES, 1),
-            Output::SwiGlu { column, .. } => (column / LANES, 2),
-        };
+        let first = self.output.column() / LANES;
+        let per_vector = if matches!(self.output, Output::Gated { .. }) { 2 } else { 1 };
         first + self.share.panels.start / per_vector..first + self.share.panels.end / per_vector
     }
 
     /// # Safety
     /// Nothing else may be using these `columns` of the row.
     #[inline(always)]
-    unsafe fn finish<S: Simd>(&self, simd: S, row: usize, columns: Range<usize>, products: &[Vector]) {
+    unsafe fn finish<S: Simd>(&self, simd: S, row: usize, columns: Range<usize>, products: &mut [Vector]) {
+        let affine = self.weights.affine(self.share.skipped_panels + self.share.panels.start);
+        for (product, [factors, biases]) in products.iter_mut().zip(affine) {
+            *product = simd.store(simd.mul_add(simd.load(product), simd.load(factors), simd.load(biases)));
+        }
         for (index, column) in columns.enumerate() {
             let values = match self.output {
                 Output::Store(_) => simd.load(&products[index]),
@@ -162,9 +163,14 @@ impl Task<'_> {
                     let so_far = unsafe { &self.out.part(row, column..column + 1)[0] };
                     simd.add(simd.load(so_far), simd.load(&products[index]))
                 }
-                Output::SwiGlu { limit, .. } => {
-                    swiglu(simd, simd.load(&products[2 * index]), simd.load(&products[2 * index + 1]), limit)
+                Output::Gated { gating, .. } => {
+                    gated(simd, simd.load(&products[2 * index]), simd.load(&products[2 * index + 1]), gating)
                 }
+                Output::SquaredRelu(_) => {
+                    let positive = simd.max(simd.splat(0.0), simd.load(&products[index]));
+                    simd.mul(positive, positive)
+                }
+                Output::Capped { limit, .. } => capped(simd, simd.load(&products[index]), limit),
             };
             // SAFETY: that too.
             unsafe { self.out.write(simd, row, column, values) };

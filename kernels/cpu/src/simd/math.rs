@@ -2,6 +2,8 @@
 
 use std::f32::consts::LN_2;
 
+use bulkhead_ops::Gating;
+
 use super::{LANES, Simd};
 
 /// `2^x` for `x <= 127`, within 2 units in the last place. It is exactly 0 from -127 down, and exactly 1 at 0.
@@ -38,18 +40,44 @@ fn exp2_of_each<S: Simd, const N: usize>(simd: S, x: [S::Floats; N]) -> [S::Floa
     powers
 }
 
-/// As [`bulkhead_ops::Output::SwiGlu`] has it. What is not a number stays so.
+/// What is not a number stays so.
 #[inline(always)]
-pub fn swiglu<S: Simd>(simd: S, gate: S::Floats, up: S::Floats, limit: f32) -> S::Floats {
+pub fn gated<S: Simd>(simd: S, gate: S::Floats, up: S::Floats, gating: Gating) -> S::Floats {
+    let Gating { limit, slope, curve, offset } = gating;
     let up = simd.max(simd.splat(-limit), simd.min(simd.splat(limit), up));
-    simd.mul(silu(simd, simd.min(simd.splat(limit), gate)), up)
+    let gate = simd.min(simd.splat(limit), gate);
+    let steepness = simd.mul_add(simd.mul(gate, simd.splat(curve)), gate, simd.splat(slope));
+    simd.mul(times_sigmoid(simd, gate, simd.mul(gate, steepness)), simd.add(up, simd.splat(offset)))
 }
 
-/// `x / (1 + e^-x)`.
 #[inline(always)]
-fn silu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
-    let exponent = simd.mul(simd.max(x, simd.splat(-87.0)), simd.splat(-std::f32::consts::LOG2_E));
+pub fn silu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
+    times_sigmoid(simd, x, x)
+}
+
+/// `x / (1 + e^-gate)`.
+#[inline(always)]
+pub fn times_sigmoid<S: Simd>(simd: S, x: S::Floats, gate: S::Floats) -> S::Floats {
+    let exponent = simd.mul(simd.max(gate, simd.splat(-87.0)), simd.splat(-std::f32::consts::LOG2_E));
     simd.div(x, simd.add(simd.splat(1.0), exp2(simd, exponent)))
+}
+
+/// `limit * tanh(x / limit)`. What is not a number stays so.
+#[inline(always)]
+pub fn capped<S: Simd>(simd: S, x: S::Floats, limit: f32) -> S::Floats {
+    let twice = simd.mul_add(x, simd.splat(0.0), simd.splat(2.0 * limit));
+    simd.sub(times_sigmoid(simd, twice, simd.mul(x, simd.splat(2.0 / limit))), simd.splat(limit))
+}
+
+/// In f64, so that rounding hides any difference between one maths library and another.
+pub fn scalar_sigmoid(x: f32) -> f32 {
+    (1.0 + f64::from(-x).exp()).recip() as f32
+}
+
+/// The same.
+pub fn scalar_softplus(x: f32) -> f64 {
+    let x = f64::from(x);
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 /// `x` times the normal distribution's share below it, by Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.

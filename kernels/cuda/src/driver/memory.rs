@@ -99,3 +99,10 @@ impl Drop for Pinned {
         let _ = self.device.bind().and_then(|()| unsafe { call!(cuMemFreeHost(self.start.0)) });
     }
 }
+
+impl<T> Pointer<T> {
+    /// Null for none.
+    pub fn to(memory: Option<&Memory>) -> Self {
+        memory.map_or(Self::NULL, Memory::pointer)
+    }
+}

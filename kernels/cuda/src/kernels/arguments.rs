@@ -3,15 +3,22 @@
 //! A stride counts the elements of the pointer that it goes with, unless its comment says otherwise. `live_rows` points
 //! to the number of rows that are not padding.
 
-use bulkhead_ops::MAX_TOP_LOGPROBS;
+use bulkhead_ops::{self as ops, MAX_TOP_LOGPROBS};
 use bytemuck::{Pod, Zeroable};
 
 use super::declare::{Arguments, DeviceType, Quad, declare};
 use crate::driver::Pointer;
 
 declare! {
+    const SUBPAGE_TOKENS = ops::SUBPAGE_TOKENS;
+    const ZERO_POINT_MASK = ops::ZERO_POINT_MASK as usize;
     /// Attention gives each run of this many positions a softmax of its own.
     const SPLIT_TOKENS = 256;
+    /// Compressed attention cuts a row's list into at most this many splits, of at least this many entries.
+    const MOST_SPLITS = 32;
+    const LEAST_SPLIT_ENTRIES = 128;
+    /// For each block of `scan`.
+    const SCAN_VALUES = 32;
     /// For each block of `rotate_and_cache`.
     const BLOCK_HEADS = 4;
     /// For each block of `mix_experts`.
@@ -34,8 +41,10 @@ declare! {
     #[derive(Pod, Zeroable)]
     struct Scored { token: i32, value: f32, }
 
+    struct Coordinates { time: i32, down: i32, across: i32, }
+
     /// One of a step's tokens, with the positions of its span.
-    struct Row { pages: Pointer<i32>, position: i32, start: i32, end: i32, token: i32, }
+    struct Row { pages: Pointer<i32>, position: i32, start: i32, end: i32, token: i32, coordinates: Coordinates, }
 
     /// What a block of attention takes at once: a chunk of a span's rows, and one of `splits` parts of their context.
     struct AttentionItem {
@@ -44,9 +53,12 @@ declare! {
         start: i32,
         tokens: i32,
         chunk: i32,
+        /// Those before it are before the span's window, and `split` counts from it.
+        first_split: i32,
         split: i32,
         splits: i32,
         first_partial: i32,
+        is_image: i32,
     }
 
     #[derive(Pod, Zeroable)]
@@ -61,23 +73,26 @@ declare! {
         known_entries: i32,
         new_entries: i32,
         first_new_entry: i32,
-        first_item: i32,
-        chunks: i32,
-        splits: i32,
-        first_partial: i32,
-        unused: i32,
+        is_image: i32,
     }
+
+    /// One span's, for one kind of heads.
+    #[derive(Pod, Zeroable)]
+    struct StagedItems { first_item: i32, chunks: i32, first_split: i32, splits: i32, first_partial: i32, }
 
     struct StepCounts {
         rows: i32,
         wanted: i32,
-        items: i32,
+        spans: i32,
         /// The `live_rows` of a tensor that has no padding.
         unlimited: i32,
     }
 
     struct LayOutStep for lay_out_step {
         spans: Pointer<StagedSpan>,
+        /// Of the first `placed` rows.
+        coordinates: Pointer<Coordinates>,
+        placed: i32,
         tokens: Pointer<i32>,
         entries: Pointer<i32>,
         wanted: Pointer<i32>,
@@ -88,6 +103,11 @@ declare! {
         step_counts: Pointer<StepCounts>,
         step_wanted: Pointer<i32>,
         rows: Pointer<Row>,
+        first_rows: Pointer<i32>,
+        kinds: i32,
+        cuts: Pointer<StagedItems>,
+        item_counts: Pointer<i32>,
+        step_item_counts: Pointer<i32>,
         items: Pointer<AttentionItem>,
     }
 
@@ -110,6 +130,16 @@ declare! {
     #[derive(Debug, Hash, PartialEq, Eq, Pod, Zeroable)]
     struct Share { first: i32, count: i32, }
 
+    struct AddFeatures for add_features {
+        features: Pointer<[f32; 4]>,
+        feature_rows: i32,
+        /// The step's row that each of the sum's is, or null.
+        wanted: Pointer<i32>,
+        live_rows: Pointer<i32>,
+        quads: i32,
+        sum: Pointer<[f32; 4]>,
+    }
+
     struct SpreadShares for spread_shares {
         slots: Pointer<Quad>,
         slot_quads: u64,
@@ -126,6 +156,7 @@ declare! {
         table: Pointer<u32>,
         pairs: i32,
         share: Share,
+        scale: f32,
         out: Pointer<[f32; 2]>,
     }
 
@@ -149,11 +180,24 @@ declare! {
         out: Pointer<[u32; 2]>,
     }
 
+    struct NormaliseAndAdd for post_norm {
+        x: Pointer<[f32; 4]>,
+        live_rows: Pointer<i32>,
+        weights: Pointer<[f32; 4]>,
+        epsilon: f32,
+        adds: bool,
+        scale: f32,
+        sum: Pointer<[f32; 4]>,
+        /// Both may be null.
+        next_weights: Pointer<[f32; 4]>,
+        out: Pointer<[u32; 2]>,
+    }
+
     struct PackCodes for pack_codes {
         rows: Pointer<u32>,
         first_feature: i32,
         slabs: i32,
-        bits: i32,
+        encoding: i32,
         packed: Pointer<Quad>,
     }
 
@@ -182,12 +226,14 @@ declare! {
         out: Pointer<u32>,
     }
 
-    struct Gelu for gelu { x: Pointer<[f32; 2]>, live_rows: Pointer<i32>, bias: Pointer<[f32; 2]>, out: Pointer<u32>, }
+    struct Gelu for gelu { x: Pointer<[f32; 2]>, live_rows: Pointer<i32>, is_by_tanh: bool, out: Pointer<u32>, }
 
     // linear.cu and experts.cu
 
     /// Some grouped rows of one expert.
     struct ExpertTile { expert: i32, first_row: i32, end: i32, }
+
+    struct Gating { limit: f32, slope: f32, curve: f32, offset: f32, }
 
     struct Linear for linear {
         x: Pointer<Quad>,
@@ -197,7 +243,10 @@ declare! {
         panels: i32,
         slabs: i32,
         output: i32,
-        limit: f32,
+        /// Its limit is also a cap's.
+        gating: Gating,
+        /// A factor and a bias for each of two features. It may be null.
+        affine: Pointer<[f32; 4]>,
         /// Pairs of bf16, or of f32, and the stride counts those.
         out: Pointer<u32>,
         out_stride: i32,
@@ -213,21 +262,21 @@ declare! {
 
     struct Choices { choices: Pointer<Choice>, chosen: i32, live_rows: Pointer<i32>, }
 
-    struct ChooseBySoftmax for choose_by_softmax {
-        routes: Choices,
-        scores: Pointer<f32>,
-        stride: i32,
-        weights_sum_to_one: bool,
-    }
+    struct Scores { values: Pointer<f32>, stride: i32, last: i32, has_shared: bool, }
 
-    struct ChooseBySoftplus for choose_by_softplus {
+    struct ChooseBySoftmax for choose_by_softmax { routes: Choices, scores: Scores, weights_sum_to_one: bool, }
+
+    struct ChooseSeparately for choose_separately {
         routes: Choices,
-        scores: Pointer<f32>,
-        stride: i32,
+        scores: Scores,
+        is_sigmoid: bool,
         biases: Pointer<f32>,
+        groups: i32,
+        chosen_groups: i32,
         by_token: Pointer<f32>,
         rows: Pointer<Row>,
-        total: f32,
+        weights_sum_to_one: bool,
+        factor: f32,
     }
 
     struct GroupChoices for group_choices {
@@ -244,23 +293,42 @@ declare! {
         results: Pointer<[f32; 4]>,
         stride: i32,
         quads: i32,
+        /// It may be null, and has the stride of `results`.
+        shared: Pointer<[f32; 4]>,
+        scores: Scores,
+        adds: bool,
+        /// Then `out` is bf16. Its stride counts fours of values either way.
+        rounds: bool,
         out: Pointer<[f32; 4]>,
         out_stride: i32,
     }
 
     // rotary.cu and attention.cu
 
+    #[derive(Default)]
+    struct Ring { first_slot: i32, rows: i32, }
+
     /// One layer of a rank's cache, and its heads. Its queries start `skipped` heads into the first KV head's.
     struct Cache {
-        pages: Pointer<Quad>,
+        /// The layer's place in the first page, or for a window that page's start.
+        first: Pointer<Quad>,
         head_quads: u64,
+        cache_heads: i32,
+        kv_per_cache_head: i32,
+        /// A page has two to the power of this many subpages.
+        page_shift: i32,
+        /// It has no rows unless the layer has a window.
+        ring: Ring,
+        slots_per_page: i32,
+        state_pages: i32,
+        overflow: Pointer<Quad>,
         queries: i32,
         kv_heads: i32,
         queries_per_kv: i32,
         skipped: i32,
     }
 
-    struct Rotary { frequencies: Pointer<f32>, pairs: i32, magnitude: f32, }
+    struct Rotary { frequencies: Pointer<f32>, pairs: i32, magnitude: f32, down: u64, across: u64, }
 
     struct RotateAndCache for rotate_and_cache {
         cache: Cache,
@@ -268,19 +336,30 @@ declare! {
         live_rows: Pointer<i32>,
         qkv: Pointer<f32>,
         stride: i32,
+        /// The columns of this rank's first heads.
+        queries: i32,
+        keys: i32,
+        values: i32,
         rotary: Rotary,
-        /// Either may be null.
-        bias: Pointer<f32>,
+        /// It may be null.
         norms: Pointer<f32>,
+        /// The columns of every rank's queries, if those are normalised together, and otherwise 0.
+        all_queries: i32,
+        normalises_values: bool,
         epsilon: f32,
     }
+
+    struct KeepWindow for keep_window { cache: Cache, rows: Pointer<Row>, live_rows: Pointer<i32>, }
 
     struct Attend for attend {
         cache: Cache,
         items: Pointer<AttentionItem>,
         live_items: Pointer<i32>,
-        qkv: Pointer<f32>,
+        queries: Pointer<f32>,
+        /// These and the sinks may be null.
+        gates: Pointer<f32>,
         qkv_stride: i32,
+        sinks: Pointer<f32>,
         partials: Pointer<u8>,
         /// One for each item and KV head. They are all 0 between launches.
         arrivals: Pointer<i32>,
@@ -288,6 +367,8 @@ declare! {
         /// In values.
         out_stride: i32,
         is_causal: bool,
+        sees_whole_images: bool,
+        window: i32,
     }
 
     // sample.cu
@@ -381,23 +462,55 @@ declare! {
         streams: Pointer<f32>,
     }
 
-    // entries.cu, selection.cu and compressed.cu
+    // entries.cu, latents.cu, selection.cu and compressed.cu
 
-    struct Pool { pages: Pointer<u8>, page_bytes: i32, state_pages: i32, rows: Pointer<Row>, live_rows: Pointer<i32>, }
+    struct Pool {
+        pages: Pointer<u8>,
+        heads: i32,
+        head_bytes: i32,
+        state_pages: i32,
+        rows: Pointer<Row>,
+        live_rows: Pointer<i32>,
+    }
 
     #[derive(Default)]
     struct Entries { offset_bytes: i32, ratio: i32, per_page: i32, }
 
-    struct Ring { first_slot: i32, rows: i32, }
+    struct Pairing { is_at_start: bool, is_by_halves: bool, }
 
     struct RotateHeads for rotate_heads {
         pool: Pool,
         rotary: Rotary,
-        x: Pointer<[f32; 2]>,
+        x: Pointer<f32>,
+        pairing: Pairing,
         normalises: bool,
         /// It may be null.
         weights: Pointer<[f32; 2]>,
         epsilon: f32,
+        out: Pointer<u32>,
+    }
+
+    struct Latent {
+        column: i32,
+        size: i32,
+        normalised: i32,
+        weights: Pointer<f32>,
+        /// It may be null.
+        biases: Pointer<f32>,
+        epsilon: f32,
+        /// Their ratio is 0 if it is not cached.
+        entries: Entries,
+        pairing: Pairing,
+    }
+
+    struct SplitLatents for split_latents {
+        pool: Pool,
+        rotary: Rotary,
+        x: Pointer<f32>,
+        stride: i32,
+        first: Latent,
+        second: Latent,
+        third: Latent,
         out: Pointer<u32>,
     }
 
@@ -441,8 +554,66 @@ declare! {
         most: i32,
         queries: Pointer<Quad>,
         heads: i32,
+        /// It may be null.
         sinks: Pointer<f32>,
+        /// From a product to a power of two.
+        scale: f32,
+        partials: Pointer<[f32; 4]>,
+        arrivals: Pointer<i32>,
         out: Pointer<u32>,
+    }
+
+    // recurrence.cu
+
+    /// One layer, and this rank's groups of it.
+    struct Recurrent {
+        pool: Pool,
+        projected: Pointer<f32>,
+        stride: i32,
+        /// The columns of the first group of all.
+        queries: i32,
+        keys: i32,
+        values: i32,
+        first_group: i32,
+        groups: i32,
+        groups_per_cache_head: i32,
+        /// In each group.
+        heads: i32,
+        value_size: i32,
+        taps: i32,
+        recent: Ring,
+        is_delta: bool,
+        convolved: Pointer<f32>,
+        scanned: Pointer<f32>,
+    }
+
+    struct Convolve for convolve { layer: Recurrent, weights: Pointer<f32>, }
+
+    struct Scan for scan {
+        layer: Recurrent,
+        first_rows: Pointer<i32>,
+        live_spans: Pointer<i32>,
+        states: Ring,
+        /// The columns of the first head of all.
+        steps: i32,
+        strengths: i32,
+        rates: Pointer<f32>,
+        step_biases: Pointer<f32>,
+        /// It may be null.
+        skips: Pointer<f32>,
+        least_step: f32,
+        most_step: f32,
+    }
+
+    struct GateAndNormalise for gate_and_normalise {
+        layer: Recurrent,
+        /// The column of this rank's first.
+        gates: i32,
+        size: i32,
+        weights: Pointer<f32>,
+        epsilon: f32,
+        out: Pointer<u32>,
+        out_stride: i32,
     }
 
     // measure.cu and peak.cu

@@ -38,13 +38,15 @@ files! {
     Pack: "codes.cuh", "pack.cu";
     Linear: "codes.cuh", "linear.cu";
     Rotary: "cache.cuh", "rotary.cu";
-    Attention: "cache.cuh", "attention.cu";
+    Attention: "cache.cuh", "splits.cuh", "attention.cu";
     Experts: "experts.cu";
     Sample: "sample.cu";
     Streams: "streams.cu";
     Entries: "pool.cuh", "entries.cu";
     Selection: "pool.cuh", "selection.cu";
-    Compressed: "pool.cuh", "compressed.cu";
+    Compressed: "pool.cuh", "splits.cuh", "compressed.cu";
+    Latents: "pool.cuh", "latents.cu";
+    Recurrence: "pool.cuh", "recurrence.cu";
     Measure: "codes.cuh", "measure.cu";
     Peak: "peak.cu";
 }

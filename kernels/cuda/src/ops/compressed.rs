@@ -1,12 +1,14 @@
-//! Launches the kernels in entries.cu, selection.cu and compressed.cu.
+//! Launches the kernels in entries.cu, latents.cu, selection.cu and compressed.cu.
 
-use bulkhead_ops::{self as ops, Compressor, HeadNorm, Rotation, Use};
+use std::f32::consts::LOG2_E;
+
+use bulkhead_ops::{self as ops, Compressor, HeadNorm, HeadPreparation, Rotation, Use, Window};
 
 use crate::Result;
 use crate::driver::{Device, Memory, Pointer};
 use crate::kernels::arguments::{
-    AttendCompressed, BLOCK_KEYS, Compress, Entries, FillWindow, KeyScores, Pool, Ring, Rotary, RotateHeads, ScoreKeys,
-    SelectBest,
+    AttendCompressed, BLOCK_KEYS, Compress, Entries, FillWindow, KeyScores, LEAST_SPLIT_ENTRIES, Latent, MOST_SPLITS,
+    Pairing, Pool, Ring, Rotary, RotateHeads, ScoreKeys, SelectBest, SplitLatents,
 };
 use crate::kernels::{File, QUAD_BYTES, Unit};
 use crate::pages::DevicePages;
@@ -30,11 +32,14 @@ impl Selection {
 
 /// What a layer's queries attend to: see [`bulkhead_ops::Context`].
 pub struct Attended<'a> {
-    pub latest: &'a Tensor,
-    pub window: ops::Ring,
+    pub window: Option<Window<'a, Tensor>>,
     pub entries: Option<ops::Entries>,
     pub selection: Option<&'a Selection>,
-    pub sinks: &'a Memory,
+    pub sinks: Option<&'a Memory>,
+    pub size: usize,
+    pub value_size: usize,
+    pub score_divisor: f32,
+    pub rotation: Option<&'a Rotation<Memory>>,
 }
 
 pub struct Compressed<'a> {
@@ -44,9 +49,9 @@ pub struct Compressed<'a> {
 }
 
 /// With the queries, and two tiles of entries, in shared memory.
-pub fn attention_unit(size: usize) -> Unit {
+pub fn attention_unit(size: usize, value_size: usize) -> Unit {
     File::Compressed
-        .with(&[("ENTRY_SIZE", size)])
+        .with(&[("ENTRY_SIZE", size), ("VALUE_SIZE", value_size)])
         .with_shared_bytes((16 + 2 * 32) * (size * size_of::<u16>() + QUAD_BYTES))
 }
 
@@ -54,7 +59,7 @@ impl Compressed<'_> {
     pub fn rotate_heads(
         &self,
         x: &Tensor,
-        (size, norm): (usize, HeadNorm<Memory>),
+        HeadPreparation { size, norm, pairing }: HeadPreparation<Memory>,
         rotation: &Rotation<Memory>,
         out: &mut Tensor,
     ) {
@@ -67,15 +72,60 @@ impl Compressed<'_> {
         };
         let pool = self.pool();
         let rotary = Rotary::new(rotation);
-        let arguments = RotateHeads { pool, rotary, x: x.start(), normalises, weights, epsilon, out: out.start() };
+        let arguments = RotateHeads {
+            pool,
+            rotary,
+            x: x.start(),
+            pairing: pairing.into(),
+            normalises,
+            weights,
+            epsilon,
+            out: out.start(),
+        };
         self.recorder.launch(&entries_unit(size), [x.rows, x.columns / size, 1], arguments);
+    }
+
+    pub fn split_latents(
+        &self,
+        x: &Tensor,
+        latents: &[ops::Latent<Memory>],
+        rotation: &Rotation<Memory>,
+        out: &mut Tensor,
+    ) {
+        assert!(x.usage == Use::Exact && out.usage == Use::Operand && latents.len() <= 3, "they do not fit");
+        out.take_rows_of(x);
+        let [first, second, third] = std::array::from_fn(|index| {
+            let latent = &latents[index.min(latents.len() - 1)];
+            let (entries, pairing) = latent.cached.unzip();
+            Latent {
+                column: latent.columns.start as i32,
+                size: latent.columns.len() as i32,
+                normalised: (latent.weights.bytes / size_of::<f32>()) as i32,
+                weights: latent.weights.pointer(),
+                biases: Pointer::to(latent.biases.as_ref()),
+                epsilon: latent.epsilon,
+                entries: entries.map(|entries| self.entries(entries)).unwrap_or_default(),
+                pairing: pairing.unwrap_or_default().into(),
+            }
+        });
+        let arguments = SplitLatents {
+            pool: self.pool(),
+            rotary: Rotary::new(rotation),
+            x: x.start(),
+            stride: x.stride::<f32>(),
+            first,
+            second,
+            third,
+            out: out.start(),
+        };
+        self.recorder.launch(&File::Latents.unit(), [x.rows, latents.len(), 1], arguments);
     }
 
     pub fn compress(&self, candidates: &Tensor, compressor: &Compressor<Memory>, rotation: &Rotation<Memory>) {
         let complete = Compress {
             pool: self.pool(),
             entries: self.entries(compressor.entries),
-            tails: ring(compressor.tails),
+            tails: compressor.tails.into(),
             rotary: Rotary::new(rotation),
             candidates: candidates.start(),
             biases: compressor.position_bias.pointer(),
@@ -89,7 +139,7 @@ impl Compressed<'_> {
     }
 
     pub fn select(&self, step: &Step, queries: &Tensor, weights: &Tensor, keys: ops::Entries, selection: &Selection) {
-        // Compressed attention has no splits, so their room is free for the scores.
+        // Attention comes later, so the room for its splits is free for the scores.
         let room = &self.tables.partials;
         let stride = (step.longest / keys.ratio).max(1);
         let at_once = (room.bytes / (stride * size_of::<f32>())).min(MAX_SCORED_ROWS);
@@ -120,35 +170,52 @@ impl Compressed<'_> {
         }
     }
 
-    pub fn attend(&self, queries: &Tensor, attended: Attended, rotation: &Rotation<Memory>, out: &mut Tensor) {
+    pub fn attend(&self, step: &Step, queries: &Tensor, attended: Attended, out: &mut Tensor) {
         out.take_rows_of(queries);
-        let Attended { latest, window, entries, selection, sinks } = attended;
+        let Attended { window, entries, selection, sinks, size, value_size, score_divisor, rotation } = attended;
         let pool = self.pool();
-        let size = window.size;
-        let heads = queries.columns / window.size;
-        let window = ring(window);
-        let latest = latest.start();
+        let heads = queries.columns / size;
+        let (latest, ring) = window.map_or((Pointer::NULL, Ring::default()), |it| (it.latest.start(), it.ring.into()));
         let arguments = AttendCompressed {
             pool,
             entries: entries.map(|entries| self.entries(entries)).unwrap_or_default(),
-            window,
-            rotary: Rotary::new(rotation),
+            window: ring,
+            rotary: rotation.map_or(Rotary::NONE, Rotary::new),
             latest,
             selected: selection.map_or(Pointer::NULL, |selection| selection.entries.pointer()),
             most: selection.map_or(0, |selection| selection.most as i32),
             queries: queries.start(),
             heads: heads as i32,
-            sinks: sinks.pointer(),
+            sinks: Pointer::to(sinks),
+            scale: LOG2_E / score_divisor,
+            partials: self.tables.partials.pointer(),
+            arrivals: self.tables.arrivals.pointer(),
             out: out.start(),
         };
-        self.recorder.launch(&attention_unit(size), [queries.rows, heads.div_ceil(16), 1], arguments);
-        self.recorder.launch(&entries_unit(size), [queries.rows, 1, 1], FillWindow { pool, window, latest });
+        let far = entries.map_or(0, |entries| step.longest / entries.ratio);
+        let longest = ring.rows as usize + selection.map_or(far, |selection| far.min(selection.most));
+        let groups = heads.div_ceil(16);
+        let grid = [queries.rows, groups, self.sharing_blocks(queries.rows * groups, longest, value_size)];
+        self.recorder.launch(&attention_unit(size, value_size), grid, arguments);
+        if ring.rows > 0 {
+            self.recorder.launch(&entries_unit(size), [queries.rows, 1, 1], FillWindow { pool, window: ring, latest });
+        }
     }
 
-    fn pool(&self) -> Pool {
+    /// How many blocks share each list's splits, so that a few lists still fill the card.
+    fn sharing_blocks(&self, lists: usize, longest: usize, value_size: usize) -> usize {
+        let partial_bytes = (1 + value_size / 32) * 128 * QUAD_BYTES;
+        let has_room = lists * MOST_SPLITS * partial_bytes <= self.tables.partials.bytes
+            && lists * size_of::<i32>() <= self.tables.arrivals.bytes;
+        let wanted = 2 * self.recorder.kernels.card.multiprocessors / lists.max(1);
+        if has_room { wanted.min(longest.div_ceil(LEAST_SPLIT_ENTRIES)).clamp(1, MOST_SPLITS) } else { 1 }
+    }
+
+    pub fn pool(&self) -> Pool {
         Pool {
             pages: self.pages.memory().pointer(),
-            page_bytes: self.pages.shape().page_bytes() as i32,
+            heads: self.pages.shape().heads as i32,
+            head_bytes: self.pages.shape().head_bytes as i32,
             state_pages: self.pages.shape().state_pages as i32,
             rows: self.tables.rows(),
             live_rows: self.tables.live_rows(),
@@ -165,6 +232,14 @@ fn entries_unit(size: usize) -> Unit {
     File::Entries.with(&[("SIZE", size)])
 }
 
-fn ring(ring: ops::Ring) -> Ring {
-    Ring { first_slot: ring.first_slot as i32, rows: ring.rows as i32 }
+impl From<ops::Ring> for Ring {
+    fn from(ring: ops::Ring) -> Self {
+        Self { first_slot: ring.first_slot as i32, rows: ring.rows as i32 }
+    }
+}
+
+impl From<ops::Pairing> for Pairing {
+    fn from(ops::Pairing { is_at_start, is_by_halves }: ops::Pairing) -> Self {
+        Self { is_at_start, is_by_halves }
+    }
 }

@@ -31,11 +31,12 @@ pub fn add_embeddings(recorder: &Recorder, step: &StepTables, tables: &Embedding
 }
 
 pub fn layer_norm(recorder: &Recorder, x: &Tensor, norm: &LayerNorm<Memory>, out: &mut Tensor) {
-    take_rows(x, &norm.weights, out);
+    assert_eq!(norm.weights.bytes, x.row_bytes(), "the weights do not fit");
+    take_rows(x, out);
     let arguments = NormaliseLayer {
         x: x.start(),
         live_rows: x.live_rows,
-        input_bias: norm.input_bias.as_ref().map_or(Pointer::NULL, Memory::pointer),
+        input_bias: Pointer::to(norm.input_bias.as_ref()),
         weights: norm.weights.pointer(),
         biases: norm.biases.pointer(),
         epsilon: norm.epsilon,
@@ -44,13 +45,13 @@ pub fn layer_norm(recorder: &Recorder, x: &Tensor, norm: &LayerNorm<Memory>, out
     recorder.launch(&unit(x.columns), [x.rows, 1, 1], arguments);
 }
 
-pub fn gelu(recorder: &Recorder, x: &Tensor, bias: &Memory, out: &mut Tensor) {
-    take_rows(x, bias, out);
-    let arguments = Gelu { x: x.start(), live_rows: x.live_rows, bias: bias.pointer(), out: out.start() };
+pub fn gelu(recorder: &Recorder, x: &Tensor, is_by_tanh: bool, out: &mut Tensor) {
+    take_rows(x, out);
+    let arguments = Gelu { x: x.start(), live_rows: x.live_rows, is_by_tanh, out: out.start() };
     recorder.launch(&unit(x.columns), [x.rows, 1, 1], arguments);
 }
 
-fn take_rows(x: &Tensor, weights: &Memory, out: &mut Tensor) {
-    assert!(x.usage == Use::Exact && out.usage == Use::Operand && weights.bytes == x.row_bytes(), "they do not fit");
+fn take_rows(x: &Tensor, out: &mut Tensor) {
+    assert!(x.usage == Use::Exact && out.usage == Use::Operand, "they do not fit");
     out.take_rows_of(x);
 }

@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 
-use bulkhead_ops::{ExpertRows, Use};
+use bulkhead_ops::{self as ops, Affinity, ExpertCounts, ExpertGroups, ExpertRows, GatedResults, Output, Routing, Use};
 
 use super::linear::Grouping;
 use crate::Result;
 use crate::driver::{Device, Memory, Pointer};
 use crate::kernels::arguments::{
-    Choice, Choices, ChooseBySoftmax, ChooseBySoftplus, ExpertTile, GroupChoices, MIX_QUADS, MixExperts, Row,
+    Choice, Choices, ChooseBySoftmax, ChooseSeparately, ExpertTile, GroupChoices, MIX_QUADS, MixExperts, Row, Scores,
 };
 use crate::kernels::{File, Unit};
 use crate::recorder::Recorder;
@@ -16,7 +16,9 @@ use crate::tensor::Tensor;
 use crate::variants::{Experts, size_class};
 
 pub struct Routes {
+    /// With any that is shared.
     experts: Experts,
+    has_shared: bool,
     max_rows: usize,
     choices: Memory,
     sources: Memory,
@@ -28,7 +30,8 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub(crate) fn new(device: Device, max_rows: usize, experts: Experts) -> Result<Self> {
+    pub(crate) fn new(device: Device, max_rows: usize, counts: ExpertCounts) -> Result<Self> {
+        let experts = Experts { count: counts.all(), chosen: counts.per_token() };
         let most = max_rows * experts.chosen;
         Ok(Self {
             choices: Memory::array::<Choice>(device, most, "routes")?,
@@ -38,6 +41,7 @@ impl Routes {
             live_rows: Pointer::NULL,
             are_tiles_ready: Cell::new(false),
             experts,
+            has_shared: counts.has_shared,
             max_rows,
         })
     }
@@ -46,27 +50,42 @@ impl Routes {
         self.rows * self.experts.chosen
     }
 
-    pub(crate) fn by_softmax(&mut self, recorder: &Recorder, scores: &Tensor, weights_sum_to_one: bool) {
-        let routes = self.begin(scores);
-        let arguments =
-            ChooseBySoftmax { routes, scores: scores.start(), stride: scores.stride::<f32>(), weights_sum_to_one };
-        recorder.launch(&self.unit(), [self.rows, 1, 1], arguments);
-        self.group(recorder);
-    }
-
-    /// One of `biases` and `by_token` is null.
-    pub(crate) fn by_softplus(
+    pub(crate) fn choose(
         &mut self,
         recorder: &Recorder,
         scores: &Tensor,
-        biases: Pointer<f32>,
-        (by_token, rows): (Pointer<f32>, Pointer<Row>),
-        total: f32,
+        routing: &Routing<Memory>,
+        rows: Pointer<Row>,
     ) {
-        let routes = self.begin(scores);
-        let stride = scores.stride::<f32>();
-        let arguments = ChooseBySoftplus { routes, scores: scores.start(), stride, biases, by_token, rows, total };
-        recorder.launch(&self.unit(), [self.rows, 1, 1], arguments);
+        self.rows = scores.rows;
+        self.live_rows = scores.live_rows;
+        let routes = self.choices();
+        let scores = self.scores(scores);
+        let grid = [self.rows, 1, 1];
+        match *routing {
+            Routing::Softmax { weights_sum_to_one } => {
+                recorder.launch(&self.unit(), grid, ChooseBySoftmax { routes, scores, weights_sum_to_one });
+            }
+            Routing::Separate { affinity, ref choice, weights_sum_to_one, factor } => {
+                let (biases, groups, by_token) = match choice {
+                    ops::Choice::Biased { biases, groups } => (biases.pointer(), *groups, Pointer::NULL),
+                    ops::Choice::ByToken(table) => (Pointer::NULL, ExpertGroups::ONE, table.pointer()),
+                };
+                let arguments = ChooseSeparately {
+                    routes,
+                    scores,
+                    is_sigmoid: affinity == Affinity::Sigmoid,
+                    biases,
+                    groups: groups.count as i32,
+                    chosen_groups: groups.chosen as i32,
+                    by_token,
+                    rows,
+                    weights_sum_to_one,
+                    factor,
+                };
+                recorder.launch(&self.unit(), grid, arguments);
+            }
+        }
         self.group(recorder);
     }
 
@@ -82,25 +101,37 @@ impl Routes {
         }
     }
 
-    pub(crate) fn mix(&self, recorder: &Recorder, results: &Tensor, first_column: usize, out: &Tensor) {
-        assert!(results.usage == Use::Exact && out.usage == Use::Exact, "experts are mixed in f32");
+    pub(crate) fn mix(
+        &self,
+        recorder: &Recorder,
+        results: &Tensor,
+        shared: Option<GatedResults<Tensor>>,
+        output: Output,
+        out: &mut Tensor,
+    ) {
+        let adds = matches!(output, Output::Add(_));
+        assert!(results.usage == Use::Exact && (out.usage == Use::Exact || !adds), "experts are mixed in f32");
+        out.set_rows(self.rows, self.live_rows);
         let quads = results.columns / 4;
         let arguments = MixExperts {
             routes: self.choices(),
             results: results.start(),
             stride: results.stride::<[f32; 4]>(),
             quads: quads as i32,
-            out: out.at(0, first_column),
-            out_stride: out.stride::<[f32; 4]>(),
+            shared: shared.as_ref().map_or(Pointer::NULL, |shared| shared.results.start()),
+            scores: self.scores(shared.map_or(results, |shared| shared.scores)),
+            adds,
+            rounds: out.usage == Use::Operand,
+            out: out.at(0, output.column()),
+            out_stride: (out.width() / 4) as i32,
         };
         recorder.launch(&self.unit(), [self.rows, quads.div_ceil(MIX_QUADS), 1], arguments);
     }
 
-    fn begin(&mut self, scores: &Tensor) -> Choices {
-        assert!(scores.usage == Use::Exact && scores.columns == self.experts.count, "each expert has one score");
-        self.rows = scores.rows;
-        self.live_rows = scores.live_rows;
-        self.choices()
+    fn scores(&self, scores: &Tensor) -> Scores {
+        assert_eq!(scores.usage, Use::Exact, "experts are chosen in f32");
+        let last = scores.columns as i32 - 1;
+        Scores { values: scores.start(), stride: scores.stride::<f32>(), last, has_shared: self.has_shared }
     }
 
     fn group(&self, recorder: &Recorder) {

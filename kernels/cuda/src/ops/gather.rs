@@ -71,7 +71,7 @@ impl Gatherer {
     pub fn embed(
         &self,
         recorder: &Recorder,
-        table: &Matrix,
+        (table, scale): (&Matrix, f32),
         shares: &[Range<usize>],
         rows: Pointer<Row>,
         out: &Tensor,
@@ -88,6 +88,7 @@ impl Gatherer {
             table: table.memory.pointer(),
             pairs,
             share: listed[self.rank],
+            scale,
             out: out.start(),
         };
         if self.ranks == 1 {

@@ -1,11 +1,10 @@
-//! Products, each with the fastest variant that can take it, and the norm that comes before them.
+//! Products, each with the fastest variant that can take it.
 
-use bulkhead_ops::{COLUMN_UNIT, Output, Use};
+use bulkhead_ops::{self as ops, COLUMN_UNIT, Output, Use};
 
 use super::weights::Matrix;
-use crate::driver::{Matmul, Memory, Pointer};
-use crate::kernels::arguments::{ExpertTile, Linear, RmsNorm};
-use crate::kernels::{File, QUAD_BYTES};
+use crate::driver::{Matmul, Pointer};
+use crate::kernels::arguments::{ExpertTile, Gating, Linear};
 use crate::recorder::{Item, Recorder};
 use crate::tensor::{Tensor, WIDTH_UNIT};
 use crate::variants::{Case, Epilogue, Experts, Product, Tile, Variant, size_class};
@@ -51,6 +50,11 @@ impl Multiplication<'_> {
         };
         let Self { x, weights, grouping, out, .. } = self;
         let product = self.product();
+        let ops::Gating { limit, slope, curve, offset } = match self.output {
+            Output::Gated { gating, .. } => gating,
+            Output::Capped { limit, .. } => ops::Gating { limit, ..ops::Gating::SILU },
+            _ => ops::Gating::SILU,
+        };
         let arguments = Linear {
             x: x.start(),
             rows: x.rows as i32,
@@ -59,8 +63,9 @@ impl Multiplication<'_> {
             panels: product.outputs.div_ceil(COLUMN_UNIT) as i32,
             slabs: (weights.inputs / WIDTH_UNIT) as i32,
             output: product.epilogue as i32,
-            limit: if let Output::SwiGlu { limit, .. } = self.output { limit } else { 0.0 },
-            out: out.at(0, self.first_column()),
+            gating: Gating { limit, slope, curve, offset },
+            affine: Pointer::to(weights.affine.as_ref()),
+            out: out.at(0, self.output.column()),
             out_stride: (out.width() / 2) as i32,
             tiles: grouping.map_or(Pointer::NULL, |grouping| grouping.tiles),
             are_tiles_ready: grouping.is_some_and(|grouping| grouping.are_tiles_ready),
@@ -68,7 +73,7 @@ impl Multiplication<'_> {
         };
         let row_tiles = grouping.map_or(x.rows.div_ceil(tile.rows()), |grouping| grouping.tile_count);
         let grid = [row_tiles, product.outputs.div_ceil(tile.features()), product.parts];
-        recorder.launch(&tile.unit(weights.bits), grid, arguments);
+        recorder.launch(&tile.unit(weights.encoding), grid, arguments);
     }
 
     pub fn matmul(&self) -> Matmul {
@@ -79,7 +84,7 @@ impl Multiplication<'_> {
             inputs,
             x: self.x.memory.address,
             weights: self.weights.memory.address,
-            out: self.out.at::<u8>(0, self.first_column()).address(),
+            out: self.out.at::<u8>(0, self.output.column()).address(),
             out_stride: self.out.width(),
             is_out_bf16: epilogue == Epilogue::Round,
             adds: epilogue == Epilogue::Add,
@@ -95,32 +100,22 @@ impl Multiplication<'_> {
             "the activations do not fit the matrix"
         );
         Product {
-            bits: weights.bits,
+            encoding: weights.encoding,
+            is_affine: weights.affine.is_some(),
             outputs: weights.outputs / (parts * experts.map_or(1, |experts| experts.count)),
             inputs: weights.inputs,
             parts,
             epilogue: match (output, out.usage) {
                 (Output::Store(_), Use::Exact | Use::Logits) => Epilogue::Store,
                 (Output::Add(_), Use::Exact) => Epilogue::Add,
-                (Output::SwiGlu { .. }, Use::Operand) => Epilogue::SwiGlu,
+                (Output::Gated { .. }, Use::Operand) => Epilogue::Gated,
+                (Output::SquaredRelu(_), Use::Operand) => Epilogue::SquaredRelu,
+                (Output::Capped { .. }, Use::Exact | Use::Logits) => Epilogue::Capped,
                 (Output::Store(_), Use::Operand) => Epilogue::Round,
-                _ => unreachable!("a sum is kept in f32, and a gated product is rounded for the next"),
+                _ => unreachable!("a sum is kept in f32, and an activation is rounded for the next"),
             },
             experts,
             rows: grouping.map_or_else(|| size_class(x.rows, x.max_rows.min(out.max_rows)), |grouping| grouping.class),
         }
     }
-
-    fn first_column(&self) -> usize {
-        let (Output::Store(column) | Output::Add(column) | Output::SwiGlu { column, .. }) = self.output;
-        column
-    }
-}
-
-pub fn rms_norm(recorder: &Recorder, x: &Tensor, weights: &Memory, epsilon: f32, out: &mut Tensor) {
-    assert!(x.usage == Use::Exact && out.usage == Use::Operand && weights.bytes == x.row_bytes(), "they do not fit");
-    out.take_rows_of(x);
-    let arguments =
-        RmsNorm { x: x.start(), live_rows: x.live_rows, weights: weights.pointer(), epsilon, out: out.start() };
-    recorder.launch(&File::Norm.with(&[("QUADS", weights.bytes / QUAD_BYTES)]), [x.rows, 1, 1], arguments);
 }

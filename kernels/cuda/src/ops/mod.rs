@@ -6,6 +6,8 @@ pub mod encoder;
 pub mod experts;
 pub mod gather;
 pub mod linear;
+pub mod norm;
+pub mod recurrence;
 pub mod sample;
 pub mod streams;
 pub mod weights;

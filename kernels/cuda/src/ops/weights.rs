@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bulkhead_ops::{COLUMN_UNIT, Encoding, ReadRows};
+use bulkhead_ops::{Affine, COLUMN_UNIT, Encoding, ReadRows};
 
 use crate::Result;
 use crate::driver::{Device, Memory, Pinned, Stream};
@@ -18,17 +18,24 @@ pub struct Matrix {
     pub(crate) memory: Memory,
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
-    /// Of a weight.
-    pub(crate) bits: usize,
+    pub(crate) encoding: Encoding,
+    pub(crate) affine: Option<Memory>,
     /// Every scale is small enough for the tiles that fold a factor into it.
     pub(crate) has_small_scales: bool,
 }
 
 impl Matrix {
-    pub(crate) fn new(device: Device, outputs: usize, inputs: usize, bits: usize) -> Result<Self> {
+    pub(crate) fn new(device: Device, outputs: usize, inputs: usize, encoding: Encoding) -> Result<Self> {
         assert!(inputs.is_multiple_of(WIDTH_UNIT), "the launcher checked the model's sizes");
-        let bytes = outputs.div_ceil(COLUMN_UNIT) * inputs / WIDTH_UNIT * slab_bytes(bits);
-        Ok(Self { memory: Memory::new(device, bytes, "weights")?, outputs, inputs, bits, has_small_scales: true })
+        let bytes = outputs.div_ceil(COLUMN_UNIT) * inputs / WIDTH_UNIT * slab_bytes(encoding);
+        Ok(Self {
+            memory: Memory::new(device, bytes, "weights")?,
+            outputs,
+            inputs,
+            encoding,
+            affine: None,
+            has_small_scales: true,
+        })
     }
 }
 
@@ -50,6 +57,13 @@ impl Loader {
         self.stream.write(values, memory.address).map(|()| memory)
     }
 
+    /// A kernel reads those of whole panels.
+    pub fn affine(&self, device: Device, features: &[Affine]) -> Result<Memory> {
+        let mut pairs = Vec::from_iter(features.iter().map(|feature| [feature.factor, feature.bias]));
+        pairs.resize(features.len().next_multiple_of(COLUMN_UNIT), [0.0; 2]);
+        self.array(device, &pairs)
+    }
+
     pub fn matrix(
         &mut self,
         kernels: &Kernels,
@@ -59,9 +73,8 @@ impl Loader {
         read: ReadRows,
     ) -> io::Result<Matrix> {
         assert_ne!(encoding, Encoding::Int8, "a plan never puts int8 weights on a card");
-        let bits = encoding.slab_words();
         let words = encoding.row_words(inputs);
-        let mut matrix = Matrix::new(kernels.device, outputs, inputs, bits)?;
+        let mut matrix = Matrix::new(kernels.device, outputs, inputs, encoding)?;
         let batch = LOAD_BYTES / (4 * words);
         for first in (0..outputs).step_by(batch) {
             let rows = batch.min(outputs - first);
@@ -85,7 +98,7 @@ impl Loader {
                 rows: self.card.pointer(),
                 first_feature: first as i32,
                 slabs: (inputs / WIDTH_UNIT) as i32,
-                bits: bits as i32,
+                encoding: encoding as i32,
                 packed: matrix.memory.pointer(),
             };
             kernels.launch(&File::Pack.unit(), [rows, 1, 1], arguments)?.start(&self.stream, false)?;
@@ -100,8 +113,8 @@ fn has_small_scales(encoding: Encoding, rows: &[u32]) -> bool {
     let most = match encoding {
         Encoding::Fp8 => 255.0,
         Encoding::Fp4 => 2.0,
-        Encoding::Bf16 | Encoding::Int8 => return true,
+        _ => return true,
     };
-    let slab_words = encoding.slab_words();
+    let slab_words = encoding.bits();
     rows.chunks_exact(slab_words + 1).all(|slab| f32::from_bits(slab[slab_words]).abs() <= most)
 }

@@ -9,6 +9,9 @@ const BUCKET_ROWS: [usize; 15] = [1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 224
 /// A span this short is a stream's token and its drafts, or the end of a prompt that was cached.
 pub const SHORT_SPAN_TOKENS: usize = 16;
 
+/// A model has at most this many kinds of plain attention: with a window, and without.
+pub const HEAD_KINDS: usize = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Bucket {
     pub rows: usize,
@@ -18,15 +21,19 @@ pub struct Bucket {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
-    /// Both include any padding.
+    /// These three include any padding.
     pub(crate) rows: usize,
     pub(crate) wanted: usize,
+    pub(crate) spans: usize,
+    pub(crate) is_narrow: bool,
     /// No context is longer.
     pub(crate) longest: usize,
-    /// `None` for a model with no plain attention.
-    pub(crate) attention: Option<AttentionBlock>,
+    /// For each kind of heads that there is.
+    pub(crate) attention: [Option<AttentionBlock>; HEAD_KINDS],
+    /// How many of [`Batch::features`] it has, and the values in each.
+    pub(crate) features: (usize, usize),
     /// Attention's, unless the step is a bucket.
-    pub(crate) items: Option<usize>,
+    pub(crate) items: Option<[usize; HEAD_KINDS]>,
 }
 
 impl bulkhead_ops::Step for Step {
@@ -43,10 +50,10 @@ impl Bucket {
         both.filter(|bucket| bucket.is_narrow || bucket.rows > SHORT_SPAN_TOKENS).collect()
     }
 
-    /// `None` for a step that is larger than any.
+    /// `None` for a step that is larger than any, or that has an image.
     pub fn of(batch: &Batch, max_rows: usize) -> Option<Self> {
         let rows = BUCKET_ROWS.into_iter().find(|rows| batch.tokens.len() <= *rows)?.min(max_rows);
-        Some(Self { rows, is_narrow: is_narrow(batch) })
+        batch.features.is_empty().then(|| Self { rows, is_narrow: is_narrow(batch) })
     }
 }
 
@@ -60,7 +67,7 @@ pub fn attention_block(recorder: &Recorder, heads: &Heads, rows: usize, is_narro
         StepSize::Small => AttentionLoad::FewStreams,
         _ => AttentionLoad::ManyStreams,
     };
-    let case = AttentionCase { head_size: heads.size, queries: heads.query.len(), kv_heads: heads.kv().len(), load };
+    let case = AttentionCase::new(heads, load);
     match recorder.variants(Case::Attention(case)) {
         [Variant::Attention(fastest), ..] => *fastest,
         _ => AttentionBlock::plain(heads.size),

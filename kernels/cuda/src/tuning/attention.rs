@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use bulkhead_ops::{Batch, Heads, PAGE_TOKENS, PageTable, Span, Use};
+use bulkhead_ops::{AttentionLayer, Batch, CacheSpec, Encoding, PageTable, Precision, Span, Use};
 
 use super::instruments::{Instruments, Noise};
 use super::{Bench, Measured};
 use crate::Result;
 use crate::backend::Cuda;
-use crate::driver::Card;
+use crate::driver::{Card, Memory};
 use crate::kernels::QUAD_BYTES;
 use crate::kernels::arguments::SPLIT_TOKENS;
 use crate::step::{Bucket, SHORT_SPAN_TOKENS, Step};
@@ -20,7 +20,7 @@ const LARGEST_EXPONENT: i32 = 6;
 
 pub struct AttentionBench {
     case: AttentionCase,
-    heads: Heads,
+    layer: AttentionLayer<Memory>,
     /// Ragged spans with extreme queries, and then the load that is timed.
     inputs: [(Batch, Tensor); 2],
     out: Tensor,
@@ -37,7 +37,8 @@ pub fn blocks(card: &Card, case: AttentionCase) -> impl Iterator<Item = Attentio
 impl AttentionBench {
     /// It overwrites the pages.
     pub fn new(cuda: &mut Cuda, instruments: &Instruments, case: AttentionCase) -> Result<Self> {
-        let heads = cuda.settings.heads.clone().expect("the case came from these heads");
+        let heads = cuda.settings.heads.iter().find(|heads| AttentionCase::new(heads, case.load) == case);
+        let heads = heads.expect("the case came from these heads").clone();
         let device = cuda.pages.device();
         let max_rows = cuda.settings.max_rows;
         // The loads grow with the card, so that they fill it.
@@ -51,16 +52,19 @@ impl AttentionBench {
         };
         let inputs = |spans: &[Range<usize>], noise| {
             let batch = batch(cuda, spans);
-            let mut qkv = Tensor::new(device, max_rows, heads.qkv_columns(), Use::Exact)?;
+            let mut qkv = Tensor::new(device, max_rows, heads.columns().width, Use::Exact)?;
             qkv.set_rows(batch.tokens.len(), cuda.tables.no_padding());
             instruments.fill_tensor(cuda, &qkv, noise, 1);
             Result::Ok((batch, qkv))
         };
         let short = if case.load == AttentionLoad::Prompts { ragged.len() } else { 4 };
         let inputs = [inputs(&ragged[..short], Noise::Extreme(LARGEST_EXPONENT))?, inputs(&usual, Noise::Usual)?];
-        instruments.fill(cuda, cuda.pages.memory(), (16, 64 * QUAD_BYTES), Noise::Usual, 2);
+        for memory in [cuda.pages.memory(), &cuda.tables.overflow] {
+            instruments.fill(cuda, memory, (Some(Encoding::Bf16), 64 * QUAD_BYTES), Noise::Usual, 2);
+        }
         let out = Tensor::new(device, max_rows, heads.query.end * heads.size, Use::Operand)?;
-        let mut bench = Self { case, heads, inputs, out, expected: Vec::new() };
+        let cache = CacheSpec::attention(1, &heads, Precision::Bf16).map().layers[0][0];
+        let mut bench = Self { case, layer: AttentionLayer::plain(heads, cache), inputs, out, expected: Vec::new() };
         for index in 0..bench.inputs.len() {
             let (sum, ..) = bench.run(cuda, instruments, index, AttentionBlock::plain(case.head_size))?;
             bench.expected.push(sum);
@@ -76,11 +80,12 @@ impl AttentionBench {
         block: AttentionBlock,
     ) -> Result<(u64, Step, f64)> {
         let (batch, qkv) = &self.inputs[index];
-        let step = Bucket::of(batch, cuda.settings.max_rows)
+        let mut step = Bucket::of(batch, cuda.settings.max_rows)
             .map_or_else(|| cuda.exact_step(batch), |bucket| cuda.step_of(bucket));
         instruments.fill_tensor(cuda, &self.out, Noise::Usual, 3);
-        let step = cuda.begin_step(batch, Step { attention: Some(block), ..step })?;
-        let seconds = instruments.time(cuda, 1, |_| cuda.layer(&self.heads, 0).attend(&step, qkv, &mut self.out))?;
+        step.attention[cuda.tables.kind_of(&self.layer.heads)] = Some(block);
+        let step = cuda.begin_step(batch, step)?;
+        let seconds = instruments.time(cuda, 1, |_| cuda.layer(&self.layer).attend(&step, qkv, &mut self.out))?;
         Ok((instruments.checksum(cuda, &self.out, self.out.max_rows, self.out.columns)?, step, seconds))
     }
 }
@@ -99,11 +104,17 @@ impl Bench for AttentionBench {
         }
         let (batch, qkv) = &self.inputs[1];
         let seconds =
-            instruments.refine(cuda, once_s, |_| cuda.layer(&self.heads, 0).attend(&step, qkv, &mut self.out))?;
+            instruments.refine(cuda, once_s, |_| cuda.layer(&self.layer).attend(&step, qkv, &mut self.out))?;
         let AttentionCase { head_size, queries, kv_heads, .. } = self.case;
-        let context: usize = batch.spans.iter().map(|span| span.positions.end).sum();
-        let pairs: usize =
-            batch.spans.iter().flat_map(|span| span.positions.clone()).map(|position| position + 1).sum();
+        let heads = &self.layer.heads;
+        let context: usize =
+            batch.spans.iter().map(|span| span.positions.end - heads.first_seen(span.positions.start)).sum();
+        let pairs: usize = batch
+            .spans
+            .iter()
+            .flat_map(|span| span.positions.clone())
+            .map(|position| position + 1 - heads.first_seen(position))
+            .sum();
         Ok(Some(Measured {
             seconds,
             bytes: (4 * context * kv_heads * head_size) as f64,
@@ -118,7 +129,9 @@ fn batch(cuda: &Cuda, spans: &[Range<usize>]) -> Batch {
     let mut pages = (0..cuda.pages.count() as u32).rev().cycle();
     for positions in spans {
         if batch.tokens.len() + positions.len() <= cuda.settings.max_rows {
-            let table = PageTable::new([], pages.by_ref().take(positions.end.div_ceil(PAGE_TOKENS)));
+            let shape = cuda.pages.shape();
+            let state = Vec::from_iter(pages.by_ref().take(shape.state_pages));
+            let table = PageTable::new(state, pages.by_ref().take(positions.end.div_ceil(shape.page_tokens)));
             batch.tokens.extend(positions.clone().map(|_| 0));
             batch.spans.push(Span::new(positions.clone(), &table));
         }

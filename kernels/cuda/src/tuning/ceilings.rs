@@ -38,7 +38,7 @@ pub fn measure_ceilings(cuda: &Cuda) -> Result<Ceilings> {
     let buffer = || Memory::new(cuda.pages.device(), rows * ROW_BYTES, "tuning");
     let from = buffer()?;
     let to = buffer()?;
-    instruments.fill(cuda, &from, (32, ROW_BYTES), Noise::Usual, 0);
+    instruments.fill(cuda, &from, (None, ROW_BYTES), Noise::Usual, 0);
     let copy = Rows::new(from.address, ROW_BYTES).copy_to(Rows::new(to.address, ROW_BYTES), ROW_BYTES);
     let copy_s = fastest(&|_| cuda.recorder.copy(copy, rows))?;
 

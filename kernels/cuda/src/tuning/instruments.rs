@@ -1,6 +1,6 @@
 //! Makes inputs, compares results and takes times, all on the card. See measure.cu.
 
-use bulkhead_ops::Use;
+use bulkhead_ops::{Encoding, Use};
 
 use crate::Result;
 use crate::backend::Cuda;
@@ -38,13 +38,20 @@ impl Instruments {
         cuda.queue.run(&cuda.recorder.take()?, false)
     }
 
-    /// `bits` is the size of a value. Extreme noise changes its size about once in `row_bytes`.
-    pub fn fill(&self, cuda: &Cuda, memory: &Memory, (bits, row_bytes): (usize, usize), noise: Noise, seed: u64) {
+    /// With no encoding, the values are f32. Extreme noise changes its size about once in `row_bytes`.
+    pub fn fill(
+        &self,
+        cuda: &Cuda,
+        memory: &Memory,
+        (encoding, row_bytes): (Option<Encoding>, usize),
+        noise: Noise,
+        seed: u64,
+    ) {
         let quads = memory.bytes / QUAD_BYTES;
         let arguments = FillNoise {
             out: memory.pointer(),
             quads: quads as u64,
-            kind: [16, 32, 8, 4].iter().position(|known| *known == bits).expect("it is a `Noise` of measure.cu") as i32,
+            kind: encoding.map_or(Encoding::STORED.len() as i32, |encoding| encoding as i32),
             seed: bulkhead_ops::mix(seed),
             is_extreme: noise != Noise::Usual,
             largest_exponent: if let Noise::Extreme(exponent) = noise { exponent } else { 0 },
@@ -55,8 +62,8 @@ impl Instruments {
     }
 
     pub fn fill_tensor(&self, cuda: &Cuda, tensor: &Tensor, noise: Noise, seed: u64) {
-        let bits = if tensor.usage == Use::Operand { 16 } else { 32 };
-        self.fill(cuda, &tensor.memory, (bits, tensor.row_bytes()), noise, seed);
+        let encoding = (tensor.usage == Use::Operand).then_some(Encoding::Bf16);
+        self.fill(cuda, &tensor.memory, (encoding, tensor.row_bytes()), noise, seed);
     }
 
     /// Of the first rows and columns, after all that has been recorded.

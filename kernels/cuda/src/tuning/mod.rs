@@ -128,7 +128,7 @@ impl Tuner<'_> {
     fn units(&self, case: Case) -> Vec<Unit> {
         let card = &self.cuda.recorder.kernels.card;
         match case {
-            Case::Product(product) => products::tiles(card, product).map(|tile| tile.unit(product.bits)).collect(),
+            Case::Product(product) => products::tiles(card, product).map(|tile| tile.unit(product.encoding)).collect(),
             Case::Attention(case) => attention::blocks(card, case).map(|block| block.unit()).collect(),
             Case::Step { .. } => Vec::new(),
         }

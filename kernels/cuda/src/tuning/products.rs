@@ -1,12 +1,12 @@
 //! Holds each variant of one product to the plain tile's bits, and times it.
 
-use bulkhead_ops::{COLUMN_UNIT, ExpertRows, Output, Use};
+use bulkhead_ops::{COLUMN_UNIT, Encoding, ExpertCounts, ExpertRows, Gating, Output, Routing, Use};
 
 use super::instruments::{Instruments, Noise};
 use super::{Bench, Measured};
 use crate::Result;
 use crate::backend::Cuda;
-use crate::driver::{Card, Matmul};
+use crate::driver::{Card, Matmul, Memory};
 use crate::ops::experts::Routes;
 use crate::ops::linear::Multiplication;
 use crate::ops::weights::Matrix;
@@ -44,13 +44,16 @@ struct Sums {
 /// The plain one first.
 pub fn tiles(card: &Card, product: Product) -> impl Iterator<Item = Tile> {
     let rows = product.experts.map_or(product.rows, |experts| experts.tile_rows(product.rows));
-    [Tile::PLAIN].into_iter().chain(Tile::all(card, product.bits).filter(move |tile| tile.suits(rows)))
+    [Tile::PLAIN].into_iter().chain(Tile::all(card, product.encoding).filter(move |tile| tile.suits(rows)))
 }
 
 impl ProductBench {
     pub fn new(cuda: &Cuda, instruments: &Instruments, product: Product) -> Result<Self> {
-        let usage =
-            if matches!(product.epilogue, Epilogue::SwiGlu | Epilogue::Round) { Use::Operand } else { Use::Exact };
+        let usage = if matches!(product.epilogue, Epilogue::Gated | Epilogue::SquaredRelu | Epilogue::Round) {
+            Use::Operand
+        } else {
+            Use::Exact
+        };
         let rows = product.rows * product.experts.map_or(1, |experts| experts.chosen);
         let out = || Tensor::new(cuda.pages.device(), rows, out_columns(product) + WIDTH_UNIT, usage);
         let ragged = (product.rows * 5 / 8) | 1;
@@ -70,7 +73,9 @@ impl ProductBench {
         let output = match self.product.epilogue {
             Epilogue::Store | Epilogue::Round => Output::Store(0),
             Epilogue::Add => Output::Add(0),
-            Epilogue::SwiGlu => Output::SwiGlu { column: 0, limit: f32::INFINITY },
+            Epilogue::Gated => Output::Gated { column: 0, gating: Gating::SILU },
+            Epilogue::SquaredRelu => Output::SquaredRelu(0),
+            Epilogue::Capped => Output::Capped { column: 0, limit: 30.0 },
         };
         let grouping = inputs.routes.as_ref().map(|routes| routes.grouping(expert_rows(self.product)));
         Multiplication {
@@ -99,8 +104,9 @@ impl Bench for ProductBench {
     }
 
     fn matmul(&self) -> Option<Matmul> {
-        let Product { bits, parts, experts, epilogue, .. } = self.product;
-        let is_plain = bits == 16 && parts == 1 && experts.is_none() && epilogue != Epilogue::SwiGlu;
+        let Product { encoding, is_affine, parts, experts, epilogue, .. } = self.product;
+        let is_sum = !is_affine && matches!(epilogue, Epilogue::Store | Epilogue::Add | Epilogue::Round);
+        let is_plain = encoding == Encoding::Bf16 && parts == 1 && experts.is_none() && is_sum;
         is_plain.then(|| self.multiplication(&self.inputs[1], 0).matmul())
     }
 
@@ -127,29 +133,37 @@ impl Inputs {
     fn new(cuda: &Cuda, instruments: &Instruments, product: Product, rows: usize, noise: Noise) -> Result<Self> {
         let device = cuda.pages.device();
         let no_padding = cuda.tables.no_padding();
-        let Product { bits, outputs, inputs, parts, experts, .. } = product;
+        let Product { encoding, outputs, inputs, parts, experts, .. } = product;
         let per_token =
             experts.filter(|_| expert_rows(product) == ExpertRows::Grouped).map_or(1, |experts| experts.chosen);
         let mut x = Tensor::new(device, product.rows * per_token, parts * inputs, Use::Operand)?;
         x.set_rows(rows * per_token, no_padding);
         instruments.fill_tensor(cuda, &x, noise, 1);
 
-        let matrix = || Matrix::new(device, outputs * parts * experts.map_or(1, |experts| experts.count), inputs, bits);
+        let matrix =
+            || Matrix::new(device, outputs * parts * experts.map_or(1, |experts| experts.count), inputs, encoding);
         let mut weights = vec![matrix()?];
         let copies = 2.0 * cuda.recorder.kernels.card.l2_bytes as f64 / bytes_read(product, &weights[0]);
         while noise == Noise::Usual && (weights.len() as f64) < copies && weights.len() < MOST_COPIES {
             weights.push(matrix()?);
         }
         // A packed matrix lies panel by panel.
-        let row_bytes = inputs * bits / 8 * if bits == 16 { 1 } else { COLUMN_UNIT / 2 };
-        weights.iter().for_each(|matrix| instruments.fill(cuda, &matrix.memory, (bits, row_bytes), noise, 2));
+        let row_bytes = inputs * encoding.bits() / 8 * if encoding.is_packed() { COLUMN_UNIT / 2 } else { 1 };
+        for matrix in &mut weights {
+            instruments.fill(cuda, &matrix.memory, (Some(encoding), row_bytes), noise, 2);
+            if product.is_affine {
+                let affine = Memory::array::<[f32; 2]>(device, matrix.outputs.next_multiple_of(COLUMN_UNIT), "tuning")?;
+                instruments.fill(cuda, matrix.affine.insert(affine), (None, row_bytes), Noise::Usual, 4);
+            }
+        }
 
         let Some(experts) = experts else { return Ok(Self { x, weights, routes: None }) };
         let mut scores = Tensor::new(device, product.rows, experts.count, Use::Exact)?;
-        let mut routes = Routes::new(device, product.rows, experts)?;
+        let counts = ExpertCounts { routed: experts.count, chosen: experts.chosen, has_shared: false };
+        let mut routes = Routes::new(device, product.rows, counts)?;
         scores.set_rows(rows, no_padding);
         instruments.fill_tensor(cuda, &scores, noise, 3);
-        routes.by_softmax(&cuda.recorder, &scores, true);
+        routes.choose(&cuda.recorder, &scores, &Routing::Softmax { weights_sum_to_one: true }, cuda.tables.rows());
         instruments.run(cuda)?;
         cuda.queue.finish().map(|()| Self { x, weights, routes: Some(routes) })
     }
@@ -162,11 +176,15 @@ fn bytes_read(product: Product, weights: &Matrix) -> f64 {
 }
 
 fn out_columns(product: Product) -> usize {
-    product.parts * product.outputs / if product.epilogue == Epilogue::SwiGlu { 2 } else { 1 }
+    product.parts * product.outputs / if product.epilogue == Epilogue::Gated { 2 } else { 1 }
 }
 
 fn expert_rows(product: Product) -> ExpertRows {
-    if product.epilogue == Epilogue::SwiGlu { ExpertRows::Tokens } else { ExpertRows::Grouped }
+    if matches!(product.epilogue, Epilogue::Gated | Epilogue::SquaredRelu) {
+        ExpertRows::Tokens
+    } else {
+        ExpertRows::Grouped
+    }
 }
 
 #[cfg(test)]
@@ -177,9 +195,19 @@ mod tests {
     fn each_of_llama_8bs_products_has_a_tile_that_fills_an_h100_at_every_size() {
         let card = Card { architecture: 90, multiprocessors: 132, shared_bytes: 227 << 10, ..Card::default() };
         for (outputs, inputs) in [(6144, 4096), (4096, 4096), (28_672, 4096), (4096, 14_336), (128_256, 4096)] {
-            for (bits, rows) in [16, 8, 4].into_iter().flat_map(|bits| (3..=13).map(move |power| (bits, 1 << power))) {
-                let product =
-                    Product { bits, outputs, inputs, parts: 1, epilogue: Epilogue::Store, experts: None, rows };
+            for (encoding, rows) in
+                Encoding::STORED.into_iter().flat_map(|it| (3..=13).map(move |power| (it, 1 << power)))
+            {
+                let product = Product {
+                    encoding,
+                    is_affine: false,
+                    outputs,
+                    inputs,
+                    parts: 1,
+                    epilogue: Epilogue::Store,
+                    experts: None,
+                    rows,
+                };
                 let blocks = |tile: Tile| rows.div_ceil(tile.rows()) * outputs.div_ceil(tile.features());
                 let most = tiles(&card, product).skip(1).map(blocks).max().unwrap_or(0);
                 assert!(100 * most >= 95 * card.multiprocessors, "{product:?} has at most {most} blocks");

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use bulkhead_ops::{Encoding, Heads};
 use serde::{Deserialize, Serialize};
 
 /// The rows of the largest step that is padded to a bucket, and so can be a graph.
@@ -23,8 +24,8 @@ pub struct Share {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Product {
-    /// Of a weight.
-    pub bits: usize,
+    pub encoding: Encoding,
+    pub is_affine: bool,
     /// Of one part or expert.
     pub outputs: usize,
     pub inputs: usize,
@@ -40,8 +41,10 @@ pub struct Product {
 pub enum Epilogue {
     Store,
     Add,
-    SwiGlu,
+    Gated,
     Round,
+    Capped,
+    SquaredRelu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -56,6 +59,7 @@ pub struct AttentionCase {
     pub head_size: usize,
     pub queries: usize,
     pub kv_heads: usize,
+    pub window: Option<usize>,
     pub load: AttentionLoad,
 }
 
@@ -77,6 +81,18 @@ pub enum StepSize {
 /// Powers of two, and `max_rows` itself.
 pub fn size_class(rows: usize, max_rows: usize) -> usize {
     rows.next_power_of_two().max(8).min(max_rows)
+}
+
+impl AttentionCase {
+    pub fn new(heads: &Heads, load: AttentionLoad) -> Self {
+        Self {
+            head_size: heads.size,
+            queries: heads.query.len(),
+            kv_heads: heads.kv().len(),
+            window: heads.window(),
+            load,
+        }
+    }
 }
 
 impl StepSize {
@@ -102,20 +118,21 @@ impl Experts {
 impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match *self {
-            Self::Product(Product { bits, outputs, inputs, parts, epilogue, experts, rows }) => {
-                let encoding = if bits == 16 { "bf" } else { "fp" };
+            Self::Product(Product { encoding, is_affine, outputs, inputs, parts, epilogue, experts, rows }) => {
+                let affine = if is_affine { " affine" } else { "" };
                 let parts = if parts > 1 { format!("{parts}x") } else { String::new() };
                 let experts = experts.map(|it| format!(", {} of {} experts", it.chosen, it.count)).unwrap_or_default();
                 let epilogue = format!("{epilogue:?}").to_lowercase();
-                write!(out, "{encoding}{bits} {parts}{outputs}x{inputs} {epilogue}{experts}, {rows} rows")
+                write!(out, "{encoding} {parts}{outputs}x{inputs}{affine} {epilogue}{experts}, {rows} rows")
             }
-            Self::Attention(AttentionCase { head_size, queries, kv_heads, load }) => {
+            Self::Attention(AttentionCase { head_size, queries, kv_heads, window, load }) => {
+                let window = window.map(|tokens| format!(", a window of {tokens}")).unwrap_or_default();
                 let load = match load {
                     AttentionLoad::FewStreams => "one stream",
                     AttentionLoad::ManyStreams => "many streams",
                     AttentionLoad::Prompts => "a prompt",
                 };
-                write!(out, "attention, {queries}:{kv_heads} heads of {head_size}, {load}")
+                write!(out, "attention, {queries}:{kv_heads} heads of {head_size}{window}, {load}")
             }
             Self::Step { model, size } => {
                 let (side, rows) = match size {

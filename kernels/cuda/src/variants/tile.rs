@@ -1,10 +1,10 @@
 //! The shapes in which linear.cu is compiled.
 
-use bulkhead_ops::{COLUMN_UNIT, SLAB_INPUTS};
+use bulkhead_ops::{COLUMN_UNIT, Encoding, SLAB_INPUTS};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Card;
-use crate::kernels::{File, HOPPER, QUAD_BYTES, Unit};
+use crate::kernels::{File, HOPPER, Unit};
 
 /// linear.cu says what the fields mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -51,8 +51,8 @@ const TILES: [Tile; 13] = [
 ];
 
 /// One panel's, as `slab_quads` in codes.cuh has it.
-pub fn slab_bytes(bits: usize) -> usize {
-    COLUMN_UNIT * SLAB_INPUTS * bits / 8 + if bits == 16 { 0 } else { QUAD_BYTES }
+pub fn slab_bytes(encoding: Encoding) -> usize {
+    encoding.bytes((COLUMN_UNIT * SLAB_INPUTS) as u64) as usize
 }
 
 impl Tile {
@@ -60,12 +60,12 @@ impl Tile {
     pub const PLAIN: Self = mma(128, [2, 2], [2, 4], 2, 4);
 
     /// Those besides the plain one that a card can run.
-    pub fn all(card: &Card, bits: usize) -> impl Iterator<Item = Self> {
+    pub fn all(card: &Card, encoding: Encoding) -> impl Iterator<Item = Self> {
         TILES.into_iter().filter(move |tile| {
             // Where there is wgmma, it takes the place of the largest others.
             let is_of_use =
                 if card.architecture == HOPPER { tile.by_warpgroup || tile.rows() < 128 } else { !tile.by_warpgroup };
-            is_of_use && tile.shared_bytes(bits) <= card.shared_bytes
+            is_of_use && tile.shared_bytes(encoding) <= card.shared_bytes
         })
     }
 
@@ -82,17 +82,17 @@ impl Tile {
         self.across * self.panels * COLUMN_UNIT
     }
 
-    fn shared_bytes(self, bits: usize) -> usize {
-        let stage =
-            self.depth * (self.across * self.panels * slab_bytes(bits) + SLAB_INPUTS * self.rows() * size_of::<u16>());
+    fn shared_bytes(self, encoding: Encoding) -> usize {
+        let stage = self.depth
+            * (self.across * self.panels * slab_bytes(encoding) + SLAB_INPUTS * self.rows() * size_of::<u16>());
         let passed_ups = self.features() / 2 * self.rows() * size_of::<f32>();
         (self.stages * stage).max(if self.panels == 1 { passed_ups } else { 0 })
     }
 
-    pub fn unit(self, bits: usize) -> Unit {
+    pub fn unit(self, encoding: Encoding) -> Unit {
         File::Linear
             .with(&[
-                ("BITS", bits),
+                ("ENCODING", encoding as usize),
                 ("THREADS", self.threads),
                 ("ACROSS", self.across),
                 ("DOWN", self.down),
@@ -103,7 +103,7 @@ impl Tile {
                 ("FOLDS_SCALES", (self != Self::PLAIN).into()),
             ])
             .with_wgmma(self.by_warpgroup, &[self.octets])
-            .with_shared_bytes(self.shared_bytes(bits))
+            .with_shared_bytes(self.shared_bytes(encoding))
     }
 }
 

@@ -60,8 +60,9 @@ async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Inventory>
     let inventories: Option<Vec<_>> = try_join_all(config.nodes.iter().map(ask)).await?.into_iter().collect();
     inventories
         .map(|inventories| {
-            ModelConfig::random(&inventories[0].model)?
-                .with_int8(config.model.is_int8())
+            config
+                .model
+                .configure(ModelConfig::random(&inventories[0].model)?)
                 .map(|model_config| (inventories, model_config))
         })
         .transpose()

@@ -4,7 +4,7 @@
 //! pages, which every step overwrites. To go on from a prefix, a sequence needs that prefix's pages and a copy of the
 //! state as it was at their end, which is a *state checkpoint*.
 
-use crate::PAGE_TOKENS;
+use crate::{Image, PAGE_TOKENS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct CacheLayout {
@@ -45,7 +45,9 @@ impl CacheLayout {
     }
 
     /// How much of a prompt a hand-off covers. With a state it ends at a state checkpoint, which both groups then keep.
-    pub fn handed(self, length: u32) -> u32 {
-        if self.has_state() { self.in_whole_pages(length - 1) } else { length - 1 }
+    pub fn handed(self, length: u32, images: &[Image]) -> u32 {
+        let at_most = |end| if self.has_state() { self.in_whole_pages(end) } else { end };
+        let outside = |end, image: &Image| if image.forbids_end(end) { at_most(image.positions.start) } else { end };
+        images.iter().rev().fold(at_most(length - 1), outside)
     }
 }

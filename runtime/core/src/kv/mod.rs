@@ -7,6 +7,7 @@ mod export;
 mod import;
 mod layout;
 mod page_pool;
+mod prefix;
 mod tier;
 mod tree;
 
@@ -17,7 +18,8 @@ use export::Export;
 use import::Import;
 pub use layout::CacheLayout;
 pub use page_pool::Swap;
-pub use page_pool::{CacheConfig, Found, PagePool, Pages, Prefix, Usage};
+pub use page_pool::{CacheConfig, Found, PagePool, Pages, Usage};
+pub use prefix::Prefix;
 
 use crate::protocol::{Command, PeerMessage, RankHeads, TransferNote};
 use crate::{AttemptId, Fingerprint, GroupId, Machine, Time};

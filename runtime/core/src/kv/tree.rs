@@ -1,14 +1,14 @@
 //! The radix tree of prefixes: a node for each whole page of tokens, which says where that page's KV is.
 //!
-//! An edge is the page's own tokens and not a digest of them, so a match is exact. A large page takes several edges.
+//! An edge is the page's own tokens and not a digest of them, so a match is exact. A large page takes several edges,
+//! and so does one in which an image starts.
 //! Each page of a state checkpoint is a leaf, so it is copied, evicted and flushed like any other. A node whose KV is
 //! nowhere stays only while it has a child or a pin, and a search ends at it.
 
 use std::collections::HashMap;
 
-use crate::{PAGE_TOKENS, Salt};
-
-type Label = [u32; PAGE_TOKENS as usize];
+use super::prefix::{Label, Prefix};
+use crate::Salt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct NodeId(u32);
@@ -51,11 +51,11 @@ pub(super) struct Tree {
 
 impl Tree {
     /// The longest run of leading pages that are somewhere.
-    pub fn search(&self, salt: Salt, tokens: &[u32], page_tokens: u32) -> impl Iterator<Item = NodeId> {
-        let mut parent = Parent::Root(salt);
-        tokens.chunks_exact(page_tokens as usize).map_while(move |page| {
-            for label in page.as_chunks().0 {
-                parent = Parent::Node(*self.edges.get(&(parent, *label))?);
+    pub fn search(&self, prefix: Prefix, page_tokens: u32) -> impl Iterator<Item = NodeId> {
+        let mut parent = Parent::Root(prefix.salt);
+        prefix.pages(page_tokens).map_while(move |labels| {
+            for label in labels {
+                parent = Parent::Node(*self.edges.get(&(parent, label))?);
             }
             parent.node().filter(|node| self.is_somewhere(*node))
         })
@@ -67,8 +67,8 @@ impl Tree {
     }
 
     /// Finds or makes the page that follows `parent`, and pins it.
-    pub fn pin_page(&mut self, parent: Parent, tokens: &[u32]) -> NodeId {
-        let last = tokens.as_chunks().0.iter().fold(parent, |parent, label| Parent::Node(self.child(parent, *label)));
+    pub fn pin_page(&mut self, parent: Parent, labels: impl Iterator<Item = Label>) -> NodeId {
+        let last = labels.fold(parent, |parent, label| Parent::Node(self.child(parent, label)));
         self.pin(last.node().expect("a page has tokens"))
     }
 

@@ -1,7 +1,7 @@
 //! Between a group and each of its ranks: one ordered stream each way, on which everything names its epoch.
 
 use super::RankHeads;
-use crate::{AttemptId, PageId, Sampling, SequenceId, StepId, Token};
+use crate::{AttemptId, Image, PageId, Sampling, SequenceId, StepId, Token};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
@@ -59,7 +59,7 @@ pub struct Plan {
 }
 
 /// Tells a rank of a sequence. From here on the rank appends what it samples, so a plan can run ahead of results.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Begin {
     pub sequence: SequenceId,
     pub tokens: Vec<u32>,
@@ -71,6 +71,7 @@ pub struct Begin {
     pub trace: String,
     /// See [`crate::kv::CacheLayout`].
     pub state: Vec<PageId>,
+    pub images: Vec<Image>,
 }
 
 /// Compute the positions `start..end`. If that reaches the last known token, sample the next.
@@ -88,6 +89,8 @@ pub struct Work {
     pub draft_tokens: Vec<u32>,
     /// Its token is sampled under a mask. If none comes for it, it gets no token.
     pub is_masked: bool,
+    /// Some of its tokens are an image's.
+    pub has_image: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::protocol::{Begin, Plan, Work};
-use crate::{PageId, Sampling, SequenceId};
+use crate::{Image, PageId, Sampling, SequenceId};
 
 #[derive(Debug)]
 pub struct Sequence {
@@ -15,6 +15,7 @@ pub struct Sequence {
     pub trace: String,
     pub pages: Vec<PageId>,
     pub state: Vec<PageId>,
+    pub images: Vec<Image>,
 }
 
 #[derive(Debug, Default)]
@@ -26,7 +27,9 @@ impl Sequences {
         for sequence in &plan.forget {
             self.0.remove(sequence);
         }
-        for Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state } in plan.begin {
+        for Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state, images } in
+            plan.begin
+        {
             let prompt_length = prompt_length as usize;
             self.0.insert(
                 sequence,
@@ -39,6 +42,7 @@ impl Sequences {
                     trace,
                     pages: Vec::new(),
                     state,
+                    images,
                 },
             );
         }

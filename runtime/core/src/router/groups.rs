@@ -229,7 +229,8 @@ impl Groups {
         let overlap = |group: GroupId| self.all[&group].hints.resumable(digests, layout);
         let uncached = generation.length() - overlap(output);
         // One page costs a decode group about one step, which is less than handing it over would.
-        let splits = may_hand_off && !all_prefill && uncached > layout.page_tokens && role != Role::Prefill;
+        let is_worth_it = uncached > layout.page_tokens && layout.handed(generation.length(), &generation.images) > 0;
+        let splits = may_hand_off && !all_prefill && is_worth_it && role != Role::Prefill;
         let is_next_turn = |prefill| uncached <= NEXT_TURN_TOKENS && overlap(output) > overlap(prefill);
         match splits.then(|| pick(generation.length(), Some(fingerprint), &|role| role == Role::Prefill)).flatten() {
             Some(None) => Choice::Refused,

@@ -19,11 +19,11 @@ impl Digests {
     pub fn of(generation: &Generation) -> Self {
         let mut hasher = DefaultHasher::new();
         generation.salt.hash(&mut hasher);
-        let digest = |page: &[u32]| {
-            page.hash(&mut hasher);
+        let digest = |labels| {
+            Iterator::for_each(labels, |label: [u32; _]| label.hash(&mut hasher));
             hasher.finish()
         };
-        let pages = generation.tokens.chunks_exact(PAGE_TOKENS as usize).map(digest).collect();
+        let pages = generation.prefix(generation.length()).pages(PAGE_TOKENS).map(digest).collect();
         Self { pages, tokens: generation.length() }
     }
 
@@ -47,7 +47,7 @@ impl Hints {
     }
 
     pub fn record(&mut self, digests: &Digests, layout: CacheLayout) {
-        let checkpoint = layout.has_state().then(|| digests.checkpoint(layout.handed(digests.tokens))).flatten();
+        let checkpoint = layout.has_state().then(|| digests.checkpoint(layout.handed(digests.tokens, &[]))).flatten();
         let [younger, older] = &mut self.generations;
         for digest in digests.pages.iter().chain(&checkpoint).take(self.each_holds) {
             if younger.len() == self.each_holds && !younger.contains(digest) {

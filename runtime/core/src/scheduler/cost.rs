@@ -14,6 +14,8 @@ pub struct CostShape {
     pub logits: f64,
     /// Reading one position's KV, as a share of reading the weights.
     pub context: f64,
+    /// The vision tower's work for each of an image's tokens, and for each pair of them, as shares of a token's pass.
+    pub image: [f64; 2],
 }
 
 const STEP: usize = 0;
@@ -21,7 +23,9 @@ const TOKENS: usize = 1;
 const ATTENDED: usize = 2;
 const LOGITS: usize = 3;
 const CONTEXT: usize = 4;
-const TERMS: usize = 5;
+const IMAGE_TOKENS: usize = 5;
+const IMAGE_PAIRS: usize = 6;
+const TERMS: usize = 7;
 
 /// An amount of work, term by term.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -47,6 +51,14 @@ impl Load {
             1 => load.0[CONTEXT] = end,
             _ => load.0[ATTENDED] = (end - start) * (start + end) / 2.0,
         }
+        load
+    }
+
+    /// Taking an image of this many tokens through the vision tower.
+    pub fn image(tokens: usize) -> Self {
+        let mut load = Self::default();
+        load.0[IMAGE_TOKENS] = tokens as f64;
+        load.0[IMAGE_PAIRS] = (tokens * tokens) as f64;
         load
     }
 
@@ -77,7 +89,9 @@ impl CostModel {
     pub fn calibrated(shape: CostShape, one_token_step_s: f64, token_s: f64) -> Self {
         let step_s = (one_token_step_s - token_s).max(one_token_step_s / 2.0);
         let attended_s = token_s * shape.attention;
-        let terms = [step_s, token_s, attended_s, token_s * shape.logits, attended_s.max(step_s * shape.context)];
+        let context_s = attended_s.max(step_s * shape.context);
+        let [image_token_s, image_pair_s] = shape.image.map(|share| token_s * share);
+        let terms = [step_s, token_s, attended_s, token_s * shape.logits, context_s, image_token_s, image_pair_s];
         Self { seconds_per_unit: terms.map(|seconds| seconds.max(1e-12)), steps_seen: 0 }
     }
 
@@ -119,7 +133,7 @@ mod tests {
 
     #[test]
     fn a_wrong_calibration_is_learnt_away_attention_included() {
-        let shape = |attention| CostShape { attention, logits: 0.25, context: 1e-4 };
+        let shape = |attention| CostShape { attention, logits: 0.25, context: 1e-4, image: [0.0; 2] };
         let truth = CostModel::calibrated(shape(6e-4), 0.010, 0.001);
         let mut model = CostModel::calibrated(shape(2e-4), 0.030, 0.003);
         for start in (0..6).flat_map(|_| (0..4096).step_by(128)) {

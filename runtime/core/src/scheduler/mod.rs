@@ -247,7 +247,7 @@ impl Scheduler {
                 match std::mem::replace(&mut sub_request.stage, Stage::AwaitingOffer) {
                     Stage::Loading { pages, hits, import } => self.begin(attempt, pages, hits, import, now),
                     Stage::Importing(pages) => {
-                        let computed = sub_request.layout.handed(sub_request.goal());
+                        let computed = sub_request.handed();
                         self.make_resident(attempt, pages, computed);
                         self.stats.hand_offs += 1;
                     }

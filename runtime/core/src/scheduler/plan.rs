@@ -9,7 +9,7 @@ use super::sub_request::{Stage, SubRequest};
 use super::{CostModel, Effect, Load, Scheduler};
 use crate::kv::Pages;
 use crate::protocol::{Begin, Command, Plan, Work};
-use crate::{AttemptId, Time};
+use crate::{AttemptId, Image, Time};
 
 /// Only behind a step shorter than this is the next one sent ahead. After a longer one the gap is negligible, and
 /// the plan is better made with fresh news.
@@ -24,6 +24,14 @@ pub(super) fn chunk_seconds(cost: &CostModel, streams_s: Option<f64>) -> f64 {
         // The queue gets at least half, so that many streams cannot starve it.
         Some(streams_s) => BESIDE_STREAMS_S.max(step_s + streams_s),
         None => ALONE_S.max(4.0 * step_s),
+    }
+}
+
+/// They need no pixels of one that lies before the first position that they compute.
+fn for_ranks(image: &Image, start: u32) -> Image {
+    Image {
+        pixels: image.pixels.slice(..if image.positions.end <= start { 0 } else { image.pixels.len() }),
+        ..image.clone()
     }
 }
 
@@ -176,6 +184,7 @@ impl Scheduler {
                 let least = if tokens_left == room { span.start / page + 1 } else { 0 };
                 end = ((end / page).max(least) * page).min(allowed.end);
             }
+            end = sub_request.end_for_images(span.start..end, span.start + tokens_left);
             if end <= span.start {
                 return;
             }
@@ -184,7 +193,7 @@ impl Scheduler {
             if end < stop {
                 return;
             }
-            if end == span.end && end < goal {
+            if end >= span.end && end < goal {
                 self.queue_next_slice(attempt, now);
             }
         }
@@ -215,6 +224,7 @@ impl Scheduler {
                 score_prompt: generation.score_prompt,
                 trace: tag.trace.clone(),
                 state: resident.pages.state().to_vec(),
+                images: generation.images.iter().map(|image| for_ranks(image, start)).collect(),
             });
             sequence
         });
@@ -224,7 +234,18 @@ impl Scheduler {
         resident.sampling += u32::from(samples);
         let restore = resident.pages.origin().to_vec();
         let save = saved.iter().flat_map(Pages::state).copied().collect();
-        next.plan.work.push(Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked });
+        let has_image = generation.images.iter().any(|image| image.overlaps(&(start..end)));
+        next.plan.work.push(Work {
+            sequence,
+            start,
+            end,
+            new_pages,
+            restore,
+            save,
+            draft_tokens,
+            is_masked,
+            has_image,
+        });
         let _origin = resident.pages.take_origin();
         next.tasks.push(Task { attempt, sequence, end, drafted, is_masked, saved, _origin });
     }

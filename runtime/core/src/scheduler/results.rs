@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::sub_request::{Stage, SubRequest};
 use super::{Effect, Load, Scheduler, WarmUpProgress};
-use crate::kv::{Instruction, Pages, Prefix};
+use crate::kv::{Instruction, Pages};
 use crate::protocol::{Output, Produced, Report, StepResult};
 use crate::{AttemptId, Finish, SequenceId, StepId, Time};
 
@@ -120,7 +120,7 @@ impl Scheduler {
         if resident.sequence != Some(sequence) {
             return;
         }
-        let computed = Prefix { salt: generation.salt, tokens: &generation.tokens[..end as usize] };
+        let computed = generation.prefix(end);
         let stores = [
             resident.pages.publish(computed),
             checkpoint.and_then(|(state, lasts)| resident.pages.publish_checkpoint(state, lasts)),
@@ -159,8 +159,7 @@ impl Scheduler {
         if let SubRequest { stage: Stage::Resident(resident), generation, .. } = sub_request
             && right > 0
         {
-            let tokens = &generation.tokens[..generation.tokens.len() - 1];
-            self.effects.extend(resident.pages.publish(Prefix { salt: generation.salt, tokens }).map(copy));
+            self.effects.extend(resident.pages.publish(generation.prefix(generation.length() - 1)).map(copy));
         }
         output.finish = sub_request.generation.finish();
         self.stats.generated_tokens += output.tokens.len() as u64;

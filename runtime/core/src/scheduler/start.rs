@@ -4,7 +4,7 @@ use super::plan::chunk_seconds;
 use super::shares::{Scarce, Shares};
 use super::sub_request::{QueueTerms, Resident, Stage, SubRequest};
 use super::{Effect, Scheduler};
-use crate::kv::{Instruction, Pages, Prefix, Swap};
+use crate::kv::{Instruction, Pages, Swap};
 use crate::protocol::SubRequestRole;
 use crate::{AttemptId, Time};
 
@@ -105,8 +105,7 @@ impl Scheduler {
         let mut tell_kv = |instruction| self.effects.push(Effect::ToKv(instruction));
         if import {
             // The last token is computed here, and may be the first of a page that is not handed over.
-            let handed =
-                pages.share(hits..sub_request.layout.handed(sub_request.goal()).div_ceil(page_tokens), pages.origin());
+            let handed = pages.share(hits..sub_request.handed().div_ceil(page_tokens), pages.origin());
             tell_kv(Instruction::Import { attempt, held_pages: hits, pages: handed });
             return sub_request.stage = Stage::Importing(pages);
         }
@@ -137,8 +136,7 @@ impl Scheduler {
     pub(super) fn make_resident(&mut self, attempt: AttemptId, mut pages: Pages, computed: u32) -> &mut Resident {
         let sub_request = self.sub_request_mut(attempt);
         let origin = pages.origin().to_vec();
-        let prefix =
-            Prefix { salt: sub_request.generation.salt, tokens: &sub_request.generation.tokens[..computed as usize] };
+        let prefix = sub_request.generation.prefix(computed);
         let mut stores = vec![pages.publish(prefix)];
         if !origin.is_empty() {
             sub_request.forks.insert(computed / sub_request.layout.page_tokens);
@@ -192,7 +190,7 @@ impl Scheduler {
     fn is_being_computed_ahead(&self, attempt: AttemptId, found: u32, import: bool) -> bool {
         self.ahead_of(attempt).any(|other| {
             let is_pending = other.pages().is_some_and(|pages| pages.published() <= found);
-            let least = if import { other.layout.handed(other.goal()) / other.layout.page_tokens } else { 0 };
+            let least = if import { other.handed() / other.layout.page_tokens } else { 0 };
             is_pending && self.pages_in_common(&self.sub_requests[&attempt], other) >= least.max(found + 1)
         })
     }
@@ -205,10 +203,12 @@ impl Scheduler {
     /// Those of `other`'s pages that `sub_request` could use.
     pub(super) fn pages_in_common(&self, sub_request: &SubRequest, other: &SubRequest) -> u32 {
         let own = sub_request.reusable();
-        let page = sub_request.layout.page_tokens as usize;
-        let theirs = &other.generation.tokens[..other.generation.length().min(other.goal()) as usize];
-        let may_share = own.salt == other.generation.salt && self.cache.keeps_prefixes;
-        let pairs = own.tokens.chunks_exact(page).zip(theirs.chunks_exact(page));
-        pairs.take_while(|(own, theirs)| may_share && own == theirs).count() as u32
+        let page = sub_request.layout.page_tokens;
+        let theirs = other.generation.prefix(other.generation.length().min(other.goal()));
+        let may_share = own.salt == theirs.salt && self.cache.keeps_prefixes;
+        own.pages(page)
+            .zip(theirs.pages(page))
+            .map_while(|(own, theirs)| (may_share && own.eq(theirs)).then_some(1))
+            .sum()
     }
 }

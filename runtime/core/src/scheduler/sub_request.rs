@@ -177,7 +177,7 @@ impl SubRequest {
         let kept_back =
             if self.role == (SubRequestRole::Whole {}) || self.has_output || self.layout.has_state() { 1 } else { 2 };
         let length = if self.generation.score_prompt { 0 } else { self.generation.length().saturating_sub(kept_back) };
-        Prefix { salt: self.generation.salt, tokens: &self.generation.tokens[..length as usize] }
+        self.generation.prefix(length)
     }
 
     pub fn is_waiting_to_import(&self) -> bool {
@@ -196,7 +196,12 @@ impl SubRequest {
     /// The position up to which this group needs KV for what is known, or about to be.
     pub fn goal(&self) -> u32 {
         let known = self.generation.length() + self.resident().map_or(0, |resident| resident.sampling);
-        if self.exports() { self.layout.handed(known) } else { known }
+        if self.exports() { self.layout.handed(known, &self.generation.images) } else { known }
+    }
+
+    /// The tokens that a hand-off to it covers.
+    pub fn handed(&self) -> u32 {
+        self.layout.handed(self.goal(), &self.generation.images)
     }
 
     /// The positions that no step has been planned for. It is the one gap that all work closes.
@@ -204,9 +209,7 @@ impl SubRequest {
         let start = match &self.stage {
             Stage::Resident(resident) => resident.planned,
             Stage::Waiting { import: false } | Stage::Loading { import: false, .. } => self.cached_tokens,
-            Stage::AwaitingOffer | Stage::Waiting { .. } | Stage::Loading { .. } | Stage::Importing(_) => {
-                self.layout.handed(self.goal())
-            }
+            Stage::AwaitingOffer | Stage::Waiting { .. } | Stage::Loading { .. } | Stage::Importing(_) => self.handed(),
         };
         start..self.goal()
     }
@@ -226,6 +229,21 @@ impl SubRequest {
 
     pub fn load(&self, span: Range<u32>) -> Load {
         let sampled = u32::from(span.end == self.goal() && !self.exports());
-        Load::span(span.clone(), if self.generation.score_prompt { span.len() as u32 } else { sampled })
+        let mut load = Load::span(span.clone(), if self.generation.score_prompt { span.len() as u32 } else { sampled });
+        for image in self.generation.images.iter().filter(|image| span.contains(&image.positions.start)) {
+            load += Load::image(image.positions.len());
+        }
+        load
+    }
+
+    /// Moves a chunk's end so that the chunk has all of a bidirectional image, and nothing else, or none of it. It may
+    /// end as late as `latest`.
+    pub fn end_for_images(&self, chunk: Range<u32>, latest: u32) -> u32 {
+        match self.generation.images.iter().find(|image| image.is_bidirectional && image.overlaps(&chunk)) {
+            None => chunk.end,
+            Some(image) if image.positions.start > chunk.start => image.positions.start,
+            Some(image) if image.positions.end <= latest => image.positions.end,
+            Some(_) => chunk.start,
+        }
     }
 }

@@ -87,6 +87,7 @@ impl WarmUp {
                 score_prompt: false,
                 trace: String::new(),
                 state: self.pages.state().to_vec(),
+                images: Vec::new(),
             }],
             work: vec![Work { sequence, end: length, new_pages: self.pages.ids().to_vec(), ..Work::default() }],
             ..Plan::default()

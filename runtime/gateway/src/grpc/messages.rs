@@ -105,6 +105,7 @@ pub fn decode_conversation(chat: v1::Chat, schemas: &Allowance) -> Result<Input,
     let allowance = Allowance::for_messages();
     let message = |(index, message)| decode_message(&format!("messages[{index}]"), message, &allowance);
     Ok(Input::Chat(Box::new(Conversation {
+        images: Default::default(),
         messages: chat.messages.into_iter().enumerate().map(message).collect::<Result<_, _>>()?,
         tools,
         template_kwargs,

@@ -6,6 +6,7 @@ mod api;
 pub mod browsers;
 mod errors;
 mod fields;
+mod intake;
 mod json;
 mod model;
 mod object;
@@ -24,12 +25,11 @@ use std::time::Duration;
 use api::Api;
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, Uri};
+use axum::http::{Method, Uri};
 use axum::middleware::from_fn_with_state;
 use axum::routing::post;
-use bulkhead_core::Tenant;
 use errors::response_for;
-use fields::Fields;
+use intake::{with_body, with_images};
 
 use crate::error::{Error, Kind};
 use crate::server::Server;
@@ -74,23 +74,4 @@ pub fn routes_when_full(server: &Arc<Server>) -> Router {
         response_for(&uri, &error)
     };
     probes::routes().fallback(refuse).with_state(Arc::clone(server))
-}
-
-/// Checks the key, reads the body, and does `work` on it away from the threads that serve streams.
-async fn with_body<T: Send + 'static>(
-    server: &Server,
-    request: Request,
-    work: impl FnOnce(Fields, HeaderMap, Tenant) -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    let (head, incoming) = request.into_parts();
-    let (tenant, mut json, _room) =
-        body::read_if(server.config.access.identify(&head.headers), incoming, server).await?;
-    // A small request may continue a long stored response.
-    let continues = head.uri.path().starts_with("/v1/responses");
-    let bytes = json.len() + if continues { server.responses.largest_bytes(tenant) } else { 0 };
-    let parse_and_work = move || {
-        fields::replace_lone_surrogates(&mut json);
-        work(Fields::parse(&json)?, head.headers, tenant)
-    };
-    server.lanes.run(tenant, bytes, parse_and_work).await
 }

@@ -12,28 +12,25 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::json::Json as Lazy;
-use super::{Shared, params, with_body};
+use super::{Shared, params, with_body, with_images};
 use crate::error::{Error, require};
 use crate::request::Input;
 use crate::server::Server;
 use crate::{GatewayConfig, limits};
 
-type Work = fn(&mut Fields, &GatewayConfig) -> Result<Lazy<'static>, Error>;
-
 pub fn routes() -> Router<Arc<Server>> {
     let info = async |State(server): Shared, headers: HeaderMap| {
         server.config.access.identify(&headers).map(|_| Json(server.config.model_info.clone()))
     };
-    let run = |work: Work| post(move |State(server), request| answer(server, request, work));
     Router::new()
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/model_info", get(info))
         .route("/get_model_info", get(info))
-        .route("/tokenize", run(tokenize))
-        .route("/v1/tokenize", run(tokenize))
-        .route("/detokenize", run(detokenize))
-        .route("/v1/detokenize", run(detokenize))
+        .route("/tokenize", post(tokenize))
+        .route("/v1/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
+        .route("/v1/detokenize", post(detokenize))
 }
 
 fn card(server: &Server) -> Value {
@@ -56,16 +53,14 @@ async fn model(State(server): Shared, Path(name): Path<String>, headers: HeaderM
     params::check_model(Some(&name), &server.config).map(|()| Json(card(&server)))
 }
 
-async fn answer(server: Arc<Server>, request: Request, work: Work) -> Result<Response, Error> {
-    let shared = Arc::clone(&server);
-    let json = with_body(&server, request, move |mut fields, _, _| {
-        params::check_model(fields.take::<String>("model")?.as_deref(), &shared.config)?;
-        let reply = work(&mut fields, &shared.config)?;
-        fields
-            .finish(&[], &[("add_generation_prompt", &["true"]), ("return_token_strs", &["false"])])
-            .map(|()| reply.into_text())
-    });
-    Ok(([(CONTENT_TYPE, "application/json")], json.await?).into_response())
+/// Once a route has taken its own.
+fn check_other_fields(mut fields: Fields, config: &GatewayConfig) -> Result<(), Error> {
+    params::check_model(fields.take::<String>("model")?.as_deref(), config)?;
+    fields.finish(&[], &[("add_generation_prompt", &["true"]), ("return_token_strs", &["false"])])
+}
+
+fn json_reply(text: String) -> Response {
+    ([(CONTENT_TYPE, "application/json")], text).into_response()
 }
 
 /// A reply has a list only where the request had one.
@@ -73,26 +68,39 @@ fn one_or_all(mut all: impl Iterator<Item = Lazy<'static>> + 'static, is_list: b
     if is_list { Lazy::list(all) } else { all.next().unwrap_or(Value::Null.into()) }
 }
 
-fn tokenize(fields: &mut Fields, config: &GatewayConfig) -> Result<Lazy<'static>, Error> {
-    let add_special_tokens = fields.take("add_special_tokens")?.unwrap_or(true);
-    let is_chat = fields.peek("messages").is_some();
-    let (inputs, is_list) = if is_chat {
-        (vec![super::openai::decode_conversation(fields)?], false)
-    } else {
-        params::prompts(fields, "prompt")?
+async fn tokenize(State(server): Shared, request: Request) -> Result<Response, Error> {
+    let [first, second] = [(); 2].map(|()| Arc::clone(&server));
+    let decode = move |mut fields: Fields, _, _| {
+        let add_special_tokens = fields.take("add_special_tokens")?.unwrap_or(true);
+        let (inputs, is_list) = match fields.peek("messages") {
+            Some(_) => (vec![super::openai::decode_conversation(&mut fields)?], false),
+            None => params::prompts(&mut fields, "prompt")?,
+        };
+        require!(inputs.len() <= limits::MESSAGES, "prompt", "there are more than {} prompts", limits::MESSAGES);
+        check_other_fields(fields, &first.config).map(|()| (inputs, is_list, add_special_tokens))
     };
-    require!(inputs.len() <= limits::MESSAGES, "prompt", "there are more than {} prompts", limits::MESSAGES);
-    let all = crate::tokenize::tokenize(inputs, add_special_tokens, config)?;
-    let counts = Vec::from_iter(all.iter().map(|tokens| json!(tokens.len()).into()));
-    let tokens = all.into_iter().map(|tokens| Lazy::list(tokens.into_iter().map(Value::from)));
-    let reply = Lazy::from(json!({})).with("tokens", one_or_all(tokens, is_list));
-    Ok(reply
-        .with("count", one_or_all(counts.into_iter(), is_list))
-        .with("max_model_len", json!(config.max_context().0)))
+    let finish = move |(inputs, is_list, add_special_tokens)| {
+        let all = crate::tokenize::tokenize(inputs, add_special_tokens, &second.config)?;
+        let counts = Vec::from_iter(all.iter().map(|tokens| json!(tokens.len()).into()));
+        let tokens = all.into_iter().map(|tokens| Lazy::list(tokens.into_iter().map(Value::from)));
+        let reply = Lazy::from(json!({})).with("tokens", one_or_all(tokens, is_list));
+        let reply = reply.with("count", one_or_all(counts.into_iter(), is_list));
+        Ok(reply.with("max_model_len", json!(second.config.max_context().0)).into_text())
+    };
+    with_images(&server, request, decode, |it| &mut it.0, finish).await.map(json_reply)
+}
+
+async fn detokenize(State(server): Shared, request: Request) -> Result<Response, Error> {
+    let shared = Arc::clone(&server);
+    let work = move |mut fields: Fields, _, _| {
+        let reply = texts(&mut fields, &shared.config)?;
+        check_other_fields(fields, &shared.config).map(|()| reply.into_text())
+    };
+    with_body(&server, request, work).await.map(json_reply)
 }
 
 /// SGLang calls the result `text`, and vLLM calls it `prompt`.
-fn detokenize(fields: &mut Fields, config: &GatewayConfig) -> Result<Lazy<'static>, Error> {
+fn texts(fields: &mut Fields, config: &GatewayConfig) -> Result<Lazy<'static>, Error> {
     let keeps_special_tokens = fields.take("skip_special_tokens")? == Some(false);
     let (inputs, is_list) = params::prompts(fields, "tokens")?;
     require!(inputs.len() <= limits::MESSAGES, "tokens", "there are more than {} lists", limits::MESSAGES);

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::fields::{Fields, plain_words};
+use crate::conversation::join_parts;
 use crate::error::Error;
 
 pub struct Object {
@@ -90,7 +91,7 @@ impl Content {
             Self::Blocks(blocks) => {
                 let texts: Vec<_> =
                     blocks.into_iter().map(read).filter_map(Result::transpose).collect::<Result<_, _>>()?;
-                Ok(texts.join("\n"))
+                Ok(join_parts(texts))
             }
         }
     }

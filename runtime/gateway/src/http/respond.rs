@@ -16,7 +16,8 @@ use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 
 use super::api::{Api, Context, Decoded, Encoder};
 use super::errors::error_response;
-use super::with_body;
+use super::fields::Fields;
+use super::with_images;
 use crate::admission::admit;
 use crate::choice::{ChoiceStream, Progress};
 use crate::error::{Error, Kind};
@@ -58,16 +59,19 @@ async fn try_generate(
     request: Request,
 ) -> Result<Response, Error> {
     let (own_server, own_trace) = (Arc::clone(server), Arc::clone(trace));
-    let decoding = with_body(server, request, move |fields, headers, tenant| {
+    let decode = move |fields: Fields, headers, tenant| {
         let context = Context { server: own_server, trace: own_trace, headers, tenant };
-        let _span = context.trace.child_span("tokenize");
-        let mut decoded = (api.decode)(&context, fields)?;
+        let span = context.trace.child_span("tokenize");
+        let decoded = (api.decode)(&context, fields)?;
         context.trace.describe(&decoded.requests[0]);
+        Ok((decoded, context, span))
+    };
+    let finish = |(mut decoded, Context { server, tenant, .. }, _span): (Decoded, _, _)| {
         let is_held_whole = decoded.is_held_whole();
         let requests = decoded.requests.drain(..).map(|request| GenerateRequest { tenant, is_held_whole, ..request });
-        Ok((prepare(requests.collect(), &context.server.config)?, decoded))
-    });
-    let (prepared, decoded) = decoding.await?;
+        Ok((prepare(requests.collect(), &server.config)?, decoded))
+    };
+    let (prepared, decoded) = with_images(server, request, decode, |it| &mut it.0.requests[0].inputs, finish).await?;
     let tenant = prepared[0].choices[0].submission.tenant;
     let admitted = admit(server, trace, prepared).await?;
     let usages = admitted.iter().map(|choice| choice.usage).collect();

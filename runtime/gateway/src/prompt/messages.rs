@@ -7,12 +7,18 @@ use sha2::{Digest, Sha256};
 
 use super::probe::{NullContent, Traits};
 use crate::conversation::{Message, Role, ToolCall, add_paragraph};
+use crate::images::{ImageFormat, Piece, mark, pieces};
 use crate::markup::CallIds;
 use crate::output::is_own_call_id;
 use crate::text::python_json;
 
 /// `is_translated` says that the client did not choose the fields, so they can be those that the template reads.
-pub fn to_variable(mut messages: Vec<Message>, traits: &Traits, is_translated: bool) -> Value {
+pub fn to_variable(
+    mut messages: Vec<Message>,
+    traits: &Traits,
+    is_translated: bool,
+    images: Option<&ImageFormat>,
+) -> Value {
     if !traits.takes_system && messages.len() > 1 && messages[0].role == Role::System {
         let system = messages.remove(0);
         messages[0].prepend(&format!("{}\n\n", system.content));
@@ -23,9 +29,28 @@ pub fn to_variable(mut messages: Vec<Message>, traits: &Traits, is_translated: b
             is_misplaced.then(|| add_paragraph(&mut result.content, &next.content)).is_some()
         });
     }
+    if let Some(format) = images {
+        messages.iter_mut().for_each(|message| show_images(message, traits, format));
+    }
     rename_calls(&mut messages, traits.markup.tools.ids, is_translated);
     let reasoning_field = if is_translated { traits.reasoning_field } else { "reasoning_content" };
     messages.into_iter().map(|message| message_variable(message, traits, reasoning_field)).collect()
+}
+
+/// A user's go to the template as parts. Few templates expect any in other messages, so those are spelt out.
+fn show_images(message: &mut Message, traits: &Traits, format: &ImageFormat) {
+    if !pieces(&message.content).any(|piece| matches!(piece, Piece::Image(_))) {
+        return;
+    }
+    if message.role != Role::User || !traits.reads_parts {
+        message.content = format.spell_out(&message.content);
+    } else if message.given_content.is_none() {
+        let parts = pieces(&message.content).flat_map(|piece| match piece {
+            Piece::Text(text) => vec![json!({"type": "text", "text": text})],
+            Piece::Image(index) => vec![json!({"type": "text", "text": mark(index)}), json!({"type": "image"})],
+        });
+        message.given_content = Some(parts.collect());
+    }
 }
 
 fn rename_calls(messages: &mut [Message], style: CallIds, is_translated: bool) {

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::conversation::{Conversation, EFFORTS, Message};
 use crate::error::{Error, require};
+use crate::images::{ImageFormat, Placeholder};
 use crate::markup::{Markup, ReasoningFormat, Thinking};
 use crate::text::ChatTemplate;
 
@@ -23,6 +24,7 @@ pub struct Prompt {
     pub thinking: Thinking,
     /// What a message that is to be continued has of its answer, after any reasoning.
     pub begun: String,
+    pub placeholders: Vec<Placeholder>,
 }
 
 /// A chat template, and what it has been found to do.
@@ -54,7 +56,7 @@ impl ChatFormat {
             (true, false) => format!("{}, with the tools described in the system message", tools.name),
         };
         let messages = vec![Message { content: "Hello".into(), ..Message::default() }];
-        let Prompt { text, .. } = self.render(&mut Conversation { messages, ..Conversation::default() })?;
+        let Prompt { text, .. } = self.render(&mut Conversation { messages, ..Conversation::default() }, None)?;
         let reasoning = reasoning.map_or("none", |format| format.name);
         Ok(format!("Tool calls: {tools}\nReasoning: {reasoning}\nThe prompt for \"Hello\": {text:?}"))
     }
@@ -71,8 +73,9 @@ impl ChatFormat {
     }
 
     /// It takes the messages out of the conversation, since they may be many megabytes.
-    pub fn render(&self, conversation: &mut Conversation) -> Result<Prompt, Error> {
+    pub fn render(&self, conversation: &mut Conversation, images: Option<&ImageFormat>) -> Result<Prompt, Error> {
         conversation.tools.check()?;
+        let images = images.filter(|_| !conversation.images.decoded.is_empty());
         let mut variables = std::mem::take(&mut conversation.template_kwargs);
         if let Some(name) = RESERVED_VARIABLES.iter().find(|name| variables.contains_key(**name)) {
             return Err(Error::invalid("chat_template_kwargs", format!("chat_template_kwargs cannot set {name}")));
@@ -96,12 +99,19 @@ impl ChatFormat {
             begun = answer.trim_start().into();
             last.append(&end_mark);
         }
-        variables.insert("messages".into(), messages::to_variable(messages, &self.traits, conversation.is_translated));
+        variables.insert(
+            "messages".into(),
+            messages::to_variable(messages, &self.traits, conversation.is_translated, images),
+        );
 
         let mut text = self.template.render(&variables).map_err(|error| Error::invalid("messages", error))?;
         if continues {
             let missing = || Error::invalid("continue_final_message", "the chat template leaves out the last message");
             text.truncate(text.find(&end_mark).ok_or_else(missing)?);
+        }
+        let mut placeholders = Vec::new();
+        if let Some(format) = images {
+            (text, placeholders) = format.find_placeholders(&text)?;
         }
         let thinking = reasoning.map_or(Thinking::No, |ReasoningFormat { open, close, channels, .. }| {
             if text.trim_end().ends_with(open) || begun.starts_with(open) {
@@ -112,7 +122,7 @@ impl ChatFormat {
                 Thinking::Maybe
             }
         });
-        Ok(Prompt { text, thinking, begun })
+        Ok(Prompt { text, thinking, begun, placeholders })
     }
 
     fn set_reasoning_variables(

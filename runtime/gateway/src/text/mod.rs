@@ -6,6 +6,7 @@ mod python;
 mod python_json;
 mod stop;
 mod template;
+pub mod tiktoken;
 
 pub use detokenize::{Alphabet, Detokenizer, Spelling, Start};
 pub use encode::encode;

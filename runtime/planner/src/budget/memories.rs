@@ -51,6 +51,9 @@ pub(super) fn host_page_bytes(group: &Deployment, shard: Shard, model_config: &M
     }
 }
 
+/// For a vision tower's own back end.
+const TOWER_BYTES: u64 = 192 << 20;
+
 pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_config: &ModelConfig) -> Vec<Memory> {
     let gpus = inventory.hardware.gpus();
     let demands = |is_card: bool, is_here: &dyn Fn(&RankPlacement) -> bool| {
@@ -61,6 +64,9 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
             let computes_here = is_card == gpus.is_some();
             let activations =
                 group.config.max_step_tokens(model_config) as u64 * model_config.activation_bytes_per_token();
+            let operand_bytes = if gpus.is_some() { 2 } else { 4 };
+            let tower = model_config.vision().map(|vision| vision.workspace_bytes(operand_bytes) + TOWER_BYTES);
+            let activations = activations + tower.unwrap_or(0);
             let workspace = match gpus {
                 Some(gpus) if is_card => card_workspace(plan, gpus, &group.config, model_config) + activations,
                 Some(_) => GPU_RANK_HOST_BYTES,

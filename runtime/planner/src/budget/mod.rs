@@ -22,6 +22,8 @@ pub struct Budget {
     memories: Vec<Memory>,
     groups: Vec<Group>,
     layout: CacheLayout,
+    /// See [`ModelConfig::sizing_layout`].
+    sizing: CacheLayout,
     /// One page of each group on the host, over all its ranks.
     page_bytes: Vec<u64>,
     /// The size of each group's pool.
@@ -30,7 +32,7 @@ pub struct Budget {
 
 /// Sizes the caches of the groups from `first_new` on, in what the earlier ones leave.
 pub fn size_pools(plan: &mut Plan, first_new: usize, model_config: &ModelConfig) -> anyhow::Result<()> {
-    let layout = model_config.layout();
+    let layout = model_config.sizing_layout();
     for group in &mut plan.groups[first_new..] {
         group.pages = layout.pool_for(group.config.kv_tokens.unwrap_or(MIN_KV_TOKENS));
     }
@@ -59,6 +61,7 @@ impl Budget {
             memories: plan.present_agents().iter().flat_map(|it| memories::of_node(plan, it, model_config)).collect(),
             groups: plan.groups.iter().map(|group| group.config.clone()).collect(),
             layout: model_config.layout(),
+            sizing: model_config.sizing_layout(),
             page_bytes: plan.groups.iter().map(page_bytes).collect(),
             pages: plan.groups.iter().map(|group| group.pages).collect(),
         }
@@ -157,7 +160,7 @@ impl Budget {
                 return self.host_cache_remedy();
             }
             let pages = self.pool_bytes(demand).checked_sub(excess)?.checked_div(demand.page_bytes)?;
-            let tokens = Some(self.layout.longest(pages as u32)).filter(|tokens| *tokens >= MIN_KV_TOKENS)?;
+            let tokens = Some(self.sizing.longest(pages as u32)).filter(|tokens| *tokens >= MIN_KV_TOKENS)?;
             Some(format!("the most kv_tokens that {name} can have is {tokens}"))
         });
         advice.unwrap_or_else(|| "use fewer groups, smaller caches or a smaller model".into())
@@ -172,13 +175,13 @@ impl fmt::Display for Budget {
             let available = HumanBytes(memory.available);
             lines.push(format!("  on {}: {total}, of {available} available", memory.name));
             for demand in &memory.demands {
-                let tokens = |pages: u64| pages * u64::from(self.layout.page_tokens);
+                let tokens = |pages: u64| pages * u64::from(self.sizing.page_tokens);
                 let parts = [
                     (demand.weights, "of weights".into()),
                     (demand.workspace, "to work in".into()),
                     (
                         self.pool_bytes(demand),
-                        format!("of KV cache ({} tokens)", self.layout.longest(self.pages[demand.group])),
+                        format!("of KV cache ({} tokens)", self.sizing.longest(self.pages[demand.group])),
                     ),
                     (
                         self.host_cache_bytes(demand),

@@ -1,22 +1,32 @@
 //! A folder of safetensors files.
 //!
 //! Tensors are read with `pread`, not mapped: a rank then holds its share of the weights once, in packed form, and
-//! a file that is cut short under it gives an error instead of a signal.
+//! a file that is cut short under it gives an error instead of a signal. Only those that are stored transposed or
+//! interleaved are mapped, while they are loaded.
 
+mod formats;
+mod fused;
+mod matrix;
+mod packed;
 mod tensor;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use bulkhead_ops::{Encoding, SLAB_INPUTS};
+use bulkhead_ops::Encoding;
+use formats::Module;
+pub use matrix::Matrix;
+use matrix::Stored;
+use packed::Packed;
 use safetensors::tensor::{Dtype, Metadata};
 use serde_json::Value;
 pub use tensor::Tensor;
-use xxhash_rust::xxh3::Xxh3;
+use tensor::WeightsFile;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::architecture::{Kind, Spec};
 use crate::config::read_json;
@@ -28,11 +38,11 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const DIGESTED_BYTES_PER_END: u64 = 512;
 const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
-const SCALES: [Dtype; 4] = [Dtype::F8_E8M0, Dtype::F32, Dtype::BF16, Dtype::F16];
-const FP4_BLOCK: [usize; 2] = [1, SLAB_INPUTS];
 
 pub struct Checkpoint {
     tensors: BTreeMap<String, Tensor>,
+    packed: HashMap<String, Packed>,
+    files: Vec<Arc<WeightsFile>>,
     digest: u64,
     /// The type of some matrix that is rounded to bf16.
     pub rounded_dtype: Option<Dtype>,
@@ -60,32 +70,58 @@ impl Checkpoint {
             shard_names(&index)?
         };
         let mut tensors = BTreeMap::new();
+        let mut files = Vec::new();
         let own = names.into_iter().map(|name| (String::new(), name));
         for (prefix, name) in own.chain(subfolders.map(|it| (format!("{it}/"), WEIGHTS_FILE.into()))) {
             let path = folder.join(&prefix).join(name);
-            let listed = read_header(&path).with_context(|| format!("cannot use {}", path.display()))?;
+            let (file, listed) = read_header(&path).with_context(|| format!("cannot use {}", path.display()))?;
+            files.push(file);
             tensors.extend(listed.into_iter().map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
         }
-        Self::digested(tensors, config)
-    }
-
-    /// The same weights on every rank and in every run, with no file.
-    pub fn random(specs: Vec<Spec>, config: &Value) -> anyhow::Result<Self> {
-        Self::digested(specs.into_iter().map(|spec| (spec.name.clone(), Tensor::random(spec))).collect(), config)
-    }
-
-    fn digested(tensors: BTreeMap<String, Tensor>, config: &Value) -> anyhow::Result<Self> {
         let mut digest = Xxh3::new();
         digest.update(config.to_string().as_bytes());
         for (name, tensor) in &tensors {
             digest.update(format!("{name}{:?}", tensor.shape).as_bytes());
-            let mut end = vec![0; tensor.bytes.min(DIGESTED_BYTES_PER_END) as usize];
-            for offset in [0, tensor.bytes - end.len() as u64] {
+            let mut end = vec![0; tensor.bytes().min(DIGESTED_BYTES_PER_END) as usize];
+            for offset in [0, tensor.bytes() - end.len() as u64] {
                 tensor.read(offset, &mut end).with_context(|| format!("cannot read {name}"))?;
                 digest.update(&end);
             }
         }
-        Ok(Self { tensors, digest: digest.digest(), rounded_dtype: None })
+        Ok(Self { tensors, packed: HashMap::new(), files, digest: digest.digest(), rounded_dtype: None })
+    }
+
+    /// The same weights on every rank and in every run, with no file.
+    pub fn random(specs: Vec<Spec>, config: &Value, quantization: &Quantization) -> Self {
+        let digest = xxh3_64(format!("random {config}").as_bytes());
+        let mut own =
+            Self { tensors: BTreeMap::new(), packed: HashMap::new(), files: Vec::new(), digest, rounded_dtype: None };
+        // A layer's experts are all quantized alike, and matching each one's name would take long.
+        let mut known = HashMap::new();
+        for Spec { name, shape, kind } in specs {
+            let module = name.trim_end_matches(".weight");
+            let first = module
+                .split_once(".experts.")
+                .and_then(|(layer, rest)| Some(format!("{layer}.experts.0.{}", rest.split_once('.')?.1)));
+            let mut expect = |usual| {
+                *known
+                    .entry(first.clone().unwrap_or(module.into()))
+                    .or_insert_with_key(|it| quantization.encoding(it, usual))
+            };
+            let (dtype, bound, encoding) = match kind {
+                Kind::Indices { below } => (Dtype::I32, below, Encoding::Bf16),
+                Kind::Matrix { usual, .. } => (Dtype::BF16, 0, expect(usual)),
+                Kind::Table { is_looked_up: false, .. } => (Dtype::BF16, 0, expect(Some(Encoding::Bf16))),
+                Kind::Table { .. } | Kind::Vector => (Dtype::BF16, 0, Encoding::Bf16),
+                Kind::Computed => continue,
+            };
+            if encoding.is_packed() {
+                own.packed.insert(name.clone(), Packed::random(&name, [shape[0], shape[1]], encoding));
+            } else {
+                own.tensors.insert(name.clone(), Tensor::random(&name, dtype, shape, bound));
+            }
+        }
+        own
     }
 
     pub fn digest(&self) -> u64 {
@@ -96,6 +132,16 @@ impl Checkpoint {
         self.tensors = std::mem::take(&mut self.tensors).into_iter().map(|(name, it)| (rename(&name), it)).collect();
     }
 
+    pub fn split_experts(&mut self, interleaves_gates_and_ups: bool) -> anyhow::Result<()> {
+        fused::split_experts(&mut self.tensors, interleaves_gates_and_ups)
+    }
+
+    /// Whether it has this tensor, in any format.
+    pub fn has(&self, name: &str) -> bool {
+        let module = name.trim_end_matches("weight");
+        self.tensors.range(module.to_owned()..).next().is_some_and(|(next, _)| next.starts_with(module))
+    }
+
     /// Whether it has both, and they are not the same.
     pub fn differ(&self, names: [&str; 2]) -> anyhow::Result<bool> {
         const BLOCK_BYTES: u64 = 1 << 20;
@@ -104,9 +150,9 @@ impl Checkpoint {
             return Ok(true);
         }
         let mut blocks = [Vec::new(), Vec::new()];
-        for start in (0..first.bytes).step_by(BLOCK_BYTES as usize) {
+        for start in (0..first.bytes()).step_by(BLOCK_BYTES as usize) {
             for (tensor, block) in [first, second].into_iter().zip(&mut blocks) {
-                block.resize(BLOCK_BYTES.min(first.bytes - start) as usize, 0);
+                block.resize(BLOCK_BYTES.min(first.bytes() - start) as usize, 0);
                 tensor.read(start, block)?;
             }
             if blocks[0] != blocks[1] {
@@ -122,29 +168,27 @@ impl Checkpoint {
         &mut self,
         expected: Vec<Spec>,
         ignorable: impl Fn(&str) -> bool,
-        quantization: Option<Quantization>,
+        quantization: &Quantization,
     ) -> anyhow::Result<()> {
         let mut rest = std::mem::take(&mut self.tensors);
-        for Spec { name, shape, kind } in expected {
-            let mut tensor = rest.remove(&name).with_context(|| format!("the tensor {name} is missing"))?;
-            match (tensor.dtype, kind, quantization) {
-                (Dtype::F8_E4M3, Kind::Matrix { .. }, Some(Quantization { block })) => {
-                    tensor.expect(&name, &[Dtype::F8_E4M3], &shape)?;
-                    tensor.unpack_with(Encoding::Fp8, block, take_scales(&mut rest, &name, &shape, block, &SCALES)?);
+        for Spec { name, shape, kind } in expected.into_iter().filter(|spec| !matches!(spec.kind, Kind::Computed)) {
+            if let Kind::Matrix { .. } | Kind::Table { is_looked_up: false, .. } = kind {
+                let module = name.trim_end_matches(".weight");
+                let mut module = Module { tensors: &mut rest, name: module, shape: [shape[0], shape[1]], quantization };
+                if let Some(packed) = module.take_packed()? {
+                    self.packed.insert(name, packed);
+                    continue;
                 }
-                (Dtype::I8 | Dtype::U8, Kind::Matrix { encoding: Encoding::Fp4, .. }, _) => {
-                    tensor.expect(&name, &[Dtype::I8, Dtype::U8], &[shape[0], shape[1] / 2])?;
-                    let scales = take_scales(&mut rest, &name, &shape, FP4_BLOCK, &[Dtype::F8_E8M0])?;
-                    tensor.unpack_with(Encoding::Fp4, FP4_BLOCK, scales);
-                }
-                (_, Kind::Indices { below }, _) => {
-                    tensor.expect(&name, &[Dtype::I64, Dtype::I32], &shape)?;
-                    let is_inside = tensor.read_indices()?.iter().all(|index| (*index as usize) < below);
-                    ensure!(is_inside, "the tensor {name} has a number that is not from 0 to {}", below - 1);
-                }
-                _ => tensor.expect(&name, &FLOATS, &shape)?,
             }
-            if matches!(kind, Kind::Matrix { .. } | Kind::Table { .. }) && FLOATS[1..].contains(&tensor.dtype) {
+            let tensor = rest.remove(&name).with_context(|| format!("the tensor {name} is missing"))?;
+            if let Kind::Indices { below } = kind {
+                tensor.expect(&name, &[Dtype::I64, Dtype::I32], &shape)?;
+                let is_inside = tensor.read_indices()?.iter().all(|index| (*index as usize) < below);
+                ensure!(is_inside, "the tensor {name} has a number that is not from 0 to {}", below - 1);
+            } else {
+                tensor.expect(&name, &FLOATS, &shape)?;
+            }
+            if matches!(kind, Kind::Matrix { .. } | Kind::Table { .. }) && tensor.dtype != Dtype::BF16 {
                 self.rounded_dtype = Some(tensor.dtype);
             }
             self.tensors.insert(name, tensor);
@@ -156,29 +200,26 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> &Tensor {
         self.tensors.get(name).expect("only tensors that were checked are loaded")
     }
+
+    pub fn matrix(&self, name: &str) -> Matrix<'_> {
+        Matrix(self.packed.get(name).map_or_else(|| Stored::Floats(self.tensor(name)), Stored::Packed))
+    }
+
+    /// Those of its quantized matrices.
+    pub fn encodings(&self) -> BTreeSet<Encoding> {
+        self.packed.values().map(|packed| packed.encoding).collect()
+    }
+
+    /// Once the weights are loaded.
+    pub fn unmap(&self) {
+        self.files.iter().for_each(|file| file.unmap());
+    }
 }
 
-/// DeepSeek names them one way, and transformers another.
-fn take_scales(
-    tensors: &mut BTreeMap<String, Tensor>,
-    weights: &str,
-    shape: &[usize],
-    block: [usize; 2],
-    dtypes: &[Dtype],
-) -> anyhow::Result<Tensor> {
-    ensure!(
-        shape[1].is_multiple_of(SLAB_INPUTS),
-        "the rows of {weights} are packed, and not a multiple of {SLAB_INPUTS}"
-    );
-    let names = ["scale", "weight_scale_inv"].map(|last| format!("{}{last}", weights.trim_end_matches("weight")));
-    let found = names.iter().find_map(|name| tensors.remove_entry(name));
-    let (name, scales) = found.with_context(|| format!("the tensor {} is missing, as is {}", names[0], names[1]))?;
-    scales.expect(&name, dtypes, &[shape[0].div_ceil(block[0]), shape[1].div_ceil(block[1])])?;
-    Ok(scales)
-}
+type Listing = Vec<(String, Tensor)>;
 
-fn read_header(path: &Path) -> anyhow::Result<Vec<(String, Tensor)>> {
-    let file = Arc::new(File::open(path)?);
+fn read_header(path: &Path) -> anyhow::Result<(Arc<WeightsFile>, Listing)> {
+    let file = File::open(path)?;
     let length = file.metadata()?.len();
     let mut prefix = [0; 8];
     ensure!(length >= 8, "it is cut off: it has only {length} bytes; download it again");
@@ -193,7 +234,8 @@ fn read_header(path: &Path) -> anyhow::Result<Vec<(String, Tensor)>> {
     let data_start = 8 + header_bytes;
     let expected = data_start.saturating_add(metadata.data_len() as u64);
     ensure!(length >= expected, "it is cut off: it has {length} of {expected} bytes; download it again");
+    let file = WeightsFile::new(file);
     let tensors =
         metadata.tensors().into_iter().map(|(name, info)| (name, Tensor::in_file(Arc::clone(&file), data_start, info)));
-    Ok(tensors.collect())
+    Ok((Arc::clone(&file), tensors.collect()))
 }

@@ -4,49 +4,68 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::ensure;
-use bulkhead_ops::{Encoding, SLAB_INPUTS, mix};
+use bulkhead_ops::mix;
 use half::{bf16, f16};
+use memmap2::Mmap;
 use safetensors::tensor::{Dtype, TensorInfo};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::architecture::{Kind, Spec};
-
+#[derive(Clone)]
 pub struct Tensor {
     source: Source,
-    pub(super) bytes: u64,
     pub(super) dtype: Dtype,
     pub(super) shape: Vec<usize>,
-    encoding: Encoding,
-    /// With the rows and columns that each is for.
-    scales: Option<(Box<Self>, [usize; 2])>,
+    /// For a view whose values are not in order: from one row to the next, and from one column to the next.
+    strides: Option<[usize; 2]>,
 }
 
+#[derive(Clone)]
 enum Source {
-    File { file: Arc<File>, offset: u64 },
-    Random { seed: u64, kind: Kind },
+    File {
+        file: Arc<WeightsFile>,
+        offset: u64,
+    },
+    /// A tensor of indices has them below the bound.
+    Random {
+        seed: u64,
+        bound: usize,
+    },
+}
+
+pub(super) struct WeightsFile {
+    file: File,
+    /// Only for views, which would take a call to `pread` for every few bytes.
+    map: Mutex<Option<Arc<Mmap>>>,
+}
+
+impl WeightsFile {
+    pub fn new(file: File) -> Arc<Self> {
+        Arc::new(Self { file, map: Mutex::default() })
+    }
+
+    fn map(&self) -> io::Result<Arc<Mmap>> {
+        let mut map = self.map.lock().expect("a panic ends the process");
+        // SAFETY: it is only copied from. If the file is cut short meanwhile, the rank dies as it loads, and says so.
+        let mapped = map.take().map_or_else(|| unsafe { Mmap::map(&self.file) }.map(Arc::new), Ok)?;
+        Ok(Arc::clone(map.insert(mapped)))
+    }
+
+    pub fn unmap(&self) {
+        self.map.lock().expect("a panic ends the process").take();
+    }
 }
 
 impl Tensor {
-    pub(super) fn in_file(file: Arc<File>, data_start: u64, info: &TensorInfo) -> Self {
-        let start = info.data_offsets.0 as u64;
-        let end = info.data_offsets.1 as u64;
-        let source = Source::File { file, offset: data_start + start };
-        let shape = info.shape.clone();
-        Self { source, bytes: end - start, dtype: info.dtype, shape, encoding: Encoding::Bf16, scales: None }
+    pub(super) fn in_file(file: Arc<WeightsFile>, data_start: u64, info: &TensorInfo) -> Self {
+        let source = Source::File { file, offset: data_start + info.data_offsets.0 as u64 };
+        Self { source, dtype: info.dtype, shape: info.shape.clone(), strides: None }
     }
 
-    pub(super) fn random(spec: Spec) -> Self {
-        let (dtype, encoding, bytes) = match spec.kind {
-            Kind::Indices { .. } => (Dtype::I32, Encoding::Bf16, 4 * spec.values()),
-            Kind::Matrix { encoding: Encoding::Fp8, .. } => (Dtype::F8_E4M3, Encoding::Fp8, spec.values()),
-            Kind::Matrix { encoding: Encoding::Fp4, .. } => (Dtype::U8, Encoding::Fp4, spec.values() / 2),
-            _ => (Dtype::BF16, Encoding::Bf16, 2 * spec.values()),
-        };
-        let source = Source::Random { seed: xxh3_64(spec.name.as_bytes()), kind: spec.kind };
-        Self { source, bytes, dtype, shape: spec.shape, encoding, scales: None }
+    pub(super) fn random(name: &str, dtype: Dtype, shape: Vec<usize>, bound: usize) -> Self {
+        Self { source: Source::Random { seed: xxh3_64(name.as_bytes()), bound }, dtype, shape, strides: None }
     }
 
     pub(super) fn expect(&self, name: &str, dtypes: &[Dtype], shape: &[usize]) -> anyhow::Result<()> {
@@ -55,114 +74,153 @@ impl Tensor {
         Ok(())
     }
 
-    pub(super) fn unpack_with(&mut self, encoding: Encoding, block: [usize; 2], scales: Self) {
-        self.encoding = encoding;
-        self.scales = Some((Box::new(scales), block));
-        self.shape[1] *= if encoding == Encoding::Fp4 { 2 } else { 1 };
-    }
-
-    pub fn encoding(&self) -> Encoding {
-        self.encoding
-    }
-
-    /// The length of a row.
+    /// The length of a row. A vector's rows are its values.
     pub fn columns(&self) -> usize {
-        self.shape[self.shape.len() - 1]
+        self.shape.iter().skip(1).product()
     }
 
     pub fn values(&self) -> usize {
         self.shape.iter().product()
     }
 
-    /// Fills `out` with the rows from `first_row` on, as [`bulkhead_ops::ReadRows`] does.
-    pub fn read_rows(&self, first_row: usize, out: &mut [u32]) -> io::Result<()> {
-        if self.encoding != Encoding::Bf16 {
-            return self.read_packed_rows(first_row, out);
+    pub(super) fn bytes(&self) -> u64 {
+        self.values() as u64 * self.dtype.bitsize() as u64 / 8
+    }
+
+    /// One of the matrices or vectors that it is a stack of.
+    pub(super) fn slice(&self, index: usize) -> Self {
+        let shape = match self.shape[1..] {
+            [rows, ref rest @ ..] if !rest.is_empty() => vec![rows, rest.iter().product()],
+            _ => vec![self.columns()],
+        };
+        self.view(index * self.columns(), shape, None)
+    }
+
+    pub(super) fn reshaped(self, shape: Vec<usize>) -> Self {
+        Self { shape, ..self }
+    }
+
+    pub(super) fn transposed(&self) -> Self {
+        let [down, across] = self.strides();
+        self.view(0, vec![self.columns(), self.shape[0]], Some([across, down]))
+    }
+
+    /// `count` of its rows, `step` apart.
+    pub(super) fn rows(&self, first: usize, count: usize, step: usize) -> Self {
+        let [down, across] = self.strides();
+        let shape = [&[count], &self.shape[1..]].concat();
+        self.view(first * down, shape, Some([step * down, across]).filter(|strides| *strides != [self.columns(), 1]))
+    }
+
+    fn strides(&self) -> [usize; 2] {
+        self.strides.unwrap_or([self.columns(), 1])
+    }
+
+    fn view(&self, first: usize, shape: Vec<usize>, strides: Option<[usize; 2]>) -> Self {
+        let mut source = self.source.clone();
+        if let Source::File { offset, .. } = &mut source {
+            *offset += (first * self.dtype.bitsize() / 8) as u64;
+        }
+        Self { source, dtype: self.dtype, shape, strides }
+    }
+
+    /// Fills `out` with the rows from `first_row` on, in bf16.
+    pub(super) fn read_bf16(&self, first_row: usize, out: &mut [u16]) -> io::Result<()> {
+        if self.dtype == Dtype::BF16 {
+            return self.read_rows(first_row, bytemuck::cast_slice_mut(out));
         }
         let first = first_row * self.columns();
-        let out = bytemuck::cast_slice_mut::<_, u16>(out);
-        if self.dtype == Dtype::BF16 {
-            return self.read(2 * first as u64, bytemuck::cast_slice_mut(out));
-        }
         let values = self.read_values(first..first + out.len())?;
         out.iter_mut().zip(values).for_each(|(out, value)| *out = bf16::from_f32(value).to_bits());
         Ok(())
     }
 
-    fn read_packed_rows(&self, first_row: usize, out: &mut [u32]) -> io::Result<()> {
-        let words = self.encoding.slab_words();
-        let slabs = self.columns() / SLAB_INPUTS;
-        let mut codes = vec![0_u32; out.len() / (words + 1) * words];
-        self.read((4 * first_row * slabs * words) as u64, bytemuck::cast_slice_mut(&mut codes))?;
-        let rows = first_row..first_row + codes.len() / (slabs * words);
-        let (scales, [block_rows, block_columns]) = match &self.scales {
-            Some((scales, block)) => {
-                let blocks = rows.start / block[0] * scales.columns()..rows.end.div_ceil(block[0]) * scales.columns();
-                (scales.read_values(blocks)?, *block)
-            }
-            None => (vec![self.random_scale()], [self.shape[0], self.columns()]),
-        };
-        let across = self.columns().div_ceil(block_columns);
-        for (index, (out, codes)) in out.chunks_exact_mut(words + 1).zip(codes.chunks_exact(words)).enumerate() {
-            let down = (first_row + index / slabs) / block_rows - first_row / block_rows;
-            out[..words].copy_from_slice(codes);
-            out[words] = scales[down * across + index % slabs * SLAB_INPUTS / block_columns].to_bits();
-        }
-        Ok(())
-    }
-
+    /// Those of a view must be whole rows. A byte with no type of its own is an exponent.
     pub fn read_values(&self, range: Range<usize>) -> io::Result<Vec<f32>> {
         let size = self.dtype.bitsize() / 8;
         let mut bytes = vec![0; range.len() * size];
-        self.read((range.start * size) as u64, &mut bytes)?;
+        match self.strides {
+            None => self.read((range.start * size) as u64, &mut bytes)?,
+            Some(_) => self.read_rows(range.start / self.columns(), &mut bytes)?,
+        }
         Ok(match self.dtype {
-            Dtype::F8_E8M0 => bytes.iter().map(|exponent| f32::from_bits(u32::from(*exponent) << 23)).collect(),
+            Dtype::F8_E8M0 | Dtype::U8 => bytes.iter().map(|it| f32::from_bits(u32::from(*it) << 23)).collect(),
             Dtype::BF16 => bytes.as_chunks().0.iter().map(|it| bf16::from_le_bytes(*it).to_f32()).collect(),
             Dtype::F16 => bytes.as_chunks().0.iter().map(|it| f16::from_le_bytes(*it).to_f32()).collect(),
             _ => bytes.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it)).collect(),
         })
     }
 
+    pub fn read_all(&self) -> io::Result<Vec<f32>> {
+        self.read_values(0..self.values())
+    }
+
     /// One that is negative or huge reads as the largest.
     pub fn read_indices(&self) -> io::Result<Vec<u32>> {
-        let mut words = vec![0_u32; self.bytes as usize / 4];
+        let mut words = vec![0_u32; self.bytes() as usize / 4];
         self.read(0, bytemuck::cast_slice_mut(&mut words))?;
         let narrow = |&[low, high]: &[u32; 2]| if high == 0 { low } else { u32::MAX };
         Ok(if self.dtype == Dtype::I64 { words.as_chunks().0.iter().map(narrow).collect() } else { words })
     }
 
-    pub(super) fn read(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
-        assert!(start + out.len() as u64 <= self.bytes, "values are read from inside their tensor");
-        let (seed, kind) = match self.source {
-            Source::File { ref file, offset } => return file.read_exact_at(out, offset + start),
-            Source::Random { seed, kind } => (seed, kind),
+    /// Fills `out` with the bytes of the rows from `first_row` on.
+    pub(super) fn read_rows(&self, first_row: usize, out: &mut [u8]) -> io::Result<()> {
+        let size = self.dtype.bitsize() / 8;
+        let columns = self.columns();
+        let (Some([down, across]), Source::File { file, offset }) = (self.strides, &self.source) else {
+            return self.read((first_row * columns * size) as u64, out);
         };
-        // A norm's weights are near 1, and a matrix keeps its input's variance, so activations stay of a usual size.
-        let (mean, reach) =
-            if self.shape.len() == 1 { (1.0, 0.3) } else { (0.0, (3.0 / self.columns() as f32).sqrt()) };
-        for (index, bytes) in (start / 2..).zip(out.as_chunks_mut().0) {
-            let noise = mix(seed.wrapping_add(index)) as u16;
-            *bytes = u16::to_le_bytes(match (kind, self.encoding) {
-                (Kind::Indices { below }, _) => noise % below as u16 * u16::from(index % 2 == 0),
-                (_, Encoding::Bf16 | Encoding::Int8) => {
-                    ((mean + reach * (f32::from(noise as i16) / 32768.0)).to_bits() >> 16) as u16
-                }
-                // Up to 7.5, much as fp4 is.
-                (_, Encoding::Fp8) => {
-                    if noise.is_multiple_of(3) {
-                        noise & 0x8f8f | 0x4040
-                    } else {
-                        noise & 0xbfbf
-                    }
-                }
-                (_, Encoding::Fp4) => noise,
-            });
+        let rows = out.len() / (columns * size);
+        assert!(first_row + rows <= self.shape[0], "values are read from inside their tensor");
+        let map = file.map()?;
+        let start = *offset as usize + first_row * down * size;
+        let end = start + (rows.saturating_sub(1) * down + (columns - 1) * across + 1) * size;
+        let given = map.get(start..end).ok_or(io::ErrorKind::UnexpectedEof)?;
+        match size {
+            1 => copy_strided::<1>(given, [down, across], columns, out),
+            2 => copy_strided::<2>(given, [down, across], columns, out),
+            _ => copy_strided::<4>(given, [down, across], columns, out),
         }
         Ok(())
     }
 
-    fn random_scale(&self) -> f32 {
-        const CODE_SIZE: f32 = 3.0;
-        (-(CODE_SIZE * (self.columns() as f32).sqrt()).log2().round()).exp2()
+    pub(super) fn read(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
+        assert!(start + out.len() as u64 <= self.bytes(), "values are read from inside their tensor");
+        let (seed, bound) = match self.source {
+            Source::File { ref file, offset } => return file.file.read_exact_at(out, offset + start),
+            Source::Random { seed, bound } => (seed, bound),
+        };
+        // A norm's weights are near 1, and a matrix keeps its input's variance, so activations stay of a usual size.
+        let last = self.shape[self.shape.len() - 1];
+        let (mean, reach) = if self.shape.len() == 1 { (1.0, 0.3) } else { (0.0, (3.0 / last as f32).sqrt()) };
+        for (index, bytes) in (start / 2..).zip(out.as_chunks_mut().0) {
+            let noise = mix(seed.wrapping_add(index)) as u16;
+            *bytes = u16::to_le_bytes(match self.dtype {
+                Dtype::I32 => noise % bound as u16 * u16::from(index % 2 == 0),
+                Dtype::BF16 => ((mean + reach * (f32::from(noise as i16) / 32768.0)).to_bits() >> 16) as u16,
+                // Up to 7.5, much as fp4 is.
+                Dtype::F8_E4M3 if noise.is_multiple_of(3) => noise & 0x8f8f | 0x4040,
+                Dtype::F8_E4M3 => noise & 0xbfbf,
+                _ => noise,
+            });
+        }
+        Ok(())
+    }
+}
+
+/// In the order in which the values lie.
+fn copy_strided<const SIZE: usize>(given: &[u8], [down, across]: [usize; 2], columns: usize, out: &mut [u8]) {
+    let given = given.as_chunks::<SIZE>().0;
+    let out = out.as_chunks_mut::<SIZE>().0;
+    if across == 1 {
+        out.chunks_exact_mut(columns)
+            .zip(given.chunks(down))
+            .for_each(|(out, row)| out.copy_from_slice(&row[..columns]));
+        return;
+    }
+    for column in 0..columns {
+        for (row, out) in out.chunks_exact_mut(columns).enumerate() {
+            out[column] = given[row * down + column * across];
+        }
     }
 }

@@ -1,157 +1,209 @@
-//! The decoder that Llama and its kin share: attention and an MLP in turn, each after a norm.
+//! The decoder that nearly all families share: blocks that each read the residual through a norm, and add to it.
 
+mod attention;
+mod beside;
+mod latent;
+mod mixer;
+mod plain;
+mod recurrent;
 mod shape;
 
 use std::io;
 use std::ops::Range;
 
-use bulkhead_ops::{Aborted, Adjustment, Backend, Heads, Model, Output, Rotation, Routing, Step, Use};
-use shape::layer_tensor;
-pub use shape::{Experts, Shape, usual_name};
+pub use attention::Attention;
+use beside::Beside;
+pub use beside::MlpBesideExperts;
+use bulkhead_ops::{Aborted, FullBackend, Model, Output, PostNorm, Region, Rotation, Step};
+pub use latent::{Indexer, Latent, Selection};
+use mixer::{Loading, Mixer, Site, StepView};
+pub use plain::{Plain, layer_types};
+pub use recurrent::{Recurrent, RecurrentKind};
+pub use shape::{Block, Body, Shape, usual_name};
 
 use crate::Shard;
+use crate::architecture::{Architecture, CachePrecision};
 use crate::embedding_and_head::EmbeddingAndHead;
-use crate::mlp::{Dense, Mixture, Mlps};
+use crate::experts::Mixture;
+use crate::linear::Product;
+use crate::mlp::Mlps;
 use crate::shard::Shares;
 use crate::weights::Loader;
+use crate::workspace::{Buffer, Shared};
 
-pub struct Decoder<B: Backend> {
-    shape: Shape,
-    heads: Heads,
-    rotation: Rotation<B::Vector>,
-    shares: AllShares,
+pub struct Decoder<B: FullBackend> {
     embedding_and_head: EmbeddingAndHead<B>,
-    layers: Vec<Layer<B>>,
-    dense: Dense<B>,
-    mixture: Option<Mixture<B>>,
-    work: Workspace<B>,
-}
-
-struct AllShares {
-    attended: Shares,
+    blocks: Vec<LoadedBlock<B>>,
+    /// Once this block's cache is written, only the rows that will give logits still matter.
+    last_mixer: usize,
+    rotations: Vec<Rotation<B::Vector>>,
+    epsilon: f32,
     hidden: Shares,
+    residual: Buffer<B>,
+    residual_kept: Buffer<B>,
+    normed: Buffer<B>,
 }
 
-struct Layer<B: Backend> {
-    attention_norm: B::Vector,
-    qkv: B::Matrix,
-    adjustment: Option<Adjustment<B::Vector>>,
-    attention_out: B::Matrix,
-    mlp_norm: B::Vector,
-    router: Option<B::Matrix>,
-    mlps: Mlps<B>,
+struct LoadedBlock<B: FullBackend> {
+    norm: B::Vector,
+    body: LoadedBody<B>,
+    /// With the tensor in which the block's result waits for it.
+    post_norm: Option<(PostNorm<B::Vector>, Buffer<B>)>,
 }
 
-struct Workspace<B: Backend> {
-    residual: B::Tensor,
-    residual_kept: B::Tensor,
-    normed: B::Tensor,
-    qkv: B::Tensor,
-    attended: B::Tensor,
-    attended_kept: B::Tensor,
+enum LoadedBody<B: FullBackend> {
+    Mixer(LoadedMixer<B>),
+    Mlp(Mlps<B>),
+    Experts(Box<Mixture<B>>),
+    Beside(Box<Beside<B>>),
 }
 
-impl<B: Backend> Decoder<B> {
-    pub fn load(shape: &Shape, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
-        let heads = shape.heads(shard);
-        let columns = |heads: Range<usize>| heads.start * shape.head_size..heads.end * shape.head_size;
-        let shares = AllShares {
-            attended: Shares::new(shard, |shard| columns(shape.heads(shard).query)),
-            hidden: Shares::even(shard, shape.hidden),
+struct LoadedMixer<B: FullBackend> {
+    mixer: Box<dyn Mixer<B>>,
+    shares: Shares,
+    mixed: Buffer<B>,
+    mixed_kept: Buffer<B>,
+    output: Product<B>,
+}
+
+/// Loads the blocks in order.
+struct BlockLoader<'a, B: FullBackend> {
+    loader: &'a Loader<'a, B>,
+    regions: std::vec::IntoIter<Vec<Region>>,
+    rotations: Vec<Rotation>,
+    selection: Option<Shared<B::Selection>>,
+}
+
+impl<B: FullBackend> BlockLoader<'_, B> {
+    fn load(&mut self, layer: &Site, block: &Block) -> io::Result<LoadedBlock<B>> {
+        let loader = self.loader;
+        let site = &block.site(layer);
+        let load_post_norm = |name| {
+            let scale =
+                block.scalar.map_or(Ok(1.0), |name| loader.values(&layer.name(name)).map(|values| values[0]))?;
+            let norm = PostNorm { weights: layer.load_norm(name, loader)?, epsilon: layer.epsilon, adds: true, scale };
+            io::Result::Ok((norm, loader.workspace.exact("block's result", layer.hidden)?))
         };
-        let load_layer = |layer| {
-            let name = |part: &str| layer_tensor(layer, part);
-            let [weights, biases] =
-                ["weight", "bias"].map(|kind| ["q", "k", "v"].map(|it| name(&format!("self_attn.{it}_proj.{kind}"))));
-            let [weights, biases] = [&weights, &biases]
-                .map(|[q, k, v]| [(&**q, shares.attended.own()), (k, columns(heads.kv())), (v, columns(heads.kv()))]);
-            let norms = ["self_attn.q_norm.weight", "self_attn.k_norm.weight"].map(name);
-            let norms = norms.each_ref().map(|name| (&**name, 0..shape.head_size));
-            let adjustment = Adjustment {
-                bias: shape.qkv_bias.then(|| loader.vector(&biases)).transpose()?,
-                norms: shape.head_norms.then(|| loader.vector(&norms)).transpose()?,
-                epsilon: shape.epsilon,
-            };
-            Ok(Layer {
-                attention_norm: loader.whole_vector(&name("input_layernorm.weight"))?,
-                qkv: loader.stacked(&weights)?,
-                adjustment: (shape.qkv_bias || shape.head_norms).then_some(adjustment),
-                attention_out: loader.stacked(&[(&name("self_attn.o_proj.weight"), shares.hidden.own())])?,
-                mlp_norm: loader.whole_vector(&name("post_attention_layernorm.weight"))?,
-                router: shape
-                    .experts_of(layer)
-                    .map(|_| loader.whole_matrix(&[&name("mlp.gate.weight")]))
-                    .transpose()?,
-                mlps: Mlps::load(shape.mlps(layer), |it| shape.mlp_names(layer, it), loader, shard)?,
-            })
-        };
-        let tensor = |columns, usage| loader.backend.tensor(1, columns, usage);
-        Ok(Self {
-            layers: (0..shape.layers).map(load_layer).collect::<io::Result<_>>()?,
-            embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
-            dense: Dense::new(loader.backend, shape.dense, shard)?,
-            mixture: shape.experts.as_ref().map(|it| Mixture::new(loader.backend, it.sizes, shard)).transpose()?,
-            work: Workspace {
-                residual: tensor(shape.hidden, Use::Exact)?,
-                residual_kept: tensor(shape.hidden, Use::Exact)?,
-                normed: tensor(shape.hidden, Use::Operand)?,
-                qkv: tensor(heads.qkv_columns(), Use::Exact)?,
-                attended: tensor(shape.query_heads * shape.head_size, Use::Operand)?,
-                attended_kept: tensor(shape.query_heads * shape.head_size, Use::Operand)?,
+        Ok(LoadedBlock {
+            norm: layer.load_norm(block.norm, loader)?,
+            body: match &block.body {
+                Body::Attention(own) => self.load_mixer(site, own, |loading| own.load(site, loading))?,
+                Body::Latent(own) => self.load_mixer(site, own, |loading| own.load(site, loading))?,
+                Body::Recurrent(own) => self.load_mixer(site, own, |loading| own.load(site, loading))?,
+                Body::Mlp(mlp) => LoadedBody::Mlp(Mlps::load_one(mlp, &site.module, loader, site.shard)?),
+                Body::Experts(own) => LoadedBody::Experts(Mixture::load(own, &site.module, loader, site.shard)?.into()),
+                Body::MlpBesideExperts(own) => LoadedBody::Beside(Beside::load(own, site, loader)?.into()),
             },
-            rotation: loader.rotation(&shape.rotation)?,
-            shape: shape.clone(),
-            heads,
-            shares,
+            post_norm: block.post_norm.map(load_post_norm).transpose()?,
+        })
+    }
+
+    fn load_mixer(
+        &mut self,
+        site: &Site,
+        shape: &dyn mixer::MixerShape,
+        load: impl FnOnce(Loading<B>) -> io::Result<Box<dyn Mixer<B>>>,
+    ) -> io::Result<LoadedBody<B>> {
+        let loader = self.loader;
+        let regions = &self.regions.next().expect("the cache has groups for each mixer");
+        let output = shape.output(site);
+        Ok(LoadedBody::Mixer(LoadedMixer {
+            mixer: load(Loading { loader, regions, rotations: &mut self.rotations, selection: &mut self.selection })?,
+            shares: Shares::new(site.shard, |shard| site.on(shard).own_columns(output.inputs)),
+            mixed: loader.workspace.operand("mixed", output.inputs)?,
+            mixed_kept: loader.workspace.operand("mixed and kept", output.inputs)?,
+            output: loader.product(&output.share(site.shard))?,
+        }))
+    }
+}
+
+impl<B: FullBackend> Decoder<B> {
+    pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+        let regions = shape.cache(shard, precision).map().layers.into_iter();
+        let mut block_loader = BlockLoader { loader, regions, rotations: Vec::new(), selection: None };
+        let blocks: Vec<_> =
+            shape.blocks(shard).map(|(layer, block)| block_loader.load(&layer, block)).collect::<io::Result<_>>()?;
+        let hidden = shape.embedding_and_head.hidden;
+        let is_mixer = |block: &LoadedBlock<B>| matches!(block.body, LoadedBody::Mixer(_));
+        Ok(Self {
+            embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
+            last_mixer: blocks.iter().rposition(is_mixer).expect("a shape has a mixer"),
+            blocks,
+            rotations: block_loader.rotations.iter().map(|it| loader.rotation(it)).collect::<io::Result<_>>()?,
+            epsilon: shape.embedding_and_head.epsilon,
+            hidden: Shares::even(shard, hidden),
+            residual: loader.workspace.exact("residual", hidden)?,
+            residual_kept: loader.workspace.exact("residual kept", hidden)?,
+            normed: loader.workspace.operand("normed", hidden)?,
         })
     }
 }
 
-impl<B: Backend> Model<B> for Decoder<B> {
+impl<B: FullBackend> Model<B> for Decoder<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
-        let Self { shape, heads, shares, work, .. } = self;
-        let batch = backend.prepare(step, &self.rotation);
-        self.embedding_and_head.embed(backend, step, &mut work.residual)?;
-        for (index, layer) in self.layers.iter().enumerate() {
-            backend.rms_norm(&work.residual, &layer.attention_norm, shape.epsilon, &mut work.normed);
-            backend.linear(&work.normed, &layer.qkv, Output::Store(0), &mut work.qkv);
-            backend.rotate_and_cache(&mut work.qkv, heads, layer.adjustment.as_ref(), index, &batch);
-
-            // Once the last layer's KV is written, only the rows that will give logits still matter.
-            let is_last = index + 1 == shape.layers;
-            if is_last && !step.wants_logits() {
-                break;
+        let prepared = self.rotations.iter().map(|rotation| backend.prepare(step, rotation)).collect();
+        let view = &StepView { step, located: backend.locate(step), prepared };
+        let first_column = self.hidden.own().start;
+        let normed = &mut *self.normed.borrow_mut();
+        let mut residual = &self.residual;
+        self.embedding_and_head.embed(backend, step, &mut residual.borrow_mut())?;
+        backend.add_features(step, 0, false, &mut residual.borrow_mut());
+        for (index, block) in self.blocks.iter().enumerate() {
+            // A norm after a block takes the next one's along.
+            if index == 0 || self.blocks[index - 1].post_norm.is_none() {
+                backend.rms_norm(&residual.borrow(), &block.norm, self.epsilon, normed);
             }
-            backend.attend(&work.qkv, heads, index, &batch, &mut work.attended);
-            let (residual, attended) = if is_last {
-                backend.select_wanted(&work.residual, step, &mut work.residual_kept);
-                backend.select_wanted(&work.attended, step, &mut work.attended_kept);
-                (&mut work.residual_kept, &mut work.attended_kept)
-            } else {
-                (&mut work.residual, &mut work.attended)
+            let mut mixed = None;
+            if let LoadedBody::Mixer(own) = &block.body {
+                let is_needed = index < self.last_mixer || step.wants_logits();
+                own.mixer.mix(backend, normed, view, is_needed, &mut own.mixed.borrow_mut())?;
+                if !is_needed {
+                    return Ok(());
+                }
+                mixed = Some(&own.mixed);
+                if index == self.last_mixer {
+                    backend.select_wanted(&residual.borrow(), step, &mut self.residual_kept.borrow_mut());
+                    backend.select_wanted(&own.mixed.borrow(), step, &mut own.mixed_kept.borrow_mut());
+                    (residual, mixed) = (&self.residual_kept, Some(&own.mixed_kept));
+                }
+            }
+
+            let (output, target): (fn(usize) -> Output, _) = match &block.post_norm {
+                None => (Output::Add, residual),
+                Some((_, result)) => (Output::Store, result),
             };
-            backend.gather_columns(attended, &shares.attended.all)?;
-            backend.linear(attended, &layer.attention_out, Output::Add(shares.hidden.own().start), residual);
-            backend.gather_columns(residual, &shares.hidden.all)?;
-
-            backend.rms_norm(residual, &layer.mlp_norm, shape.epsilon, &mut work.normed);
-            if let (Some(router), Some(mixture), Some(experts)) = (&layer.router, &mut self.mixture, &shape.experts) {
-                let routing = Routing::Softmax { weights_sum_to_one: experts.weights_sum_to_one };
-                mixture.add(backend, &work.normed, (router, routing), &layer.mlps, residual)?;
-            } else {
-                self.dense.run(backend, &work.normed, &layer.mlps, Output::Add(shares.hidden.own().start), residual)?;
+            let out = &mut *target.borrow_mut();
+            match &block.body {
+                LoadedBody::Mixer(own) => {
+                    let mixed = &mut *mixed.expect("it has just mixed").borrow_mut();
+                    backend.gather_columns(mixed, &own.shares.all)?;
+                    own.output.write(backend, mixed, output, first_column, out);
+                }
+                LoadedBody::Mlp(mlp) => mlp.run(backend, normed, output(first_column), out)?,
+                LoadedBody::Experts(experts) => {
+                    experts.route(backend, normed, step);
+                    experts.run(backend, normed, output, out)?;
+                }
+                LoadedBody::Beside(both) => both.run(backend, step, &residual.borrow(), normed, out)?,
             }
-            backend.gather_columns(residual, &shares.hidden.all)?;
+            if !matches!(block.body, LoadedBody::Beside(_)) {
+                backend.gather_columns(out, &self.hidden.all)?;
+            }
+            if let Some((norm, _)) = &block.post_norm {
+                let next = self.blocks.get(index + 1).map(|next| (&next.norm, &mut *normed));
+                backend.post_norm(out, norm, &mut residual.borrow_mut(), next);
+            } else if index % 2 == 1 {
+                // Only families with two plain blocks in each layer have further levels.
+                backend.add_features(step, index.div_ceil(2), index >= self.last_mixer, out);
+            }
         }
-        if step.wants_logits() {
-            self.embedding_and_head.keep(backend, &work.residual_kept);
-        }
+        self.embedding_and_head.keep(backend, &residual.borrow());
         Ok(())
     }
 
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
-        if self.shape.embedding_and_head.is_pooled {
-            return Ok(self.embedding_and_head.states(backend, &self.work.residual_kept, rows));
+        if self.embedding_and_head.is_pooled() {
+            return Ok(self.embedding_and_head.states(backend, &self.residual_kept.borrow(), rows));
         }
         self.embedding_and_head.logits(backend, rows)
     }

@@ -1,142 +1,180 @@
-//! A decoder's sizes and options, from its config.json, and what follows from them.
+//! A decoder's blocks, and what follows from them.
 
-use std::num::NonZeroU32;
 use std::ops::Range;
 
-use anyhow::{bail, ensure};
-use bulkhead_ops::{CacheSpec, Encoding, Heads, Rotation};
-use serde_json::Value;
+use bulkhead_ops::{CacheSpec, Heads};
+use num_integer::gcd;
 
+use super::mixer::{MixerShape, Site};
+use super::{Attention, Latent, MlpBesideExperts, Recurrent};
+use crate::Shard;
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
-use crate::config::{self, optional, size, width};
-use crate::embedding_and_head::{EMBEDDING, EmbeddingAndHeadShape, HEAD};
-use crate::mlp::{Names, Sizes};
-use crate::quantization::Quantization;
-use crate::{Pooling, Shard, rope};
+use crate::embedding_and_head::{EmbeddingAndHeadShape, HEAD};
+use crate::experts::Experts;
+use crate::mlp::Mlp;
 
-/// A checkpoint with no head leaves out the `model.` in front.
+/// What some checkpoints' names start with, and what stands for it here.
+const RENAMED: [(&str, &str); 11] = [
+    ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("backbone.", "model."),
+    // A checkpoint with no head has nothing in front.
+    ("language_model.", "model."),
+    ("embed_tokens.", "model.embed_tokens."),
+    ("layers.", "model.layers."),
+    ("norm.", "model.norm."),
+    ("visual.", "model.visual."),
+    ("model.embeddings.", "model.embed_tokens."),
+    ("model.norm_f.", "model.norm."),
+];
+/// Towers for other media, and layers that predict further tokens.
+const UNUSED: [&str; 10] = [
+    "model.visual.",
+    "model.vision_tower.",
+    "model.embed_vision.",
+    "model.audio_tower.",
+    "model.embed_audio.",
+    "model.mm_projector.",
+    "vision_tower.",
+    "mm_projector.",
+    "mtp.",
+    "model.mtp",
+];
+
 pub fn usual_name(name: &str) -> String {
-    let is_bare = ["embed_tokens.", "layers.", "norm."].iter().any(|start| name.starts_with(start));
-    if is_bare { format!("model.{name}") } else { name.into() }
-}
-
-pub fn layer_tensor(layer: usize, part: &str) -> String {
-    format!("model.layers.{layer}.{part}")
+    let rename = |name: String, (old, new): &(&str, &str)| {
+        name.strip_prefix(old).map(|rest| format!("{new}{rest}")).unwrap_or(name)
+    };
+    RENAMED.iter().fold(name.replace(".moe.experts.", ".experts."), rename)
 }
 
 #[derive(Clone, Debug)]
 pub struct Shape {
-    pub layers: usize,
-    pub hidden: usize,
-    pub dense: Sizes,
-    pub query_heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
     pub embedding_and_head: EmbeddingAndHeadShape,
-    pub full_context: u32,
-    /// Attention does not slide, so this is the longest context.
-    pub window: Option<NonZeroU32>,
-    pub epsilon: f32,
-    pub encoding: Encoding,
-    pub rotation: Rotation,
-    pub qkv_bias: bool,
-    pub head_norms: bool,
-    pub experts: Option<Experts>,
+    pub query_heads: usize,
+    pub context: u32,
+    pub layers: Vec<Vec<Block>>,
+    /// A checkpoint may have these after the model's own. They predict further tokens.
+    pub draft_layers: Range<usize>,
+    /// In a tensor that has both for all experts.
+    pub interleaves_gates_and_ups: bool,
 }
 
-#[derive(Clone, Debug)]
-pub struct Experts {
-    /// The others have one MLP.
-    pub layers: Vec<usize>,
-    pub sizes: Sizes,
-    pub weights_sum_to_one: bool,
+/// Its names are within its layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block {
+    pub norm: &'static str,
+    /// `None` for a body whose modules are the layer's own.
+    pub module: Option<&'static str>,
+    pub body: Body,
+    pub post_norm: Option<&'static str>,
+    /// A tensor with one value, by which the residual is then multiplied. It needs a `post_norm`.
+    pub scalar: Option<&'static str>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Body {
+    Attention(Attention),
+    Latent(Latent),
+    Recurrent(Recurrent),
+    Mlp(Mlp),
+    Experts(Experts),
+    /// It needs a `post_norm`.
+    MlpBesideExperts(MlpBesideExperts),
+}
+
+impl Body {
+    pub fn is_mixer(&self) -> bool {
+        self.mixer().is_some()
+    }
+
+    fn mixer(&self) -> Option<&dyn MixerShape> {
+        match self {
+            Self::Attention(own) => Some(own),
+            Self::Latent(own) => Some(own),
+            Self::Recurrent(own) => Some(own),
+            Self::Mlp(_) | Self::Experts(_) | Self::MlpBesideExperts(_) => None,
+        }
+    }
+
+    fn feed_forward(&self) -> (Option<&Mlp>, Option<&Experts>) {
+        match self {
+            Self::Mlp(mlp) => (Some(mlp), None),
+            Self::Experts(experts) => (None, Some(experts)),
+            Self::MlpBesideExperts(both) => (Some(&both.mlp), Some(&both.experts)),
+            Self::Attention(_) | Self::Latent(_) | Self::Recurrent(_) => (None, None),
+        }
+    }
+}
+
+impl Block {
+    pub fn new(norm: &'static str, module: &'static str, body: Body) -> Self {
+        Self { norm, module: Some(module), body, post_norm: None, scalar: None }
+    }
+
+    pub(super) fn site(&self, layer: &Site) -> Site {
+        self.module.map_or_else(|| layer.clone(), |module| layer.within(module))
+    }
+
+    fn tensors(&self, layer: &Site) -> Vec<Spec> {
+        let site = &self.site(layer);
+        let mut all = match &self.body {
+            Body::Mlp(mlp) => mlp.tensors(&site.module, 1.0, site.shard),
+            Body::Experts(experts) => experts.tensors(&site.module, site.shard),
+            Body::MlpBesideExperts(both) => both.tensors(site),
+            Body::Attention(_) | Body::Latent(_) | Body::Recurrent(_) => Vec::new(),
+        };
+        if let Some(mixer) = self.body.mixer() {
+            all.extend(mixer.tensors(site));
+            all.extend(mixer.output(site).share(site.shard).tensors());
+        }
+        all.extend([self.norm].into_iter().chain(self.post_norm).map(|name| layer.norm(name, layer.hidden)));
+        all.extend(self.scalar.map(|name| layer.vector(name, &[1])));
+        all
+    }
 }
 
 impl Shape {
-    /// With none of the options.
-    pub fn plain(config: &Value) -> anyhow::Result<Self> {
-        let hidden = width(config, "hidden_size", None)?;
-        let query_heads = size(config, "num_attention_heads", None)?;
-        let kv_heads = size(config, "num_key_value_heads", Some(query_heads))?;
-        let head_size = width(config, "head_dim", Some(hidden / query_heads))?;
-        ensure!(query_heads.is_multiple_of(kv_heads), "num_key_value_heads does not divide num_attention_heads");
-        let kinds: Vec<String> = optional(config, "layer_types")?.unwrap_or_default();
-        if let Some(kind) = kinds.iter().find(|kind| !["full_attention", "sliding_attention"].contains(&kind.as_str()))
-        {
-            bail!("layer_types has {kind:?}, which is not supported");
+    /// Each with its layer's site.
+    pub(super) fn blocks(&self, shard: Shard) -> impl Iterator<Item = (Site, &Block)> {
+        let model = self.site(shard);
+        let layers = self
+            .layers
+            .iter()
+            .enumerate()
+            .map(move |(index, blocks)| (model.within(&format!("layers.{index}")), blocks));
+        layers.flat_map(|(site, blocks)| blocks.iter().map(move |block| (site.clone(), block)))
+    }
+
+    fn site(&self, shard: Shard) -> Site {
+        let EmbeddingAndHeadShape { hidden, epsilon, norm_offset, .. } = self.embedding_and_head;
+        let parts = self.layers.iter().flatten().filter_map(|block| Some(block.body.mixer()?.cache_parts()));
+        let cache_heads = parts.fold(self.query_heads, gcd);
+        Site { module: "model".into(), shard, hidden, epsilon, norm_offset, query_heads: self.query_heads, cache_heads }
+    }
+
+    fn mixers(&self) -> impl Iterator<Item = &dyn MixerShape> {
+        self.layers.iter().flatten().filter_map(|block| block.body.mixer())
+    }
+
+    /// Each that it has, once.
+    pub fn kinds(&self) -> Vec<&Body> {
+        let mut kinds = Vec::new();
+        for block in self.layers.iter().flatten() {
+            if !kinds.contains(&&block.body) {
+                kinds.push(&block.body);
+            }
         }
-        let layers = config::plain_layers(config)?;
-        let epsilon = optional(config, "rms_norm_eps")?.unwrap_or(1e-6);
-        let is_pooled = Pooling::of(config)?.is_some();
-        let (rotation, full_context) =
-            rope::rotation(config, head_size, size(config, "max_position_embeddings", None)?)?;
-        Ok(Self {
-            layers,
-            hidden,
-            dense: Sizes::dense(hidden, width(config, "intermediate_size", None)?),
-            query_heads,
-            kv_heads,
-            head_size,
-            embedding_and_head: EmbeddingAndHeadShape {
-                vocabulary: size(config, "vocab_size", None)?,
-                hidden,
-                epsilon,
-                embedding: EMBEDDING,
-                norm: "model.norm.weight",
-                head: (optional(config, "tie_word_embeddings")? != Some(true) && !is_pooled).then_some(HEAD),
-                is_pooled,
-            },
-            full_context,
-            window: None,
-            epsilon,
-            encoding: Quantization::encoding(config)?,
-            rotation,
-            qkv_bias: false,
-            head_norms: false,
-            experts: None,
-        })
+        kinds
     }
 
-    pub fn experts_of(&self, layer: usize) -> Option<&Experts> {
-        self.experts.as_ref().filter(|experts| experts.layers.contains(&layer))
-    }
-
-    pub fn mlps(&self, layer: usize) -> Sizes {
-        self.experts_of(layer).map_or(self.dense, |experts| experts.sizes)
-    }
-
-    pub fn mlp_names(&self, layer: usize, expert: usize) -> Names {
-        let stem = self.experts_of(layer).map_or("mlp".into(), |_| format!("mlp.experts.{expert}"));
-        ["gate", "up", "down"].map(|part| layer_tensor(layer, &format!("{stem}.{part}_proj.weight")))
-    }
-
-    pub fn heads(&self, shard: Shard) -> Heads {
-        let queries_per_kv = self.query_heads / self.kv_heads;
-        Heads { query: shard.share(self.query_heads), queries_per_kv, size: self.head_size, is_causal: true }
-    }
-
-    fn layer_tensors(&self, layer: usize, shard: Shard) -> Vec<Spec> {
-        let hidden = self.hidden;
-        let size = self.head_size;
-        let heads = self.heads(shard);
-        let name = |it: &str| layer_tensor(layer, it);
-        let norms = ["input_layernorm.weight", "post_attention_layernorm.weight"];
-        let mut all = Vec::from(norms.map(|norm| Spec::vector(name(norm), &[hidden])));
-        let queries = (self.query_heads, heads.query.len());
-        let keys = (self.kv_heads, heads.kv().len());
-        for (part, (count, own)) in [("q", queries), ("k", keys), ("v", keys)] {
-            let name = |rest: &str| name(&format!("self_attn.{part}_{rest}"));
-            all.push(Spec::matrix(name("proj.weight"), [count * size, hidden], own * size, self.encoding));
-            all.extend(self.qkv_bias.then(|| Spec::vector(name("proj.bias"), &[count * size])));
-            all.extend((self.head_norms && part != "v").then(|| Spec::vector(name("norm.weight"), &[size])));
-        }
-        let out = [hidden, self.query_heads * size];
-        let own_hidden = shard.columns(hidden).len();
-        all.push(Spec::matrix(name("self_attn.o_proj.weight"), out, own_hidden, self.encoding));
-        if let Some(Experts { sizes, .. }) = self.experts_of(layer) {
-            all.push(Spec::matrix(name("mlp.gate.weight"), [sizes.count, hidden], sizes.count, Encoding::Bf16));
-        }
-        all.extend(self.mlps(layer).tensors(|expert| self.mlp_names(layer, expert), self.encoding, shard));
+    /// Each kind that it has for plain attention.
+    pub fn heads(&self, shard: Shard) -> Vec<Heads> {
+        let site = self.site(shard);
+        let heads = |body: &Body| if let Body::Attention(own) = body { Some(own.heads(&site)) } else { None };
+        let mut all = Vec::from_iter(self.kinds().into_iter().filter_map(heads));
+        all.dedup();
         all
     }
 }
@@ -146,8 +184,8 @@ impl Architecture for Shape {
         self.embedding_and_head.vocabulary
     }
 
-    fn context(&self) -> (u32, u32) {
-        (self.window.map_or(self.full_context, |window| self.full_context.min(window.get())), self.full_context)
+    fn context(&self) -> u32 {
+        self.context
     }
 
     fn most_ranks(&self) -> (usize, &'static str) {
@@ -155,38 +193,59 @@ impl Architecture for Shape {
     }
 
     fn widths(&self) -> Vec<usize> {
-        let experts = self.experts.as_ref().map(|experts| experts.sizes.intermediate);
-        [self.head_size, self.hidden, self.dense.intermediate].into_iter().chain(experts).collect()
+        let mut all = vec![self.embedding_and_head.hidden];
+        for body in self.kinds() {
+            let (mlp, experts) = body.feed_forward();
+            all.extend(body.mixer().into_iter().flat_map(MixerShape::widths));
+            all.extend(
+                mlp.map(|mlp| mlp.intermediate).into_iter().chain(experts.into_iter().flat_map(Experts::widths)),
+            );
+        }
+        all
     }
 
     fn tensors(&self, shard: Shard) -> Vec<Spec> {
-        let layers = (0..self.layers).flat_map(|layer| self.layer_tensors(layer, shard));
-        self.embedding_and_head.tensors(shard).into_iter().chain(layers).collect()
+        let blocks = self.blocks(shard).flat_map(|(layer, block)| block.tensors(&layer));
+        self.embedding_and_head.tensors(shard).into_iter().chain(blocks).collect()
     }
 
-    /// Some checkpoints keep a copy of a tied head, and older ones keep the frequencies.
+    /// Some checkpoints also keep a copy of a tied head, and older ones keep the frequencies.
     fn ignores(&self, tensor: &str) -> bool {
-        tensor == HEAD || tensor.ends_with("rotary_emb.inv_freq")
+        let layer = tensor.strip_prefix("model.layers.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        layer.is_some_and(|layer| self.draft_layers.contains(&layer))
+            || UNUSED.iter().any(|start| tensor.starts_with(start))
+            || tensor == HEAD
+            || tensor.ends_with("rotary_emb.inv_freq")
     }
 
-    fn kv_heads(&self, shard: Shard) -> Range<usize> {
-        self.heads(shard).kv()
+    fn cache_heads(&self, shard: Shard) -> Range<usize> {
+        self.site(shard).own_cache_heads()
     }
 
     fn cache(&self, shard: Shard, precision: CachePrecision) -> CacheSpec {
-        CacheSpec::full_attention(self.layers, self.kv_heads(shard).len(), self.head_size, precision.values)
+        let site = &self.site(shard);
+        CacheSpec::new(
+            site.own_cache_heads().len(),
+            precision.values,
+            self.mixers().map(|it| it.cache(site, precision)).collect(),
+        )
     }
 
     fn activations(&self) -> usize {
-        // The residual and its four copies, the queries, keys and values, the heads' results twice, and the gated
-        // features.
-        let plain = 5 * self.hidden + (3 * self.query_heads + 2 * self.kv_heads) * self.head_size;
-        plain + self.dense.intermediate + self.experts.as_ref().map_or(0, |experts| experts.sizes.activations())
+        let site = &self.site(Shard::ALONE);
+        let of_body = |body: &Body| {
+            let (mlp, experts) = body.feed_forward();
+            let mixing = body.mixer().map_or(0, |mixer| mixer.activations(site) + 2 * mixer.output(site).inputs);
+            mixing + mlp.map_or(0, |mlp| mlp.intermediate) + experts.map_or(0, Experts::activations)
+        };
+        // The residual and its copies.
+        let has_post_norms = self.layers.iter().flatten().any(|block| block.post_norm.is_some());
+        (if has_post_norms { 7 } else { 5 }) * site.hidden + self.kinds().into_iter().map(of_body).sum::<usize>()
     }
 
     fn attention_cost(&self) -> AttentionCost {
-        let [products, reads] =
-            [self.query_heads, self.kv_heads].map(|it| (it * 2 * self.layers * self.head_size) as f64);
-        AttentionCost { fixed: 0.0, products, reads }
+        let site = &self.site(Shard::ALONE);
+        let sum = |part: fn(AttentionCost) -> f64| self.mixers().map(|mixer| part(mixer.cost(site))).sum();
+        AttentionCost { fixed: sum(|it| it.fixed), products: sum(|it| it.products), reads: sum(|it| it.reads) }
     }
 }

@@ -4,7 +4,10 @@
 
 use std::io;
 
-use bulkhead_ops::{Aborted, CompressedAttention, Compressor, Context, Entries, HeadNorm, Output, Ring, Rotation, Use};
+use bulkhead_ops::{
+    Aborted, CompressedAttention, Compressor, Context, Entries, HeadNorm, HeadPreparation, Output, Pairing, Ring,
+    Rotation, Use, Window,
+};
 
 use super::cache::LayerCache;
 use super::shape::{Reach, Shape};
@@ -40,37 +43,34 @@ struct Indexer<B: CompressedAttention> {
 impl<B: CompressedAttention> Weights<B> {
     pub fn load(shape: &Shape, layer: usize, cache: &LayerCache, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let name = |part: &str| format!("layers.{layer}.attn.{part}");
-        let heads = shape.query_heads(shard);
-        let groups = shape.groups(shard);
-        let whole = |part| loader.whole_matrix(&[&name(part)]);
+        let own = shape.attention_projections(layer, shard);
         let compression = |stem: &str, (entries, tails): (Entries, Ring)| {
+            let candidates = shape.candidates(&name(stem), tails.rows * entries.size);
             let name = |part| name(&format!("{stem}.{part}"));
             let position_bias = loader.whole_vector(&name("ape"))?;
             let norm = loader.whole_vector(&name("norm.weight"))?;
             io::Result::Ok(Compression {
-                candidates: loader.whole_matrix(&[&name("wkv.weight"), &name("wgate.weight")])?,
+                candidates: loader.matrix(&candidates)?,
                 compressor: Compressor { entries, tails, position_bias, norm, epsilon: shape.epsilon },
             })
         };
         let indexer = |keys| {
-            let queries = whole("indexer.wq_b.weight")?;
-            let weights = whole("indexer.weights_proj.weight")?;
+            let [queries, weights] = shape.indexer_projections(layer);
+            let (queries, weights) = (loader.matrix(&queries)?, loader.matrix(&weights)?);
             compression("indexer.compressor", keys).map(|keys| Indexer { keys, queries, weights })
         };
-        let size = shape.head_size;
-        let rank = shape.output_rank;
         Ok(Self {
-            query_down: whole("wq_a.weight")?,
+            query_down: loader.matrix(&own.query_down)?,
             query_norm: loader.whole_vector(&name("q_norm.weight"))?,
-            query_up: loader.stacked(&[(&name("wq_b.weight"), heads.start * size..heads.end * size)])?,
-            latest: whole("wkv.weight")?,
+            query_up: loader.matrix(&own.query_up)?,
+            latest: loader.matrix(&own.latest)?,
             latest_norm: loader.whole_vector(&name("kv_norm.weight"))?,
-            sinks: loader.vector(&[(&name("attn_sink"), heads)])?,
+            sinks: loader.vector(&name("attn_sink"), shape.query_heads(shard))?,
             window: cache.window,
             entries: cache.entries.map(|entries| compression("compressor", entries)).transpose()?,
             indexer: cache.index_keys.map(indexer).transpose()?,
-            output_down: loader.stacked(&[(&name("wo_a.weight"), groups.start * rank..groups.end * rank)])?,
-            output_up: loader.stacked(&[(&name("wo_b.weight"), shard.columns(shape.hidden))])?,
+            output_down: loader.matrix(&own.output_down)?,
+            output_up: loader.matrix(&own.output_up)?,
         })
     }
 }
@@ -142,7 +142,8 @@ impl<B: CompressedAttention> Attention<B> {
         let rotary = &self.rotaries[usize::from(reach != Reach::Nothing)];
         let epsilon = self.epsilon;
         let size = layer.window.size;
-        let heads = |x, matrix, heads, out: &mut Staged<B>| {
+        let heads = |x, matrix, (size, norm), out: &mut Staged<B>| {
+            let heads = HeadPreparation { size, norm, pairing: Pairing::default() };
             backend.linear(x, matrix, Output::Store(0), &mut out.raw);
             backend.rotate_heads(&out.raw, heads, rotary, batch, &mut out.ready);
         };
@@ -166,9 +167,17 @@ impl<B: CompressedAttention> Attention<B> {
         }
 
         let selection = layer.indexer.as_ref().map(|_| &self.selection);
-        let context =
-            Context { latest: &self.latest.ready, window: layer.window, entries, selection, sinks: &layer.sinks };
-        backend.attend_compressed(&self.queries.ready, context, rotary, batch, &mut self.attended);
+        let context = Context {
+            window: Some(Window { latest: &self.latest.ready, ring: layer.window }),
+            entries,
+            selection,
+            sinks: Some(&layer.sinks),
+            size,
+            value_size: size,
+            score_divisor: (size as f32).sqrt(),
+            rotation: Some(rotary),
+        };
+        backend.attend_compressed(&self.queries.ready, context, batch, &mut self.attended);
         let own_start = self.projected_shares.own().start;
         backend.linear(&self.attended, &layer.output_down, Output::Store(own_start), &mut self.projected);
         backend.gather_columns(&mut self.projected, &self.projected_shares.all)?;

@@ -17,7 +17,7 @@ pub struct LayerCache {
 
 pub fn declare(shape: &Shape, precision: CachePrecision) -> CacheSpec {
     let window = CacheGroup {
-        keeps: Retention::Window { tokens: shape.window },
+        keeps: Retention::Window { rows: shape.window },
         size: shape.head_size,
         precision: precision.values,
     };
@@ -39,19 +39,13 @@ pub fn declare(shape: &Shape, precision: CachePrecision) -> CacheSpec {
         }
         groups
     });
-    CacheSpec {
-        page_tokens: PAGE_TOKENS,
-        heads: 1,
-        head_size: shape.head_size,
-        precision: precision.values,
-        layers: layers.collect(),
-    }
+    CacheSpec { page_tokens: PAGE_TOKENS, heads: 1, precision: precision.values, layers: layers.collect() }
 }
 
 impl LayerCache {
     /// From the regions of the groups that [`declare`] gave a layer.
     pub fn new(regions: &[Region]) -> Self {
-        let Region::InState(window) = regions[0] else { unreachable!("every layer declares its window first") };
+        let window = regions[0].ring();
         let compressed = |first: usize| match regions.get(first..first + 2)? {
             [Region::InPages(entries), Region::InState(tails)] => Some((*entries, *tails)),
             _ => None,

@@ -9,15 +9,14 @@ use std::io;
 use std::ops::Range;
 
 use attention::Attention;
-use bulkhead_ops::{Aborted, Choice, Connection, FullBackend, Model, Output, Routing, Step, Use};
+use bulkhead_ops::{Aborted, Connection, FullBackend, Model, Output, Step, Use};
 use cache::LayerCache;
 pub use shape::{KEYS, Shape};
-use tensors::{expert_names, shared_expert_names};
 
 use crate::Shard;
 use crate::architecture::CachePrecision;
 use crate::embedding_and_head::EmbeddingAndHead;
-use crate::mlp::{Dense, Mixture, Mlps};
+use crate::experts::Mixture;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
@@ -33,8 +32,6 @@ pub struct DeepSeekV4<B: FullBackend> {
     layers: Vec<Layer<B>>,
     last_connection: Connection<B::Vector>,
     attention: Attention<B>,
-    shared_expert: Dense<B>,
-    mixture: Mixture<B>,
     residual: Residual<B>,
 }
 
@@ -42,22 +39,13 @@ struct Layer<B: FullBackend> {
     to_attention: Inlet<B>,
     attention: attention::Weights<B>,
     to_experts: Inlet<B>,
-    router: B::Matrix,
-    choice: ExpertChoice<B>,
-    shared_expert: Mlps<B>,
-    experts: Mlps<B>,
+    experts: Mixture<B>,
 }
 
 /// How half a layer reads the streams.
 struct Inlet<B: FullBackend> {
     connection: Connection<B::Vector>,
     norm: B::Vector,
-}
-
-enum ExpertChoice<B: FullBackend> {
-    /// Each token's, one after another.
-    ByToken(B::Vector),
-    Biased(B::Vector),
 }
 
 struct Residual<B: FullBackend> {
@@ -95,15 +83,7 @@ impl<B: FullBackend> DeepSeekV4<B> {
                 to_attention: inlet("attn")?,
                 attention: attention::Weights::load(shape, layer, cache, loader, shard)?,
                 to_experts: inlet("ffn")?,
-                router: loader.whole_matrix(&[&name("ffn.gate.weight")])?,
-                choice: if shape.layers[layer].routes_by_token {
-                    let experts = loader.checkpoint.tensor(&name("ffn.gate.tid2eid")).read_indices()?;
-                    ExpertChoice::ByToken(backend.load_vector(experts.into_iter().map(|it| it as f32).collect())?)
-                } else {
-                    ExpertChoice::Biased(loader.whole_vector(&name("ffn.gate.bias"))?)
-                },
-                shared_expert: Mlps::load(shape.shared_expert, |_| shared_expert_names(layer), loader, shard)?,
-                experts: Mlps::load(shape.experts, |expert| expert_names(layer, expert), loader, shard)?,
+                experts: Mixture::load(&shape.experts_of(layer), &name("ffn"), loader, shard)?,
             })
         };
         Ok(Self {
@@ -112,8 +92,6 @@ impl<B: FullBackend> DeepSeekV4<B> {
             layers: caches.iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
             last_connection: connection("hc_head")?,
             attention: Attention::new(loader, shape, shard)?,
-            shared_expert: Dense::new(backend, shape.shared_expert, shard)?,
-            mixture: Mixture::new(backend, shape.experts, shard)?,
             residual: Residual {
                 hidden: Shares::even(shard, shape.hidden),
                 epsilon: shape.epsilon,
@@ -148,21 +126,15 @@ impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let Self { shape, embedding_and_head, residual, .. } = self;
         let batch = backend.locate(step);
-        let first_column = residual.hidden.own().start;
         embedding_and_head.embed(backend, step, &mut residual.single)?;
         backend.write_streams(&residual.single, None, &mut residual.streams);
         for (layer, kind) in self.layers.iter().zip(&shape.layers) {
             residual.through(backend, &layer.to_attention, |x, out| {
                 self.attention.run(backend, x, (&layer.attention, kind.reach), &batch, out)
             })?;
-            let choice = match &layer.choice {
-                ExpertChoice::Biased(biases) => Choice::Biased(biases),
-                ExpertChoice::ByToken(table) => Choice::ByToken { table, step },
-            };
             residual.through(backend, &layer.to_experts, |x, out| {
-                self.shared_expert.run(backend, x, &layer.shared_expert, Output::Store(first_column), out)?;
-                let routing = Routing::Softplus { choice, total: shape.routed_total };
-                self.mixture.add(backend, x, (&layer.router, routing), &layer.experts, out)
+                layer.experts.route(backend, x, step);
+                layer.experts.run(backend, x, Output::Store, out)
             })?;
         }
         if step.wants_logits() {

@@ -1,13 +1,13 @@
 //! DeepSeek-V4's sizes and options, from its config.json in DeepSeek's spelling or in transformers'.
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_ops::{Encoding, MAX_STREAMS, Rotation};
+use bulkhead_ops::{Affinity, Choice, Encoding, ExpertGroups, Gating, MAX_STREAMS, Rotation, Routing};
 use serde_json::{Value, json};
 
 use crate::config::{only, optional, plain_layers, required, size, width, with_defaults};
 use crate::embedding_and_head::EmbeddingAndHeadShape;
-use crate::mlp::Sizes;
-use crate::quantization::Quantization;
+use crate::experts::{Experts, SharedExpert};
+use crate::mlp::{Activation, Mlp};
 use crate::rope;
 
 /// Every ratio of compression divides it.
@@ -45,7 +45,6 @@ pub struct Shape {
     pub hidden: usize,
     pub epsilon: f32,
     pub context: u32,
-    pub encoding: Encoding,
 
     pub heads: usize,
     pub head_size: usize,
@@ -61,9 +60,8 @@ pub struct Shape {
     /// For layers with only a window, and for the others.
     pub rotations: [Rotation; 2],
 
-    pub shared_expert: Sizes,
-    pub experts: Sizes,
-    pub expert_encoding: Encoding,
+    /// With no routing yet.
+    pub experts: Experts,
     pub routed_total: f32,
 
     pub streams: usize,
@@ -93,24 +91,19 @@ impl Shape {
         let [(near, _), (far, context)] = rotations(config, head_size)?;
         ensure!(2 * far.frequencies.len() <= index_size, "qk_rope_head_dim is more than index_head_dim");
         let epsilon = required(config, "rms_norm_eps")?;
-        let encoding = Quantization::encoding(config)?;
-        let shared_expert =
-            Sizes { limit: required(config, "swiglu_limit")?, ..Sizes::dense(hidden, wide("moe_intermediate_size")?) };
+        let vocabulary = count("vocab_size")?;
+        let activation = Activation::Gated(Gating { limit: required(config, "swiglu_limit")?, ..Gating::SILU });
+        let mlp = Mlp { activation, names: Mlp::NUMBERED, ..Mlp::swiglu(hidden, wide("moe_intermediate_size")?) };
+        let expert = Mlp { usual: expert_encoding(config)?, ..mlp };
         Ok(Self {
             layers: layers(config)?,
             embedding_and_head: EmbeddingAndHeadShape {
-                is_pooled: false,
-                vocabulary: count("vocab_size")?,
-                hidden,
-                epsilon,
-                embedding: "embed.weight",
-                norm: "norm.weight",
                 head: (optional(config, "tie_word_embeddings")? != Some(true)).then_some("head.weight"),
+                ..EmbeddingAndHeadShape::new(vocabulary, hidden, epsilon, ["embed.weight", "norm.weight"])
             },
             hidden,
             epsilon,
             context,
-            encoding,
             heads,
             head_size,
             query_rank: wide("q_lora_rank")?,
@@ -123,14 +116,30 @@ impl Shape {
             index_size,
             selected: count("index_topk")?,
             rotations: [near, far],
-            shared_expert,
-            experts: shared_expert.experts(count("n_routed_experts")?, count("num_experts_per_tok")?)?,
-            expert_encoding: expert_encoding(config, encoding)?,
+            experts: Experts {
+                tokens: vocabulary,
+                shared: Some(SharedExpert { name: "shared_experts", mlp, gate: None }),
+                ..Experts::new(expert, count("n_routed_experts")?, count("num_experts_per_tok")?)?
+            },
             routed_total: required(config, "routed_scaling_factor")?,
             streams,
             sinkhorn_rounds: count("hc_sinkhorn_iters")?,
             stream_epsilon: required(config, "hc_eps")?,
         })
+    }
+
+    pub fn experts_of(&self, layer: usize) -> Experts {
+        let choice = match self.layers[layer].routes_by_token {
+            true => Choice::ByToken("gate.tid2eid"),
+            false => Choice::Biased { biases: "gate.bias", groups: ExpertGroups::ONE },
+        };
+        let routing = Routing::Separate {
+            affinity: Affinity::RootOfSoftplus,
+            choice,
+            weights_sum_to_one: true,
+            factor: self.routed_total,
+        };
+        Experts { routing, ..self.experts.clone() }
     }
 
     /// Of a layer's hyper-connections.
@@ -185,12 +194,12 @@ fn ratio(config: &Value, kind: &str, older_key: &str, default: usize) -> anyhow:
     Ok(ratio)
 }
 
-fn expert_encoding(config: &Value, others: Encoding) -> anyhow::Result<Encoding> {
+fn expert_encoding(config: &Value) -> anyhow::Result<Option<Encoding>> {
     let named =
         optional::<String>(&config["quantization_config"], "expert_dtype")?.or(optional(config, "expert_dtype")?);
     Ok(match named.as_deref() {
-        None | Some("fp4") if others == Encoding::Fp8 => Encoding::Fp4,
-        None | Some("fp4" | "fp8") => others,
+        None | Some("fp4") if config["quantization_config"]["quant_method"] == "fp8" => Some(Encoding::Fp4),
+        None | Some("fp4" | "fp8") => None,
         Some(other) => bail!("its expert_dtype is {other:?}, and must be \"fp4\" or \"fp8\""),
     })
 }

@@ -2,24 +2,21 @@
 
 use std::ops::Range;
 
-use bulkhead_ops::{CacheSpec, Encoding};
+use bulkhead_ops::CacheSpec;
 
 use super::cache;
 use super::shape::{LayerKind, Reach, Shape};
 use crate::Shard;
-use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
-use crate::mlp::Names;
+use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
+use crate::linear::{Linear, Projection};
 
-pub fn shared_expert_names(layer: usize) -> Names {
-    mlp_names(&format!("layers.{layer}.ffn.shared_experts"))
-}
-
-pub fn expert_names(layer: usize, expert: usize) -> Names {
-    mlp_names(&format!("layers.{layer}.ffn.experts.{expert}"))
-}
-
-fn mlp_names(stem: &str) -> Names {
-    ["w1", "w3", "w2"].map(|part| format!("{stem}.{part}.weight"))
+/// One rank's part of a layer's attention.
+pub struct AttentionProjections {
+    pub query_down: Projection,
+    pub query_up: Projection,
+    pub latest: Projection,
+    pub output_down: Projection,
+    pub output_up: Projection,
 }
 
 impl Shape {
@@ -40,41 +37,62 @@ impl Shape {
         shapes.map(|(part, shape)| Spec::vector(format!("{stem}_{part}"), shape))
     }
 
-    fn compressor_tensors(&self, stem: &str, ratio: usize, size: usize, parts: usize) -> [Spec; 4] {
-        let name = |part| format!("{stem}.compressor.{part}");
-        let wide = parts * size;
-        let [values, gates] = ["wkv.weight", "wgate.weight"]
-            .map(|part| Spec::matrix(name(part), [wide, self.hidden], wide, Encoding::Bf16));
-        [values, gates, Spec::vector(name("ape"), &[ratio, wide]), Spec::vector(name("norm.weight"), &[size])]
+    /// A compressor's values, and then its gates.
+    pub fn candidates(&self, stem: &str, width: usize) -> Projection {
+        ["wkv", "wgate"]
+            .map(|part| Linear::new(format!("{stem}.{part}"), width, self.hidden).unquantized().whole())
+            .into_iter()
+            .collect()
+    }
+
+    /// Its queries, and its heads' weights.
+    pub fn indexer_projections(&self, layer: usize) -> [Projection; 2] {
+        let name = |part| format!("layers.{layer}.attn.indexer.{part}");
+        [
+            Linear::new(name("wq_b"), self.index_heads * self.index_size, self.query_rank).whole(),
+            Linear::new(name("weights_proj"), self.index_heads, self.hidden).unquantized().whole(),
+        ]
+    }
+
+    pub fn attention_projections(&self, layer: usize, shard: Shard) -> AttentionProjections {
+        let &Self { hidden, heads, head_size, query_rank, output_groups, output_rank, .. } = self;
+        let linear = |part, outputs, inputs| Linear::new(format!("layers.{layer}.attn.{part}"), outputs, inputs);
+        let rows = |own: Range<usize>, each: usize| own.start * each..own.end * each;
+        let grouped = output_groups * output_rank;
+        AttentionProjections {
+            query_down: linear("wq_a", query_rank, hidden).whole(),
+            query_up: linear("wq_b", heads * head_size, query_rank).rows(rows(self.query_heads(shard), head_size)),
+            latest: linear("wkv", head_size, hidden).whole(),
+            output_down: linear("wo_a", grouped, heads / output_groups * head_size)
+                .rows(rows(self.groups(shard), output_rank)),
+            output_up: linear("wo_b", hidden, grouped).share(shard),
+        }
+    }
+
+    fn compressor_tensors(&self, stem: &str, ratio: usize, size: usize, parts: usize) -> Vec<Spec> {
+        let stem = format!("{stem}.compressor");
+        let mut all = self.candidates(&stem, parts * size).tensors();
+        all.push(Spec::vector(format!("{stem}.ape"), &[ratio, parts * size]));
+        all.push(Spec::vector(format!("{stem}.norm.weight"), &[size]));
+        all
     }
 
     fn attention_tensors(&self, layer: usize, shard: Shard) -> Vec<Spec> {
-        let &Self { hidden, heads, head_size, query_rank, output_groups, output_rank, index_heads, .. } = self;
         let stem = format!("layers.{layer}.attn");
-        let own_heads = self.query_heads(shard).len();
-        let vector = |part, size| Spec::vector(format!("{stem}.{part}"), &[size]);
-        let matrix = |part, shape, own| Spec::matrix(format!("{stem}.{part}.weight"), shape, own, self.encoding);
-        let grouped = [output_groups * output_rank, heads / output_groups * head_size];
-        let mut all = vec![
-            matrix("wq_a", [query_rank, hidden], query_rank),
-            vector("q_norm.weight", query_rank),
-            matrix("wq_b", [heads * head_size, query_rank], own_heads * head_size),
-            matrix("wkv", [head_size, hidden], head_size),
-            vector("kv_norm.weight", head_size),
-            vector("attn_sink", heads),
-            matrix("wo_a", grouped, self.groups(shard).len() * output_rank),
-            matrix("wo_b", [hidden, grouped[0]], shard.columns(hidden).len()),
-        ];
+        let AttentionProjections { query_down, query_up, latest, output_down, output_up } =
+            self.attention_projections(layer, shard);
+        let mut all =
+            Vec::from_iter([query_down, query_up, latest, output_down, output_up].iter().flat_map(Projection::tensors));
+        let vectors =
+            [("q_norm.weight", self.query_rank), ("kv_norm.weight", self.head_size), ("attn_sink", self.heads)];
+        all.extend(vectors.map(|(part, size)| Spec::vector(format!("{stem}.{part}"), &[size])));
         match self.layers[layer].reach {
             Reach::Nothing => {}
-            Reach::Heavy => all.extend(self.compressor_tensors(&stem, self.heavy_ratio, head_size, 1)),
+            Reach::Heavy => all.extend(self.compressor_tensors(&stem, self.heavy_ratio, self.head_size, 1)),
             Reach::Sparse => {
-                let queries = index_heads * self.index_size;
-                let weights = format!("{stem}.indexer.weights_proj.weight");
-                all.extend(self.compressor_tensors(&stem, self.sparse_ratio, head_size, 2));
+                all.extend(self.compressor_tensors(&stem, self.sparse_ratio, self.head_size, 2));
                 all.extend(self.compressor_tensors(&format!("{stem}.indexer"), self.sparse_ratio, self.index_size, 2));
-                all.push(matrix("indexer.wq_b", [queries, query_rank], queries));
-                all.push(Spec::matrix(weights, [index_heads, hidden], index_heads, Encoding::Bf16));
+                all.extend(self.indexer_projections(layer).iter().flat_map(Projection::tensors));
             }
         }
         all
@@ -82,21 +100,12 @@ impl Shape {
 
     fn layer_tensors(&self, layer: usize, shard: Shard) -> Vec<Spec> {
         let name = |part: &str| format!("layers.{layer}.{part}");
-        let experts = self.experts;
         let mut all = self.attention_tensors(layer, shard);
         for half in ["attn", "ffn"] {
             all.extend(self.connection_tensors(&name(&format!("hc_{half}")), self.gates(), 3));
             all.push(Spec::vector(name(&format!("{half}_norm.weight")), &[self.hidden]));
         }
-        all.push(Spec::matrix(name("ffn.gate.weight"), [experts.count, self.hidden], experts.count, Encoding::Bf16));
-        all.push(if self.layers[layer].routes_by_token {
-            let shape = vec![self.embedding_and_head.vocabulary, experts.chosen];
-            Spec { name: name("ffn.gate.tid2eid"), shape, kind: Kind::Indices { below: experts.count } }
-        } else {
-            Spec::vector(name("ffn.gate.bias"), &[experts.count])
-        });
-        all.extend(self.shared_expert.tensors(|_| shared_expert_names(layer), self.encoding, shard));
-        all.extend(experts.tensors(|expert| expert_names(layer, expert), self.expert_encoding, shard));
+        all.extend(self.experts_of(layer).tensors(&name("ffn"), shard));
         all
     }
 }
@@ -106,8 +115,8 @@ impl Architecture for Shape {
         self.embedding_and_head.vocabulary
     }
 
-    fn context(&self) -> (u32, u32) {
-        (self.context, self.context)
+    fn context(&self) -> u32 {
+        self.context
     }
 
     fn most_ranks(&self) -> (usize, &'static str) {
@@ -115,7 +124,14 @@ impl Architecture for Shape {
     }
 
     fn widths(&self) -> Vec<usize> {
-        vec![self.head_size, self.index_size, self.hidden, self.query_rank, self.output_rank, self.experts.intermediate]
+        vec![
+            self.head_size,
+            self.index_size,
+            self.hidden,
+            self.query_rank,
+            self.output_rank,
+            self.experts.expert.intermediate,
+        ]
     }
 
     fn tensors(&self, shard: Shard) -> Vec<Spec> {
@@ -130,7 +146,7 @@ impl Architecture for Shape {
         tensor.starts_with("mtp.") || tensor == "head.weight"
     }
 
-    fn kv_heads(&self, _: Shard) -> Range<usize> {
+    fn cache_heads(&self, _: Shard) -> Range<usize> {
         0..1
     }
 
@@ -142,7 +158,7 @@ impl Architecture for Shape {
         let residual = (2 * self.streams + 5) * self.hidden + self.gates();
         let heads = (3 * self.heads + 8) * self.head_size + 2 * self.query_rank + self.output_groups * self.output_rank;
         let index = (2 * self.index_heads + 4) * self.index_size + self.index_heads + self.selected;
-        residual + heads + index + self.shared_expert.intermediate + self.experts.activations()
+        residual + heads + index + self.experts.activations()
     }
 
     fn attention_cost(&self) -> AttentionCost {

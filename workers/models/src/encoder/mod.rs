@@ -6,18 +6,20 @@ use std::io;
 use std::ops::Range;
 
 use bulkhead_ops::{
-    Aborted, Adjustment, Backend, Embeddings, EncoderLayers, Heads, LayerNorm, Model, Output, Rotation, Use,
+    Aborted, AttentionLayer, Backend, Embeddings, EncoderLayers, Gelu, LayerNorm, Model, Output, Rotation, Use,
 };
 use shape::{FIRST_NORM, TABLES, layer_tensor};
 pub use shape::{KEYS, Shape, usual_name};
 
 use crate::Shard;
+use crate::architecture::{Architecture, CachePrecision};
+use crate::linear::Linear;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
 pub struct Encoder<B: Backend> {
-    heads: Heads,
-    /// By no angle, since positions are in the embeddings.
+    attention: AttentionLayer<B::Vector>,
+    /// None, since positions are in the embeddings.
     rotation: Rotation<B::Vector>,
     shares: AllShares,
     embeddings: Embeddings<B::Vector>,
@@ -34,11 +36,9 @@ struct AllShares {
 
 struct Layer<B: Backend> {
     qkv: B::Matrix,
-    qkv_bias: Adjustment<B::Vector>,
     attention_out: B::Matrix,
     attention_norm: LayerNorm<B::Vector>,
     up: B::Matrix,
-    up_bias: B::Vector,
     down: B::Matrix,
     mlp_norm: LayerNorm<B::Vector>,
 }
@@ -56,7 +56,7 @@ struct Workspace<B: Backend> {
 }
 
 impl<B: EncoderLayers> Encoder<B> {
-    pub fn load(shape: &Shape, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+    pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let heads = shape.heads(shard);
         let scaled = |range: Range<usize>, by: usize| range.start * by..range.end * by;
         let shares = AllShares {
@@ -74,22 +74,24 @@ impl<B: EncoderLayers> Encoder<B> {
         };
         let load_layer = |layer| {
             let name = |part: &str| layer_tensor(layer, part);
-            let [weights, biases] = ["weight", "bias"]
-                .map(|kind| ["query", "key", "value"].map(|it| name(&format!("attention.self.{it}.{kind}"))));
-            let [weights, biases] =
-                [&weights, &biases].map(|names| names.each_ref().map(|name| (&**name, shares.attended.own())));
-            let matrix = |part, shares: &Shares| loader.stacked(&[(&name(part), shares.own())]);
+            let Shape { hidden, intermediate, .. } = *shape;
+            let qkv = ["query", "key", "value"].map(|it| {
+                Linear::new(name(&format!("attention.self.{it}")), hidden, hidden)
+                    .with_bias(true)
+                    .rows(shares.attended.own())
+            });
+            let matrix = |part, outputs, inputs| loader.matrix(&Linear::new(name(part), outputs, inputs).share(shard));
             Ok(Layer {
-                qkv: loader.stacked(&weights)?,
-                qkv_bias: Adjustment { bias: Some(loader.vector(&biases)?), norms: None, epsilon: 0.0 },
-                attention_out: matrix("attention.output.dense.weight", &shares.hidden)?,
+                qkv: loader.matrix(&qkv.into_iter().collect())?,
+                attention_out: matrix("attention.output.dense", hidden, hidden)?,
                 attention_norm: load_norm(
                     &name("attention.output.LayerNorm"),
                     Some(&name("attention.output.dense.bias")),
                 )?,
-                up: matrix("intermediate.dense.weight", &shares.intermediate)?,
-                up_bias: loader.whole_vector(&name("intermediate.dense.bias"))?,
-                down: matrix("output.dense.weight", &shares.hidden)?,
+                up: loader.matrix(
+                    &Linear::new(name("intermediate.dense"), intermediate, hidden).with_bias(true).share(shard),
+                )?,
+                down: matrix("output.dense", hidden, intermediate)?,
                 mlp_norm: load_norm(&name("output.LayerNorm"), Some(&name("output.dense.bias")))?,
             })
         };
@@ -98,7 +100,7 @@ impl<B: EncoderLayers> Encoder<B> {
         Ok(Self {
             embeddings: Embeddings {
                 words: loader.whole_vector(words)?,
-                positions: loader.vector(&[(positions, scaled(shape.positions.clone(), shape.hidden))])?,
+                positions: loader.vector(positions, scaled(shape.positions.clone(), shape.hidden))?,
                 segments: loader.whole_vector(segments)?,
             },
             first_norm: load_norm(FIRST_NORM, None)?,
@@ -107,15 +109,15 @@ impl<B: EncoderLayers> Encoder<B> {
                 residual: tensor(shape.hidden, Use::Exact)?,
                 residual_kept: tensor(shape.hidden, Use::Exact)?,
                 normed: tensor(shape.hidden, Use::Operand)?,
-                qkv: tensor(heads.qkv_columns(), Use::Exact)?,
+                qkv: tensor(heads.columns().width, Use::Exact)?,
                 attended: tensor(shape.hidden, Use::Operand)?,
                 attended_kept: tensor(shape.hidden, Use::Operand)?,
                 up: tensor(shape.intermediate, Use::Exact)?,
                 activated: tensor(shape.intermediate, Use::Operand)?,
                 states: tensor(shape.hidden, Use::Logits)?,
             },
-            rotation: loader.rotation(&Rotation { frequencies: vec![0.0; shape.head_size / 2], magnitude: 1.0 })?,
-            heads,
+            rotation: loader.rotation(&Rotation::NONE)?,
+            attention: AttentionLayer::plain(heads, shape.cache(shard, precision).map().layers[0][0]),
             shares,
         })
     }
@@ -123,14 +125,14 @@ impl<B: EncoderLayers> Encoder<B> {
 
 impl<B: EncoderLayers> Model<B> for Encoder<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
-        let Self { heads, shares, work, .. } = self;
+        let Self { attention, shares, work, .. } = self;
         let batch = backend.prepare(step, &self.rotation);
         backend.add_embeddings(&self.embeddings, step, &mut work.residual);
         backend.layer_norm(&mut work.residual, &self.first_norm, &mut work.normed);
         for (index, layer) in self.layers.iter().enumerate() {
             backend.linear(&work.normed, &layer.qkv, Output::Store(0), &mut work.qkv);
-            backend.rotate_and_cache(&mut work.qkv, heads, Some(&layer.qkv_bias), 0, &batch);
-            backend.attend(&work.qkv, heads, 0, &batch, &mut work.attended);
+            backend.rotate_and_cache(&mut work.qkv, attention, &batch);
+            backend.attend(&work.qkv, attention, &batch, &mut work.attended);
             let (residual, attended) = if index + 1 == self.layers.len() {
                 backend.select_wanted(&work.residual, step, &mut work.residual_kept);
                 backend.select_wanted(&work.attended, step, &mut work.attended_kept);
@@ -146,7 +148,7 @@ impl<B: EncoderLayers> Model<B> for Encoder<B> {
 
             backend.linear(&work.normed, &layer.up, Output::Store(shares.intermediate.own().start), &mut work.up);
             backend.gather_columns(&mut work.up, &shares.intermediate.all)?;
-            backend.gelu(&work.up, &layer.up_bias, &mut work.activated);
+            backend.gelu(&work.up, Gelu::Erf, &mut work.activated);
             backend.linear(&work.activated, &layer.down, add, residual);
             backend.gather_columns(residual, &shares.hidden.all)?;
             backend.layer_norm(residual, &layer.mlp_norm, &mut work.normed);

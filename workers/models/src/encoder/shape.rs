@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use anyhow::ensure;
-use bulkhead_ops::{CacheSpec, Encoding, Heads};
+use bulkhead_ops::{CacheSpec, Heads, Mask};
 use serde_json::Value;
 
 use crate::Shard;
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
 use crate::config::{layers, only, optional, size, width};
+use crate::linear::Linear;
 
 pub const KEYS: &str = "type_vocab_size layer_norm_eps position_embedding_type output_past directionality \
     pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head pooler_type";
@@ -75,7 +76,7 @@ impl Shape {
     }
 
     pub fn heads(&self, shard: Shard) -> Heads {
-        Heads { query: shard.share(self.heads), queries_per_kv: 1, size: self.head_size, is_causal: false }
+        Heads { mask: Mask::Bidirectional, ..Heads::plain(shard.share(self.heads), 1, self.head_size) }
     }
 
     fn norm_tensors(&self, name: &str) -> [Spec; 2] {
@@ -94,11 +95,9 @@ impl Shape {
             ("intermediate.dense", [intermediate, hidden], shard.columns(intermediate).len()),
             ("output.dense", [hidden, intermediate], shard.columns(hidden).len()),
         ] {
-            let name = |kind| layer_tensor(layer, &format!("{part}.{kind}"));
-            all.extend([
-                Spec::matrix(name("weight"), shape, own_rows, Encoding::Bf16),
-                Spec::vector(name("bias"), &shape[..1]),
-            ]);
+            all.extend(
+                Linear::new(layer_tensor(layer, part), shape[0], shape[1]).with_bias(true).tensors(own_rows, 1.0),
+            );
         }
         let norms = ["attention.output.LayerNorm", "output.LayerNorm"];
         all.extend(norms.iter().flat_map(|norm| self.norm_tensors(&layer_tensor(layer, norm))));
@@ -111,8 +110,8 @@ impl Architecture for Shape {
         self.vocabulary
     }
 
-    fn context(&self) -> (u32, u32) {
-        (self.positions.len() as u32, self.positions.len() as u32)
+    fn context(&self) -> u32 {
+        self.positions.len() as u32
     }
 
     fn most_ranks(&self) -> (usize, &'static str) {
@@ -135,13 +134,13 @@ impl Architecture for Shape {
         ["pooler.", "cls.", "lm_head."].iter().any(|start| tensor.starts_with(start)) || tensor.ends_with("_ids")
     }
 
-    fn kv_heads(&self, shard: Shard) -> Range<usize> {
+    fn cache_heads(&self, shard: Shard) -> Range<usize> {
         self.heads(shard).kv()
     }
 
     /// No layer's keys are needed once it has attended, so all layers use the same place.
     fn cache(&self, shard: Shard, precision: CachePrecision) -> CacheSpec {
-        CacheSpec::full_attention(1, self.kv_heads(shard).len(), self.head_size, precision.values)
+        CacheSpec::attention(1, &self.heads(shard), precision.values)
     }
 
     fn activations(&self) -> usize {

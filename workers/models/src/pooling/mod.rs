@@ -112,7 +112,11 @@ impl Pooling {
                     all.extend(has_bias.then(|| Spec::vector(format!("{name}.bias"), &[*outputs])));
                 }
                 Layer::Logit { table, shape, .. } if own.iter().all(|spec| spec.name != *table) => {
-                    all.push(Spec { name: table.clone(), shape: shape.into(), kind: Kind::Table { own_rows: 0 } });
+                    all.push(Spec {
+                        name: table.clone(),
+                        shape: shape.into(),
+                        kind: Kind::Table { own_rows: 0, is_looked_up: false },
+                    });
                 }
                 _ => {}
             }

@@ -25,15 +25,15 @@ struct Weights {
 pub struct Pooled(Vec<f32>);
 
 impl Pooler {
-    pub(crate) fn load(pooling: &Pooling, norm: Option<(&str, f32)>, checkpoint: &Checkpoint) -> io::Result<Self> {
-        let whole = |name: &str| checkpoint.tensor(name).read_values(0..checkpoint.tensor(name).values());
+    pub(crate) fn load(pooling: &Pooling, norm: Option<(Vec<f32>, f32)>, checkpoint: &Checkpoint) -> io::Result<Self> {
+        let whole = |name: &str| checkpoint.tensor(name).read_all();
         let load = |layer: &Layer| match layer {
             Layer::Linear { name, outputs, has_bias, .. } => Ok(Weights {
                 matrix: whole(&format!("{name}.weight"))?,
                 bias: if *has_bias { whole(&format!("{name}.bias"))? } else { vec![0.0; *outputs] },
             }),
             Layer::Logit { table, shape: [_, width], yes, no } => {
-                let row = |token: usize| checkpoint.tensor(table).read_values(token * width..(token + 1) * width);
+                let row = |token: usize| checkpoint.matrix(table).read_values(token..token + 1);
                 let no = no.map_or(Ok(vec![0.0; *width]), row)?;
                 Ok(Weights { matrix: row(*yes)?.iter().zip(no).map(|(yes, no)| yes - no).collect(), bias: vec![0.0] })
             }
@@ -41,7 +41,7 @@ impl Pooler {
         };
         Ok(Self {
             pooling: pooling.clone(),
-            norm: norm.map(|(name, epsilon)| whole(name).map(|weights| (weights, epsilon))).transpose()?,
+            norm,
             weights: pooling.layers.iter().map(load).collect::<io::Result<_>>()?,
         })
     }

@@ -9,6 +9,14 @@ pub fn folder(model: &str) -> PathBuf {
     std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference").join(model)
 }
 
+/// Each that transformers has given its answers for.
+pub fn models() -> Vec<String> {
+    let names = std::fs::read_dir(folder("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut all = Vec::from_iter(names.filter(|name| folder(name).join("config.json").exists()));
+    all.sort();
+    all
+}
+
 pub fn open(model: &str) -> ModelConfig {
     ModelConfig::open(&folder(model), Weights::Checkpoint).unwrap()
 }

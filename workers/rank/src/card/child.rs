@@ -75,7 +75,7 @@ impl TuningJob {
         shard: Shard,
         (max_rows, graphs): (usize, bool),
     ) -> Self {
-        let queries = model_config.plain_heads(shard).map(|heads| heads.query.len());
+        let queries = model_config.plain_heads(shard).first().map(|heads| heads.query.len());
         let share = (shard.ranks, model_config.weight_bytes(shard), model_config.cache_shape(shard), queries);
         let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", model_config.digest()).as_bytes());
         let key = Share { ranks: shard.ranks, digest };

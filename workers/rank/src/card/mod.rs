@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Context;
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Peers, Settings};
-use bulkhead_models::ModelConfig;
+use bulkhead_models::{ImageEncoder, ModelConfig, Vision};
 use bulkhead_ops::Model;
 use bulkhead_proto::internal::Remark;
 pub use child::{CheckOutcome, Checks, TuningJob, serve_tuning_request};
@@ -23,6 +23,7 @@ use crate::{Gpu, RankConfig};
 pub struct Loaded {
     pub cuda: Cuda,
     pub model: Box<dyn Model<Cuda>>,
+    pub tower: Option<Box<dyn ImageEncoder>>,
     pub pages: Arc<DevicePages>,
     pub arithmetic: String,
 }
@@ -57,6 +58,7 @@ pub fn load(
         heads: model_config.plain_heads(shard),
         max_rows: gpu.max_rows,
         max_context: (model_config.max_context() as usize).min(config.pages as usize * shape.page_tokens),
+        feature_values: model_config.feature_values(),
         graphs: gpu.graphs,
         progress: Arc::clone(&status.progress),
     };
@@ -66,5 +68,18 @@ pub fn load(
     let mut cuda = status.excuse(|| Cuda::new(&kernels, Arc::clone(&pages), settings, choices))?;
     let mut model = model_config.load(&cuda, shard, Arc::clone(&status.progress))?;
     status.excuse(|| cuda.preload(&mut *model))?;
-    Ok(Loaded { cuda, model, pages, arithmetic: bulkhead_cuda::arithmetic(kernels.card.architecture, kernels.nvrtc) })
+    let for_tower = |vision: &Vision| {
+        let (shape, count) = vision.pool(model_config.precision.values);
+        let alone = Settings::alone(vec![vision.attention_heads()], vision.most_patches(), vision.most_patches());
+        let settings = Settings { progress: Arc::clone(&status.progress), ..alone };
+        Ok(Cuda::new(&kernels, Arc::new(DevicePages::new(&kernels, shape, count, 0)?), settings, Choices::default())?)
+    };
+    let tower = status.excuse(|| model_config.load_tower(for_tower, Arc::clone(&status.progress)))?;
+    Ok(Loaded {
+        cuda,
+        model,
+        tower,
+        pages,
+        arithmetic: bulkhead_cuda::arithmetic(kernels.card.architecture, kernels.nvrtc),
+    })
 }

@@ -21,7 +21,7 @@ const MAX_OTHER_TOKENS: usize = TOKENS / 10;
 
 /// It takes the plain variants, which tuning then holds the others to.
 pub fn run(kernels: &Kernels, real: &ModelConfig) -> anyhow::Result<String> {
-    for check in super::op_checks::for_encoders().iter().filter(|_| !real.is_causal()) {
+    for check in super::op_checks::needed_by(real) {
         check.run(kernels).with_context(|| check.name.clone())?;
     }
     let model_config = ModelConfig::random(&real.miniature_config())?;

@@ -4,6 +4,7 @@
 //! a stream's token that is not known yet then goes from one step to the next on the device. A step's samples, with
 //! their masks and penalties, need the tokens before them, so they are made later, while its forward pass runs.
 
+mod images;
 mod pooling;
 mod sampling;
 #[cfg(test)]
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use bulkhead_core::protocol::{Mask, Plan, Produced, StepResult, Work};
 use bulkhead_core::rank::{Sequence, Sequences};
 use bulkhead_core::{SequenceId, StepId, Token};
-use bulkhead_models::{Pooled, Pooler};
+use bulkhead_models::{ImageEncoder, Pooled, Pooler};
 use bulkhead_ops::{Batch, Collective, Executor, Halt, Model, PageTable, Sampled, Span, TokenSet};
 
 pub struct Runner<B: Executor> {
@@ -25,6 +26,7 @@ pub struct Runner<B: Executor> {
     model: Box<dyn Model<B>>,
     /// For a model that embeds or reranks.
     pooler: Option<Pooler>,
+    tower: Option<Box<dyn ImageEncoder>>,
     sequences: Sequences,
     residents: HashMap<SequenceId, Resident>,
     /// Submitted and not collected, the oldest first. There are at most two.
@@ -37,6 +39,7 @@ struct Resident {
     /// The sample that will give its next token, in a step that has not been collected.
     pending: Option<(StepId, usize)>,
     pooled: Pooled,
+    image: images::Unfinished,
 }
 
 struct Step {
@@ -65,10 +68,15 @@ impl<B: Executor> Runner<B> {
             device,
             model,
             pooler,
+            tower: None,
             sequences: Sequences::default(),
             residents: HashMap::new(),
             steps: VecDeque::new(),
         }
+    }
+
+    pub fn with_tower(self, tower: Option<Box<dyn ImageEncoder>>) -> Self {
+        Self { tower, ..self }
     }
 
     /// Begins an epoch.
@@ -95,7 +103,11 @@ impl<B: Executor> Runner<B> {
             self.steps.len() == 1 && self.steps[0].tasks.iter().all(|task| task.work.draft_tokens.is_empty());
         let most_rows = self.device.most_queued_rows().filter(|_| is_known && self.pooler.is_none());
         let rows = |work: &Work| (work.end - work.start) as usize + work.draft_tokens.len();
-        move |plan| most_rows.is_some_and(|most| plan.work.iter().map(rows).sum::<usize>() <= most)
+        // The host waits for an image's features.
+        move |plan| {
+            most_rows.is_some_and(|most| plan.work.iter().map(rows).sum::<usize>() <= most)
+                && !plan.work.iter().any(|work| work.has_image)
+        }
     }
 
     /// If a step is under way, the plan must have passed the test that `collect` offers.
@@ -105,11 +117,14 @@ impl<B: Executor> Runner<B> {
         plan.forget.iter().for_each(|sequence| _ = self.residents.remove(sequence));
         for begin in &plan.begin {
             let table = PageTable::new(begin.state.iter().map(|page| page.0), []);
-            self.residents.insert(begin.sequence, Resident { table, pending: None, pooled: Pooled::default() });
+            self.residents.insert(
+                begin.sequence,
+                Resident { table, pending: None, pooled: Pooled::default(), image: Default::default() },
+            );
         }
         let work = self.sequences.apply(plan);
         let mut batch = Batch::default();
-        let tasks = work.into_iter().map(|work| self.add_work(&mut batch, id, work)).collect();
+        let tasks = work.into_iter().map(|work| self.add_work(&mut batch, id, work)).collect::<Result<_, _>>()?;
         self.steps.push_back(Step { id, tasks, is_sampled: false });
         self.device.forward(&mut *self.model, batch)
     }
@@ -146,7 +161,7 @@ impl<B: Executor> Runner<B> {
         Ok(())
     }
 
-    fn add_work(&mut self, batch: &mut Batch, step: StepId, work: Work) -> Task {
+    fn add_work(&mut self, batch: &mut Batch, step: StepId, work: Work) -> Result<Task, Halt> {
         let sequence = self.sequences.get(work.sequence);
         let resident = self.residents.get_mut(&work.sequence).expect("it has begun");
         if !work.new_pages.is_empty() {
@@ -177,7 +192,10 @@ impl<B: Executor> Runner<B> {
         batch.restores.extend(work.restore.iter().zip(state).map(|(point, own)| (point.0, *own)));
         batch.saves.extend(state.iter().zip(&work.save).map(|(own, point)| (*own, point.0)));
         batch.spans.push(Span { previous_sample, ..Span::new(start..end + work.draft_tokens.len(), &resident.table) });
-        Task { table_id: resident.table.id(), work, scored, pooled, sample_count, is_void: false }
+        if let Some(tower) = self.tower.as_deref_mut().filter(|_| !sequence.images.is_empty()) {
+            images::add_to(batch, &sequence.images, tower, &mut resident.image)?;
+        }
+        Ok(Task { table_id: resident.table.id(), work, scored, pooled, sample_count, is_void: false })
     }
 
     /// While this is so, the next call must be `sample`.

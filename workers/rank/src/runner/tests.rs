@@ -1,8 +1,14 @@
 use bulkhead_core::protocol::Begin;
 use bulkhead_core::{PageId, Sampling};
 use bulkhead_cpu::{Cpu, KvPages, Path, Pool};
-use bulkhead_models::{ModelConfig, Shard};
+use bulkhead_models::{ModelConfig, Shard, Weights};
 use serde_json::json;
+
+use std::collections::BTreeSet;
+
+use bulkhead_core::Image;
+use bulkhead_models::{ImageProcessor, Pixels, read_json};
+use bulkhead_ops::Precision;
 
 use super::*;
 
@@ -38,6 +44,7 @@ fn begin(sequence: u64, tokens: Vec<u32>, score_prompt: bool) -> Begin {
         score_prompt,
         trace: String::new(),
         state: Vec::new(),
+        images: Vec::new(),
     }
 }
 
@@ -89,4 +96,55 @@ fn submitting_each_step_before_the_last_is_collected_changes_no_result() {
     let counts =
         produced.fold((0, 0), |(scores, tokens), it| (scores + it.prompt_scores.len(), tokens + it.tokens.len()));
     assert_eq!(counts, (4, 10));
+}
+
+/// The picture that tests/harness/pictures.py draws, at the model's size.
+fn picture(processor: &ImageProcessor, size: [u32; 2], start: usize) -> Image {
+    let pixel = |x: u32, y: u32| (0..3).map(move |c| (x * (2 + c) + y * (5 - 2 * c) + x * y / 16 + size[0]) as u8);
+    let rgb = &Vec::from_iter((0..size[1]).flat_map(|y| (0..size[0]).flat_map(move |x| pixel(x, y))));
+    let [width, height] = processor.fit(size).unwrap();
+    let positions = start as u32..start as u32 + processor.grid([width, height]).iter().product::<u32>();
+    let pixels = Pixels { size, rgb }.resize([width, height]).into();
+    Image { positions, width, height, pixels, is_bidirectional: processor.is_bidirectional, ..Image::default() }
+}
+
+#[test]
+fn with_f32_arithmetic_a_prompt_with_images_scores_as_in_transformers() {
+    for model in ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma4"] {
+        let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference").join(model);
+        let mut config = ModelConfig::open(&folder, Weights::Checkpoint).unwrap();
+        config.precision.values = Precision::F32;
+        let expected = read_json(&folder.join("expected.json")).unwrap()["images"].take();
+        let tokens: Vec<u32> = serde_json::from_value(expected["ids"].clone()).unwrap();
+        let processor = &config.vision().unwrap().processor;
+        let starts = (1..tokens.len()).filter(|at| tokens[*at] == processor.token && tokens[at - 1] != processor.token);
+        let sizes =
+            expected["parts"].as_array().unwrap().iter().filter_map(|it| serde_json::from_value(it.clone()).ok());
+        let images = Vec::from_iter(sizes.zip(starts).map(|(size, start)| picture(processor, size, start)));
+
+        let cpu = |(shape, pages)| Cpu::new(Path::Portable, Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), 0);
+        let tower = config.load_tower(|vision| Ok(cpu(vision.pool(Precision::F32))?), Arc::default()).unwrap();
+        let state_pages = config.layout().state_pages;
+        let device = cpu((config.cache_shape(Shard::ALONE), 64 + state_pages as usize)).unwrap();
+        let loaded = config.load(&device, Shard::ALONE, Arc::default()).unwrap();
+        let mut runner = Runner::new(device, loaded, None).with_tower(tower);
+
+        let edges =
+            images.iter().filter(|it| it.is_bidirectional).flat_map(|it| [it.positions.start, it.positions.end]);
+        let regular = (0..tokens.len() as u32).step_by(90).filter(|end| !images.iter().any(|it| it.forbids_end(*end)));
+        let ends = BTreeSet::from_iter(edges.chain(regular).chain([tokens.len() as u32]));
+        let state = (64..64 + state_pages).map(PageId).collect();
+        let mut first = vec![Begin { images, state, ..begin(0, tokens, true) }];
+        let mut new_pages = Vec::from_iter((0..64).map(PageId));
+        let mut scores = Vec::new();
+        for (&start, &end) in ends.iter().zip(ends.iter().skip(1)) {
+            let work = vec![Work { start, end, new_pages: std::mem::take(&mut new_pages), ..Work::default() }];
+            runner.submit(Plan { begin: std::mem::take(&mut first), work, ..Plan::default() }).unwrap();
+            scores.append(&mut runner.collect(|_| false).unwrap().unwrap().produced[0].prompt_scores);
+        }
+        let wanted: Vec<f32> = serde_json::from_value(expected["logprobs"].clone()).unwrap();
+        let errors = scores.iter().zip(&wanted).map(|(own, wanted)| (own.logprob.unwrap() - wanted).abs());
+        let error = errors.sum::<f32>() / wanted.len() as f32;
+        assert!(scores.len() == wanted.len() && error < 2e-5, "{model}: {error}");
+    }
 }

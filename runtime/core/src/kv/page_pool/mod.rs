@@ -13,9 +13,10 @@ use swap::Purpose;
 pub use swap::Swap;
 
 use super::CacheLayout;
+use super::prefix::Prefix;
 use super::tier::Tier;
 use super::tree::{Copies, Tree};
-use crate::{PageId, Salt};
+use crate::PageId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CacheConfig {
@@ -69,13 +70,6 @@ pub struct Found {
     pub on_device: u32,
     /// Those on the device that are held already, so that taking them uses up no room.
     pub held: u32,
-}
-
-/// Some tokens, for as far as their pages may come from the cache.
-#[derive(Clone, Copy, Debug)]
-pub struct Prefix<'a> {
-    pub salt: Salt,
-    pub tokens: &'a [u32],
 }
 
 /// What a prefix has in the tree, as far as that can be used.
@@ -229,7 +223,7 @@ impl PoolState {
     fn look_up(&self, prefix: Prefix, is_import: bool) -> Hit {
         let tree = &self.tree;
         let CacheLayout { page_tokens, state_pages } = self.config.layout;
-        let mut pages: Vec<_> = tree.search(prefix.salt, prefix.tokens, page_tokens).collect();
+        let mut pages: Vec<_> = tree.search(prefix, page_tokens).collect();
         let matched = pages.len() as u32;
         let state = |page| (0..state_pages).map(move |index| tree.state(page, index));
         let origin = if is_import {

@@ -89,14 +89,14 @@ impl Pages {
     /// Offers others the whole pages of these tokens, whose KV every rank has finished writing.
     pub fn publish(&mut self, computed: Prefix) -> Option<Swap> {
         let pool_state = &mut *self.page_pool.pool_state();
-        let whole = computed.tokens.chunks_exact(pool_state.config.layout.page_tokens as usize);
+        let whole = computed.pages(pool_state.config.layout.page_tokens);
         let new = self.published as usize..whole.len();
         self.published = self.published.max(new.end as u32);
         if new.is_empty() || !pool_state.config.keeps_prefixes {
             return None;
         }
-        for (page, tokens) in self.ids[new.clone()].iter().zip(whole.skip(new.start)) {
-            let node = pool_state.tree.pin_page(self.tip.map_or(Parent::Root(computed.salt), Parent::Node), tokens);
+        for (page, labels) in self.ids[new.clone()].iter().zip(whole.skip(new.start)) {
+            let node = pool_state.tree.pin_page(self.tip.map_or(Parent::Root(computed.salt), Parent::Node), labels);
             self.tip.replace(node).into_iter().for_each(|parent| pool_state.tree.unpin(parent));
             pool_state.offer(*page, node);
         }

@@ -2,6 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
 use crate::PAGE_TOKENS;
+use crate::Salt;
 use crate::protocol::Command;
 
 const PAGE: usize = PAGE_TOKENS as usize;
@@ -28,7 +29,7 @@ fn the_cache_finds_exactly_what_a_naive_list_would() {
         for _ in 0..300 {
             let (salt, tokens) = random_prompt(random);
             let own: Vec<_> = (1..=tokens.len() / PAGE).map(|pages| (salt, tokens[..pages * PAGE].to_vec())).collect();
-            let prefix = Prefix { salt, tokens: &tokens };
+            let prefix = Prefix { salt, tokens: &tokens, images: &[] };
             let (mut pages, hits, _) = page_pool.admission_mode(prefix, false, own.len() as u32);
             assert_eq!(hits as usize, own.iter().take_while(|prefix| list.contains(prefix)).count());
             assert!(pages.publish(prefix).is_none());
@@ -80,7 +81,7 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
                 (24..28, ..) => started = page_pool.write_back(random.u32(..8)),
                 _ => {
                     let (salt, tokens) = random_prompt(random);
-                    let prefix = Prefix { salt, tokens: &tokens };
+                    let prefix = Prefix { salt, tokens: &tokens, images: &[] };
                     let count = (tokens.len() / PAGE) as u32;
                     let found = page_pool.find(prefix, false);
                     if count - found.held > page_pool.usage().available {
@@ -120,7 +121,7 @@ fn only_free_pages_that_were_used_are_rested() {
         keeps_prefixes: true,
         writes_through: false,
     });
-    let prefix = Prefix { salt: Salt(0), tokens: &[7; PAGE] };
+    let prefix = Prefix { salt: Salt(0), tokens: &[7; PAGE], images: &[] };
     page_pool.admission_mode(prefix, false, 3).0.publish(prefix);
     assert_eq!(page_pool.release_memory(), [PageId(1), PageId(2)]);
     assert!(!page_pool.needs_rest());

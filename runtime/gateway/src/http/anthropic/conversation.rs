@@ -11,6 +11,7 @@ use crate::error::{Error, require};
 use crate::grammar::{Format, NamedFormat};
 use crate::http::fields::Fields;
 use crate::http::object::{Content, Object};
+use crate::images::Source;
 use crate::json_size::Allowance;
 
 /// Claude Code begins its system prompt with this line, and changes it in every request.
@@ -94,6 +95,10 @@ impl DecodedMessages {
                 let text = if block.take("is_error")? == Some(true) { format!("Error: {text}") } else { text };
                 self.conversation.add_turn(Message::of_result(block.need("tool_use_id")?, text));
             }
+            ("image", _) => {
+                let mark = self.add_image(block, false)?;
+                self.add_text(role, mark);
+            }
             ("tool_addition" | "tool_removal", _) => {
                 let mut tool = block.object("tool")?.ok_or_else(|| block.invalid("tool", "is missing"))?;
                 self.added_tools.extend(tool.object("definition")?);
@@ -123,7 +128,22 @@ impl DecodedMessages {
             self.is_loaded.insert(name.clone(), true);
             return Ok(Some(format!("The tool {name} can now be called.")));
         }
+        if kind == "image" {
+            return self.add_image(part, true).map(Some);
+        }
         Ok(Some(text_of(&kind, &mut part)?.unwrap_or(IMAGE_NOTICE.into())))
+    }
+
+    /// Returns its mark.
+    fn add_image(&mut self, mut block: Object, is_in_result: bool) -> Result<String, Error> {
+        let mut source = block.object("source")?.ok_or_else(|| block.invalid("source", "is missing"))?;
+        let source = match &*source.need::<String>("type")? {
+            "base64" => Source::Base64(source.need("data")?),
+            "url" => Source::Url(source.need("url")?),
+            _ if is_in_result => return Ok(IMAGE_NOTICE.into()),
+            _ => return Err(source.invalid("type", "must be base64 or url")),
+        };
+        Ok(self.conversation.images.add(block.path, source, is_in_result))
     }
 
     fn add_tools(&mut self, tools: Vec<Object>) -> Result<(), Error> {

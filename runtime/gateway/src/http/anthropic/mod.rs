@@ -10,12 +10,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 use encoder::MessagesEncoder;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::api::{Api, Context, Decoded};
 use super::errors::{anthropic_error_body, error_response};
 use super::fields::Fields;
-use super::{Shared, params, respond, with_body};
+use super::{Shared, params, respond, with_images};
 use crate::error::{Error, require};
 use crate::request::{GenerateRequest, Input};
 use crate::server::Server;
@@ -67,11 +67,13 @@ fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) 
 
 async fn count_tokens(State(server): Shared, request: Request) -> Response {
     let shared = Arc::clone(&server);
-    let count = with_body(&server, request, move |mut fields, _, _| {
+    let decode = |mut fields: Fields, _, _| {
         fields.take::<String>("model")?;
         let input = Input::Chat(Box::new(conversation::decode(&mut fields)?.conversation));
         fields.finish(&[&IMMATERIAL[..], &["max_tokens", "temperature", "stream"]].concat(), &NEUTRAL)?;
-        Ok::<Value, _>(json!({"input_tokens": tokenize(vec![input], false, &shared.config)?[0].len()}))
-    });
+        Ok(vec![input])
+    };
+    let finish = move |inputs| Ok(json!({"input_tokens": tokenize(inputs, false, &shared.config)?[0].len()}));
+    let count = with_images(&server, request, decode, |inputs| inputs, finish);
     count.await.map_or_else(|error| error_response(&error, anthropic_error_body(&error)), |it| Json(it).into_response())
 }

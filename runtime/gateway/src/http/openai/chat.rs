@@ -1,12 +1,13 @@
 //! Decodes OpenAI's messages and tools into a conversation.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::conversation::{
-    Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools, check_effort, check_message_count,
+    Conversation, Message, Role, Tool, ToolCall, ToolChoice, Tools, check_effort, check_message_count, join_parts,
 };
 use crate::error::{Error, require};
 use crate::http::fields::Fields;
+use crate::images::{Images, Source};
 use crate::json_size::Allowance;
 use crate::request::Input;
 
@@ -24,9 +25,11 @@ pub fn decode_conversation(fields: &mut Fields) -> Result<Input, Error> {
     require!(is_in_place, "messages", "only the last message can be a prefix");
     let continues_final_message = fields.take("continue_final_message")?.unwrap_or(false) || prefix.is_some();
     let omits_generation_prompt = fields.take("add_generation_prompt")? == Some(false);
-    let decode = |(index, fields)| message(&format!("messages[{index}]"), fields, &allowance);
+    let mut images = Images::default();
+    let decode = |(index, fields)| message(&format!("messages[{index}]"), fields, &allowance, &mut images);
     Ok(Input::Chat(Box::new(Conversation {
         messages: messages.into_iter().enumerate().map(decode).collect::<Result<_, _>>()?,
+        images,
         tools: tools(fields)?,
         template_kwargs: fields.take_small("chat_template_kwargs")?.unwrap_or_default(),
         thinks: thinks(fields)?,
@@ -78,7 +81,7 @@ fn tools(fields: &mut Fields) -> Result<Tools, Error> {
     })
 }
 
-fn message(param: &str, mut fields: Object, allowance: &Allowance) -> Result<Message, Error> {
+fn message(param: &str, mut fields: Object, allowance: &Allowance, images: &mut Images) -> Result<Message, Error> {
     let mut given_content = fields.get("content").is_none_or(Value::is_null).then_some(Value::Null);
     fields.retain(|name, value| !value.is_null() && (name != "tool_calls" || value.as_array() != Some(&Vec::new())));
     let role = Role::parse(param, &take_text(&mut fields, "role").unwrap_or_default())?;
@@ -92,19 +95,31 @@ fn message(param: &str, mut fields: Object, allowance: &Allowance) -> Result<Mes
             if role == Role::Assistant {
                 reasoning = reasoning.or(take_thinking_parts(&mut parts));
             }
-            let texts = parts.iter().map(|part| match part["type"].as_str()? {
-                kind @ ("text" | "refusal") => part[kind].as_str(),
-                _ => None,
-            });
-            let text = texts.collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"));
-            given_content = Some(parts.into());
+            let mut given_parts = Vec::new();
+            let text_of = |(index, mut part): (usize, Value)| {
+                if let kind @ ("text" | "refusal") = part["type"].as_str()? {
+                    let text = part[kind].as_str()?.to_owned();
+                    given_parts.push(part);
+                    return Some(text);
+                }
+                let source = Source::Url(take_image_url(&mut part)?);
+                let mark = images.add(format!("{param}.content[{index}]"), source, role == Role::Tool);
+                given_parts.push(json!({"type": "text", "text": mark}));
+                given_parts.push(json!({"type": "image"}));
+                Some(mark)
+            };
+            let text = parts.into_iter().enumerate().map(text_of).collect::<Option<_>>().map(join_parts);
+            given_content = Some(given_parts.into());
             text
         }
         None if role == Role::Assistant => Some(String::new()),
         _ => None,
     };
     let content = content.ok_or_else(|| {
-        Error::invalid(param, format!("{param}.content must be a string, or a list of parts whose type is \"text\""))
+        Error::invalid(
+            param,
+            format!("{param}.content must be a string, or a list of parts of type \"text\" or \"image_url\""),
+        )
     })?;
     let tool_calls = match fields.get_mut("tool_calls").map(Value::take) {
         Some(Value::Array(calls)) => {
@@ -115,6 +130,13 @@ fn message(param: &str, mut fields: Object, allowance: &Allowance) -> Result<Mes
     };
     let tool_call_id = take_text(&mut fields, "tool_call_id");
     Ok(Message { role, content, given_content, reasoning, tool_calls, tool_call_id, template_fields: fields })
+}
+
+/// In OpenAI's form, or in the shorter ones that vLLM takes too.
+fn take_image_url(part: &mut Value) -> Option<String> {
+    matches!(part["type"].as_str()?, "image_url" | "input_image").then_some(())?;
+    let mut given = part.get_mut("image_url")?.take();
+    serde_json::from_value(given.get_mut("url").map(Value::take).unwrap_or(given)).ok()
 }
 
 fn tool_call(param: &str, call: Value, allowance: &Allowance) -> Result<ToolCall, Error> {

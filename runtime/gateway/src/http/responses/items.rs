@@ -11,6 +11,7 @@ use crate::conversation::{Conversation, IMAGE_NOTICE, Message, Role, ToolCall, c
 use crate::error::{Error, require};
 use crate::http::fields::Fields;
 use crate::http::object::{Content, Object};
+use crate::images::{Images, Source};
 use crate::json_size::Allowance;
 use crate::limits::BODY_BYTES;
 use crate::response_store::ResponseStore;
@@ -74,14 +75,19 @@ pub fn decode(
         let path = index.checked_sub(earlier).map_or(PREVIOUS.into(), |index| format!("input[{index}]"));
         allowance.take(&path, json)?;
         let item = Object::new(path, serde_json::from_str(json).unwrap_or_default())?;
-        if let Some(message) = message_of(item, toolbox, &allowance)? {
+        if let Some(message) = message_of(item, toolbox, &mut conversation.images, &allowance)? {
             conversation.add_turn(message);
         }
     }
     Ok(items)
 }
 
-fn message_of(mut item: Object, toolbox: &mut Toolbox, allowance: &Allowance) -> Result<Option<Message>, Error> {
+fn message_of(
+    mut item: Object,
+    toolbox: &mut Toolbox,
+    images: &mut Images,
+    allowance: &Allowance,
+) -> Result<Option<Message>, Error> {
     let kind = item.take::<String>("type")?.unwrap_or("message".into());
     let call = |item: &mut Object, arguments| {
         let name = function_name(item.take::<String>("namespace")?.as_deref(), &item.need::<String>("name")?);
@@ -92,7 +98,7 @@ fn message_of(mut item: Object, toolbox: &mut Toolbox, allowance: &Allowance) ->
             let role =
                 Role::parse(&item.path.clone(), &item.need::<String>("role")?).ok().filter(|it| *it != Role::Tool);
             let role = role.ok_or_else(|| item.invalid("role", "must be user, assistant, system or developer"))?;
-            Message::new(role, text(&mut item, "content", None)?)
+            Message::new(role, text(&mut item, "content", images, false)?)
         }
         "reasoning" => {
             let mut read = |name| Content::Blocks(item.objects(name)?).into_text(|mut part| part.take("text"));
@@ -110,9 +116,8 @@ fn message_of(mut item: Object, toolbox: &mut Toolbox, allowance: &Allowance) ->
             let arguments = json!({INPUT: item.need::<String>("input")?});
             call(&mut item, arguments)?
         }
-        // A result stays in the history, so refusing its image would end the agent's whole session.
         "function_call_output" | "custom_tool_call_output" => {
-            Message::of_result(item.need("call_id")?, text(&mut item, "output", Some(IMAGE_NOTICE))?)
+            Message::of_result(item.need("call_id")?, text(&mut item, "output", images, true)?)
         }
         "additional_tools" => return toolbox.add_all(item.objects("tools")?, None).map(|()| None),
         "tool_search_call" | "tool_search_output" => {
@@ -128,13 +133,15 @@ fn message_of(mut item: Object, toolbox: &mut Toolbox, allowance: &Allowance) ->
     }))
 }
 
-/// `substitute` stands for a part that is not text. Without it, such a part is an error.
-fn text(item: &mut Object, name: &str, substitute: Option<&str>) -> Result<String, Error> {
+/// A result stays in the history, so refusing one of its parts would end the agent's whole session.
+fn text(item: &mut Object, name: &str, images: &mut Images, is_result: bool) -> Result<String, Error> {
     let content = item.content(name)?.ok_or_else(|| item.invalid(name, "is missing"))?;
-    content.into_text(|mut part| match (&*part.need::<String>("type")?, substitute) {
+    content.into_text(|mut part| match (&*part.need::<String>("type")?, part.take("image_url")?) {
         ("input_text" | "output_text" | "text", _) => part.need("text").map(Some),
         ("refusal", _) => part.need("refusal").map(Some),
-        (_, Some(substitute)) => Ok(Some(substitute.into())),
-        (kind, None) => Err(part.invalid("type", format!("is {kind:?}, and this model reads only text"))),
+        ("input_image", Some(url)) => Ok(Some(images.add(part.path, Source::Url(url), is_result))),
+        _ if is_result => Ok(Some(IMAGE_NOTICE.into())),
+        ("input_image", None) => Err(part.invalid("image_url", "is missing, and no files are stored here")),
+        (kind, _) => Err(part.invalid("type", format!("is {kind:?}, which this model cannot read"))),
     })
 }
