@@ -5,6 +5,7 @@ usage: make_reference.py tiny FOLDER      a small model with random weights, of 
        make_reference.py variant FILE     answers for the variant that FILE.json is named for
        make_reference.py real FILE.json   new answers for the model and the conversations in that file
 needs: pip install torch torchvision pillow accelerate compressed-tensors psutil 'transformers>=5.27'
+       pip install --no-deps nemo-automodel==0.7.0
 
 A case holds token ids and the log-probability of each id after the first. `bf16_error` is the mean distance of
 transformers' own bf16 run from those values: a server should be no further away.
@@ -22,7 +23,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny import processors
+from tiny import deepseek_v41, processors
 from tiny.configs import CONFIGS, VARIANTS, Json
 from tiny.layouts import LAYOUTS, Checkpoint
 from transformers import AutoConfig, AutoTokenizer
@@ -45,11 +46,14 @@ def load(name: str) -> Any:
 
 
 def score(name: str, cases: list[Json]) -> Json:
-    exact = load(name)
     rounded = load(name)
-    errors = []
     for weight in rounded.parameters():
         weight.data = weight.data.bfloat16()
+    return compare(load(name), rounded, cases)
+
+
+def compare(exact: Any, rounded: Any, cases: list[Json]) -> Json:
+    errors = []
     for case in cases:
         values = logprobs(exact, case["ids"])
         case["logprobs"] = [round(value, 5) for value in values.tolist()]
@@ -91,7 +95,7 @@ def randomise(model: Any, config: Json) -> None:
         elif re.search(r"[qk]_norm", name) and config["model_type"] == "gemma4":
             # Its scores are not scaled down.
             tensor.uniform_(0.35, 0.65)
-        elif "norm" in name or name.endswith(("scale", "scalar")):
+        elif "norm" in name or name.endswith(("scale", "scalar", "q_weight", "k_weight")):
             tensor.uniform_(0.7, 1.3)
         else:
             inputs = tensor[0].numel() if tensor.ndim == 5 else tensor.shape[-1]
@@ -99,22 +103,42 @@ def randomise(model: Any, config: Json) -> None:
         tensor.copy_(tensor.bfloat16() if tensor.is_floating_point() else tensor)
 
 
-def tiny(folder: Path) -> None:
-    torch.manual_seed(0)
-    config = {"model_type": folder.name} | copy.deepcopy(CONFIGS[folder.name])
+def random_cases() -> list[Json]:
+    return [{"ids": torch.randint(2, 258, (length,)).tolist()} for length in (7, 130, 701)]
+
+
+def published(kind: str, config: Json, saved: Json) -> Checkpoint:
+    checkpoint = Checkpoint(config, dict(saved), {name: tensor.clone() for name, tensor in saved.items()})
+    LAYOUTS.get(kind, lambda _: None)(checkpoint)
+    return checkpoint
+
+
+def by_transformers(kind: str, config: Json) -> tuple[Any, Checkpoint, Json]:
     parsed = AutoConfig.for_model(**copy.deepcopy(config))
     model = loader(parsed).from_config(parsed, dtype=torch.bfloat16)
     randomise(model, config)
     with tempfile.TemporaryDirectory() as plain:
         model.save_pretrained(plain)
-        saved = load_file(Path(plain, "model.safetensors"))
-        checkpoint = Checkpoint(config, dict(saved), {name: tensor.clone() for name, tensor in saved.items()})
-        LAYOUTS.get(folder.name, lambda _: None)(checkpoint)
+        checkpoint = published(kind, config, load_file(Path(plain, "model.safetensors")))
         save(checkpoint.meant, Path(plain))
-        cases = [{"ids": torch.randint(2, 258, (length,)).tolist()} for length in (7, 130, 701)]
-        expected = score(plain, cases)
+        expected = score(plain, random_cases())
         if "image_token_id" in config:
             expected["images"] = score_images(plain, config)
+    return model, checkpoint, expected
+
+
+def by_nemo(kind: str, config: Json) -> tuple[Any, Checkpoint, Json]:
+    model = deepseek_v41.build(config, "float32")
+    randomise(model, config)
+    checkpoint = published(kind, copy.deepcopy(config), deepseek_v41.tensors(model))
+    exact, rounded = (deepseek_v41.load(config, dtype, checkpoint.meant) for dtype in ("float32", "bfloat16"))
+    return model, checkpoint, compare(exact, rounded, random_cases())
+
+
+def tiny(folder: Path) -> None:
+    torch.manual_seed(0)
+    config = {"model_type": folder.name} | copy.deepcopy(CONFIGS[folder.name])
+    model, checkpoint, expected = (by_nemo if folder.name == "deepseek_v41" else by_transformers)(folder.name, config)
     folder.mkdir(exist_ok=True)
     if folder.name == "llama":
         model.save_pretrained(folder, max_shard_size="600KB")

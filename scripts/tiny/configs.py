@@ -28,6 +28,21 @@ V4 |= {"q_lora_rank": 128, "o_groups": 4, "o_lora_rank": 128, "index_n_heads": 1
 V4 |= {"index_topk": 32, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 V4 |= {"intermediate_size": 128, "swiglu_limit": 2.0, "num_nextn_predict_layers": 0, "expert_dtype": "fp4"}
 
+V41: Json = {
+    key: value for key, value in V4.items() if key not in ("num_hash_layers", "intermediate_size", "expert_dtype")
+}
+V41 |= {"hidden_size": 64, "head_dim": 64, "q_lora_rank": 32, "o_lora_rank": 32, "num_attention_heads": 4}
+V41 |= {"n_routed_experts": 4, "moe_intermediate_size": 32, "num_hidden_layers": 6, "rms_norm_eps": 1e-20}
+V41 |= {"compress_ratios": [0, 2, 2, 1, 1, 1, 0], "kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 4]}
+V41 |= {"candidate_source_layer_id": 3, "candidate_topk_blocks": 9, "candidate_block_size": 8, "hc_mult": 4}
+V41 |= {"engram_layer_ids": [1, 4], "engram_num_embeddings": [660, 864], "engram_max_ngram_size": 4}
+V41 |= {"engram_vocab_size": 100, "engram_n_heads": 2, "engram_head_dim": 64, "engram_pad_token_id": 40}
+V41 |= {"engram_compressed_vocab_size": 229, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "routed_scaling_factor": 1.5}
+V41 |= {"rope_theta": 10000, "compress_rope_theta": 160000, "model_type": "deepseek_v41_text", "dspark_block_size": 0}
+V41["rope_scaling"] = {"rope_type": "yarn", "beta_fast": 32, "beta_slow": 1} | {
+    key: YARN[key] for key in list(YARN)[1:]
+}
+
 GROUPS: Json = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "n_shared_experts": 1}
 GROUPS |= {"routed_scaling_factor": 2.5, "norm_topk_prob": True, "moe_intermediate_size": 32}
 LATENT = {key: value for key, value in SMALL.items() if key != "head_dim"} | GROUPS
@@ -103,6 +118,7 @@ CONFIGS: dict[str, Json] = {
     "qwen3_moe": COMMON | {"head_dim": 32} | EXPERTS,
     "qwen3_fp8": COMMON | {"model_type": "qwen3", "head_dim": 32, "num_hidden_layers": 2},
     "deepseek_v4": V4,
+    "deepseek_v41": {"text_config": V41, "vision_config": {"num_hidden_layers": 0}},
     "mistral": SMALL | {"sliding_window": 50},
     "mixtral": MIXTRAL,
     "minimax_m2": MIXTRAL | {"rotary_dim": 16, "use_qk_norm": True, "qk_norm_type": "per_layer", "rope_theta": 5e6},

@@ -44,19 +44,31 @@ def by_blocks(pattern: str, block: int, by_powers_of_two: bool = False) -> Calla
     return publish
 
 
-def deepseek_v4(it: Checkpoint) -> None:
+def in_deepseeks_formats(it: Checkpoint, in_fp8: str, block: int) -> None:
     it.quantize(r"\.experts\..*", formats.mxfp4)
-    by_blocks(r"attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b)|shared_experts.*", 128, True)(it)
+    by_blocks(rf"attn\.(wq_a|wq_b|wkv|wo_a|wo_b|indexer\.wq_b)|shared_experts.*{in_fp8}", block, True)(it)
     it.config["quantization_config"]["scale_fmt"] = "ue8m0"
     for name, tensor in it.stored.items():
         if name.endswith("scale_inv"):
             it.stored[name] = tensor.to(torch.float8_e8m0fnu)
         elif tensor.dtype == torch.uint8:
             it.stored[name] = tensor.view(torch.int8)
-    it.rename(lambda name: name.removeprefix("model.").replace("embed_tokens", "embed"))
-    it.rename(lambda name: name.replace("hc_head.hc_", "hc_head_").replace("attn.norm.", "attn.kv_norm."))
     it.rename(lambda name: name.replace("weight_scale_inv", "scale"))
     it.keep_in_f32(r"hc_|attn_sink|\.ape$|gate\.bias")
+
+
+def deepseek_v4(it: Checkpoint) -> None:
+    in_deepseeks_formats(it, "", 128)
+    it.rename(lambda name: name.removeprefix("model.").replace("embed_tokens", "embed"))
+    it.rename(lambda name: name.replace("hc_head.hc_", "hc_head_").replace("attn.norm.", "attn.kv_norm."))
+
+
+def deepseek_v41(it: Checkpoint) -> None:
+    it.quantize(r"engram\.embed", formats.fp8_by_block((1, 32), by_powers_of_two=True))
+    in_deepseeks_formats(it, r"|engram\.wkv", 32)
+    it.config["quantization_config"]["expert_dtype"] = "fp4"
+    for name in ("image_start", "aligner.w1.bias", "vision.norm.weight", "layers.0.ffn.gate.bias_vl"):
+        it.stored[name] = torch.ones(4)
 
 
 def gpt_oss(it: Checkpoint) -> None:
@@ -159,6 +171,6 @@ LAYOUTS: dict[str, Callable[[Checkpoint], None]] = {
     "gptq_8_bits": in_qweights(formats.gptq(8, 64, 0), **GPTQ, bits=8, group_size=64, checkpoint_format="gptq_v2"),
 } | {
     layout.__name__: layout
-    for layout in (deepseek_v4, gpt_oss, qwen3_5_moe, qwen3_vl_moe, gemma4_nvfp4, nemotron_h, kimi_k25)
+    for layout in (deepseek_v4, deepseek_v41, gpt_oss, qwen3_5_moe, qwen3_vl_moe, gemma4_nvfp4, nemotron_h, kimi_k25)
 }
 LAYOUTS["compressed_tensors"] = compressed_tensors

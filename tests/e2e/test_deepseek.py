@@ -1,4 +1,4 @@
-"""What DeepSeek-V4 has that the other families do not: a state, packed weights and a chat format of its own."""
+"""What DeepSeek-V4 and V4.1 have that other families do not: their caches, packed weights and chat formats."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from harness.cluster import BOTH, ROOT, Cluster
 from harness.probes import REFERENCES, TERSE, probe, reference, scores
 
 V4 = REFERENCES / "deepseek_v4"
+V41 = REFERENCES / "deepseek_v41"
 # Round the ratio of 4, the window, the first selection, and the pages, which end where the ratio of 128 does.
 EDGES = [edge + offset for edge in (4, 32, 128, 132, 256, 384) for offset in (-1, 0, 1, 2)]
 REQUESTS = [probe(length, 12, length) for length in EDGES]
@@ -216,3 +217,32 @@ def test_calls_in_deepseeks_markup_meet_their_schema_and_come_back_as_json(chatt
     for parameters in (free, {"anyOf": [free]}, {"properties": {"a": {"uniqueItems": True}}}, None):
         tools = [{"function": {"name": "f", "parameters": parameters}}]
         assert chatty.post({**request, "tools": tools, "max_tokens": 80}).status == 200
+
+
+def test_v41_has_its_own_marks_for_the_system_its_effort_and_its_calls(start, variant):
+    folder = variant(V41)
+    Path(folder, "chat_template.jinja").unlink()
+    cluster = start(folder)
+    begin = "<｜begin▁of▁sentence｜>"
+    effort = "Reasoning Effort: {} (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
+    user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": "S"}
+    assert prompt_of(cluster, [user]) == f"{begin}<｜System｜>{effort.format(75)}<｜User｜>Hi<｜Assistant｜><think>"
+    assert effort.format(100) + "S<｜User｜>" in prompt_of(cluster, [system, user], reasoning_effort="max")
+    plain = prompt_of(cluster, [user, system], reasoning_effort="none")
+    assert plain == f"{begin}<｜User｜>Hi<｜System｜>S<｜Assistant｜></think>"
+
+    tool = {"type": "function", "function": {"name": "forecast", "parameters": PARAMETERS, "strict": True}}
+    request = {"messages": [user], "tools": [tool], "tool_choice": "required", "reasoning_effort": "none"}
+    request |= {"parallel_tool_calls": False, "logit_bias": TERSE, "seed": 1, "max_tokens": 600}
+    message = cluster.post(request).json["choices"][0]["message"]
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"])["city"] in ("Paris", 'Os"lo')
+    assert '<｜DSML｜ calls>\n<｜DSML｜ invoke name="forecast">\n<｜DSML｜ parameter' in prompt_of(
+        cluster, [user, message]
+    )
+
+
+def test_v41_refuses_a_tokenizer_that_would_hash_its_ngrams_otherwise(configure, variant):
+    tokenizer = reference("deepseek_v41/tokenizer.json")
+    tokenizer["model"]["vocab"]["own"] = 258
+    refusal = configure(variant(V41, tokenizer=json.dumps(tokenizer))).run("check").stderr
+    assert "has 230 classes of tokens, and engram_compressed_vocab_size is 229" in refusal

@@ -15,7 +15,7 @@ from harness.marks import usually
 from harness.probes import FAMILIES, REFERENCES, parity_error, probe, probes, reference
 
 # Between them they have every kind of layer and of cache. tests/exact.rs holds all the others to transformers too.
-IN_CI = "qwen2 qwen3_fp8 mistral qwen3_5_moe gpt_oss gemma4 glm_moe_dsa minimax_m2 nemotron_h deepseek_v4"
+IN_CI = "qwen2 qwen3_fp8 mistral qwen3_5_moe gpt_oss gemma4 glm_moe_dsa minimax_m2 nemotron_h deepseek_v41"
 TIERS = {"kv_tokens": 8192, "hicache_ratio": 2}
 
 

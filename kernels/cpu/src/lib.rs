@@ -13,6 +13,7 @@ mod experts;
 mod int8;
 mod linear;
 mod matrix;
+mod ngrams;
 mod norm;
 mod packed;
 mod pages;

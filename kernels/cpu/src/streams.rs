@@ -9,15 +9,20 @@ use crate::simd::{Kernel, Simd};
 use crate::tensor::{Tensor, Vector};
 
 impl HyperConnections for Cpu {
-    fn read_streams(&self, streams: &Tensor, connection: &Connection<Vec<f32>>, gates: &mut Tensor, out: &mut Tensor) {
+    fn gate_streams(&self, streams: &Tensor, connection: &Connection<Vec<f32>>, gates: &mut Tensor) {
         let path = self.path;
         gates.fill_rows(&self.pool, streams.rows(), |row, gates| {
             let gates = &mut gates.as_flattened_mut()[..connection.biases.len()];
             path.run(Project { streams: streams.row_vectors(row), connection, gates });
             activate(gates, connection);
         });
-        out.fill_rows(&self.pool, streams.rows(), |row, out| {
-            path.run(Read { streams: streams.row_vectors(row), gates: gates.row(row), out });
+    }
+
+    fn read_streams(&self, streams: &Tensor, gates: Option<&Tensor>, out: &mut Tensor) {
+        let path = self.path;
+        out.fill_rows(&self.pool, streams.rows(), |row, out| match gates {
+            Some(gates) => path.run(Read { streams: streams.row_vectors(row), gates: gates.row(row), out }),
+            None => out.copy_from_slice(&streams.row_vectors(row)[..out.len()]),
         });
     }
 

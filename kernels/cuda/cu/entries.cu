@@ -38,6 +38,9 @@ KERNEL(compress, THREADS, Compress) {
     if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
     Row row = a.pool.rows[blockIdx.x];
     int ratio = a.entries.ratio, parts = a.tails.rows;
+    unsigned* unrotated =
+        a.unrotated && threadIdx.x < PAIRS ? a.unrotated + (u64)blockIdx.x * PAIRS + threadIdx.x : nullptr;
+    if (unrotated) *unrotated = 0;
     if (a.saves ? row.position + 1 != row.end : (row.position + 1) % ratio != 0) return;
     int entry = a.saves ? row.end / ratio + blockIdx.y : row.position / ratio,
         first = max(entry + 1 - parts, 0) * ratio;
@@ -59,6 +62,7 @@ KERNEL(compress, THREADS, Compress) {
     }
     if (a.saves) return;
     mean = normalise(mean, a.weights, a.epsilon);
+    if (unrotated) *unrotated = bf16_pair(mean.x, mean.y);
     unsigned* out = (unsigned*)entry_of(a.pool, row, a.entries, entry, 2 * SIZE);
     if (threadIdx.x < PAIRS) out[threadIdx.x] = rotate_pair(a.rotary, mean, threadIdx.x, SIZE, entry * ratio);
 }

@@ -3,6 +3,9 @@
 KERNEL(split_latents, 256, SplitLatents) {
     if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
     const Latent& latent = blockIdx.y == 0 ? a.first : blockIdx.y == 1 ? a.second : a.third;
+    Row row = a.pool.rows[blockIdx.x];
+    int ratio = latent.entries.ratio;
+    if (ratio && (row.position + 1) % ratio != 0) return;
     const float* x = a.x + (u64)blockIdx.x * a.stride + latent.column;
     float mean = 0.0f, squares = 0.0f;
     if (latent.biases) {
@@ -17,13 +20,13 @@ KERNEL(split_latents, 256, SplitLatents) {
         return fmaf((x[at] - mean) * scale, latent.weights[at], latent.biases ? latent.biases[at] : 0.0f);
     };
 
-    Row row = a.pool.rows[blockIdx.x];
     Rotary rotary = a.rotary;
     unsigned* out = a.out + (u64)blockIdx.x * (latent.size / 2);
-    if (latent.entries.ratio) out = (unsigned*)entry_of(a.pool, row, latent.entries, row.position, 2 * latent.size);
+    if (ratio) out = (unsigned*)entry_of(a.pool, row, latent.entries, row.position / ratio, 2 * latent.size);
     else rotary.pairs = 0;
     for (int pair = threadIdx.x; pair < latent.size / 2; pair += blockDim.x) {
         Sources from(latent.pairing, pair, latent.size, rotary.pairs);
-        out[pair] = rotate_pair(rotary, {value(from.first), value(from.second)}, pair, latent.size, row.position);
+        out[pair] =
+            rotate_pair(rotary, {value(from.first), value(from.second)}, pair, latent.size, row.position + 1 - ratio);
     }
 }

@@ -1,12 +1,25 @@
 // Selects the entries that a row attends to.
 
+// The entries that a row may choose from, in rising order. Its newest block is the last, and may not be full.
+struct Candidates {
+    const int* blocks;
+    int size, count;
+
+    DEVICE Candidates(const Blocks& within, int row, int visible)
+        : blocks(within.list ? within.list + (u64)row * within.most : nullptr), size(within.entries), count(visible) {
+        if (blocks) count -= max(ceil_div(visible, size) - within.most, 0) * size;
+    }
+
+    DEVICE int entry(int index) const { return blocks ? blocks[index / size] * size + index % size : index; }
+};
+
 // A warp scores 32 keys for 16 heads at a time. Spare lanes repeat the last key or head.
-DEVICE void score_warp(const ScoreKeys& a, int row, int first, int visible) {
+DEVICE void score_warp(const ScoreKeys& a, int row, int first, const Candidates& candidates) {
     int group = threadIdx.x % 32 / 4, part = threadIdx.x % 4, quads = a.size / 8, heads = a.heads;
     const uint4* keys[4];
 #pragma unroll
     for (int octet = 0; octet < 4; octet++) {
-        int key = min(first + octet * 8 + group, visible - 1);
+        int key = candidates.entry(min(first + octet * 8 + group, candidates.count - 1));
         keys[octet] = (const uint4*)entry_of(a.pool, a.pool.rows[row], a.keys, key, 2 * a.size);
     }
     const uint4* queries = a.queries + (u64)row * heads * quads;
@@ -32,7 +45,7 @@ DEVICE void score_warp(const ScoreKeys& a, int row, int first, int visible) {
         for (int distance = 4; distance < 32; distance *= 2)
             totals[at] += __shfl_xor_sync(WHOLE_WARP, totals[at], distance);
         int key = first + at / 2 * 8 + 2 * part + at % 2;
-        if (group == 0 && key < visible) a.scores.values[(u64)blockIdx.y * a.scores.stride + key] = totals[at];
+        if (group == 0 && key < candidates.count) a.scores.values[(u64)blockIdx.y * a.scores.stride + key] = totals[at];
     }
 }
 
@@ -40,33 +53,42 @@ DEVICE void score_warp(const ScoreKeys& a, int row, int first, int visible) {
 KERNEL(score_keys, BLOCK_KEYS, ScoreKeys) {
     int row = a.scores.first_row + blockIdx.y;
     if (!begin_row(a.pool.live_rows, row)) return;
-    int visible = (a.pool.rows[row].position + 1) / a.keys.ratio;
-    if (visible <= a.scores.most) return;
-    for (int first = blockIdx.x * BLOCK_KEYS + threadIdx.x / 32 * 32; first < visible;
+    Candidates candidates(a.scores.within, row, (a.pool.rows[row].position + 1) / a.keys.ratio);
+    if (candidates.count <= a.scores.most) return;
+    for (int first = blockIdx.x * BLOCK_KEYS + threadIdx.x / 32 * 32; first < candidates.count;
          first += gridDim.x * BLOCK_KEYS) {
-        score_warp(a, row, first, visible);
+        score_warp(a, row, first, candidates);
     }
 }
 
-// A block for each row. It finds the least score that is taken, a byte at a time, and then lists them in order.
+// A block for each row picks its entries, and a second one may pick its shortlist. Each finds the least score that is
+// taken, a byte at a time, and then lists them in order.
 KERNEL(select_best, 256, SelectBest) {
     __shared__ int counts[256], ties[256];
-    int row = a.scores.first_row + blockIdx.x, most = a.scores.most;
+    int row = a.scores.first_row + blockIdx.x, own = threadIdx.x;
     if (!begin_row(a.pool.live_rows, row)) return;
-    int own = threadIdx.x, visible = (a.pool.rows[row].position + 1) / a.ratio, *best = a.best + (u64)row * most;
+    Candidates candidates(a.scores.within, row, (a.pool.rows[row].position + 1) / a.ratio);
+    bool picks_blocks = blockIdx.y == 1;
+    int size = picks_blocks ? a.made.entries : 1, most = picks_blocks ? a.made.most : a.scores.most;
+    int count = ceil_div(candidates.count, size), *best = (picks_blocks ? a.made.list : a.best) + (u64)row * most;
     const float* scores = a.scores.values + (u64)blockIdx.x * a.scores.stride;
-    if (visible <= most) {
-        for (int entry = own; entry < visible; entry += 256) best[entry] = entry;
+    if (count <= most) {
+        for (int index = own; index < count; index += 256) best[index] = candidates.entry(index);
         return;
     }
-    auto level = [&](int entry) { return rank_of(scores[entry], 0) >> 32; };
+    auto level = [&](int index) {
+        if (picks_blocks && index + 1 == count) return (u64)0xffffffffu;
+        float score = scores[index * size];
+        for (int at = 1; at < size; at++) score = fmaxf(score, scores[index * size + at]);
+        return rank_of(score, 0) >> 32;
+    };
     u64 least = 0;
     int wanted = most;
     for (int shift = 24; shift >= 0; shift -= 8) {
         counts[own] = 0;
         __syncthreads();
-        for (int entry = own; entry < visible; entry += 256) {
-            if ((level(entry) ^ least) >> (shift + 8) == 0) atomicAdd(&counts[level(entry) >> shift & 255], 1);
+        for (int index = own; index < count; index += 256) {
+            if ((level(index) ^ least) >> (shift + 8) == 0) atomicAdd(&counts[level(index) >> shift & 255], 1);
         }
         __syncthreads();
         int digit = 255;
@@ -76,14 +98,14 @@ KERNEL(select_best, 256, SelectBest) {
     }
 
     // `wanted` is now the number of those that equal it.
-    int each = (visible + 255) / 256, end = min((own + 1) * each, visible), above = 0, tied = 0;
-    for (int entry = own * each; entry < end; entry++) above += level(entry) > least, tied += level(entry) == least;
+    int each = (count + 255) / 256, end = min((own + 1) * each, count), above = 0, tied = 0;
+    for (int index = own * each; index < end; index++) above += level(index) > least, tied += level(index) == least;
     counts[own] = above, ties[own] = tied;
     __syncthreads();
     above = tied = 0;
     for (int other = 0; own * each < end && other < own; other++) above += counts[other], tied += ties[other];
     int place = above + min(tied, wanted);
-    for (int entry = own * each; entry < end; entry++) {
-        if (level(entry) > least || (level(entry) == least && tied++ < wanted)) best[place++] = entry;
+    for (int index = own * each; index < end; index++) {
+        if (level(index) > least || (level(index) == least && tied++ < wanted)) best[place++] = candidates.entry(index);
     }
 }

@@ -47,19 +47,20 @@ KERNEL(activate_gates, threads_for((2 + STREAMS) * STREAMS, 1024), ActivateGates
     if (has_gate) gates[threadIdx.x] = own;
 }
 
-// The grid is rows x parts of a stream, as it is for the next.
+// The grid is rows x parts of a stream, and `a.gates` may be null. Both hold for the next too.
 KERNEL(read_streams, WIDTH_THREADS, ReadStreams) {
     int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (!begin_row(a.live_rows, blockIdx.x) || column >= WIDTH) return;
-    const float *streams = a.streams + (u64)blockIdx.x * STREAMS * WIDTH + column,
-                *gates = a.gates + (u64)blockIdx.x * a.stride;
-    float sum = 0.0f;
+    const float* streams = a.streams + (u64)blockIdx.x * STREAMS * WIDTH + column;
+    const float* gates = a.gates ? a.gates + (u64)blockIdx.x * a.stride : nullptr;
+    float sum = gates ? 0.0f : streams[0];
 #pragma unroll
-    for (int stream = 0; stream < STREAMS; stream++) sum = fmaf(gates[stream], streams[stream * WIDTH], sum);
+    for (int stream = 0; stream < STREAMS; stream++) {
+        if (gates) sum = fmaf(gates[stream], streams[stream * WIDTH], sum);
+    }
     a.out[(u64)blockIdx.x * WIDTH + column] = sum;
 }
 
-// `a.gates` may be null.
 KERNEL(write_streams, WIDTH_THREADS, WriteStreams) {
     int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (!begin_row(a.live_rows, blockIdx.x) || column >= WIDTH) return;

@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicU64;
 
 use bulkhead_ops::{
     Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, Embeddings,
-    EncoderLayers, Encoding, Entries, ExpertCounts, ExpertRows, GatedResults, Gelu, HeadPreparation, Heads,
-    HyperConnections, Latent, LayerNorm, Output, PostNorm, ReadRows, Recurrence, RecurrentLayers, RecurrentScratch,
-    Rotation, Routing, Use,
+    EncoderLayers, Encoding, ExpertCounts, ExpertRows, GatedResults, Gelu, HeadPreparation, Heads, HyperConnections,
+    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, PostNorm, ReadRows, Recurrence, RecurrentLayers,
+    RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
 use crate::driver::{Memory, Pointer};
@@ -21,9 +21,10 @@ use crate::ops::compressed::{Attended, Compressed, Selection};
 use crate::ops::experts::Routes;
 use crate::ops::gather::{Gatherer, Peers};
 use crate::ops::linear::Multiplication;
+use crate::ops::ngrams::NgramTable;
 use crate::ops::sample::Sampler;
 use crate::ops::weights::{Loader, Matrix};
-use crate::ops::{encoder, norm, recurrence, streams};
+use crate::ops::{encoder, ngrams, norm, recurrence, streams};
 use crate::pages::DevicePages;
 use crate::queue::Queue;
 use crate::recorder::Recorder;
@@ -291,12 +292,33 @@ impl RecurrentLayers for Cuda {
 }
 
 impl HyperConnections for Cuda {
-    fn read_streams(&self, streams: &Tensor, connection: &Connection<Memory>, gates: &mut Tensor, out: &mut Tensor) {
-        streams::read(&self.recorder, streams, connection, gates, out);
+    fn gate_streams(&self, streams: &Tensor, connection: &Connection<Memory>, gates: &mut Tensor) {
+        streams::gate(&self.recorder, streams, connection, gates);
+    }
+
+    fn read_streams(&self, streams: &Tensor, gates: Option<&Tensor>, out: &mut Tensor) {
+        streams::read(&self.recorder, streams, gates, out);
     }
 
     fn write_streams(&self, x: &Tensor, gates: Option<&Tensor>, streams: &mut Tensor) {
         streams::write(&self.recorder, x, gates, streams);
+    }
+}
+
+impl NgramMemory for Cuda {
+    type NgramTable = NgramTable;
+
+    fn load_ngram_table(&self, hashes: NgramHashes, read: ReadRows) -> io::Result<NgramTable> {
+        NgramTable::load(&mut self.loader.borrow_mut(), self.pages.device(), hashes, read)
+    }
+
+    fn look_up_ngrams(&self, lookup: NgramLookup<NgramTable, Memory>, step: &Step, out: &mut Tensor) {
+        out.set_rows(step.rows, self.tables.live_rows());
+        ngrams::look_up(&self.compressed(), lookup, out);
+    }
+
+    fn add_recalled(&self, recalled: &Tensor, weights: &Memory, epsilon: f32, streams: &mut Tensor) {
+        ngrams::add_recalled(&self.recorder, recalled, weights, epsilon, streams);
     }
 }
 
@@ -334,19 +356,25 @@ impl CompressedAttention for Cuda {
         self.compressed().split_latents(x, latents, rotation, out);
     }
 
-    fn compress(&self, candidates: &Tensor, compressor: &Compressor<Memory>, rotation: &Rotation<Memory>, _: &Step) {
-        self.compressed().compress(candidates, compressor, rotation);
+    fn compress(
+        &self,
+        candidates: &Tensor,
+        compressor: &Compressor<Memory>,
+        rotation: &Rotation<Memory>,
+        _: &Step,
+        unrotated: Option<&mut Tensor>,
+    ) {
+        self.compressed().compress(candidates, compressor, rotation, unrotated);
     }
 
     fn select_entries(
         &self,
-        queries: &Tensor,
-        weights: &Tensor,
-        keys: Entries,
+        scoring: Scoring<Tensor>,
+        shortlist: Shortlist<Selection>,
         step: &Step,
         selection: &mut Selection,
     ) {
-        self.compressed().select(step, queries, weights, keys, selection);
+        self.compressed().select(step, scoring, shortlist, selection);
     }
 
     fn attend_compressed(&self, queries: &Tensor, context: Context<Self>, step: &Step, out: &mut Tensor) {

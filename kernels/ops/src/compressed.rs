@@ -49,7 +49,7 @@ pub struct Latent<Vector> {
     /// With these it is a layer norm.
     pub biases: Option<Vector>,
     pub epsilon: f32,
-    /// It is then rotated, and becomes its token's entry.
+    /// It is then rotated as its entry's first token is. That entry is made from the row that completes it.
     pub cached: Option<(Entries, Pairing)>,
 }
 
@@ -63,6 +63,27 @@ pub struct Compressor<Vector> {
     pub position_bias: Vector,
     pub norm: Vector,
     pub epsilon: f32,
+}
+
+/// What a layer scores entries with. A score is the sum, by `weights`, of the heads' products that are positive.
+pub struct Scoring<'a, Tensor> {
+    pub queries: &'a Tensor,
+    pub weights: &'a Tensor,
+    pub keys: Entries,
+}
+
+/// The blocks of entries that later layers choose within. There are enough of them to fill any selection.
+pub enum Shortlist<'a, Selection> {
+    None,
+    /// Also picks the blocks with the best entries. The newest is always among them.
+    Make {
+        blocks: &'a mut Selection,
+        block_entries: usize,
+    },
+    Use {
+        blocks: &'a Selection,
+        block_entries: usize,
+    },
 }
 
 /// What a layer's queries attend to.
@@ -119,21 +140,22 @@ pub trait CompressedAttention: Backend {
     );
 
     /// Writes each entry that the step completes, and the tails. A row of `candidates` has its values, then its gates.
+    ///
+    /// In `unrotated`, a row that completes an entry gets it as it was before the rotation, and any other gets zeros.
     fn compress(
         &self,
         candidates: &Self::Tensor,
         compressor: &Compressor<Self::Vector>,
         rotary: &Rotation<Self::Vector>,
         batch: &Self::Located,
+        unrotated: Option<&mut Self::Tensor>,
     );
 
-    /// Picks the entries whose `keys` score best, with ties going to the earlier. A score is the sum, by `weights`, of
-    /// the heads' products that are positive.
+    /// Picks the entries whose keys score best, with ties going to the earlier.
     fn select_entries(
         &self,
-        queries: &Self::Tensor,
-        weights: &Self::Tensor,
-        keys: Entries,
+        scoring: Scoring<Self::Tensor>,
+        shortlist: Shortlist<Self::Selection>,
         batch: &Self::Located,
         selection: &mut Self::Selection,
     );

@@ -15,6 +15,7 @@ mod experts;
 mod heads;
 mod images;
 mod linear;
+mod ngrams;
 mod recurrence;
 mod sample;
 mod streams;
@@ -26,7 +27,9 @@ pub use batch::{Batch, PageTable, Span};
 pub use cache::{CacheShape, Entries, Precision, Region, Ring, SUBPAGE_TOKENS};
 pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Retention};
 pub use collective::{Aborted, Alone, Collective};
-pub use compressed::{CompressedAttention, Compressor, Context, HeadNorm, HeadPreparation, Latent, Pairing, Window};
+pub use compressed::{
+    CompressedAttention, Compressor, Context, HeadNorm, HeadPreparation, Latent, Pairing, Scoring, Shortlist, Window,
+};
 pub use encoder::{Embeddings, EncoderLayers, Gelu, LayerNorm};
 pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat};
 pub use execute::{Executor, Inspect, Model, Step};
@@ -34,6 +37,7 @@ pub use experts::{Affinity, Choice, ExpertCounts, ExpertGroups, ExpertRows, Gate
 pub use heads::{AttentionLayer, HeadNorms, Heads, Mask, QkvColumns, Rotation};
 pub use images::{Axes, Coordinates, NO_TOKEN};
 pub use linear::{Affine, Gating, Output, PostNorm};
+pub use ngrams::{LEAST_RECALL_PRODUCT, MAX_NGRAM_TOKENS, NgramHashes, NgramHead, NgramLookup, NgramMemory};
 pub use recurrence::{
     Recurrence, RecurrentColumns, RecurrentHeads, RecurrentLayers, RecurrentScratch, Rule, UNIT_EPSILON,
 };
@@ -197,11 +201,19 @@ pub trait Backend {
 
 /// A device that can run every architecture.
 pub trait FullBackend:
-    CompressedAttention + EncoderLayers + HyperConnections + RecurrentLayers + Executor + Inspect + 'static
+    CompressedAttention + EncoderLayers + HyperConnections + NgramMemory + RecurrentLayers + Executor + Inspect + 'static
 {
 }
 
-impl<B: CompressedAttention + EncoderLayers + HyperConnections + RecurrentLayers + Executor + Inspect + 'static>
-    FullBackend for B
+impl<
+    B: CompressedAttention
+        + EncoderLayers
+        + HyperConnections
+        + NgramMemory
+        + RecurrentLayers
+        + Executor
+        + Inspect
+        + 'static,
+> FullBackend for B
 {
 }

@@ -19,14 +19,11 @@ pub struct Connection<Vector> {
 }
 
 pub trait HyperConnections: Backend {
-    /// Works out each row's gates, and mixes its streams into one.
-    fn read_streams(
-        &self,
-        streams: &Self::Tensor,
-        connection: &Connection<Self::Vector>,
-        gates: &mut Self::Tensor,
-        out: &mut Self::Tensor,
-    );
+    /// Works out each row's gates.
+    fn gate_streams(&self, streams: &Self::Tensor, connection: &Connection<Self::Vector>, gates: &mut Self::Tensor);
+
+    /// Mixes each row's streams into one. With no gates, that is the first.
+    fn read_streams(&self, streams: &Self::Tensor, gates: Option<&Self::Tensor>, out: &mut Self::Tensor);
 
     /// Mixes the streams with each other and with `x`. With no gates, each becomes a copy of `x`.
     fn write_streams(&self, x: &Self::Tensor, gates: Option<&Self::Tensor>, streams: &mut Self::Tensor);

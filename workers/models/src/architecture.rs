@@ -77,6 +77,10 @@ pub enum Kind {
         /// The share of the tokens that go through it.
         traffic: f64,
     },
+    /// A table that is looked up by hash. It stays as it is stored: in bf16, or in fp8 with a scale for each slab.
+    Rows {
+        own_rows: usize,
+    },
     /// One rank's matrix in bf16, which no checkpoint has.
     Computed,
 }

@@ -22,7 +22,7 @@ const HARMLESS: &str = "architectures auto_map torch_dtype dtype use_cache initi
 /// They are about media other than text.
 const MEDIA: &str = "vision_config audio_config vision_soft_tokens_per_image use_unified_vision_chunk video_placeholder \
     language_model_only projection_hidden_size projection_layer_norm_eps";
-const HARMLESS_STARTS: [&str; 3] = ["_", "unsloth", "mtp_"];
+const HARMLESS_STARTS: [&str; 4] = ["_", "unsloth", "mtp_", "dspark_"];
 const HARMLESS_ENDS: [&str; 7] =
     ["_token_id", "_token_index", "_version", "dropout", "dropout_prob", "_loss_coef", "_loss_alpha"];
 /// Each is harmless with this value alone.

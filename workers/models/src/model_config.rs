@@ -14,9 +14,9 @@ use bulkhead_ops::{Affine, CacheShape, Encoding, FullBackend, Heads, Model, SUBP
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
 use crate::checkpoint::Checkpoint;
 use crate::decoder::{self, Body, Decoder};
-use crate::deepseek_v4::DeepSeekV4;
+use crate::deepseek_v4::{DeepSeekV4, Version};
 use crate::encoder::{self, Encoder};
-use crate::families::{Shape, check_folder, shape_of};
+use crate::families::{Shape, check_folder, shape_of, tokenizer_files};
 use crate::quantization::Quantization;
 use crate::vision::{self, ImageEncoder, Tower, Vision};
 use crate::weights::Loader;
@@ -66,7 +66,13 @@ impl ModelConfig {
             vision::refuse_images(&mut config, "its checkpoint has no vision tower");
         }
         let vision = Vision::of(&config).ok();
-        let shape = shape_of(&config)?;
+        let mut shape = shape_of(&config)?;
+        if let Shape::DeepSeekV4(shape) = &mut shape
+            && let Some(engram) = &mut shape.engram
+        {
+            engram.read_classes(&folder.join(tokenizer_files(&config)[0]))?;
+            checkpoint.add_to_digest(bytemuck::cast_slice(&engram.classes));
+        }
         let ignores = |name: &str| shape.architecture().ignores(name);
         let quantization = &Quantization::of(&config)?;
         checkpoint
@@ -169,6 +175,11 @@ impl ModelConfig {
             || self.architecture().tensors(Shard::ALONE).iter().any(has_factors)
     }
 
+    /// Whether some of its layers look up n-grams, or read entries that others made.
+    pub fn has_ngrams_or_shared_entries(&self) -> bool {
+        matches!(&self.shape, Shape::DeepSeekV4(shape) if shape.version == Version::V41)
+    }
+
     /// Those of its quantized matrices.
     pub fn encodings(&self) -> BTreeSet<Encoding> {
         self.checkpoint.encodings()
@@ -183,7 +194,9 @@ impl ModelConfig {
             }
             Shape::Encoder(shape) => shape.layers = shape.layers.min(2),
             Shape::DeepSeekV4(shape) => {
-                let kept = covering_prefix(shape.layers.len(), |layer| shape.layers[layer].reach);
+                let matrices = |layer: usize| (shape.layers[layer].compressor(), shape.ngram_table(layer).is_some());
+                let kept = covering_prefix(shape.layers.len(), matrices);
+                shape.engram.iter_mut().for_each(|engram| engram.shrink_tables());
                 shape.layers.truncate(kept);
             }
         }
@@ -242,7 +255,7 @@ impl ModelConfig {
             match spec.kind {
                 Kind::Matrix { traffic, .. } => layers += traffic * spec.values() as f64,
                 Kind::Table { .. } if self.pooling.is_none() => head = spec.values() as f64,
-                Kind::Table { .. } | Kind::Vector | Kind::Indices { .. } | Kind::Computed => {}
+                Kind::Table { .. } | Kind::Rows { .. } | Kind::Vector | Kind::Indices { .. } | Kind::Computed => {}
             }
         }
         let AttentionCost { fixed, products, reads } = self.architecture().attention_cost();
@@ -323,6 +336,9 @@ impl ModelConfig {
     pub fn weight_bytes(&self, shard: Shard) -> u64 {
         let bytes = |spec: Spec| match spec.kind {
             Kind::Vector | Kind::Indices { .. } => 4 * spec.values(),
+            Kind::Rows { own_rows } => {
+                4 * (own_rows * self.checkpoint.matrix(&spec.name).encoding().row_words(spec.shape[1])) as u64
+            }
             Kind::Computed => Encoding::Bf16.bytes(spec.values()),
             Kind::Table { own_rows, .. } | Kind::Matrix { own_rows, .. } => {
                 let matrix = self.checkpoint.matrix(&spec.name);

@@ -19,6 +19,7 @@ fn with_no_choices(model: &str) -> ModelConfig {
         ("top_k_experts", experts.into()),
         ("topk_group", config["n_group"].clone()),
         ("index_topk", TOKENS.into()),
+        ("candidate_topk_blocks", TOKENS.into()),
     ] {
         config.get_mut(key).into_iter().for_each(|chosen| *chosen = all.clone());
     }
@@ -35,7 +36,7 @@ fn scores(model_config: &ModelConfig, path: Path, threads: usize, chunks: &[usiz
 
 /// The others add no layer and no format to these.
 fn kinds() -> impl Iterator<Item = String> {
-    let all = "llama qwen2 qwen3_moe qwen3_5_moe gpt_oss gemma4 deepseek_v32 deepseek_v4 minimax_m2 nemotron_h compressed_tensors";
+    let all = "llama qwen2 qwen3_moe qwen3_5_moe gpt_oss gemma4 deepseek_v32 deepseek_v4 deepseek_v41 minimax_m2 nemotron_h compressed_tensors";
     models().into_iter().filter(move |model| all.split(' ').any(|own| own == model))
 }
 

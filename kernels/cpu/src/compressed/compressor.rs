@@ -9,7 +9,7 @@ use super::rows::Rows;
 use crate::pool::Pool;
 use crate::simd::math::exp2;
 use crate::simd::{Kernel, LANES, Path, Simd};
-use crate::tensor::Tensor;
+use crate::tensor::{Split, Tensor};
 
 pub(super) fn compress(
     path: Path,
@@ -18,7 +18,12 @@ pub(super) fn compress(
     candidates: &Tensor,
     compressor: &Compressor<Vec<f32>>,
     rotary: &Rotation<Vec<f32>>,
+    unrotated: Option<&mut Tensor>,
 ) {
+    let unrotated = unrotated.map(|out| {
+        out.fill_rows(pool, candidates.rows(), |_, row| row.fill([0.0; LANES]));
+        out.split()
+    });
     let ratio = compressor.entries.ratio;
     let mut complete = Vec::new();
     let mut under_way = Vec::new();
@@ -31,7 +36,7 @@ pub(super) fn compress(
     for entries in [complete, under_way] {
         pool.run(entries.len(), &|task| {
             let (span, entry) = entries[task];
-            path.run(Task { rows, span, entry, candidates, compressor, rotary });
+            path.run(Task { rows, span, entry, candidates, compressor, rotary, unrotated });
         });
     }
 }
@@ -43,6 +48,7 @@ struct Task<'a> {
     candidates: &'a Tensor,
     compressor: &'a Compressor<Vec<f32>>,
     rotary: &'a Rotation<Vec<f32>>,
+    unrotated: Option<Split<'a>>,
 }
 
 impl Kernel for Task<'_> {
@@ -50,7 +56,7 @@ impl Kernel for Task<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { rows, span, entry, candidates, compressor, rotary } = self;
+        let Self { rows, span, entry, candidates, compressor, rotary, unrotated } = self;
         let &Compressor { entries, tails, epsilon, .. } = compressor;
         let ratio = entries.ratio;
         let width = entries.size / LANES;
@@ -90,8 +96,12 @@ impl Kernel for Task<'_> {
         let (totals, mean) = tail[width..].split_at_mut(width);
         mean.as_flattened_mut().iter_mut().zip(totals.as_flattened()).for_each(|(sum, total)| *sum /= total);
         let norm = HeadNorm::Weighted { weights: &compressor.norm, epsilon };
-        let turn = Turn::new(rotary, entry * ratio);
-        Heads { heads: mean, size: entries.size, norm: &norm, turn: &turn }.run(simd);
+        Heads { heads: mean, size: entries.size, norm: &norm, turn: &Turn::NONE }.run(simd);
+        if let Some(out) = unrotated {
+            // SAFETY: a row completes one entry at most.
+            unsafe { out.part(rows.batch.first_rows[span] + own.end - 1 - step.start, 0..width) }.copy_from_slice(mean);
+        }
+        Turn::new(rotary, entry * ratio).apply(mean.as_flattened_mut());
         // SAFETY: a page that a step writes belongs to one sequence, and each entry to one task.
         unsafe { rows.entry(span, entries, entry).write(mean.as_flattened()) };
     }

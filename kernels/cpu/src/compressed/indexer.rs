@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_ops::Entries;
+use bulkhead_ops::{Scoring, Shortlist};
 
 use super::product::{TILE, add_products, transpose};
 use super::rows::Rows;
@@ -21,38 +21,93 @@ pub struct Selection {
     pub(super) entries: Vec<Vec<u32>>,
 }
 
+/// The entries that a row may choose from, in rising order.
+#[derive(Clone, Copy)]
+struct Candidates<'a> {
+    count: usize,
+    /// With the entries in each. Without them, every entry is a candidate.
+    blocks: Option<(&'a [u32], usize)>,
+}
+
+impl Candidates<'_> {
+    #[inline(always)]
+    fn entry(self, index: usize) -> usize {
+        self.blocks.map_or(index, |(blocks, size)| blocks[index / size] as usize * size + index % size)
+    }
+}
+
 impl Selection {
     pub(super) fn make(
         &mut self,
         path: Path,
         pool: &Pool,
         rows: Rows,
-        queries: &Tensor,
-        weights: &Tensor,
-        keys: Entries,
+        scoring: &Scoring<Tensor>,
+        shortlist: Shortlist<Self>,
     ) {
+        let (given, wanted) = match shortlist {
+            Shortlist::None => (None, None),
+            Shortlist::Use { blocks, block_entries } => (Some((blocks, block_entries)), None),
+            Shortlist::Make { blocks, block_entries } => (None, Some((blocks, block_entries))),
+        };
+        let candidates = |row: usize| {
+            let visible = (rows.batch.position(row) + 1) / scoring.keys.ratio;
+            let blocks = given.map(|(blocks, size)| (&blocks.entries[row][..], size));
+            let left_out = blocks.map_or(0, |(blocks, size)| (visible.div_ceil(size) - blocks.len()) * size);
+            Candidates { count: visible - left_out, blocks }
+        };
         let most = self.most;
-        let visible = |row| (rows.batch.position(row) + 1) / keys.ratio;
+        let wanted_blocks = wanted.as_ref().map(|(blocks, size)| (blocks.most, *size));
+        let mut shortlists = Vec::new();
         self.entries.clear();
-        for first in (0..queries.rows()).step_by(ROWS_AT_ONCE) {
-            let own = first..queries.rows().min(first + ROWS_AT_ONCE);
-            let parts = |row| (0..visible(row)).step_by(TASK_KEYS).map(move |first| (row, first));
-            let tasks: Vec<_> = own.clone().filter(|row| visible(*row) > most).flat_map(parts).collect();
+        for first in (0..scoring.queries.rows()).step_by(ROWS_AT_ONCE) {
+            let own = first..scoring.queries.rows().min(first + ROWS_AT_ONCE);
+            let parts = |row| (0..candidates(row).count).step_by(TASK_KEYS).map(move |first| (row, first));
+            let tasks: Vec<_> = own.clone().filter(|row| candidates(*row).count > most).flat_map(parts).collect();
             let ranks = pool.map(tasks.clone(), |(row, first)| {
-                path.run(Score { rows, row, queries, weights, keys, part: first..visible(row).min(first + TASK_KEYS) })
+                let candidates = candidates(row);
+                path.run(Score { rows, row, scoring, candidates, part: first..candidates.count.min(first + TASK_KEYS) })
             });
-            self.entries.extend(pool.map(own.collect(), |row| {
-                if visible(row) <= most {
-                    return (0..visible(row) as u32).collect();
-                }
+            let picks = pool.map(own.collect(), |row| {
                 let start_of = |row| tasks.partition_point(|task| task.0 < row);
-                let mut ranks = ranks[start_of(row)..start_of(row + 1)].concat();
-                let mut best: Vec<_> = ranks.select_nth_unstable(most).0.iter().map(|rank| *rank as u32).collect();
-                best.sort_unstable();
-                best
-            }));
+                let ranks = ranks[start_of(row)..start_of(row + 1)].concat();
+                let count = candidates(row).count;
+                let blocks =
+                    wanted_blocks.map(|(most, size)| best(block_ranks(&ranks, size), count.div_ceil(size), most));
+                (best(ranks, count, most), blocks)
+            });
+            for (entries, blocks) in picks {
+                self.entries.push(entries);
+                shortlists.extend(blocks);
+            }
+        }
+        if let Some((blocks, _)) = wanted {
+            blocks.entries = shortlists;
         }
     }
+}
+
+/// Of `count` things, which need no ranks if all of them fit.
+fn best(mut ranks: Vec<u64>, count: usize, most: usize) -> Vec<u32> {
+    if ranks.is_empty() {
+        return (0..count as u32).collect();
+    }
+    if ranks.len() > most {
+        ranks.select_nth_unstable(most);
+    }
+    let mut best = Vec::from_iter(ranks.iter().take(most).map(|rank| *rank as u32));
+    best.sort_unstable();
+    best
+}
+
+/// A block ranks as its best entry does, and the newest comes first.
+fn block_ranks(ranks: &[u64], size: usize) -> Vec<u64> {
+    let newest = ranks.len().saturating_sub(1) / size;
+    let of_block = |(block, own): (usize, &[u64])| {
+        let level = if block == newest { 0 } else { own.iter().fold(u64::MAX, |least, rank| least.min(rank >> 32)) };
+        level << 32 | block as u64
+    };
+    ranks.chunks(size).enumerate().map(of_block).collect()
 }
 
 /// Lower for a better score, and then for an earlier entry, whose number is its lower half.
@@ -65,9 +120,8 @@ fn rank(score: f32, entry: usize) -> u64 {
 struct Score<'a> {
     rows: Rows<'a>,
     row: usize,
-    queries: &'a Tensor,
-    weights: &'a Tensor,
-    keys: Entries,
+    scoring: &'a Scoring<'a, Tensor>,
+    candidates: Candidates<'a>,
     part: Range<usize>,
 }
 
@@ -76,7 +130,7 @@ impl Kernel for Score<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Vec<u64> {
-        let Self { rows, row, queries, weights, keys, part } = self;
+        let Self { rows, row, scoring: &Scoring { queries, weights, keys }, candidates, part } = self;
         let size = keys.size;
         let heads = weights.columns();
         let span = rows.batch.span_of(row);
@@ -90,9 +144,9 @@ impl Kernel for Score<'_> {
         let mut ranks = Vec::with_capacity(part.len());
         let mut tile = vec![0.0; TILE * size];
         for first in part.clone().step_by(TILE) {
-            for (entry, key) in (first..part.end).zip(tile.chunks_exact_mut(size)) {
-                // SAFETY: entries are written only by `compress`, which is over.
-                unsafe { rows.entry(span, keys, entry).read(key) };
+            for (index, key) in (first..part.end).zip(tile.chunks_exact_mut(size)) {
+                // SAFETY: entries are written only by earlier operations.
+                unsafe { rows.entry(span, keys, candidates.entry(index)).read(key) };
             }
             let mut scores = [simd.splat(0.0); TILE];
             for (panel, weights) in panels.chunks_exact(size).zip(&panel_weights) {
@@ -102,8 +156,8 @@ impl Kernel for Score<'_> {
                     *score = simd.mul_add(simd.max(simd.load(product), simd.splat(0.0)), simd.load(weights), *score);
                 }
             }
-            for (entry, score) in (first..part.end).zip(scores) {
-                ranks.push(rank(sum_lanes(simd, score), entry));
+            for (index, score) in (first..part.end).zip(scores) {
+                ranks.push(rank(sum_lanes(simd, score), candidates.entry(index)));
             }
         }
         ranks

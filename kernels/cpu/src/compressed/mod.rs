@@ -10,14 +10,17 @@ mod rows;
 
 use std::io;
 
-use bulkhead_ops::{Batch, CompressedAttention, Compressor, Context, Entries, HeadPreparation, Latent, Rotation};
+use bulkhead_ops::{
+    Batch, CompressedAttention, Compressor, Context, HeadPreparation, Latent, Rotation, Scoring, Shortlist,
+};
 use indexer::Selection;
-use rows::{Located, Rows};
+pub(crate) use rows::Located;
+use rows::Rows;
 
 use crate::{Cpu, Tensor};
 
 impl Cpu {
-    fn rows<'a>(&'a self, batch: &'a Located) -> Rows<'a> {
+    pub(crate) fn rows<'a>(&'a self, batch: &'a Located) -> Rows<'a> {
         Rows { pages: &self.pages, batch }
     }
 }
@@ -62,18 +65,22 @@ impl CompressedAttention for Cpu {
         let path = self.path;
         let rows = self.rows(batch);
         out.fill_rows(&self.pool, x.rows(), |row, out| {
-            let turn = rotary::Turn::new(rotary, batch.position(row));
+            let position = batch.position(row);
             for latent in latents {
                 let mut normed = path.run(latents::Normalise { row: x.row_vectors(row), latent });
                 let Some((entries, pairing)) = latent.cached else {
                     out.copy_from_slice(&normed);
                     continue;
                 };
+                if !(position + 1).is_multiple_of(entries.ratio) {
+                    continue;
+                }
+                let turn = rotary::Turn::new(rotary, position + 1 - entries.ratio);
                 let values = normed.as_flattened_mut();
                 turn.move_pairs(values, pairing);
                 turn.apply(values);
                 // SAFETY: a page that a step writes belongs to one sequence, and each entry to one row.
-                unsafe { rows.entry(batch.span_of(row), entries, batch.position(row)).write(values) };
+                unsafe { rows.entry(batch.span_of(row), entries, position / entries.ratio).write(values) };
             }
         });
     }
@@ -84,19 +91,19 @@ impl CompressedAttention for Cpu {
         compressor: &Compressor<Vec<f32>>,
         rotary: &Rotation<Vec<f32>>,
         batch: &Located,
+        unrotated: Option<&mut Tensor>,
     ) {
-        compressor::compress(self.path, &self.pool, self.rows(batch), candidates, compressor, rotary);
+        compressor::compress(self.path, &self.pool, self.rows(batch), candidates, compressor, rotary, unrotated);
     }
 
     fn select_entries(
         &self,
-        queries: &Tensor,
-        weights: &Tensor,
-        keys: Entries,
+        scoring: Scoring<Tensor>,
+        shortlist: Shortlist<Selection>,
         batch: &Located,
         selection: &mut Selection,
     ) {
-        selection.make(self.path, &self.pool, self.rows(batch), queries, weights, keys);
+        selection.make(self.path, &self.pool, self.rows(batch), &scoring, shortlist);
         if let Some(watcher) = &self.selections {
             selection.entries.iter().for_each(|entries| _ = watcher.send(entries.clone()));
         }

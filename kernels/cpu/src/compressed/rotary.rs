@@ -10,6 +10,8 @@ use crate::tensor::Vector;
 pub(super) struct Turn(Vec<(f32, f32)>);
 
 impl Turn {
+    pub const NONE: Self = Self(Vec::new());
+
     /// The angles are rounded as those of plain attention are.
     pub fn new(Rotation { frequencies, magnitude, .. }: &Rotation<Vec<f32>>, position: usize) -> Self {
         let angles = frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));

@@ -13,7 +13,7 @@ pub struct Located {
 }
 
 impl Located {
-    pub(super) fn new(Batch { spans, .. }: &Batch) -> Self {
+    pub(crate) fn new(Batch { spans, .. }: &Batch) -> Self {
         let mut first_rows = Vec::new();
         let mut owners = Vec::new();
         for (index, span) in spans.iter().enumerate() {
@@ -27,11 +27,11 @@ impl Located {
         self.owners.len()
     }
 
-    pub(super) fn span_of(&self, row: usize) -> usize {
+    pub(crate) fn span_of(&self, row: usize) -> usize {
         self.owners[row]
     }
 
-    pub(super) fn position(&self, row: usize) -> usize {
+    pub(crate) fn position(&self, row: usize) -> usize {
         self.spans[self.owners[row]].positions.start + row - self.first_rows[self.owners[row]]
     }
 
@@ -42,7 +42,7 @@ impl Located {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
+pub(crate) struct Rows<'a> {
     pub pages: &'a KvPages,
     pub batch: &'a Located,
 }
@@ -68,7 +68,7 @@ impl Rows<'_> {
 
 /// A row that lies inside a page.
 #[derive(Clone, Copy)]
-pub(super) struct Stored {
+pub(crate) struct Stored {
     start: *mut u8,
     size: usize,
     precision: Precision,

@@ -524,12 +524,17 @@ declare! {
         weights: Pointer<[f32; 2]>,
         epsilon: f32,
         saves: bool,
+        /// It may be null.
+        unrotated: Pointer<u32>,
     }
 
     struct FillWindow for fill_window { pool: Pool, window: Ring, latest: Pointer<Quad>, }
 
+    /// Each row's shortlist. With a null list, it has every entry.
+    struct Blocks { list: Pointer<i32>, most: i32, entries: i32, }
+
     /// Of the rows from `first_row` on. A row with no more than `most` keys needs none.
-    struct KeyScores { values: Pointer<f32>, stride: i32, first_row: i32, most: i32, }
+    struct KeyScores { values: Pointer<f32>, stride: i32, first_row: i32, most: i32, within: Blocks, }
 
     struct ScoreKeys for score_keys {
         pool: Pool,
@@ -542,7 +547,14 @@ declare! {
         scores: KeyScores,
     }
 
-    struct SelectBest for select_best { pool: Pool, ratio: i32, scores: KeyScores, best: Pointer<i32>, }
+    struct SelectBest for select_best {
+        pool: Pool,
+        ratio: i32,
+        scores: KeyScores,
+        best: Pointer<i32>,
+        /// The shortlist to make, if the grid is rows x 2.
+        made: Blocks,
+    }
 
     struct AttendCompressed for attend_compressed {
         pool: Pool,
@@ -561,6 +573,38 @@ declare! {
         partials: Pointer<[f32; 4]>,
         arrivals: Pointer<i32>,
         out: Pointer<u32>,
+    }
+
+    // ngrams.cu
+
+    #[derive(Pod, Zeroable)]
+    struct NgramHead { first_row: u64, rows: u32, tokens: i32, }
+
+    struct LookUpNgrams for look_up_ngrams {
+        pool: Pool,
+        history: Entries,
+        classes: Pointer<f32>,
+        padding: f32,
+        multipliers: Pointer<u64>,
+        heads: Pointer<NgramHead>,
+        head_count: i32,
+        table: Pointer<u32>,
+        row_words: i32,
+        is_fp8: bool,
+        /// In a row.
+        pairs: i32,
+        out: Pointer<u32>,
+        out_stride: i32,
+    }
+
+    struct AddRecalled for add_recalled {
+        recalled: Pointer<f32>,
+        live_rows: Pointer<i32>,
+        weights: Pointer<f32>,
+        width: i32,
+        epsilon: f32,
+        least_product: f32,
+        streams: Pointer<f32>,
     }
 
     // recurrence.cu

@@ -46,6 +46,7 @@ files! {
     Selection: "pool.cuh", "selection.cu";
     Compressed: "pool.cuh", "splits.cuh", "compressed.cu";
     Latents: "pool.cuh", "latents.cu";
+    Ngrams: "pool.cuh", "ngrams.cu";
     Recurrence: "pool.cuh", "recurrence.cu";
     Measure: "codes.cuh", "measure.cu";
     Peak: "peak.cu";

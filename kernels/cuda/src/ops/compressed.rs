@@ -2,13 +2,13 @@
 
 use std::f32::consts::LOG2_E;
 
-use bulkhead_ops::{self as ops, Compressor, HeadNorm, HeadPreparation, Rotation, Use, Window};
+use bulkhead_ops::{self as ops, Compressor, HeadNorm, HeadPreparation, Rotation, Scoring, Shortlist, Use, Window};
 
 use crate::Result;
 use crate::driver::{Device, Memory, Pointer};
 use crate::kernels::arguments::{
-    AttendCompressed, BLOCK_KEYS, Compress, Entries, FillWindow, KeyScores, LEAST_SPLIT_ENTRIES, Latent, MOST_SPLITS,
-    Pairing, Pool, Ring, Rotary, RotateHeads, ScoreKeys, SelectBest, SplitLatents,
+    AttendCompressed, BLOCK_KEYS, Blocks, Compress, Entries, FillWindow, KeyScores, LEAST_SPLIT_ENTRIES, Latent,
+    MOST_SPLITS, Pairing, Pool, Ring, Rotary, RotateHeads, ScoreKeys, SelectBest, SplitLatents,
 };
 use crate::kernels::{File, QUAD_BYTES, Unit};
 use crate::pages::DevicePages;
@@ -27,6 +27,10 @@ pub struct Selection {
 impl Selection {
     pub(crate) fn new(device: Device, max_rows: usize, most: usize) -> Result<Self> {
         Ok(Self { most, entries: Memory::array::<i32>(device, max_rows * most, "selections")? })
+    }
+
+    fn as_blocks(&self, entries: usize) -> Blocks {
+        Blocks { list: self.entries.pointer(), most: self.most as i32, entries: entries as i32 }
     }
 }
 
@@ -121,7 +125,18 @@ impl Compressed<'_> {
         self.recorder.launch(&File::Latents.unit(), [x.rows, latents.len(), 1], arguments);
     }
 
-    pub fn compress(&self, candidates: &Tensor, compressor: &Compressor<Memory>, rotation: &Rotation<Memory>) {
+    pub fn compress(
+        &self,
+        candidates: &Tensor,
+        compressor: &Compressor<Memory>,
+        rotation: &Rotation<Memory>,
+        unrotated: Option<&mut Tensor>,
+    ) {
+        let unrotated = unrotated.map_or(Pointer::NULL, |out| {
+            assert_eq!(out.usage, Use::Operand, "entries are rounded for the product that follows");
+            out.take_rows_of(candidates);
+            out.start()
+        });
         let complete = Compress {
             pool: self.pool(),
             entries: self.entries(compressor.entries),
@@ -132,16 +147,33 @@ impl Compressed<'_> {
             weights: compressor.norm.pointer(),
             epsilon: compressor.epsilon,
             saves: false,
+            unrotated,
         };
         let unit = entries_unit(compressor.entries.size);
         self.recorder.launch(&unit, [candidates.rows, 1, 1], complete);
-        self.recorder.launch(&unit, [candidates.rows, compressor.tails.rows, 1], Compress { saves: true, ..complete });
+        let save = Compress { saves: true, unrotated: Pointer::NULL, ..complete };
+        self.recorder.launch(&unit, [candidates.rows, compressor.tails.rows, 1], save);
     }
 
-    pub fn select(&self, step: &Step, queries: &Tensor, weights: &Tensor, keys: ops::Entries, selection: &Selection) {
+    pub fn select(
+        &self,
+        step: &Step,
+        scoring: Scoring<Tensor>,
+        shortlist: Shortlist<Selection>,
+        selection: &Selection,
+    ) {
+        let Scoring { queries, weights, keys } = scoring;
+        let all = Blocks { list: Pointer::NULL, most: 0, entries: 1 };
+        let (within, made, most_candidates) = match shortlist {
+            Shortlist::None => (all, None, usize::MAX),
+            Shortlist::Make { blocks, block_entries } => (all, Some(blocks.as_blocks(block_entries)), usize::MAX),
+            Shortlist::Use { blocks, block_entries } => {
+                (blocks.as_blocks(block_entries), None, blocks.most * block_entries)
+            }
+        };
         // Attention comes later, so the room for its splits is free for the scores.
         let room = &self.tables.partials;
-        let stride = (step.longest / keys.ratio).max(1);
+        let stride = (step.longest / keys.ratio).clamp(1, most_candidates);
         let at_once = (room.bytes / (stride * size_of::<f32>())).min(MAX_SCORED_ROWS);
         let unit = File::Selection.unit();
         let pool = self.pool();
@@ -153,6 +185,7 @@ impl Compressed<'_> {
                 stride: stride as i32,
                 first_row: first_row as i32,
                 most: selection.most as i32,
+                within,
             };
             let arguments = ScoreKeys {
                 pool,
@@ -165,8 +198,14 @@ impl Compressed<'_> {
                 scores,
             };
             self.recorder.launch(&unit, [stride.div_ceil(BLOCK_KEYS).min(filling.div_ceil(rows)), rows, 1], arguments);
-            let arguments = SelectBest { pool, ratio: keys.ratio as i32, scores, best: selection.entries.pointer() };
-            self.recorder.launch(&unit, [rows, 1, 1], arguments);
+            let arguments = SelectBest {
+                pool,
+                ratio: keys.ratio as i32,
+                scores,
+                best: selection.entries.pointer(),
+                made: made.unwrap_or(all),
+            };
+            self.recorder.launch(&unit, [rows, 1 + usize::from(made.is_some()), 1], arguments);
         }
     }
 
@@ -222,7 +261,7 @@ impl Compressed<'_> {
         }
     }
 
-    fn entries(&self, entries: ops::Entries) -> Entries {
+    pub fn entries(&self, entries: ops::Entries) -> Entries {
         let per_page = self.pages.shape().page_tokens / entries.ratio;
         Entries { offset_bytes: entries.offset_bytes as i32, ratio: entries.ratio as i32, per_page: per_page as i32 }
     }

@@ -6,6 +6,7 @@ pub mod encoder;
 pub mod experts;
 pub mod gather;
 pub mod linear;
+pub mod ngrams;
 pub mod norm;
 pub mod recurrence;
 pub mod sample;

@@ -1,6 +1,8 @@
 //! Moves weights from a checkpoint to the card. codes.cuh says how they lie there.
 
 use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bulkhead_ops::{Affine, COLUMN_UNIT, Encoding, ReadRows};
 
@@ -64,6 +66,16 @@ impl Loader {
         self.array(device, &pairs)
     }
 
+    /// They stay as they are read.
+    pub fn rows(&mut self, device: Device, count: usize, words: usize, read: ReadRows) -> io::Result<Memory> {
+        let memory = Memory::array::<u32>(device, count * words, "weights")?;
+        for batch in batches(count, words) {
+            let given = read_on_threads(&mut self.host, batch.clone(), words, read)?;
+            self.stream.write(given, memory.pointer::<u32>().add(batch.start * words).address())?;
+        }
+        Ok(memory)
+    }
+
     pub fn matrix(
         &mut self,
         kernels: &Kernels,
@@ -74,21 +86,14 @@ impl Loader {
     ) -> io::Result<Matrix> {
         assert_ne!(encoding, Encoding::Int8, "a plan never puts int8 weights on a card");
         let words = encoding.row_words(inputs);
-        let mut matrix = Matrix::new(kernels.device, outputs, inputs, encoding)?;
-        let batch = LOAD_BYTES / (4 * words);
-        for first in (0..outputs).step_by(batch) {
-            let rows = batch.min(outputs - first);
-            let given = bytemuck::cast_slice_mut(&mut self.host[..4 * rows * words]);
-            let per_thread = rows.div_ceil(LOAD_THREADS);
-            matrix.has_small_scales &= std::thread::scope(|scope| {
-                let start_reading = |(start, part): (usize, &mut [u32])| {
-                    read(start..start + part.len() / words, part).map(|()| has_small_scales(encoding, part))
-                };
-                let parts = (first..).step_by(per_thread).zip(given.chunks_mut(per_thread * words));
-                let readers: Vec<_> = parts.map(|part| scope.spawn(move || start_reading(part))).collect();
-                let mut outcomes = readers.into_iter().map(|reader| reader.join().expect("a panic ends the process"));
-                outcomes.try_fold(true, |all, outcome| outcome.map(|own| all && own))
-            })?;
+        let matrix = Matrix::new(kernels.device, outputs, inputs, encoding)?;
+        let are_scales_small = AtomicBool::new(true);
+        let read = |rows, out: &mut [u32]| {
+            read(rows, out).map(|()| _ = are_scales_small.fetch_and(has_small_scales(encoding, out), Ordering::Relaxed))
+        };
+        for batch in batches(outputs, words) {
+            let (first, rows) = (batch.start, batch.len());
+            let given = read_on_threads(&mut self.host, batch, words, &read)?;
             if encoding == Encoding::Bf16 {
                 self.stream.write(given, matrix.memory.pointer::<u32>().add(first * words).address())?;
                 continue;
@@ -104,8 +109,31 @@ impl Loader {
             kernels.launch(&File::Pack.unit(), [rows, 1, 1], arguments)?.start(&self.stream, false)?;
         }
         self.stream.finish()?;
-        Ok(matrix)
+        Ok(Matrix { has_small_scales: are_scales_small.into_inner(), ..matrix })
     }
+}
+
+fn batches(rows: usize, words: usize) -> impl Iterator<Item = Range<usize>> {
+    let most = LOAD_BYTES / (4 * words);
+    (0..rows).step_by(most).map(move |first| first..rows.min(first + most))
+}
+
+fn read_on_threads<'a>(
+    host: &'a mut Pinned,
+    rows: Range<usize>,
+    words: usize,
+    read: ReadRows,
+) -> io::Result<&'a [u32]> {
+    let given: &mut [u32] = bytemuck::cast_slice_mut(&mut host[..4 * rows.len() * words]);
+    let per_thread = rows.len().div_ceil(LOAD_THREADS);
+    std::thread::scope(|scope| {
+        let parts = rows.step_by(per_thread).zip(given.chunks_mut(per_thread * words));
+        let readers = Vec::from_iter(
+            parts.map(|(first, part)| scope.spawn(move || read(first..first + part.len() / words, part))),
+        );
+        readers.into_iter().try_for_each(|reader| reader.join().expect("a panic ends the process"))
+    })?;
+    Ok(given)
 }
 
 /// Whether each stays finite in bf16 when it is multiplied by 2^120 for fp8, or by 2^126 for fp4.

@@ -27,6 +27,7 @@ const THINK: ReasoningFormat = ReasoningFormat {
         "deepseek-r1",
         "deepseek-v3",
         "deepseek-v4",
+        "deepseek-v41",
         "glm45",
         "kimi_k2",
         "minimax",

@@ -95,21 +95,20 @@ const DEEPSEEK_V4: ToolFormat = ToolFormat {
     aliases: &["deepseekv4"],
     section: Some("<｜DSML｜tool_calls>\n$CALLS\n</｜DSML｜tool_calls>"),
     calls: &["<｜DSML｜invoke name=\"$NAME\">\n$ARGS</｜DSML｜invoke>"],
-    arguments: Arguments::Elements(Elements {
-        open: "<｜DSML｜parameter name=\"",
-        as_string: "\" string=\"true\">",
-        as_json: "\" string=\"false\">",
-        close: "</｜DSML｜parameter>",
-        is_padded: false,
-    }),
+    arguments: dsml("<｜DSML｜parameter name=\"", "</｜DSML｜parameter>"),
     ..HERMES
 };
+
+const fn dsml(open: &'static str, close: &'static str) -> Arguments {
+    let (as_string, as_json) = ("\" string=\"true\">", "\" string=\"false\">");
+    Arguments::Elements(Elements { open, as_string, as_json, close, is_padded: false })
+}
 
 const fn untyped(open: &'static str, middle: &'static str, close: &'static str, is_padded: bool) -> Arguments {
     Arguments::Elements(Elements { open, as_string: middle, as_json: middle, close, is_padded })
 }
 
-pub const TOOL_FORMATS: [&ToolFormat; 14] = [
+pub const TOOL_FORMATS: [&ToolFormat; 15] = [
     &HERMES,
     &ToolFormat {
         name: "qwen3_coder",
@@ -177,6 +176,14 @@ pub const TOOL_FORMATS: [&ToolFormat; 14] = [
         ..DEEPSEEK_V4
     },
     &DEEPSEEK_V4,
+    &ToolFormat {
+        name: "deepseek_v41",
+        aliases: &["deepseekv41"],
+        section: Some("<｜DSML｜ calls>\n$CALLS\n</｜DSML｜ calls>"),
+        calls: &["<｜DSML｜ invoke name=\"$NAME\">\n$ARGS</｜DSML｜ invoke>"],
+        arguments: dsml("<｜DSML｜ parameter name=\"", "</｜DSML｜ parameter>"),
+        ..HERMES
+    },
     &ToolFormat {
         name: "gemma4",
         aliases: &[],

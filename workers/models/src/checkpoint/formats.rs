@@ -57,6 +57,17 @@ impl Module<'_> {
         }))
     }
 
+    /// With a scale for each slab of each row. `None` if it is not in fp8.
+    pub fn take_fp8_rows(&mut self) -> anyhow::Result<Option<Packed>> {
+        if self.peek("weight").is_none_or(|weight| weight.dtype != Dtype::F8_E4M3) {
+            return Ok(None);
+        }
+        let [rows, columns] = self.shape;
+        let codes = Codes::Rows(self.take(&["weight"], &[Dtype::F8_E4M3], &[rows, columns])?);
+        let scales = self.take(&SCALES, &[&FLOATS[..], &EXPONENTS].concat(), &[rows, columns / SLAB_INPUTS])?;
+        Ok(Some(self.packed(Encoding::Fp8, codes, Scales::Blocks(scales, [1, SLAB_INPUTS]))))
+    }
+
     fn peek(&self, part: &str) -> Option<&Tensor> {
         self.tensors.get(&format!("{}.{part}", self.name))
     }

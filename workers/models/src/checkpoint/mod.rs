@@ -26,7 +26,7 @@ use safetensors::tensor::{Dtype, Metadata};
 use serde_json::Value;
 pub use tensor::Tensor;
 use tensor::WeightsFile;
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_64_with_seed};
 
 use crate::architecture::{Kind, Spec};
 use crate::config::read_json;
@@ -112,7 +112,8 @@ impl Checkpoint {
                 Kind::Indices { below } => (Dtype::I32, below, Encoding::Bf16),
                 Kind::Matrix { usual, .. } => (Dtype::BF16, 0, expect(usual)),
                 Kind::Table { is_looked_up: false, .. } => (Dtype::BF16, 0, expect(Some(Encoding::Bf16))),
-                Kind::Table { .. } | Kind::Vector => (Dtype::BF16, 0, Encoding::Bf16),
+                Kind::Rows { .. } if expect(None) == Encoding::Fp8 => (Dtype::BF16, 0, Encoding::Fp8),
+                Kind::Table { .. } | Kind::Rows { .. } | Kind::Vector => (Dtype::BF16, 0, Encoding::Bf16),
                 Kind::Computed => continue,
             };
             if encoding.is_packed() {
@@ -126,6 +127,11 @@ impl Checkpoint {
 
     pub fn digest(&self) -> u64 {
         self.digest
+    }
+
+    /// For what decides the results, and is in none of its files.
+    pub fn add_to_digest(&mut self, bytes: &[u8]) {
+        self.digest = xxh3_64_with_seed(bytes, self.digest);
     }
 
     pub fn rename(&mut self, rename: impl Fn(&str) -> String) {
@@ -172,10 +178,11 @@ impl Checkpoint {
     ) -> anyhow::Result<()> {
         let mut rest = std::mem::take(&mut self.tensors);
         for Spec { name, shape, kind } in expected.into_iter().filter(|spec| !matches!(spec.kind, Kind::Computed)) {
-            if let Kind::Matrix { .. } | Kind::Table { is_looked_up: false, .. } = kind {
+            if let Kind::Matrix { .. } | Kind::Table { is_looked_up: false, .. } | Kind::Rows { .. } = kind {
                 let module = name.trim_end_matches(".weight");
                 let mut module = Module { tensors: &mut rest, name: module, shape: [shape[0], shape[1]], quantization };
-                if let Some(packed) = module.take_packed()? {
+                let is_looked_up = matches!(kind, Kind::Rows { .. });
+                if let Some(packed) = if is_looked_up { module.take_fp8_rows()? } else { module.take_packed()? } {
                     self.packed.insert(name, packed);
                     continue;
                 }
@@ -188,7 +195,9 @@ impl Checkpoint {
             } else {
                 tensor.expect(&name, &FLOATS, &shape)?;
             }
-            if matches!(kind, Kind::Matrix { .. } | Kind::Table { .. }) && tensor.dtype != Dtype::BF16 {
+            if matches!(kind, Kind::Matrix { .. } | Kind::Table { .. } | Kind::Rows { .. })
+                && tensor.dtype != Dtype::BF16
+            {
                 self.rounded_dtype = Some(tensor.dtype);
             }
             self.tensors.insert(name, tensor);

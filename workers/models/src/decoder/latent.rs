@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use bulkhead_ops::{
     self as ops, Aborted, CacheGroup, Context, Entries, FullBackend, HeadNorm, HeadPreparation, Output, Pairing,
-    Retention, Rotation,
+    Retention, Rotation, Scoring, Shortlist,
 };
 
 use super::mixer::{Loading, Mixer, MixerShape, Site, StepView};
@@ -292,13 +292,8 @@ impl<B: FullBackend> Mixer<B> for Loaded<B> {
             );
             let weights = &mut *indexer.weights.borrow_mut();
             indexer.weight_product.store(backend, x, weights);
-            backend.select_entries(
-                &indexer.queries.borrow(),
-                weights,
-                indexer.keys,
-                located,
-                &mut selection.borrow_mut(),
-            );
+            let scoring = Scoring { queries: &*indexer.queries.borrow(), weights, keys: indexer.keys };
+            backend.select_entries(scoring, Shortlist::None, located, &mut selection.borrow_mut());
         }
         make_queries(&self.query_product, shape.query_size(), self.pairing, &self.raw_queries, &self.queries);
         let (absorbed, attended) = (&mut *self.absorbed.borrow_mut(), &mut *self.attended.borrow_mut());

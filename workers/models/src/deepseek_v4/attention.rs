@@ -1,16 +1,14 @@
-//! The first half of a layer: attention over a window, and over the entries that its compressor has made.
-//!
-//! There is one KV head, so every rank makes the same entries and the same selection, and only the queries are divided.
+//! The first half of a layer: attention over a window, and over entries. Only the queries are divided among ranks.
 
 use std::io;
 
 use bulkhead_ops::{
-    Aborted, CompressedAttention, Compressor, Context, Entries, HeadNorm, HeadPreparation, Output, Pairing, Ring,
-    Rotation, Use, Window,
+    Aborted, CompressedAttention, Context, HeadNorm, HeadPreparation, Output, Pairing, Ring, Rotation, Use, Window,
 };
 
 use super::cache::LayerCache;
-use super::shape::{Reach, Shape};
+use super::entries::{self, Inputs, Selector};
+use super::shape::{Shape, Version};
 use crate::Shard;
 use crate::shard::Shares;
 use crate::weights::Loader;
@@ -23,42 +21,16 @@ pub struct Weights<B: CompressedAttention> {
     latest_norm: B::Vector,
     sinks: B::Vector,
     window: Ring,
-    entries: Option<Compression<B>>,
-    indexer: Option<Indexer<B>>,
+    entries: Option<entries::Weights<B>>,
     output_down: B::Matrix,
     output_up: B::Matrix,
-}
-
-struct Compression<B: CompressedAttention> {
-    candidates: B::Matrix,
-    compressor: Compressor<B::Vector>,
-}
-
-struct Indexer<B: CompressedAttention> {
-    keys: Compression<B>,
-    queries: B::Matrix,
-    weights: B::Matrix,
 }
 
 impl<B: CompressedAttention> Weights<B> {
     pub fn load(shape: &Shape, layer: usize, cache: &LayerCache, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let name = |part: &str| format!("layers.{layer}.attn.{part}");
         let own = shape.attention_projections(layer, shard);
-        let compression = |stem: &str, (entries, tails): (Entries, Ring)| {
-            let candidates = shape.candidates(&name(stem), tails.rows * entries.size);
-            let name = |part| name(&format!("{stem}.{part}"));
-            let position_bias = loader.whole_vector(&name("ape"))?;
-            let norm = loader.whole_vector(&name("norm.weight"))?;
-            io::Result::Ok(Compression {
-                candidates: loader.matrix(&candidates)?,
-                compressor: Compressor { entries, tails, position_bias, norm, epsilon: shape.epsilon },
-            })
-        };
-        let indexer = |keys| {
-            let [queries, weights] = shape.indexer_projections(layer);
-            let (queries, weights) = (loader.matrix(&queries)?, loader.matrix(&weights)?);
-            compression("indexer.compressor", keys).map(|keys| Indexer { keys, queries, weights })
-        };
+        let entries = |reach| entries::Weights::load(shape, layer, reach, cache, loader);
         Ok(Self {
             query_down: loader.matrix(&own.query_down)?,
             query_norm: loader.whole_vector(&name("q_norm.weight"))?,
@@ -67,8 +39,7 @@ impl<B: CompressedAttention> Weights<B> {
             latest_norm: loader.whole_vector(&name("kv_norm.weight"))?,
             sinks: loader.vector(&name("attn_sink"), shape.query_heads(shard))?,
             window: cache.window,
-            entries: cache.entries.map(|entries| compression("compressor", entries)).transpose()?,
-            indexer: cache.index_keys.map(indexer).transpose()?,
+            entries: shape.layers[layer].reach.map(entries).transpose()?,
             output_down: loader.matrix(&own.output_down)?,
             output_up: loader.matrix(&own.output_up)?,
         })
@@ -78,18 +49,14 @@ impl<B: CompressedAttention> Weights<B> {
 /// What every layer's attention works in.
 pub struct Attention<B: CompressedAttention> {
     epsilon: f32,
+    normalises_queries: bool,
     rotaries: [Rotation<B::Vector>; 2],
     projected_shares: Shares,
     first_column: usize,
     low_rank: Staged<B>,
     queries: Staged<B>,
     latest: Staged<B>,
-    index_queries: Staged<B>,
-    index_weights: B::Tensor,
-    sparse_candidates: B::Tensor,
-    heavy_candidates: B::Tensor,
-    key_candidates: B::Tensor,
-    selection: B::Selection,
+    selector: Selector<B>,
     attended: B::Tensor,
     projected: B::Tensor,
 }
@@ -111,6 +78,7 @@ impl<B: CompressedAttention> Attention<B> {
         let rank = shape.output_rank;
         Ok(Self {
             epsilon: shape.epsilon,
+            normalises_queries: shape.version == Version::V4,
             rotaries: [near?, far?],
             projected_shares: Shares::new(shard, |shard| {
                 shape.groups(shard).start * rank..shape.groups(shard).end * rank
@@ -119,12 +87,7 @@ impl<B: CompressedAttention> Attention<B> {
             low_rank: staged(shape.query_rank)?,
             queries: staged(own_heads)?,
             latest: staged(shape.head_size)?,
-            index_queries: staged(shape.index_heads * shape.index_size)?,
-            index_weights: exact(shape.index_heads)?,
-            sparse_candidates: exact(4 * shape.head_size)?,
-            heavy_candidates: exact(2 * shape.head_size)?,
-            key_candidates: exact(4 * shape.index_size)?,
-            selection: backend.selection(shape.selected)?,
+            selector: Selector::new(backend, shape)?,
             attended: operand(own_heads)?,
             projected: operand(shape.output_groups * rank)?,
         })
@@ -135,42 +98,31 @@ impl<B: CompressedAttention> Attention<B> {
         &mut self,
         backend: &B,
         x: &B::Tensor,
-        (layer, reach): (&Weights<B>, Reach),
+        layer: &Weights<B>,
         batch: &B::Located,
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
-        let rotary = &self.rotaries[usize::from(reach != Reach::Nothing)];
+        let rotary = &self.rotaries[usize::from(layer.entries.is_some())];
         let epsilon = self.epsilon;
         let size = layer.window.size;
-        let heads = |x, matrix, (size, norm), out: &mut Staged<B>| {
+        let heads = |x, matrix, norm, out: &mut Staged<B>| {
             let heads = HeadPreparation { size, norm, pairing: Pairing::default() };
             backend.linear(x, matrix, Output::Store(0), &mut out.raw);
             backend.rotate_heads(&out.raw, heads, rotary, batch, &mut out.ready);
         };
-        let compress = |own: &Compression<B>, candidates: &mut B::Tensor| {
-            backend.linear(x, &own.candidates, Output::Store(0), candidates);
-            backend.compress(candidates, &own.compressor, rotary, batch);
-            own.compressor.entries
-        };
 
         backend.linear(x, &layer.query_down, Output::Store(0), &mut self.low_rank.raw);
         backend.rms_norm(&self.low_rank.raw, &layer.query_norm, epsilon, &mut self.low_rank.ready);
-        heads(&self.low_rank.ready, &layer.query_up, (size, HeadNorm::Plain { epsilon }), &mut self.queries);
-        heads(x, &layer.latest, (size, HeadNorm::Weighted { weights: &layer.latest_norm, epsilon }), &mut self.latest);
-        let candidates = if reach == Reach::Sparse { &mut self.sparse_candidates } else { &mut self.heavy_candidates };
-        let entries = layer.entries.as_ref().map(|own| compress(own, candidates));
-        if let Some(indexer) = &layer.indexer {
-            let keys = compress(&indexer.keys, &mut self.key_candidates);
-            heads(&self.low_rank.ready, &indexer.queries, (keys.size, HeadNorm::None), &mut self.index_queries);
-            backend.linear(x, &indexer.weights, Output::Store(0), &mut self.index_weights);
-            backend.select_entries(&self.index_queries.ready, &self.index_weights, keys, batch, &mut self.selection);
-        }
+        let norm = if self.normalises_queries { HeadNorm::Plain { epsilon } } else { HeadNorm::None };
+        heads(&self.low_rank.ready, &layer.query_up, norm, &mut self.queries);
+        heads(x, &layer.latest, HeadNorm::Weighted { weights: &layer.latest_norm, epsilon }, &mut self.latest);
+        let inputs = Inputs { x, low_rank_queries: &self.low_rank.ready, rotary, batch };
+        let (entries, selection) = layer.entries.as_ref().map(|own| self.selector.run(backend, own, inputs)).unzip();
 
-        let selection = layer.indexer.as_ref().map(|_| &self.selection);
         let context = Context {
             window: Some(Window { latest: &self.latest.ready, ring: layer.window }),
             entries,
-            selection,
+            selection: selection.flatten(),
             sinks: Some(&layer.sinks),
             size,
             value_size: size,

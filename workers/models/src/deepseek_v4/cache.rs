@@ -1,55 +1,71 @@
-//! What each layer keeps: a window, and perhaps compressed entries and index keys, each with its unfinished tails.
+//! What each layer keeps: a window, and perhaps entries, index keys, their unfinished tails and its tokens' classes.
 
 use bulkhead_ops::{CacheGroup, CacheSpec, Entries, Precision, Region, Retention, Ring};
 
-use super::shape::{PAGE_TOKENS, Reach, Shape};
+use super::layers::{Compressor, PAGE_TOKENS};
+use super::shape::Shape;
 use crate::architecture::CachePrecision;
 
 /// The largest gate, the total weight and the weighted sum.
 const TAIL_PARTS: usize = 3;
 
+/// Where a layer finds each thing. Its entries and index keys may be an earlier layer's.
+#[derive(Clone, Copy)]
 pub struct LayerCache {
     pub window: Ring,
-    /// Each with its tails.
-    pub entries: Option<(Entries, Ring)>,
-    pub index_keys: Option<(Entries, Ring)>,
+    pub entries: Option<Entries>,
+    pub entry_tails: Option<Ring>,
+    pub index_keys: Option<Entries>,
+    pub key_tails: Option<Ring>,
+    pub classes: Option<Entries>,
+}
+
+/// In the order of [`LayerCache`]'s fields.
+fn groups(shape: &Shape, layer: usize, precision: CachePrecision) -> [Option<CacheGroup>; 6] {
+    let kind = shape.layers[layer];
+    let compressor = kind.compressor();
+    let keeps = Retention::All { tokens_per_row: kind.reach.map_or(1, |reach| reach.ratio) };
+    let tails = |compressor: Compressor, size| CacheGroup {
+        keeps: Retention::State { rows: compressor.parts() },
+        size: TAIL_PARTS * size,
+        precision: Precision::F32,
+    };
+    let entries = CacheGroup { keeps, size: shape.head_size, precision: precision.values };
+    let keys = CacheGroup { keeps, size: shape.index_size, precision: precision.index_keys };
+    let classes = CacheGroup { keeps: Retention::All { tokens_per_row: 1 }, size: 1, precision: Precision::F32 };
+    [
+        Some(CacheGroup { keeps: Retention::Window { rows: shape.window }, ..entries }),
+        compressor.map(|_| entries),
+        compressor.map(|it| tails(it, shape.head_size)),
+        compressor.filter(|it| *it != Compressor::Plain).map(|_| keys),
+        compressor.filter(|it| *it == Compressor::Overlapping).map(|it| tails(it, shape.index_size)),
+        shape.ngram_table(layer).map(|_| classes),
+    ]
 }
 
 pub fn declare(shape: &Shape, precision: CachePrecision) -> CacheSpec {
-    let window = CacheGroup {
-        keeps: Retention::Window { rows: shape.window },
-        size: shape.head_size,
-        precision: precision.values,
-    };
-    let compressed = |tokens_per_row, size, precision, tails| {
-        [
-            CacheGroup { keeps: Retention::All { tokens_per_row }, size, precision },
-            CacheGroup { keeps: Retention::State { rows: tails }, size: TAIL_PARTS * size, precision: Precision::F32 },
-        ]
-    };
-    let layers = shape.layers.iter().map(|layer| {
-        let mut groups = vec![window];
-        match layer.reach {
-            Reach::Nothing => {}
-            Reach::Heavy => groups.extend(compressed(shape.heavy_ratio, shape.head_size, precision.values, 1)),
-            Reach::Sparse => {
-                groups.extend(compressed(shape.sparse_ratio, shape.head_size, precision.values, 2));
-                groups.extend(compressed(shape.sparse_ratio, shape.index_size, precision.index_keys, 2));
-            }
-        }
-        groups
-    });
+    let layers = (0..shape.layers.len()).map(|layer| groups(shape, layer, precision).into_iter().flatten().collect());
     CacheSpec { page_tokens: PAGE_TOKENS, heads: 1, precision: precision.values, layers: layers.collect() }
 }
 
-impl LayerCache {
-    /// From the regions of the groups that [`declare`] gave a layer.
-    pub fn new(regions: &[Region]) -> Self {
-        let window = regions[0].ring();
-        let compressed = |first: usize| match regions.get(first..first + 2)? {
-            [Region::InPages(entries), Region::InState(tails)] => Some((*entries, *tails)),
-            _ => None,
-        };
-        Self { window, entries: compressed(1), index_keys: compressed(3) }
-    }
+pub fn locate(shape: &Shape, precision: CachePrecision) -> Vec<LayerCache> {
+    let mut latest = (None, None);
+    let of_layer = |(layer, regions): (usize, Vec<_>)| {
+        let mut regions = regions.into_iter();
+        let [window, entries, entry_tails, keys, key_tails, classes]: [Option<Region>; _] =
+            groups(shape, layer, precision).map(|group| group.and_then(|_| regions.next()));
+        if entries.is_some() {
+            latest = (entries.map(Region::entries), keys.map(Region::entries));
+        }
+        let (entries, index_keys) = shape.layers[layer].reach.map_or((None, None), |_| latest);
+        LayerCache {
+            window: window.expect("every layer has one").ring(),
+            entries,
+            entry_tails: entry_tails.map(Region::ring),
+            index_keys,
+            key_tails: key_tails.map(Region::ring),
+            classes: classes.map(Region::entries),
+        }
+    };
+    declare(shape, precision).map().layers.into_iter().enumerate().map(of_layer).collect()
 }

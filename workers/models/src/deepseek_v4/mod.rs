@@ -1,7 +1,10 @@
-//! DeepSeek-V4: compressed attention and a mixture of experts in turn, each reading and writing several streams.
+//! DeepSeek-V4 and V4.1: compressed attention and a mixture of experts in turn, each reading and writing several streams.
 
 mod attention;
 mod cache;
+mod engram;
+mod entries;
+mod layers;
 mod shape;
 mod tensors;
 
@@ -11,7 +14,9 @@ use std::ops::Range;
 use attention::Attention;
 use bulkhead_ops::{Aborted, Connection, FullBackend, Model, Output, Step, Use};
 use cache::LayerCache;
-pub use shape::{KEYS, Shape};
+use engram::Engram;
+pub use engram::KEYS as ENGRAM_KEYS;
+pub use shape::{KEYS, Shape, V4_KEYS, V41_KEYS, Version};
 
 use crate::Shard;
 use crate::architecture::CachePrecision;
@@ -20,22 +25,24 @@ use crate::experts::Mixture;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
-/// The later checkpoints, which have a `dspark` drafter, know one more level of reasoning effort.
+/// V4's later checkpoints, which have a `dspark` drafter, know one more level of reasoning effort.
 pub fn chat_template(config: &serde_json::Value) -> String {
     let is_later = config.as_object().is_some_and(|keys| keys.keys().any(|key| key.starts_with("dspark_")));
-    format!("{{% set has_three_efforts = {is_later} %}}{}", include_str!("chat.jinja"))
+    let is_v41 = config["model_type"] != "deepseek_v4";
+    format!("{{% set has_three_efforts, is_v41 = [{is_later}, {is_v41}] %}}{}", include_str!("chat.jinja"))
 }
 
 pub struct DeepSeekV4<B: FullBackend> {
-    shape: Shape,
     embedding_and_head: EmbeddingAndHead<B>,
     layers: Vec<Layer<B>>,
-    last_connection: Connection<B::Vector>,
+    last_connection: Option<Connection<B::Vector>>,
     attention: Attention<B>,
+    engram: Option<Engram<B>>,
     residual: Residual<B>,
 }
 
 struct Layer<B: FullBackend> {
+    engram: Option<engram::Weights<B>>,
     to_attention: Inlet<B>,
     attention: attention::Weights<B>,
     to_experts: Inlet<B>,
@@ -52,8 +59,11 @@ struct Residual<B: FullBackend> {
     hidden: Shares,
     epsilon: f32,
     streams: B::Tensor,
-    streams_kept: B::Tensor,
+    /// The wanted rows of the streams in V4, and of their mixture in V4.1.
+    kept: B::Tensor,
     gates: B::Tensor,
+    /// In V4.1, those of the half of a layer before.
+    earlier_gates: Option<B::Tensor>,
     /// What half a layer reads, and then what it makes.
     single: B::Tensor,
     normed: B::Tensor,
@@ -62,8 +72,7 @@ struct Residual<B: FullBackend> {
 impl<B: FullBackend> DeepSeekV4<B> {
     pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let backend = loader.backend;
-        let caches: Vec<_> =
-            cache::declare(shape, precision).map().layers.iter().map(|it| LayerCache::new(it)).collect();
+        let is_v4 = shape.version == Version::V4;
         let connection = |stem: &str| {
             let [weights, biases, scales] =
                 ["fn", "base", "scale"].map(|it| loader.whole_vector(&format!("{stem}_{it}")));
@@ -79,7 +88,11 @@ impl<B: FullBackend> DeepSeekV4<B> {
                 let norm = loader.whole_vector(&name(&format!("{half}_norm.weight")))?;
                 connection(&name(&format!("hc_{half}"))).map(|connection| Inlet { connection, norm })
             };
+            let engram = shape.engram.as_ref().zip(shape.ngram_table(layer)).zip(cache.classes);
             Ok(Layer {
+                engram: engram
+                    .map(|((engram, table), history)| engram::Weights::load(engram, table, history, loader, shard))
+                    .transpose()?,
                 to_attention: inlet("attn")?,
                 attention: attention::Weights::load(shape, layer, cache, loader, shard)?,
                 to_experts: inlet("ffn")?,
@@ -87,17 +100,18 @@ impl<B: FullBackend> DeepSeekV4<B> {
             })
         };
         Ok(Self {
-            shape: shape.clone(),
             embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
-            layers: caches.iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
-            last_connection: connection("hc_head")?,
+            layers: cache::locate(shape, precision).iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
+            last_connection: is_v4.then(|| connection("hc_head")).transpose()?,
             attention: Attention::new(loader, shape, shard)?,
+            engram: shape.engram.as_ref().map(|own| Engram::new(backend, own, shape.epsilon, shard)).transpose()?,
             residual: Residual {
                 hidden: Shares::even(shard, shape.hidden),
                 epsilon: shape.epsilon,
                 streams: backend.tensor(1, shape.streams * shape.hidden, Use::Exact)?,
-                streams_kept: backend.tensor(1, shape.streams * shape.hidden, Use::Exact)?,
+                kept: backend.tensor(1, if is_v4 { shape.streams } else { 1 } * shape.hidden, Use::Exact)?,
                 gates: backend.tensor(1, shape.gates(), Use::Exact)?,
+                earlier_gates: (!is_v4).then(|| backend.tensor(1, shape.gates(), Use::Exact)).transpose()?,
                 single: backend.tensor(1, shape.hidden, Use::Exact)?,
                 normed: backend.tensor(1, shape.hidden, Use::Operand)?,
             },
@@ -111,41 +125,56 @@ impl<B: FullBackend> Residual<B> {
         &mut self,
         backend: &B,
         inlet: &Inlet<B>,
+        is_first: bool,
         half: impl FnOnce(&B::Tensor, &mut B::Tensor) -> Result<(), Aborted>,
     ) -> Result<(), Aborted> {
-        backend.read_streams(&self.streams, &inlet.connection, &mut self.gates, &mut self.single);
+        backend.gate_streams(&self.streams, &inlet.connection, &mut self.gates);
+        let gates = self.earlier_gates.as_ref().map_or(Some(&self.gates), |earlier| (!is_first).then_some(earlier));
+        backend.read_streams(&self.streams, gates, &mut self.single);
         backend.rms_norm(&self.single, &inlet.norm, self.epsilon, &mut self.normed);
         half(&self.normed, &mut self.single)?;
         backend.gather_columns(&mut self.single, &self.hidden.all)?;
         backend.write_streams(&self.single, Some(&self.gates), &mut self.streams);
+        if let Some(earlier) = &mut self.earlier_gates {
+            std::mem::swap(earlier, &mut self.gates);
+        }
         Ok(())
+    }
+
+    /// One stream for each wanted row.
+    fn finish(&mut self, backend: &B, connection: Option<&Connection<B::Vector>>, step: &B::Step) -> &B::Tensor {
+        let Some(connection) = connection else {
+            backend.read_streams(&self.streams, self.earlier_gates.as_ref(), &mut self.single);
+            backend.select_wanted(&self.single, step, &mut self.kept);
+            return &self.kept;
+        };
+        backend.select_wanted(&self.streams, step, &mut self.kept);
+        backend.gate_streams(&self.kept, connection, &mut self.gates);
+        backend.read_streams(&self.kept, Some(&self.gates), &mut self.single);
+        &self.single
     }
 }
 
 impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
-        let Self { shape, embedding_and_head, residual, .. } = self;
+        let Self { embedding_and_head, residual, .. } = self;
         let batch = backend.locate(step);
         embedding_and_head.embed(backend, step, &mut residual.single)?;
         backend.write_streams(&residual.single, None, &mut residual.streams);
-        for (layer, kind) in self.layers.iter().zip(&shape.layers) {
-            residual.through(backend, &layer.to_attention, |x, out| {
-                self.attention.run(backend, x, (&layer.attention, kind.reach), &batch, out)
+        for (index, layer) in self.layers.iter().enumerate() {
+            if let Some((engram, own)) = self.engram.as_mut().zip(layer.engram.as_ref()) {
+                engram.run(backend, own, step, &mut residual.streams)?;
+            }
+            residual.through(backend, &layer.to_attention, index == 0, |x, out| {
+                self.attention.run(backend, x, &layer.attention, &batch, out)
             })?;
-            residual.through(backend, &layer.to_experts, |x, out| {
+            residual.through(backend, &layer.to_experts, false, |x, out| {
                 layer.experts.route(backend, x, step);
                 layer.experts.run(backend, x, Output::Store, out)
             })?;
         }
         if step.wants_logits() {
-            backend.select_wanted(&residual.streams, step, &mut residual.streams_kept);
-            backend.read_streams(
-                &residual.streams_kept,
-                &self.last_connection,
-                &mut residual.gates,
-                &mut residual.single,
-            );
-            embedding_and_head.keep(backend, &residual.single);
+            embedding_and_head.keep(backend, residual.finish(backend, self.last_connection.as_ref(), step));
         }
         Ok(())
     }

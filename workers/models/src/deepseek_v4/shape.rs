@@ -1,46 +1,38 @@
-//! DeepSeek-V4's sizes and options, from its config.json in DeepSeek's spelling or in transformers'.
+//! The sizes and options of DeepSeek-V4 or V4.1, from its config.json in DeepSeek's spelling or in transformers'.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use bulkhead_ops::{Affinity, Choice, Encoding, ExpertGroups, Gating, MAX_STREAMS, Rotation, Routing};
 use serde_json::{Value, json};
 
-use crate::config::{only, optional, plain_layers, required, size, width, with_defaults};
+use super::engram;
+use super::layers::{self, LayerKind};
+use crate::config::{only, optional, required, size, width, with_defaults};
 use crate::embedding_and_head::EmbeddingAndHeadShape;
 use crate::experts::{Experts, SharedExpert};
 use crate::mlp::{Activation, Mlp};
 use crate::rope;
 
-/// Every ratio of compression divides it.
-pub const PAGE_TOKENS: usize = 128;
-
 pub const KEYS: &str = "q_lora_rank o_groups o_lora_rank sliding_window index_n_heads index_head_dim index_topk \
-    qk_rope_head_dim compress_rope_theta compress_ratios compress_rates compress_rate_csa compress_rate_hca \
-    n_routed_experts n_shared_experts num_experts_per_tok moe_intermediate_size num_hash_layers mlp_layer_types \
-    scoring_func norm_topk_prob routed_scaling_factor swiglu_limit expert_dtype hc_mult hc_sinkhorn_iters hc_eps \
-    router_jitter_noise";
-const SPARSE: &str = "compressed_sparse_attention";
-const HEAVY: &str = "heavily_compressed_attention";
+    qk_rope_head_dim compress_rope_theta compress_ratios n_routed_experts n_shared_experts num_experts_per_tok \
+    moe_intermediate_size scoring_func norm_topk_prob routed_scaling_factor swiglu_limit expert_dtype hc_mult \
+    hc_sinkhorn_iters hc_eps router_jitter_noise";
+pub const V4_KEYS: &str = "compress_rates compress_rate_csa compress_rate_hca num_hash_layers mlp_layer_types";
+pub const V41_KEYS: &str =
+    "kv_source_layer_ids index_source_layer_ids candidate_source_layer_id candidate_topk_blocks candidate_block_size";
 const MAX_WINDOW: usize = 1 << 16;
 
-/// What a layer attends to beyond its window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    Nothing,
-    /// The entries that its indexer selects.
-    Sparse,
-    /// Every entry, of which there are few.
-    Heavy,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct LayerKind {
-    pub reach: Reach,
-    pub routes_by_token: bool,
+pub enum Version {
+    V4,
+    /// Its queries' heads have no norm, and each half of a layer reads the streams by the gates of the one before.
+    V41,
 }
 
 #[derive(Clone, Debug)]
 pub struct Shape {
+    pub version: Version,
     pub layers: Vec<LayerKind>,
+    pub engram: Option<engram::Shape>,
     pub embedding_and_head: EmbeddingAndHeadShape,
     pub hidden: usize,
     pub epsilon: f32,
@@ -52,11 +44,12 @@ pub struct Shape {
     pub output_groups: usize,
     pub output_rank: usize,
     pub window: usize,
-    pub sparse_ratio: usize,
-    pub heavy_ratio: usize,
     pub index_heads: usize,
     pub index_size: usize,
     pub selected: usize,
+    /// It is 0 if no layer makes a shortlist.
+    pub shortlisted_blocks: usize,
+    pub block_entries: usize,
     /// For layers with only a window, and for the others.
     pub rotations: [Rotation; 2],
 
@@ -70,8 +63,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn read(config: &Value) -> anyhow::Result<Self> {
-        let config = &with_defaults(config, flash());
+    pub fn read(config: &Value, version: Version) -> anyhow::Result<Self> {
+        let config = &with_defaults(config, if version == Version::V4 { flash() } else { json!({}) });
         let count = |key| size(config, key, None);
         let wide = |key| width(config, key, None);
         only(config, "num_key_value_heads", 1)?;
@@ -95,8 +88,12 @@ impl Shape {
         let activation = Activation::Gated(Gating { limit: required(config, "swiglu_limit")?, ..Gating::SILU });
         let mlp = Mlp { activation, names: Mlp::NUMBERED, ..Mlp::swiglu(hidden, wide("moe_intermediate_size")?) };
         let expert = Mlp { usual: expert_encoding(config)?, ..mlp };
+        let selected = count("index_topk")?;
+        let (shortlisted_blocks, block_entries) = shortlist(config, selected)?;
         Ok(Self {
-            layers: layers(config)?,
+            version,
+            layers: if version == Version::V4 { layers::of_v4(config)? } else { layers::of_v41(config)? },
+            engram: engram::Shape::read(config)?,
             embedding_and_head: EmbeddingAndHeadShape {
                 head: (optional(config, "tie_word_embeddings")? != Some(true)).then_some("head.weight"),
                 ..EmbeddingAndHeadShape::new(vocabulary, hidden, epsilon, ["embed.weight", "norm.weight"])
@@ -110,11 +107,11 @@ impl Shape {
             output_groups,
             output_rank: wide("o_lora_rank")?,
             window,
-            sparse_ratio: ratio(config, SPARSE, "compress_rate_csa", 4)?,
-            heavy_ratio: ratio(config, HEAVY, "compress_rate_hca", 128)?,
             index_heads: count("index_n_heads")?,
             index_size,
-            selected: count("index_topk")?,
+            selected,
+            shortlisted_blocks,
+            block_entries,
             rotations: [near, far],
             experts: Experts {
                 tokens: vocabulary,
@@ -142,6 +139,10 @@ impl Shape {
         Experts { routing, ..self.experts.clone() }
     }
 
+    pub fn ngram_table(&self, layer: usize) -> Option<&engram::Table> {
+        self.engram.as_ref()?.table_of(layer)
+    }
+
     /// Of a layer's hyper-connections.
     pub fn gates(&self) -> usize {
         (2 + self.streams) * self.streams
@@ -160,38 +161,15 @@ fn flash() -> Value {
     })
 }
 
-/// The lists may go on past the last layer, for those that predict further tokens.
-fn layers(config: &Value) -> anyhow::Result<Vec<LayerKind>> {
-    let count = plain_layers(config)?;
-    let hashed = required::<usize>(config, "num_hash_layers")?;
-    let listed = ["layer_types", "compress_ratios"].into_iter().find(|key| !config[key].is_null());
-    let item = |key: &str, layer: usize| {
-        config[key].get(layer).with_context(|| format!("{key} is shorter than num_hidden_layers"))
-    };
-    let kind = |layer: usize| {
-        let reach = match listed.map(|key| anyhow::Ok((key, item(key, layer)?))).transpose()? {
-            None => [Reach::Heavy, Reach::Sparse][usize::from(layer > 2 && layer % 2 == 1)],
-            Some((_, name)) if name == 0 || name == "sliding_attention" => Reach::Nothing,
-            Some((_, name)) if name == 4 || name == SPARSE => Reach::Sparse,
-            Some((_, name)) if name == 128 || name == HEAVY => Reach::Heavy,
-            Some((key, name)) => bail!("{key} has {name}, which is not supported"),
-        };
-        let routes_by_token = match config["mlp_layer_types"].is_null() {
-            true => layer < hashed,
-            false => match item("mlp_layer_types", layer)? {
-                name if name == "hash_moe" || name == "moe" => name == "hash_moe",
-                name => bail!("mlp_layer_types has {name}, which is not supported"),
-            },
-        };
-        Ok(LayerKind { reach, routes_by_token })
-    };
-    (0..count).map(kind).collect()
-}
-
-fn ratio(config: &Value, kind: &str, older_key: &str, default: usize) -> anyhow::Result<usize> {
-    let ratio = size(config, older_key, Some(size(&config["compress_rates"], kind, Some(default))?))?;
-    ensure!(PAGE_TOKENS.is_multiple_of(ratio), "compress_rates has {ratio}, which does not divide {PAGE_TOKENS}");
-    Ok(ratio)
+/// Its blocks, and the entries in each.
+fn shortlist(config: &Value, selected: usize) -> anyhow::Result<(usize, usize)> {
+    if layers::shortlisting_layer(config)?.is_none() {
+        return Ok((0, 1));
+    }
+    let [blocks, entries] = ["candidate_topk_blocks", "candidate_block_size"].map(|key| size(config, key, None));
+    let (blocks, entries) = (blocks?, entries?);
+    ensure!((blocks - 1) * entries >= selected, "candidate_topk_blocks, less one, must hold index_topk entries");
+    Ok((blocks, entries))
 }
 
 fn expert_encoding(config: &Value) -> anyhow::Result<Option<Encoding>> {

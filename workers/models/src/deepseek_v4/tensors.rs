@@ -5,7 +5,8 @@ use std::ops::Range;
 use bulkhead_ops::CacheSpec;
 
 use super::cache;
-use super::shape::{LayerKind, Reach, Shape};
+use super::layers::{Compressor, Reach, Reads, Shortlisting};
+use super::shape::{Shape, Version};
 use crate::Shard;
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
 use crate::linear::{Linear, Projection};
@@ -37,12 +38,19 @@ impl Shape {
         shapes.map(|(part, shape)| Spec::vector(format!("{stem}_{part}"), shape))
     }
 
-    /// A compressor's values, and then its gates.
-    pub fn candidates(&self, stem: &str, width: usize) -> Projection {
-        ["wkv", "wgate"]
+    /// A compressor's values, and then its gates. V4.1 has none for a lone token, which any gate gives all the weight.
+    pub fn candidates(&self, stem: &str, reach: Reach, size: usize) -> Projection {
+        let has_gates = reach.ratio > 1 || self.version == Version::V4;
+        let width = reach.compressor.map_or(0, Compressor::parts) * size;
+        ["wkv", if has_gates { "wgate" } else { "wkv" }]
             .map(|part| Linear::new(format!("{stem}.{part}"), width, self.hidden).unquantized().whole())
             .into_iter()
             .collect()
+    }
+
+    /// From an entry to its index key.
+    pub fn key_projection(&self, layer: usize) -> Projection {
+        Linear::new(format!("layers.{layer}.attn.indexer.wk"), self.index_size, self.head_size).unquantized().whole()
     }
 
     /// Its queries, and its heads' weights.
@@ -69,11 +77,25 @@ impl Shape {
         }
     }
 
-    fn compressor_tensors(&self, stem: &str, ratio: usize, size: usize, parts: usize) -> Vec<Spec> {
-        let stem = format!("{stem}.compressor");
-        let mut all = self.candidates(&stem, parts * size).tensors();
-        all.push(Spec::vector(format!("{stem}.ape"), &[ratio, parts * size]));
-        all.push(Spec::vector(format!("{stem}.norm.weight"), &[size]));
+    fn compressor_tensors(&self, layer: usize, reach: Reach, compressor: Compressor) -> Vec<Spec> {
+        let name = |part: &str| format!("layers.{layer}.attn.{part}");
+        let of = |stem: &str, size| {
+            let stem = name(stem);
+            let mut all = self.candidates(&stem, reach, size).tensors();
+            all.push(Spec::vector(format!("{stem}.norm.weight"), &[size]));
+            let position_bias = Spec::vector(format!("{stem}.ape"), &[reach.ratio, compressor.parts() * size]);
+            all.extend((compressor != Compressor::Keyed).then_some(position_bias));
+            all
+        };
+        let mut all = of("compressor", self.head_size);
+        match compressor {
+            Compressor::Plain => {}
+            Compressor::Overlapping => all.extend(of("indexer.compressor", self.index_size)),
+            Compressor::Keyed => {
+                all.extend(self.key_projection(layer).tensors());
+                all.push(Spec::vector(name("indexer.k_norm.weight"), &[self.index_size]));
+            }
+        }
         all
     }
 
@@ -86,14 +108,12 @@ impl Shape {
         let vectors =
             [("q_norm.weight", self.query_rank), ("kv_norm.weight", self.head_size), ("attn_sink", self.heads)];
         all.extend(vectors.map(|(part, size)| Spec::vector(format!("{stem}.{part}"), &[size])));
-        match self.layers[layer].reach {
-            Reach::Nothing => {}
-            Reach::Heavy => all.extend(self.compressor_tensors(&stem, self.heavy_ratio, self.head_size, 1)),
-            Reach::Sparse => {
-                all.extend(self.compressor_tensors(&stem, self.sparse_ratio, self.head_size, 2));
-                all.extend(self.compressor_tensors(&format!("{stem}.indexer"), self.sparse_ratio, self.index_size, 2));
-                all.extend(self.indexer_projections(layer).iter().flat_map(Projection::tensors));
-            }
+        let kind = self.layers[layer];
+        if let Some((reach, compressor)) = kind.reach.zip(kind.compressor()) {
+            all.extend(self.compressor_tensors(layer, reach, compressor));
+        }
+        if kind.has_indexer() {
+            all.extend(self.indexer_projections(layer).iter().flat_map(Projection::tensors));
         }
         all
     }
@@ -106,6 +126,9 @@ impl Shape {
             all.push(Spec::vector(name(&format!("{half}_norm.weight")), &[self.hidden]));
         }
         all.extend(self.experts_of(layer).tensors(&name("ffn"), shard));
+        if let Some((engram, table)) = self.engram.as_ref().zip(self.ngram_table(layer)) {
+            all.extend(engram.tensors(table, shard));
+        }
         all
     }
 }
@@ -136,14 +159,18 @@ impl Architecture for Shape {
 
     fn tensors(&self, shard: Shard) -> Vec<Spec> {
         let mut all = self.embedding_and_head.tensors(shard);
-        all.extend(self.connection_tensors("hc_head", self.streams, 1));
+        if self.version == Version::V4 {
+            all.extend(self.connection_tensors("hc_head", self.streams, 1));
+        }
         all.extend((0..self.layers.len()).flat_map(|layer| self.layer_tensors(layer, shard)));
         all
     }
 
-    /// The layers that predict further tokens, and a copy of a tied head.
+    /// The layers that predict further tokens, a copy of a tied head, and what V4.1 has for images.
     fn ignores(&self, tensor: &str) -> bool {
-        tensor.starts_with("mtp.") || tensor == "head.weight"
+        ["mtp.", "vision.", "aligner.", "image_"].iter().any(|start| tensor.starts_with(start))
+            || tensor.ends_with(".gate.bias_vl")
+            || tensor == "head.weight"
     }
 
     fn cache_heads(&self, _: Shard) -> Range<usize> {
@@ -155,22 +182,30 @@ impl Architecture for Shape {
     }
 
     fn activations(&self) -> usize {
-        let residual = (2 * self.streams + 5) * self.hidden + self.gates();
-        let heads = (3 * self.heads + 8) * self.head_size + 2 * self.query_rank + self.output_groups * self.output_rank;
-        let index = (2 * self.index_heads + 4) * self.index_size + self.index_heads + self.selected;
-        residual + heads + index + self.experts.activations()
+        let residual = (2 * self.streams + 5) * self.hidden + 2 * self.gates();
+        let heads = (3 * self.heads + 9) * self.head_size + 2 * self.query_rank + self.output_groups * self.output_rank;
+        let index = (2 * self.index_heads + 5) * self.index_size + self.index_heads + self.selected;
+        let engram = self.engram.as_ref().map_or(0, |engram| engram.width() + engram.recalled_width());
+        residual + heads + index + self.shortlisted_blocks + engram + self.experts.activations()
     }
 
     fn attention_cost(&self) -> AttentionCost {
         let [per_entry, per_key] =
             [2 * self.heads * self.head_size, self.index_heads * self.index_size].map(|it| it as f64);
-        let count = |reach| self.layers.iter().filter(|LayerKind { reach: own, .. }| *own == reach).count() as f64;
-        let keys = count(Reach::Sparse) / self.sparse_ratio as f64;
-        let entries = count(Reach::Heavy) / self.heavy_ratio as f64;
-        AttentionCost {
-            fixed: per_entry * ((self.layers.len() * self.window) as f64 + count(Reach::Sparse) * self.selected as f64),
-            products: keys * per_key + entries * per_entry,
-            reads: keys * self.index_size as f64 + entries * self.head_size as f64,
+        let mut cost =
+            AttentionCost { fixed: per_entry * (self.layers.len() * self.window) as f64, products: 0.0, reads: 0.0 };
+        for Reach { ratio, reads, .. } in self.layers.iter().filter_map(|layer| layer.reach) {
+            let shortlisted = per_key * (self.shortlisted_blocks * self.block_entries) as f64;
+            let (fixed, products, values) = match reads {
+                Reads::All => (0.0, per_entry, self.head_size),
+                Reads::LastSelected => (per_entry * self.selected as f64, 0.0, 0),
+                Reads::Selected(Shortlisting::Uses) => (per_entry * self.selected as f64 + shortlisted, 0.0, 0),
+                Reads::Selected(_) => (per_entry * self.selected as f64, per_key, self.index_size),
+            };
+            cost.fixed += fixed;
+            cost.products += products / ratio as f64;
+            cost.reads += values as f64 / ratio as f64;
         }
+        cost
     }
 }

@@ -19,6 +19,7 @@ use serde_json::Value;
 
 use crate::architecture::Architecture;
 use crate::config::{read_json, required};
+use crate::deepseek_v4::{ENGRAM_KEYS, V4_KEYS, V41_KEYS, Version};
 use crate::quantization::Quantization;
 use crate::{Pooling, decoder, deepseek_v4, encoder, known_keys, quantization, vision};
 
@@ -42,14 +43,14 @@ impl Shape {
 enum Reader {
     Decoder(fn(&Value) -> anyhow::Result<decoder::Shape>),
     Encoder(fn(&Value) -> anyhow::Result<encoder::Shape>),
-    DeepSeekV4,
+    DeepSeekV4(Version),
 }
 
 /// Its `model_type`s, its reader, and the keys that it reads beyond those that all do.
 type Family = (&'static str, Reader, &'static [&'static str]);
 
 #[rustfmt::skip]
-const FAMILIES: [Family; 20] = [
+const FAMILIES: [Family; 21] = [
     ("llama", Reader::Decoder(llama::shape), &[]),
     ("mistral ministral", Reader::Decoder(mistral::shape), &["sliding_window"]),
     ("mixtral", Reader::Decoder(mistral::mixtral), &["sliding_window", mistral::EXPERT_KEYS]),
@@ -65,7 +66,8 @@ const FAMILIES: [Family; 20] = [
     ("deepseek_v3 kimi_k2 kimi_k25", Reader::Decoder(deepseek_v3::v3), &[deepseek_v3::KEYS, ROUTING_KEYS]),
     ("deepseek_v32", Reader::Decoder(deepseek_v3::v32), &[deepseek_v3::KEYS, ROUTING_KEYS, INDEXER_KEYS]),
     ("glm_moe_dsa", Reader::Decoder(deepseek_v3::glm), &[deepseek_v3::KEYS, ROUTING_KEYS, INDEXER_KEYS, GLM_KEYS]),
-    ("deepseek_v4", Reader::DeepSeekV4, &[deepseek_v4::KEYS]),
+    ("deepseek_v4", Reader::DeepSeekV4(Version::V4), &[deepseek_v4::KEYS, V4_KEYS]),
+    ("deepseek_v41", Reader::DeepSeekV4(Version::V41), &[deepseek_v4::KEYS, V41_KEYS, ENGRAM_KEYS]),
     ("minimax_m2", Reader::Decoder(minimax_m2::shape), &[minimax_m2::KEYS, mistral::EXPERT_KEYS]),
     ("nemotron_h", Reader::Decoder(nemotron_h::shape), &[nemotron_h::KEYS, ROUTING_KEYS]),
     ("bert", Reader::Encoder(encoder::Shape::bert), &[encoder::KEYS]),
@@ -121,7 +123,7 @@ pub fn check_folder(folder: &Path) -> anyhow::Result<Value> {
 /// For a family whose checkpoints come with none.
 pub fn built_in_chat_template(config: &Value) -> Option<String> {
     match config["model_type"].as_str()? {
-        "deepseek_v4" => Some(deepseek_v4::chat_template(config)),
+        "deepseek_v4" | "deepseek_v41" | "deepseek_v41_text" => Some(deepseek_v4::chat_template(config)),
         "deepseek_v32" => Some(include_str!("deepseek_v32.jinja").into()),
         _ => None,
     }
@@ -140,7 +142,7 @@ pub fn shape_of(config: &Value) -> anyhow::Result<Shape> {
     let shape = match reader {
         Reader::Decoder(read) => Shape::Decoder(read(config)?),
         Reader::Encoder(read) => Shape::Encoder(read(config)?),
-        Reader::DeepSeekV4 => Shape::DeepSeekV4(deepseek_v4::Shape::read(config)?.into()),
+        Reader::DeepSeekV4(version) => Shape::DeepSeekV4(deepseek_v4::Shape::read(config, *version)?.into()),
     };
     known_keys::check_model(config, &keys.join(" "))?;
     let is_in_slabs = shape.architecture().widths().iter().all(|width| width.is_multiple_of(SLAB_INPUTS));
@@ -222,6 +224,9 @@ mod tests {
     fn what_would_change_the_result_is_named() {
         let v4 =
             |own| with_defaults(&own, json!({"model_type": "deepseek_v4", "num_key_value_heads": 1, "o_groups": 2}));
+        let tiny = check_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/deepseek_v41"));
+        let v41 = |own| with_defaults(&own, tiny.as_ref().unwrap().clone());
+        shape(v4(json!({"dspark_block_size": 5}))).unwrap();
         let quantized = |table| json!({"model_type": "qwen3", "quantization_config": table});
         for (config, cause) in [
             (json!({"model_type": "qwen3", "is_causal": false}), "is_causal = false"),
@@ -247,6 +252,17 @@ mod tests {
             (v4(json!({"hc_mult": 9})), "hc_mult"),
             (v4(json!({"expert_dtype": "int4"})), "expert_dtype"),
             (v4(json!({"qk_rope_head_dim": 256})), "qk_rope_head_dim"),
+            (v4(json!({"kv_source_layer_ids": [1]})), "kv_source_layer_ids"),
+            (v41(json!({"num_hash_layers": 1})), "num_hash_layers"),
+            (v41(json!({"compress_ratios": [0, 2, 2, 1, 1, 2]})), "the same for layers 3 and 5"),
+            (v41(json!({"compress_ratios": [0, 3, 3, 1, 1, 1]})), "does not divide"),
+            (v41(json!({"compress_ratios": [2, 2, 2, 1, 1, 1]})), "no layer up to 0"),
+            (v41(json!({"kv_source_layer_ids": [0, 1, 3]})), "layer 0 is listed as a source"),
+            (v41(json!({"index_source_layer_ids": [1, 5]})), "must have layer 3"),
+            (v41(json!({"candidate_topk_blocks": 2})), "candidate_topk_blocks"),
+            (v41(json!({"engram_num_embeddings": [9, 9]})), "engram_num_embeddings has 9"),
+            (v41(json!({"engram_layer_ids": [1, 6]})), "engram_layer_ids"),
+            (v41(json!({"engram_max_ngram_size": 9})), "engram_max_ngram_size"),
             (json!({"model_type": "qwen3", "quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
             (json!({"model_type": "qwen3", "attention_bias": true}), "attention_bias"),
             (json!({"model_type": "qwen2", "dual_chunk_attention_config": {}}), "dual_chunk_attention_config"),

@@ -2,7 +2,7 @@
 
 use bulkhead_ops::{
     CacheGroup, CacheMap, CacheShape, CacheSpec, Compressor, Context, Entries, FullBackend, HeadNorm, HeadPreparation,
-    Latent, PageTable, Pairing, Precision, Retention, Ring, Span, Use, Window,
+    Latent, PageTable, Pairing, Precision, Retention, Ring, Scoring, Shortlist, Span, Use, Window,
 };
 
 use super::Values;
@@ -55,8 +55,9 @@ pub fn attention<B: FullBackend>(backend: &mut B) -> Values {
                 &mut queries,
             );
             backend.rotate_heads(&raw_latest, heads(weighted), &rotation, &located, &mut latest);
-            backend.compress(&candidates, &compressor, &rotation, &located);
-            backend.select_entries(&index_queries, &weights, ENTRIES, &located, &mut selection);
+            backend.compress(&candidates, &compressor, &rotation, &located, None);
+            let scoring = Scoring { queries: &index_queries, weights: &weights, keys: ENTRIES };
+            backend.select_entries(scoring, Shortlist::None, &located, &mut selection);
             let context = Context {
                 window: Some(Window { latest: &latest, ring: window }),
                 entries: Some(ENTRIES),
@@ -70,6 +71,69 @@ pub fn attention<B: FullBackend>(backend: &mut B) -> Values {
             backend.attend_compressed(&queries, context, &located, &mut out);
         })?;
         values.extend(backend.values(&out, rows)?);
+    }
+    Ok(values)
+}
+
+pub fn keyed_cache() -> CacheMap {
+    let group = |keeps, size, precision| CacheGroup { keeps, size, precision };
+    let entries = group(Retention::All { tokens_per_row: 2 }, ENTRY_SIZE, Precision::Bf16);
+    let tails = group(Retention::State { rows: 1 }, 3 * ENTRY_SIZE, Precision::F32);
+    CacheSpec::new(1, Precision::Bf16, vec![vec![entries, entries, tails]]).map()
+}
+
+/// One selection makes a shortlist of keys, and a second chooses within it. The keys are latents of two tokens each.
+pub fn shortlists<B: FullBackend>(backend: &mut B) -> Values {
+    const HEADS: usize = 3;
+    let regions = &keyed_cache().layers[0];
+    let (entries, keys) = (regions[0].entries(), regions[1].entries());
+    let [position_bias, norm, weights] =
+        [2 * ENTRY_SIZE, ENTRY_SIZE, ENTRY_SIZE].map(|it| backend.load_vector(noise(1, it)));
+    let compressor =
+        Compressor { entries, tails: regions[2].ring(), position_bias: position_bias?, norm: norm?, epsilon: 1e-3 };
+    let cached = Some((keys, Pairing::default()));
+    let key = [Latent { columns: 0..ENTRY_SIZE, weights: weights?, biases: None, epsilon: 1e-3, cached }];
+    let rotation = rotation(backend, 8)?;
+    let table = PageTable::new([7], [5]);
+    let (mut selection, mut blocks) = (backend.selection(4)?, backend.selection(3)?);
+    let mut values = Vec::new();
+    for positions in [0..25, 25..26, 26..39] {
+        let (rows, seed) = (positions.len(), 10 * positions.end as u64);
+        let candidates = filled(backend, rows, 2 * ENTRY_SIZE, Use::Exact, seed)?;
+        let weights = filled(backend, rows, HEADS, Use::Exact, seed + 1)?;
+        let [first, second] = [2, 3].map(|it| filled(backend, rows, HEADS * ENTRY_SIZE, Use::Operand, seed + it));
+        let (first, second) = (first?, second?);
+        let mut unrotated = backend.tensor(1, ENTRY_SIZE, Use::Operand)?;
+        let mut out = backend.tensor(1, HEADS * ENTRY_SIZE, Use::Operand)?;
+        // Every row must have an entry to attend to.
+        let attends = positions.start > 0;
+        run(backend, batch(vec![Span::new(positions, &table)]), |backend, step| {
+            let located = backend.locate(step);
+            backend.split_latents(&candidates, &key, &rotation, &located, &mut unrotated);
+            backend.compress(&candidates, &compressor, &rotation, &located, Some(&mut unrotated));
+            let scoring = |queries| Scoring { queries, weights: &weights, keys };
+            let made = Shortlist::Make { blocks: &mut blocks, block_entries: 3 };
+            backend.select_entries(scoring(&first), made, &located, &mut selection);
+            let used = Shortlist::Use { blocks: &blocks, block_entries: 3 };
+            backend.select_entries(scoring(&second), used, &located, &mut selection);
+            let context = Context {
+                window: None,
+                entries: Some(entries),
+                selection: Some(&selection),
+                sinks: None,
+                size: ENTRY_SIZE,
+                value_size: ENTRY_SIZE,
+                score_divisor: 8.0,
+                rotation: None,
+            };
+            if attends {
+                backend.attend_compressed(&first, context, &located, &mut out);
+            }
+        })?;
+        values.extend(backend.values(&unrotated, rows)?);
+        if attends {
+            values.extend(backend.values(&out, rows)?);
+        }
     }
     Ok(values)
 }

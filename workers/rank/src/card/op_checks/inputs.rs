@@ -1,5 +1,6 @@
 //! Makes the same inputs on any back end, and runs operations on them.
 
+use std::io;
 use std::ops::Range;
 
 use bulkhead_ops::{
@@ -29,11 +30,19 @@ pub fn matrix<B: FullBackend>(
     backend: &B,
     outputs: usize,
     inputs: usize,
-    (encoding, scale): (Encoding, f32),
+    stored: (Encoding, f32),
 ) -> anyhow::Result<B::Matrix> {
+    Ok(backend.load_matrix(outputs, inputs, stored.0, &noise_rows(inputs, stored))?)
+}
+
+/// A [`bulkhead_ops::ReadRows`], with scales near this one.
+pub fn noise_rows(
+    inputs: usize,
+    (encoding, scale): (Encoding, f32),
+) -> impl Fn(Range<usize>, &mut [u32]) -> io::Result<()> {
     let words = encoding.row_words(inputs);
     let slab_words = encoding.bits();
-    let word = |row: usize, index: usize| {
+    let word = move |row: usize, index: usize| {
         let bits = mix((row * words + index) as u64) as u32;
         let is_scale = index % (slab_words + 1) == slab_words;
         let scale = scale * (1 << ((row / 16 + index) % 3)) as f32;
@@ -49,10 +58,10 @@ pub fn matrix<B: FullBackend>(
             _ => bits,
         }
     };
-    Ok(backend.load_matrix(outputs, inputs, encoding, &|rows: Range<usize>, out: &mut [u32]| {
+    move |rows, out| {
         out.iter_mut().enumerate().for_each(|(at, out)| *out = word(rows.start + at / words, at % words));
         Ok(())
-    })?)
+    }
 }
 
 pub fn rotation<B: FullBackend>(backend: &B, pairs: usize) -> anyhow::Result<Rotation<B::Vector>> {

@@ -71,7 +71,10 @@ pub fn streams<B: FullBackend>(backend: &mut B) -> Values {
     let mut gates = backend.tensor(1, GATES, Use::Exact)?;
     let mut single = backend.tensor(1, WIDTH, Use::Exact)?;
     run(backend, one_span(5), |backend, _| {
-        backend.read_streams(&streams, &connection, &mut gates, &mut single);
+        backend.gate_streams(&streams, &connection, &mut gates);
+        backend.read_streams(&streams, None, &mut single);
+        backend.write_streams(&single, Some(&gates), &mut streams);
+        backend.read_streams(&streams, Some(&gates), &mut single);
         backend.write_streams(&single, Some(&gates), &mut streams);
     })?;
     Ok([backend.values(&single, 5)?, backend.values(&streams, 5)?].concat())

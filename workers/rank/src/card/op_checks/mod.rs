@@ -4,6 +4,7 @@ mod attention;
 mod compressed;
 mod inputs;
 mod layers;
+mod ngrams;
 mod products;
 mod recurrence;
 mod tokens;
@@ -83,6 +84,7 @@ pub fn all() -> Vec<Check> {
     ];
     checks.extend(plain.into_iter().chain(others).map(for_heads));
     checks.extend(beyond_the_miniature());
+    checks.extend(for_ngrams_and_shared_entries());
     checks.extend([
         check!("sampling", 1e-5, tokens::sampling()),
         check!("hyper-connections", F32, layers::streams()),
@@ -113,6 +115,9 @@ pub fn needed_by(model_config: &ModelConfig) -> Vec<Check> {
     checks.extend(model_config.encodings().into_iter().filter(|it| *it != Encoding::Fp8).flat_map(for_encoding));
     if model_config.outgrows_its_miniature() {
         checks.extend(beyond_the_miniature());
+    }
+    if model_config.has_ngrams_or_shared_entries() {
+        checks.extend(for_ngrams_and_shared_entries());
     }
     checks
 }
@@ -164,6 +169,19 @@ fn beyond_the_miniature() -> Vec<Check> {
             cache: compressed::latent_cache().shape,
             ..check!("latent attention", ROUNDED, compressed::latent_attention())
         },
+    ]
+}
+
+fn for_ngrams_and_shared_entries() -> Vec<Check> {
+    let look_up = |encoding: Encoding| Check {
+        cache: ngrams::cache().shape,
+        ..check!(format!("n-grams, in {encoding}"), 0.0, ngrams::look_up(encoding))
+    };
+    vec![
+        look_up(Encoding::Bf16),
+        look_up(Encoding::Fp8),
+        check!("what n-grams recall", F32, ngrams::recall()),
+        Check { cache: compressed::keyed_cache().shape, ..check!("shortlists", ROUNDED, compressed::shortlists()) },
     ]
 }
 
