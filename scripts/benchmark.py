@@ -19,7 +19,7 @@ import psutil
 
 from harness.cluster import BOTH, SMOLLM2, SPLIT, Cluster, Json, build_release, fetch
 from harness.jaeger import collector
-from harness.probes import probe, scores
+from harness.probes import draft_counts, probe, scores
 from load import Load, span
 from speed import report
 
@@ -201,6 +201,14 @@ def int8(program: Path) -> None:
 
 
 def speculation(program: Path) -> None:
+    beside_plain(program, SMOLLM2, {"speculation": "ngram"}, 2 * REPEATS - 1)
+
+
+def draft_model(program: Path) -> None:
+    beside_plain(program, SMOLLM2.replace("135M", "360M"), {"speculation": "draft", "draft_path": SMOLLM2}, REPEATS)
+
+
+def beside_plain(program: Path, model: str, settings: Json, rounds: int) -> None:
     """Each figure is a whole request's time. The guesses miss in a story, and in random text."""
     edit = f"Rename the function to report, and change nothing else:\n```python\n{EDITED_TEXT}```"
     chats = {"editing code": (edit, 0), "a story": ("Tell me a long story about a lighthouse.", 1)}
@@ -209,10 +217,10 @@ def speculation(program: Path) -> None:
         for name, (text, heat) in chats.items()
     }
     requests["random tokens"] = {**probe(128, 170), "temperature": 2, "top_p": 1, "ignore_eos": True}
-    print("\n| request | plain, tokens/s | ngram | ratio |\n|---|---|---|---|")
+    print("\n| request | plain, tokens/s | drafted | ratio | draft tokens | right |\n|---|---|---|---|---|---|")
     with (
-        Cluster(program, SMOLLM2, BOTH) as plain,
-        Cluster(program, SMOLLM2, BOTH, model={"speculation": "ngram"}) as guessing,
+        Cluster(program, model, BOTH) as plain,
+        Cluster(program, model, BOTH, model=settings) as guessing,
     ):
 
         def rate(cluster: Cluster, request: Json) -> float:
@@ -221,11 +229,12 @@ def speculation(program: Path) -> None:
             return float(reply["usage"]["completion_tokens"] / (time.perf_counter() - started))
 
         for name, request in requests.items():
-            pairs = [(rate(plain, request), rate(guessing, request)) for _ in range(2 * REPEATS - 1)]
+            before = draft_counts(guessing)
+            pairs = [(rate(plain, request), rate(guessing, request)) for _ in range(rounds)]
+            drafted, right = (now - then for now, then in zip(draft_counts(guessing), before, strict=True))
+            ratio = statistics.median(b / a for a, b in pairs)
             slow, fast = (statistics.median(rates) for rates in zip(*pairs, strict=True))
-            print(
-                f"| {name} | {slow:.0f} | {fast:.0f} | {statistics.median(b / a for a, b in pairs):.2f} |", flush=True
-            )
+            print(f"| {name} | {slow:.0f} | {fast:.0f} | {ratio:.2f} | {drafted:.0f} | {right:.0f} |", flush=True)
 
 
 def overhead(program: Path) -> None:
@@ -299,6 +308,7 @@ if __name__ == "__main__":
         split,
         int8,
         speculation,
+        draft_model,
         overhead,
         long_context,
     ):

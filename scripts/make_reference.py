@@ -3,6 +3,8 @@
 
 usage: make_reference.py tiny FOLDER      a small model with random weights, of the kind that FOLDER is named for
        make_reference.py variant FILE     answers for the variant that FILE.json is named for
+       make_reference.py eagle3 FOLDER    a head that drafts for the model in the folder above
+       make_reference.py v4_head FOLDER   the same for DeepSeek-V4, of the kind that FOLDER is named for
        make_reference.py real FILE.json   new answers for the model and the conversations in that file
 needs: pip install torch torchvision pillow accelerate compressed-tensors psutil 'transformers>=5.27'
        pip install --no-deps nemo-automodel==0.7.0
@@ -22,10 +24,10 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from tiny import deepseek_v41, processors
+from safetensors.torch import load_file
+from tiny import deepseek_heads, deepseek_v41, heads, processors
 from tiny.configs import CONFIGS, VARIANTS, Json
-from tiny.layouts import LAYOUTS, Checkpoint
+from tiny.layouts import LAYOUTS, Checkpoint, save
 from transformers import AutoConfig, AutoTokenizer
 
 from harness.pictures import draw
@@ -124,6 +126,11 @@ def by_transformers(kind: str, config: Json) -> tuple[Any, Checkpoint, Json]:
         expected = score(plain, random_cases())
         if "image_token_id" in config:
             expected["images"] = score_images(plain, config)
+        if kind in ("glm_moe_dsa", "qwen3_5_moe"):
+            head, expected["drafts"] = heads.mtp(
+                load(plain), expected["cases"][-1]["ids"], lambda it: randomise(it, config)
+            )
+            checkpoint.stored |= head
     return model, checkpoint, expected
 
 
@@ -132,7 +139,11 @@ def by_nemo(kind: str, config: Json) -> tuple[Any, Checkpoint, Json]:
     randomise(model, config)
     checkpoint = published(kind, copy.deepcopy(config), deepseek_v41.tensors(model))
     exact, rounded = (deepseek_v41.load(config, dtype, checkpoint.meant) for dtype in ("float32", "bfloat16"))
-    return model, checkpoint, compare(exact, rounded, random_cases())
+    expected = compare(lambda ids, use_cache: exact(ids), lambda ids, use_cache: rounded(ids), random_cases())
+    ids = expected["cases"][-1]["ids"]
+    head, expected["drafts"] = deepseek_heads.v41_dspark(exact, ids, lambda it: randomise(it, config))
+    checkpoint.stored |= head
+    return model, checkpoint, expected
 
 
 def tiny(folder: Path) -> None:
@@ -151,9 +162,36 @@ def tiny(folder: Path) -> None:
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
-def save(tensors: Json, folder: Path) -> None:
-    own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    save_file(own, folder / "model.safetensors", {"format": "pt"})
+def eagle3(folder: Path) -> None:
+    torch.manual_seed(0)
+    tensors, drafts = heads.eagle3(
+        load(str(folder.parent)), random_cases()[-1]["ids"], lambda it: randomise(it, heads.EAGLE3)
+    )
+    folder.mkdir(exist_ok=True)
+    save(tensors, folder)
+    (folder / "config.json").write_text(json.dumps(heads.EAGLE3, indent=2))
+    (folder / "expected.json").write_text(json.dumps({"drafts": drafts}))
+
+
+def v4_head(folder: Path) -> None:
+    """Its checkpoint is that of the folder above, and one more file."""
+    torch.manual_seed(0)
+    config = json.loads((folder.parent / "config.json").read_text())
+    make = {"mtp": deepseek_heads.v4_mtp, "dspark": deepseek_heads.v4_dspark}[folder.name]
+    tensors, drafts = make(load(str(folder.parent)), random_cases()[-1]["ids"], lambda it: randomise(it, config))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    save(tensors, folder, "head.safetensors")
+    (folder / "body.safetensors").symlink_to("../model.safetensors")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).symlink_to(f"../{name}")
+    files = {
+        name: f"{file}.safetensors" for file in ("body", "head") for name in load_file(folder / f"{file}.safetensors")
+    }
+    config |= deepseek_heads.V4_DSPARK if folder.name == "dspark" else {"num_nextn_predict_layers": 1}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    (folder / "expected.json").write_text(json.dumps({"drafts": drafts}))
 
 
 def variant(file: Path) -> None:
@@ -185,7 +223,7 @@ def real(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    commands = {"tiny": tiny, "variant": variant, "real": real}
+    commands = {"tiny": tiny, "variant": variant, "eagle3": eagle3, "v4_head": v4_head, "real": real}
     if len(sys.argv) != 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     with torch.no_grad():

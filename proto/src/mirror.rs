@@ -110,10 +110,12 @@ structs! {
     Refusal { reason, retry_after, message }
     Plan { step, forget, begin, work }
     Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state, images }
-    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked, has_image }
-    Mask { allowed, sequences }
+    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked, has_image, drafting }
+    Drafting { until, tokens }
+    Mask { allowed, samples }
+    MaskedSample { sequence, depth }
     StepResult { step, produced }
-    Produced { prompt_scores, tokens, pooled }
+    Produced { prompt_scores, tokens, pooled, draft_tokens }
     Heartbeat { progress, activity }
     RankHeads { address, heads }
     Chunk { attempt, pages, heads }

@@ -33,12 +33,14 @@ V41: Json = {
 }
 V41 |= {"hidden_size": 64, "head_dim": 64, "q_lora_rank": 32, "o_lora_rank": 32, "num_attention_heads": 4}
 V41 |= {"n_routed_experts": 4, "moe_intermediate_size": 32, "num_hidden_layers": 6, "rms_norm_eps": 1e-20}
-V41 |= {"compress_ratios": [0, 2, 2, 1, 1, 1, 0], "kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 4]}
+V41 |= {"compress_ratios": [0, 2, 2, 1, 1, 1, 0, 0], "kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 4]}
 V41 |= {"candidate_source_layer_id": 3, "candidate_topk_blocks": 9, "candidate_block_size": 8, "hc_mult": 4}
 V41 |= {"engram_layer_ids": [1, 4], "engram_num_embeddings": [660, 864], "engram_max_ngram_size": 4}
 V41 |= {"engram_vocab_size": 100, "engram_n_heads": 2, "engram_head_dim": 64, "engram_pad_token_id": 40}
 V41 |= {"engram_compressed_vocab_size": 229, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6, "routed_scaling_factor": 1.5}
-V41 |= {"rope_theta": 10000, "compress_rope_theta": 160000, "model_type": "deepseek_v41_text", "dspark_block_size": 0}
+V41 |= {"rope_theta": 10000, "compress_rope_theta": 160000, "model_type": "deepseek_v41_text", "dspark_block_size": 4}
+V41 |= {"dspark_noise_token_id": 300, "dspark_markov_rank": 32, "dspark_target_layer_ids": [1, 5]}
+V41 |= {"num_nextn_predict_layers": 2, "dspark_n_routed_experts": 2, "dspark_num_experts_per_tok": 2}
 V41["rope_scaling"] = {"rope_type": "yarn", "beta_fast": 32, "beta_slow": 1} | {
     key: YARN[key] for key in list(YARN)[1:]
 }
@@ -52,7 +54,7 @@ LATENT |= {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "rope_
 INDEXER = {"index_n_heads": 16, "index_head_dim": 64, "index_topk": 96}
 GLM = LATENT | INDEXER | {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
 GLM |= {"rope_interleave": True, "indexer_rope_interleave": True, "rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1}
-GLM |= {"rope_scaling": None, "n_routed_experts": 4, "num_experts_per_tok": 2}
+GLM |= {"rope_scaling": None, "n_routed_experts": 4, "num_experts_per_tok": 2, "num_nextn_predict_layers": 1}
 
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
 QWEN3_5 = SMALL | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR], "head_dim": 64}

@@ -22,10 +22,9 @@ def build(config: Json, dtype: str) -> Any:
 
 
 def load(config: Json, dtype: str, published: Json) -> Any:
-    """It is called as transformers' models are."""
     model = build(config, dtype)
     model.load_state_dict(model.state_dict_adapter.from_hf({name: it.float() for name, it in published.items()}))
-    return lambda ids, use_cache: model(ids)
+    return model
 
 
 def tensors(model: Any) -> Json:

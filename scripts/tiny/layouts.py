@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from tiny import formats
 from tiny.formats import Json, Quantizer
@@ -34,6 +36,10 @@ class Checkpoint:
 
     def keep_in_f32(self, pattern: str) -> None:
         self.stored |= {name: tensor.float() for name, tensor in self.stored.items() if re.search(pattern, name)}
+
+
+def save(tensors: Json, folder: Path, name: str = "model.safetensors") -> None:
+    save_file({key: tensor.contiguous().clone() for key, tensor in tensors.items()}, folder / name, {"format": "pt"})
 
 
 def by_blocks(pattern: str, block: int, by_powers_of_two: bool = False) -> Callable[[Checkpoint], None]:
@@ -83,7 +89,7 @@ def gpt_oss(it: Checkpoint) -> None:
 
 
 def qwen3_5_moe(it: Checkpoint) -> None:
-    """One tensor for all of a layer's experts, and a head that predicts further tokens."""
+    """One tensor for all of a layer's experts."""
     count = it.config["text_config"]["num_experts"]
     for stem in {name.split(".experts.")[0] + ".experts" for name in it.stored if ".experts." in name}:
         gates, ups, downs = (
@@ -91,7 +97,6 @@ def qwen3_5_moe(it: Checkpoint) -> None:
             for part in ("gate", "up", "down")
         )
         it.stored |= {f"{stem}.gate_up_proj": torch.cat([gates, ups], 1), f"{stem}.down_proj": downs}
-    it.stored["mtp.norm.weight"] = torch.ones(64)
     it.keep_in_f32(r"A_log|linear_attn\.norm")
 
 

@@ -3,9 +3,10 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
-from harness.cluster import ROOT, Cluster, Json
+from harness.cluster import ROOT, Answer, Cluster, Json, fetch
 
 REFERENCES = ROOT / "tests/reference"
 FAMILIES = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
@@ -52,3 +53,21 @@ def parity_error(cluster: Cluster, name: str) -> tuple[float, float]:
     expected = reference(name)
     pairs = [zip(scores(cluster, case["ids"])[1:], case["logprobs"], strict=True) for case in expected["cases"]]
     return mean(abs(got - wanted) for case in pairs for got, wanted in case), expected["bf16_error"]
+
+
+def repetitive(request: Json) -> Json:
+    """Biased towards two tokens, so that some draft tokens are right and some wrong."""
+    penalties = {"frequency_penalty": 0.02, "repetition_penalty": 1.05}
+    return {**request, **penalties, "logit_bias": {"7": 14, "9": 12}, "max_tokens": 150}
+
+
+def at_once(cluster: Cluster, requests: list[Json]) -> list[Answer]:
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(cluster.answer, requests))
+
+
+def draft_counts(cluster: Cluster) -> list[float]:
+    """Of the draft tokens that were checked, and of those that were right."""
+    cluster.settle()
+    found = metrics(fetch(cluster.url("/metrics"))).items()
+    return [sum(count for name, count in found if f"spec_{kind}_tokens" in name) for kind in ("guessed", "accepted")]

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, Inspect, Model, SampleSpec, Sampled};
+use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, HeadInput, Inspect, Model, SampleSpec, Sampled};
 
 use crate::tensor::Form;
 use crate::{Cpu, Tensor, sample};
@@ -58,6 +58,11 @@ impl Executor for Cpu {
 
     fn collect(&mut self, _: &mut dyn FnMut() -> bool) -> Result<Option<Vec<Sampled>>, Halt> {
         Ok(Some(self.sampled.clone()))
+    }
+
+    fn follow(&mut self, model: &mut dyn Model<Self>, input: HeadInput<Tensor>) -> Result<(), Halt> {
+        model.follow(self, input);
+        Ok(())
     }
 
     fn read_states(&mut self, model: &mut dyn Model<Self>, rows: Range<usize>) -> Result<Vec<f32>, Halt> {

@@ -7,6 +7,7 @@
 mod attention;
 mod backend;
 mod compressed;
+mod draft_heads;
 mod encoder;
 mod executor;
 mod experts;

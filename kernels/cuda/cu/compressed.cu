@@ -14,11 +14,15 @@ typedef RowSums<WARP_OCTETS> Softmax;
 struct List {
     const AttendCompressed& a;
     Row token;
-    int near, length;
+    // Its window ends `ahead` positions after its own.
+    int ahead, near, length;
 
     DEVICE List(const AttendCompressed& a) : a(a), token(a.pool.rows[blockIdx.x]) {
         int far = a.entries.ratio ? (token.position + 1) / a.entries.ratio : 0;
-        near = min(token.position + 1, a.window.rows);
+        bool sees_draft = a.sees_whole_drafts && token.position >= token.kept;
+        ahead = sees_draft ? token.end - 1 - token.position : 0;
+        near = sees_draft ? min(token.kept, a.window_tokens) + token.end - token.kept
+                          : min(token.position + 1, a.window_tokens);
         length = near + (a.selected ? min(far, a.most) : far);
     }
 
@@ -27,8 +31,8 @@ struct List {
             int entry = a.selected ? a.selected[(u64)blockIdx.x * a.most + index - near] : index - near;
             return (const uint4*)entry_of(a.pool, token, a.entries, entry, 2 * ENTRY_SIZE);
         }
-        int back = near - 1 - index;
-        if (token.position - back >= token.start) return a.latest + (u64)(blockIdx.x - back) * ENTRY_QUADS;
+        int back = near - 1 - index - ahead;
+        if (token.position - back >= token.start) return a.latest + (u64)((int)blockIdx.x - back) * ENTRY_QUADS;
         return (const uint4*)in_ring(a.pool, token, a.window, token.position - back, 2 * ENTRY_SIZE);
     }
 };

@@ -33,7 +33,8 @@ struct Tail {
 };
 
 // It is launched twice, since the new tails take the places of those that the complete entries read. First a block for
-// each row makes the entry that it completes, if any. Then the grid is rows x parts, and each span's last row saves.
+// each row makes the entry that it completes, if any. Then the grid is rows x parts, and each span's last kept row
+// saves.
 KERNEL(compress, THREADS, Compress) {
     if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
     Row row = a.pool.rows[blockIdx.x];
@@ -41,8 +42,8 @@ KERNEL(compress, THREADS, Compress) {
     unsigned* unrotated =
         a.unrotated && threadIdx.x < PAIRS ? a.unrotated + (u64)blockIdx.x * PAIRS + threadIdx.x : nullptr;
     if (unrotated) *unrotated = 0;
-    if (a.saves ? row.position + 1 != row.end : (row.position + 1) % ratio != 0) return;
-    int entry = a.saves ? row.end / ratio + blockIdx.y : row.position / ratio,
+    if (a.saves ? row.position + 1 != row.kept : (row.position + 1) % ratio != 0) return;
+    int entry = a.saves ? row.kept / ratio + blockIdx.y : row.position / ratio,
         first = max(entry + 1 - parts, 0) * ratio;
     float2 mean = {0.0f, 0.0f};
     if (threadIdx.x < PAIRS) {
@@ -71,7 +72,7 @@ KERNEL(compress, THREADS, Compress) {
 KERNEL(fill_window, threads_for(SIZE / 8, 1024), FillWindow) {
     if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
     Row row = a.pool.rows[blockIdx.x];
-    if (row.end - row.position > a.window.rows || threadIdx.x >= SIZE / 8) return;
+    if (row.position >= row.kept || row.kept - row.position > a.window.rows || threadIdx.x >= SIZE / 8) return;
     uint4* out = (uint4*)in_ring(a.pool, row, a.window, row.position, 2 * SIZE);
     out[threadIdx.x] = a.latest[(u64)blockIdx.x * (SIZE / 8) + threadIdx.x];
 }

@@ -104,7 +104,7 @@ DEVICE float read_column(const float4 (&state)[OWN_QUADS], const float4* other) 
 
 // The convolution has read the old ones by now. A group's blocks share the work.
 DEVICE void keep_recent(const Group& group, int block, int blocks) {
-    for (int position = max(group.row.end + 1 - group.layer.taps, group.row.start); position < group.row.end;
+    for (int position = max(group.row.kept + 1 - group.layer.taps, group.row.start); position < group.row.kept;
          position++) {
         float* kept = group.recent(position);
         for (int channel = block * THREADS + threadIdx.x; channel < group.channels(); channel += blocks * THREADS)
@@ -146,10 +146,11 @@ KERNEL(scan, THREADS, Scan) {
             float result = fmaf(value, skip, read_column(state, query));
             u64 first = (group.row_of(start + token) * a.layer.groups + group.number) * group.values();
             if (part == 0) a.layer.scanned[first + first_value + column] = result;
+            if (start + token + 1 != group.row.kept) continue;
+#pragma unroll
+            for (int quad = 0; quad < OWN_QUADS; quad++) kept[quad * THREADS] = state[quad];
         }
     }
-#pragma unroll
-    for (int quad = 0; quad < OWN_QUADS; quad++) kept[quad * THREADS] = state[quad];
 }
 
 // The grid is rows x runs of `a.size` values that are normalised together.

@@ -56,3 +56,24 @@ KERNEL(add_features, 128, AddFeatures) {
         sum = {sum.x + own.x, sum.y + own.y, sum.z + own.z, sum.w + own.w};
     }
 }
+
+// A block for each row.
+KERNEL(copy_columns, 128, CopyColumns) {
+    if (!begin_row(a.live_rows, blockIdx.x)) return;
+    if (a.kept_of && a.kept_of[blockIdx.x].position >= a.kept_of[blockIdx.x].kept) return;
+    for (int quad = threadIdx.x; quad < a.quads; quad += blockDim.x) {
+        float4 own = a.x[(u64)blockIdx.x * a.stride + quad];
+        u64 place = (u64)blockIdx.x * a.out_stride + quad;
+        if (a.rounds) ((uint2*)a.out)[place] = bf16_quad(own);
+        else a.out[place] = own;
+    }
+}
+
+// The grid is rows x parts of the vocabulary.
+KERNEL(spread_logits, BLOCK_COLUMNS, SpreadLogits) {
+    follow_earlier_kernels();
+    int token = blockIdx.y * blockDim.x + threadIdx.x;
+    if (token >= a.vocabulary) return;
+    int source = (int)a.sources[token];
+    a.out[(u64)blockIdx.x * a.out_stride + token] = source < 0 ? a.no_chance : a.x[(u64)blockIdx.x * a.stride + source];
+}

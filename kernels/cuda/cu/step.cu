@@ -23,7 +23,7 @@ KERNEL(lay_out_step, 128, LayOutStep) {
             was_sampled ? a.sampled[span.previous_sample * RESULT_PLACES].token : a.tokens[span.first_row + index];
         int row = span.first_row + index, position = span.start + index;
         Coordinates coordinates = row < a.placed ? a.coordinates[row] : Coordinates{position, position, position};
-        a.rows[row] = {pages, position, span.start, span.end, token, coordinates};
+        a.rows[row] = {pages, position, span.start, span.end, span.end - (int)span.draft_tokens, token, coordinates};
     }
     for (int kind = 0; kind < a.kinds; kind++) {
         StagedItems cut = a.cuts[blockIdx.x * a.kinds + kind];

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, Inspect, Model, SampleSpec, Sampled, Use};
+use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, HeadInput, Inspect, Model, SampleSpec, Sampled, Use};
 use half::bf16;
 
 use crate::Result;
@@ -227,7 +227,8 @@ impl Executor for Cuda {
         if !self.queue.await_download(is_interrupted).map_err(|halt| self.give_up(halt))? {
             return Ok(None);
         }
-        self.in_flight.steps -= 1;
+        // Samples within a block of draft tokens follow no forward pass.
+        self.in_flight.steps = self.in_flight.steps.saturating_sub(1);
         if self.in_flight.steps == 0 {
             self.queue.unlock();
         }
@@ -236,6 +237,11 @@ impl Executor for Cuda {
         Ok(Some(
             results.zip(&self.in_flight.reported).map(|(result, reported)| read_result(result, *reported)).collect(),
         ))
+    }
+
+    fn follow(&mut self, model: &mut dyn Model<Self>, input: HeadInput<Tensor>) -> Result<()> {
+        model.follow(self, input);
+        self.queue.run(&self.recorder.take()?, false)
     }
 
     fn read_states(&mut self, model: &mut dyn Model<Self>, rows: Range<usize>) -> Result<Vec<f32>> {

@@ -5,6 +5,7 @@
 //! operations have `variants` that give the same bits, and `tuning` finds the fastest.
 
 mod backend;
+mod draft_heads;
 mod driver;
 mod executor;
 mod host_copier;

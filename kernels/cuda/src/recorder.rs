@@ -59,6 +59,10 @@ impl Recorder {
         self.choices.ranked.get(&case).map_or(&[], Vec::as_slice)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.items.borrow().is_empty()
+    }
+
     /// All that was recorded since the last call.
     pub fn take(&self) -> Result<Vec<Item>> {
         let items = self.items.take();

@@ -41,11 +41,18 @@ pub struct Span {
     pub previous_sample: Option<usize>,
     /// See [`crate::Heads::sees_whole_images`].
     pub is_image: bool,
+    /// Its last ones. They are computed, but leave a state as it was before them.
+    pub draft_tokens: usize,
 }
 
 impl Span {
     pub fn new(positions: Range<usize>, table: &Arc<PageTable>) -> Self {
-        Self { positions, table: Arc::clone(table), previous_sample: None, is_image: false }
+        Self { positions, table: Arc::clone(table), previous_sample: None, is_image: false, draft_tokens: 0 }
+    }
+
+    /// The positions that enter a state.
+    pub fn kept(&self) -> Range<usize> {
+        self.positions.start..self.positions.end - self.draft_tokens
     }
 }
 

@@ -5,7 +5,7 @@
 use std::io;
 use std::ops::Range;
 
-use crate::{Backend, Entries, Ring, Rotation};
+use crate::{Backend, Entries, Ring, Rotation, Span};
 
 pub enum HeadNorm<'a, Vector> {
     None,
@@ -107,6 +107,23 @@ pub struct Window<'a, Tensor> {
     /// This step's own rows, which then go into the ring.
     pub latest: &'a Tensor,
     pub ring: Ring,
+    /// That a row sees, with its own. The ring has at least as many.
+    pub tokens: usize,
+    /// A draft token then sees that many before its span's first, and all of its span's.
+    pub sees_whole_drafts: bool,
+}
+
+impl<Tensor> Window<'_, Tensor> {
+    /// The positions that the row at this one sees.
+    pub fn seen(&self, position: usize, span: &Span) -> Range<usize> {
+        let kept = span.kept().end;
+        let (after, end) = if self.sees_whole_drafts && position >= kept {
+            (kept, span.positions.end)
+        } else {
+            (position + 1, position + 1)
+        };
+        after.saturating_sub(self.tokens)..end
+    }
 }
 
 pub trait CompressedAttention: Backend {

@@ -1,8 +1,9 @@
 //! How a device runs a model, a step at a time.
 
+use std::cell::Ref;
 use std::ops::Range;
 
-use crate::{Aborted, Backend, Batch, Collective, Halt, SampleSpec, Sampled};
+use crate::{Aborted, Backend, Batch, Collective, Halt, HeadInput, SampleSpec, Sampled};
 
 /// All that a model may know of a step. The rest reaches only the operations, so a device can record a forward pass
 /// once and replay it for other tokens.
@@ -24,6 +25,14 @@ pub trait Model<B: Backend> {
     /// For some of the last forward pass's wanted rows, and at most [`Backend::SAMPLE_ROWS`]. A model that is pooled
     /// gives their final states instead.
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted>;
+
+    /// For a model that a head drafts for: one for each row of the last forward pass.
+    fn hidden_states(&self) -> Option<Ref<'_, B::Tensor>> {
+        None
+    }
+
+    /// For a head that drafts, before each forward pass.
+    fn follow(&mut self, _: &B, _: HeadInput<B::Tensor>) {}
 }
 
 /// Each step takes `forward`, `sample` and `collect`, in that order. The next step's `forward` may come before this
@@ -47,6 +56,9 @@ pub trait Executor: Backend + Sized {
 
     /// Brings [`Model::logits`] to the host, for a model that is pooled. No step may be under way.
     fn read_states(&mut self, model: &mut dyn Model<Self>, rows: Range<usize>) -> Result<Vec<f32>, Halt>;
+
+    /// Queues [`Model::follow`].
+    fn follow(&mut self, model: &mut dyn Model<Self>, input: HeadInput<Self::Tensor>) -> Result<(), Halt>;
 
     /// One whole step, with nothing beside it.
     fn run(&mut self, model: &mut dyn Model<Self>, batch: Batch, samples: &[SampleSpec]) -> Result<Vec<Sampled>, Halt> {

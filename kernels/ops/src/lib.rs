@@ -8,6 +8,7 @@ mod cache;
 mod cache_groups;
 mod collective;
 mod compressed;
+mod draft_heads;
 mod encoder;
 mod encoding;
 mod execute;
@@ -30,6 +31,7 @@ pub use collective::{Aborted, Alone, Collective};
 pub use compressed::{
     CompressedAttention, Compressor, Context, HeadNorm, HeadPreparation, Latent, Pairing, Scoring, Shortlist, Window,
 };
+pub use draft_heads::{DraftHeads, HeadInput, NO_CHANCE};
 pub use encoder::{Embeddings, EncoderLayers, Gelu, LayerNorm};
 pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat};
 pub use execute::{Executor, Inspect, Model, Step};
@@ -201,12 +203,21 @@ pub trait Backend {
 
 /// A device that can run every architecture.
 pub trait FullBackend:
-    CompressedAttention + EncoderLayers + HyperConnections + NgramMemory + RecurrentLayers + Executor + Inspect + 'static
+    CompressedAttention
+    + DraftHeads
+    + EncoderLayers
+    + HyperConnections
+    + NgramMemory
+    + RecurrentLayers
+    + Executor
+    + Inspect
+    + 'static
 {
 }
 
 impl<
     B: CompressedAttention
+        + DraftHeads
         + EncoderLayers
         + HyperConnections
         + NgramMemory

@@ -45,6 +45,7 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
         shard: Shard { rank: *rank, ranks: group.tp as usize },
         life: task.life,
         weights: config.model.weights,
+        drafter: agent.inventory.drafter_of(group).map(|drafter| drafter.source.clone()),
         is_int8: config.model.is_int8(),
         max_image_tokens: config.model.max_image_tokens,
         device,

@@ -10,12 +10,15 @@ use toml::Value;
 use crate::Config;
 use crate::admission::QUEUED;
 use crate::edits::{self, FileAtLaunch};
+use crate::folders;
 use crate::group::{CHUNK_TOKENS, Group, HostCache, KV_TOKENS, MAX_RANKS, RUNNING, device};
-use crate::model::{CONTEXT, chat_template, reasoning_format, revision, tool_format};
+use crate::model::{
+    CONTEXT, NEEDS_PATH, SPECULATIONS, Speculation, UNUSED_PATH, chat_template, reasoning_format, revision, tool_format,
+};
 use crate::router::{DEFAULT_GRPC, Keys};
 use crate::secrets::fits_a_header;
 use crate::supervision::watchdog;
-use crate::values::{count, ratio, size, text};
+use crate::values::{choice, count, ratio, size, text};
 
 /// SGLang's.
 const DEFAULT_HICACHE_RATIO: f64 = 2.0;
@@ -51,6 +54,12 @@ pub struct Flags {
     /// How it writes its reasoning (model.reasoning_format)
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<String>,
+    /// NGRAM, STANDALONE for a draft model, NEXTN for the checkpoint's own head, or EAGLE3 (model.speculation)
+    #[arg(long, value_name = "NAME")]
+    speculative_algorithm: Option<String>,
+    /// The hub id or the folder of what drafts (model.draft_path)
+    #[arg(long, value_name = "ID_OR_FOLDER")]
+    speculative_draft_model_path: Option<String>,
     /// Let the model choose whether to call a tool. It always may
     #[arg(long)]
     enable_auto_tool_choice: bool,
@@ -123,7 +132,9 @@ pub fn advice_on(flag: &str) -> Option<&'static str> {
         "--trust-remote-code" => "a model's own code is never run, so leave it out",
         "--dtype" | "--kv-cache-dtype" => "KV is bf16, and so are weights that are not quantized, so leave it out",
         "--quantization" => "a checkpoint's fp8 is found by itself, and model.quantize in cluster.toml gives int8",
-        _ if flag.starts_with("--speculative") => "set model.speculation in cluster.toml to \"ngram\"",
+        _ if flag.starts_with("--speculative") => {
+            "use --speculative-algorithm, or set model.speculation in cluster.toml; the number of draft tokens is chosen for each step"
+        }
         "--enable-chunked-prefill" => "prompts are always computed in chunks, so leave it out",
         "--task" | "--runner" | "--is-embedding" => "the checkpoint's own files say what it is for, so leave it out",
         "--seed" => "give each request its own seed",
@@ -191,6 +202,16 @@ impl Flags {
             model.path = path;
             model.base = std::env::current_dir()?;
         }
+        let sglangs = [("standalone", Some(Speculation::Draft)), ("nextn", Some(Speculation::Mtp))];
+        let algorithm =
+            read("speculative-algorithm", self.speculative_algorithm, choice(&[&SPECULATIONS[..], &sglangs].concat()))?;
+        replace(&mut model.speculation, algorithm);
+        if let Some(path) = read("speculative-draft-model-path", self.speculative_draft_model_path, text)? {
+            let folder = folders::resolve(&std::env::current_dir()?, &path);
+            model.draft_path = Some(if folder.exists() { folder.display().to_string() } else { path });
+        }
+        let needs_path = model.speculation.is_some_and(Speculation::has_path);
+        ensure!(needs_path == model.draft_path.is_some(), if needs_path { NEEDS_PATH } else { UNUSED_PATH });
         replace(&mut model.revision, read("revision", self.revision, revision)?.map(Some));
         replace(&mut model.name, read("served-model-name", self.served_model_name, text)?.map(Some));
         replace(&mut model.chat_template, self.chat_template_text.map(Some));

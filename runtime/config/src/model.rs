@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
+use bulkhead_core::scheduler::MAX_DRAFT_TOKENS;
 use bulkhead_gateway::{REASONING_FORMATS, TOOL_FORMATS};
 use bulkhead_models::{ModelConfig, Weights};
 use bulkhead_rank::Kernels;
@@ -33,6 +34,12 @@ pub struct Model {
     pub kernels: Option<String>,
     pub quantize: Option<Quantize>,
     pub speculation: Option<Speculation>,
+    /// A hub id or a folder, as it was written.
+    #[serde(default)]
+    pub draft_path: Option<String>,
+    /// `None` takes as many as pay.
+    #[serde(default)]
+    pub draft_tokens: Option<u32>,
     #[serde(default)]
     pub tuning: Tuning,
     /// Its text, so that nodes need not have the file.
@@ -67,7 +74,18 @@ pub enum Quantize {
 #[serde(rename_all = "lowercase")]
 pub enum Speculation {
     Ngram,
+    Draft,
+    Mtp,
+    Eagle3,
 }
+
+pub const SPECULATIONS: [(&str, Option<Speculation>); 5] = [
+    ("none", None),
+    ("ngram", Some(Speculation::Ngram)),
+    ("draft", Some(Speculation::Draft)),
+    ("mtp", Some(Speculation::Mtp)),
+    ("eagle3", Some(Speculation::Eagle3)),
+];
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -79,7 +97,9 @@ pub struct ModelTable {
     max_context: Option<Context>,
     kernels: Option<KernelsName>,
     quantize: Option<QuantizeName>,
-    speculation: Option<SpeculationName>,
+    speculation: Option<Spanned<SpeculationName>>,
+    draft_path: Option<Spanned<Text>>,
+    draft_tokens: Option<Spanned<DraftTokens>>,
     tuning: Option<TuningName>,
     chat_template: Option<Spanned<Text>>,
     tool_format: Option<ToolFormatName>,
@@ -94,7 +114,8 @@ value_types! {
     ImageTokens(u32) = count(0..=16_384);
     KernelsName(Option<String>) = kernels;
     QuantizeName(Option<Quantize>) = choice(&[("none", None), ("int8", Some(Quantize::Int8))]);
-    SpeculationName(Option<Speculation>) = choice(&[("none", None), ("ngram", Some(Speculation::Ngram))]);
+    SpeculationName(Option<Speculation>) = choice(&SPECULATIONS);
+    DraftTokens(u32) = count(1..=MAX_DRAFT_TOKENS);
     ToolFormatName(Option<String>) = tool_format;
     ReasoningFormatName(Option<String>) = reasoning_format;
     TuningName(Tuning) = choice(&[("auto", Tuning::Auto), ("off", Tuning::Off)]);
@@ -105,6 +126,16 @@ impl ModelTable {
         let template = |file: Spanned<Text>| {
             chat_template(base, &file.get_ref().0).map_err(|error| ConfigError::at(&file, format!("{error:#}")))
         };
+        let speculation = self.speculation.as_ref().and_then(|it| it.get_ref().0);
+        match (speculation.is_some_and(Speculation::has_path), &self.speculation, &self.draft_path, &self.draft_tokens)
+        {
+            (true, Some(given), None, _) => return Err(ConfigError::at(given, NEEDS_PATH)),
+            (false, _, Some(given), _) => return Err(ConfigError::at(given, UNUSED_PATH)),
+            (.., Some(given)) if speculation.is_none() => {
+                return Err(ConfigError::at(given, "model.draft_tokens needs model.speculation"));
+            }
+            _ => {}
+        }
         Ok(Model {
             path: self.path.map_or(DEFAULT_MODEL.into(), |it| it.0),
             revision: self.revision.map(|it| it.0),
@@ -114,13 +145,24 @@ impl ModelTable {
             max_context: self.max_context.map(|it| it.0),
             kernels: self.kernels.and_then(|it| it.0),
             quantize: self.quantize.and_then(|it| it.0),
-            speculation: self.speculation.and_then(|it| it.0),
+            speculation,
+            draft_path: self.draft_path.map(|it| it.into_inner().0),
+            draft_tokens: self.draft_tokens.map(|it| it.into_inner().0),
             tuning: self.tuning.map_or(Tuning::Auto, |it| it.0),
             chat_template: self.chat_template.map(template).transpose()?,
             tool_format: self.tool_format.and_then(|it| it.0),
             reasoning_format: self.reasoning_format.and_then(|it| it.0),
             max_image_tokens: self.max_image_tokens.map(|it| it.0),
         })
+    }
+}
+
+pub const NEEDS_PATH: &str = "this model.speculation needs model.draft_path";
+pub const UNUSED_PATH: &str = "model.draft_path needs model.speculation to be \"draft\" or \"eagle3\"";
+
+impl Speculation {
+    pub fn has_path(self) -> bool {
+        matches!(self, Self::Draft | Self::Eagle3)
     }
 }
 

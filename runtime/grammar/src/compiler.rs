@@ -93,6 +93,17 @@ impl Cursor {
         &self.mask
     }
 
+    /// Its mask, and those that it would have after each of these tokens, up to the first that fails. A fork does the
+    /// very work that it would, so the masks are the same, and its own limits are not touched.
+    pub fn masks_along(&self, tokens: &[u32]) -> Vec<Vec<u32>> {
+        let mut masks = vec![self.mask.clone()];
+        if tokens.first().is_some_and(|first| self.allows(*first)) {
+            let mut ahead = self.fork();
+            masks.extend(tokens.iter().map_while(|token| ahead.advance(*token).then(|| ahead.mask.clone())));
+        }
+        masks
+    }
+
     pub fn allows(&self, token: u32) -> bool {
         self.mask.get(token as usize / 32).is_some_and(|bits| bits >> (token % 32) & 1 == 1)
     }

@@ -21,6 +21,8 @@ const MAX_COMPILE: Duration = Duration::from_secs(4);
 const MAX_MASK: Duration = Duration::from_secs(2);
 /// After a mask that took this long, a worker's next one waits for its turn in the slow lane.
 const SLOW_MASK: Duration = Duration::from_millis(10);
+/// Looking ahead copies a lexer, which must not take a larger worker past its limit.
+const MOST_BYTES_TO_LOOK_AHEAD: u64 = 32 << 20;
 
 type Answerer = Arc<dyn Fn(AttemptId, NextMask) + Send + Sync>;
 type Key = ((Tenant, String), Arc<str>);
@@ -102,6 +104,7 @@ struct Request {
 
 struct Output {
     tokens: Vec<u32>,
+    draft: Vec<u32>,
     /// How many of its masks the present worker has computed. The first is before any token.
     masks: usize,
 }
@@ -138,11 +141,14 @@ impl Request {
     fn obey(&mut self, order: MatcherOrder) {
         match order {
             MatcherOrder::Open { attempt, output, .. } => {
-                self.outputs.insert(attempt, Output { tokens: output, masks: 0 });
+                self.outputs.insert(attempt, Output { tokens: output, draft: Vec::new(), masks: 0 });
                 self.owed.push_back(attempt);
             }
-            MatcherOrder::Advance { attempt, token } => {
-                self.outputs.entry(attempt).and_modify(|output| output.tokens.push(token));
+            MatcherOrder::Advance { attempt, tokens, draft } => {
+                self.outputs.entry(attempt).and_modify(|output| {
+                    output.tokens.extend(tokens);
+                    output.draft = draft;
+                });
                 self.owed.push_back(attempt);
             }
             MatcherOrder::Close { attempt } => {
@@ -158,16 +164,18 @@ impl Request {
         if let Some(failure) = self.failure {
             return Some(Err(failure));
         }
-        let Output { tokens, masks } = &self.outputs[&attempt];
+        let Output { tokens, draft, masks } = &self.outputs[&attempt];
         let token = masks.checked_sub(1).map(|last| tokens[last]);
         let wants_mask = *masks == tokens.len();
-        let outcome = self.run(Step { output: attempt.0, token, wants_mask }).await;
+        let is_small = self.worker.as_ref().is_some_and(|worker| worker.bytes < MOST_BYTES_TO_LOOK_AHEAD);
+        let draft = if wants_mask && is_small && !self.is_slow { draft.clone() } else { Vec::new() };
+        let outcome = self.run(Step { output: attempt.0, token, wants_mask, draft }).await;
         match outcome.as_ref().map(Answer::verdict) {
             Ok(Verdict::Done) => {
                 self.outputs.entry(attempt).and_modify(|output| output.masks += 1);
                 let answer = outcome.ok().filter(|_| wants_mask)?;
                 self.losses = 0;
-                return Some(Ok(answer.mask));
+                return Some(Ok(answer.masks.into_iter().map(|mask| mask.bits).collect()));
             }
             Ok(Verdict::Failed) => return Some(Err(Finish::Stuck)),
             Ok(Verdict::OverTime | Verdict::OverMemory) => self.failure = Some(Finish::TooCostly),

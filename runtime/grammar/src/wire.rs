@@ -27,7 +27,7 @@ pub enum Task {
     Step(Step),
 }
 
-#[derive(Clone, Copy, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct Step {
     #[prost(fixed64, tag = 1)]
     pub output: u64,
@@ -36,6 +36,9 @@ pub struct Step {
     pub token: Option<u32>,
     #[prost(bool, tag = 3)]
     pub wants_mask: bool,
+    /// Masks are also wanted after each of these, as far as the grammar allows them.
+    #[prost(uint32, repeated, tag = 4)]
+    pub draft: Vec<u32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -47,13 +50,19 @@ pub struct Answer {
     /// As JSON. For a grammar that was written, it is the costliest place.
     #[prost(string, tag = 6)]
     pub flaw: String,
-    #[prost(fixed32, repeated, tag = 3)]
-    pub mask: Vec<u32>,
+    #[prost(message, repeated, tag = 3)]
+    pub masks: Vec<Mask>,
     #[prost(uint64, tag = 4)]
     pub took_us: u64,
     /// The most memory that the worker has had of its own.
     #[prost(uint64, tag = 5)]
     pub memory_bytes: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Mask {
+    #[prost(fixed32, repeated, tag = 1)]
+    pub bits: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]

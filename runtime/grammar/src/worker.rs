@@ -14,7 +14,7 @@ use bulkhead_platform::{Usage, exit_at_once};
 use prost::Message;
 
 use crate::compiler::Cursor;
-use crate::wire::{Answer, Step, Task, Verdict, WorkerJob, frame};
+use crate::wire::{Answer, Mask, Step, Task, Verdict, WorkerJob, frame};
 use crate::{Compiler, Flaw, Outline};
 
 /// Beyond what it shares with its parent.
@@ -99,14 +99,12 @@ impl Worker {
                     start = compiler.compile(&lark).map_err(|cause| flaw(&cause))?;
                     start.as_ref().map(|_| Answer::default()).ok_or_else(Flaw::default)
                 }
-                Task::Step(Step { output, token, wants_mask }) => {
+                Task::Step(Step { output, token, wants_mask, draft }) => {
                     let cursor =
                         outputs.entry(output).or_insert_with(|| start.as_ref().expect("it is compiled").fork());
                     token.is_none_or(|token| cursor.advance(token)).then_some(()).ok_or_else(Flaw::default)?;
-                    Ok(Answer {
-                        mask: if wants_mask { cursor.mask().to_vec() } else { Vec::new() },
-                        ..Answer::default()
-                    })
+                    let masks = if wants_mask { cursor.masks_along(&draft) } else { Vec::new() };
+                    Ok(Answer { masks: masks.into_iter().map(|bits| Mask { bits }).collect(), ..Answer::default() })
                 }
             });
             // The lock is held while it answers, so that a limit does not give a second answer.

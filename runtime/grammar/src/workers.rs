@@ -124,7 +124,7 @@ pub(crate) struct Worker {
     workers: Workers,
     tenant: Tenant,
     socket: BufReader<UnixStream>,
-    bytes: u64,
+    pub bytes: u64,
     /// Outputs that it has not been told are over.
     pub closed: Vec<u64>,
 }

@@ -30,6 +30,8 @@ pub fn is_id(text: &str) -> bool {
 pub struct Model<'a> {
     pub id: &'a str,
     pub revision: &'a str,
+    /// Then it has only a config.json and weights, and is no model that could be served.
+    pub is_head: bool,
 }
 
 impl Model<'_> {
@@ -44,14 +46,14 @@ impl Model<'_> {
             // Other tools do not record which optional files a model lacks, so the hub is asked, if it can be.
             let downloader = Downloader::new(self.id, token()).impatient();
             let obtain = |file: &str| snapshot.knows(file).map_or_else(|| downloader.fetch(&snapshot, file), Ok);
-            if let Some(error) = (!is_offline()).then(|| snapshot.gather(obtain).err()).flatten() {
+            if let Some(error) = (!is_offline()).then(|| snapshot.gather(self.is_head, obtain).err()).flatten() {
                 eprintln!("warning: {} is served as the cache has it, since {error:#}", self.id);
             }
             return Ok(snapshot.folder());
         }
         before_download();
         self.download(|snapshot, obtain| {
-            snapshot.gather(obtain)?;
+            snapshot.gather(self.is_head, obtain)?;
             if is_commit(self.revision) { Ok(()) } else { write_atomically(&self.reference()?, &snapshot.commit) }
         })
     }
@@ -67,7 +69,7 @@ impl Model<'_> {
     }
 
     fn download(self, gather: impl Fn(&Snapshot, &Obtain) -> anyhow::Result<()>) -> anyhow::Result<PathBuf> {
-        let Self { id, revision } = self;
+        let Self { id, revision, .. } = self;
         ensure!(!is_offline(), "{id} is not in the cache, and HF_HUB_OFFLINE is set");
         let download = || {
             let downloader = Downloader::new(id, token());
@@ -81,7 +83,7 @@ impl Model<'_> {
 
     fn whole_snapshot(self) -> Option<Snapshot> {
         let snapshot = self.snapshot().ok()?;
-        snapshot.gather(|file| Ok(snapshot.knows(file) == Some(true))).ok().map(|()| snapshot)
+        snapshot.gather(self.is_head, |file| Ok(snapshot.knows(file) == Some(true))).ok().map(|()| snapshot)
     }
 
     fn snapshot(self) -> anyhow::Result<Snapshot> {
@@ -137,13 +139,7 @@ impl Snapshot {
         obtain(MODELOPT_FILE).map(drop)
     }
 
-    /// Has `obtain` get each file that serving needs. It returns whether the file exists.
-    fn gather(&self, obtain: impl Fn(&str) -> anyhow::Result<bool>) -> anyhow::Result<()> {
-        let require = |file: &str| {
-            ensure!(obtain(file)?, "it has no {file}");
-            Ok(())
-        };
-        self.gather_config(&obtain)?;
+    fn gather_language(&self, obtain: &Obtain) -> anyhow::Result<()> {
         // Before gigabytes are fetched in vain.
         let config = check_folder(&self.folder())?;
         if !config["vision_config"].is_null() {
@@ -152,7 +148,19 @@ impl Snapshot {
         let names = tokenizer_files(&config);
         let has_tokenizer = names.iter().try_fold(false, |has, name| anyhow::Ok(has || obtain(name)?))?;
         ensure!(has_tokenizer, "it has no {}", names.join(" or "));
-        OPTIONAL_FILES.into_iter().try_for_each(|file| obtain(file).map(drop))?;
+        OPTIONAL_FILES.into_iter().try_for_each(|file| obtain(file).map(drop))
+    }
+
+    /// Has `obtain` get each file that serving needs. It returns whether the file exists.
+    fn gather(&self, is_head: bool, obtain: impl Fn(&str) -> anyhow::Result<bool>) -> anyhow::Result<()> {
+        let require = |file: &str| {
+            ensure!(obtain(file)?, "it has no {file}");
+            Ok(())
+        };
+        self.gather_config(&obtain)?;
+        if !is_head {
+            self.gather_language(&obtain)?;
+        }
         if self.knows(INDEX_FILE) != Some(true) && obtain(WEIGHTS_FILE)? {
             return Ok(());
         }

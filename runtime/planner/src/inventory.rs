@@ -1,16 +1,17 @@
 //! What a node has: its copy of the model, its devices and its memory. A plan is made from every node's.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use bulkhead_models::ModelConfig;
+use bulkhead_core::Role;
+use bulkhead_models::{DrafterSource, ModelConfig, Shard, Weights};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::hardware::{Gpus, Hardware};
 use crate::model::{self, Source, Stamps, stamps};
 use crate::numa::{Numa, SYSFS};
-use bulkhead_config::Config;
+use bulkhead_config::{Config, Group};
 
 /// Its memory is what was free before the cluster took any, so that a change is budgeted as a launch is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,11 +29,47 @@ pub struct Inventory {
     /// What `clusterctl check` says of the chat template.
     #[serde(default)]
     pub chat_report: String,
+    #[serde(default)]
+    pub drafter: Option<Drafter>,
+}
+
+/// What drafts on the first rank of each group that decodes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Drafter {
+    pub source: DrafterSource,
+    pub weight_bytes: u64,
+    pub workspace_bytes: u64,
+    /// See [`ModelConfig::cost_share_of`].
+    pub cost_share: f64,
+}
+
+impl Drafter {
+    pub fn survey(
+        source: DrafterSource,
+        drafted: &mut ModelConfig,
+        folder: &Path,
+        weights: Weights,
+    ) -> anyhow::Result<Self> {
+        let own = drafted.open_drafter(&source, folder, weights)?;
+        Ok(Self {
+            source,
+            weight_bytes: own.weight_bytes(Shard::ALONE),
+            workspace_bytes: own.drafter_workspace_bytes(),
+            cost_share: own.cost_share_of(drafted),
+        })
+    }
 }
 
 impl Inventory {
-    pub fn survey(config: &Config, node: &str, folder: PathBuf) -> anyhow::Result<(Self, ModelConfig)> {
-        let model_config = config.model.configure(ModelConfig::open(&folder, config.model.weights)?)?;
+    pub fn survey(
+        config: &Config,
+        node: &str,
+        folder: PathBuf,
+        drafter: Option<DrafterSource>,
+    ) -> anyhow::Result<(Self, ModelConfig)> {
+        let mut model_config = config.model.configure(ModelConfig::open(&folder, config.model.weights)?)?;
+        let survey_drafter = |source| Drafter::survey(source, &mut model_config, &folder, config.model.weights);
+        let drafter = drafter.map(survey_drafter).transpose()?;
         let hardware = Hardware::choose(config, node, &model_config)?;
         let inventory = Self {
             stamps: stamps(&folder)?,
@@ -45,6 +82,7 @@ impl Inventory {
             hardware,
             folder,
             chat_report: String::new(),
+            drafter,
         };
         Ok((inventory, model_config))
     }
@@ -55,7 +93,10 @@ impl Inventory {
             Source::Folder(folder) => Some(folder),
             Source::Hub(model) => model.cached(),
         };
-        let Some((inventory, model_config)) = folder.map(|folder| Self::survey(config, node, folder)).transpose()?
+        let drafter = model::drafter_source(&config.model, |on_hub| Ok(on_hub.cached()))?;
+        let folder = folder.filter(|_| drafter.is_some() || config.model.draft_path.is_none());
+        let Some((inventory, model_config)) =
+            folder.map(|folder| Self::survey(config, node, folder, drafter)).transpose()?
         else {
             return Ok(None);
         };
@@ -77,7 +118,12 @@ impl Inventory {
             numa,
             available_bytes,
             chat_report: String::new(),
+            drafter: None,
         }
+    }
+
+    pub fn drafter_of(&self, group: &Group) -> Option<&Drafter> {
+        self.drafter.as_ref().filter(|_| group.role != Role::Prefill)
     }
 
     /// For a survey that was made while the cluster was running here.

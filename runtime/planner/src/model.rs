@@ -7,11 +7,11 @@ use std::time::SystemTime;
 use anyhow::{Context, bail, ensure};
 use bulkhead_gateway::{Language, LanguageFiles};
 use bulkhead_models::{
-    ModelConfig, Pooling, TIKTOKEN_FILE, Weights, built_in_chat_template, read_json, tokenizer_files,
+    DrafterSource, ModelConfig, Pooling, TIKTOKEN_FILE, Weights, built_in_chat_template, read_json, tokenizer_files,
 };
 use serde_json::Value;
 
-use bulkhead_config::{self as config, folders, text_file};
+use bulkhead_config::{self as config, Speculation, folders, text_file};
 
 const RELOAD: &str = "`clusterctl restart --rolling` loads it as it is now";
 
@@ -35,11 +35,42 @@ pub fn source(model: &config::Model) -> anyhow::Result<Source<'_>> {
         _ if bulkhead_hub::is_id(&model.path) => Ok(Source::Hub(bulkhead_hub::Model {
             id: &model.path,
             revision: model.revision.as_deref().unwrap_or("main"),
+            is_head: false,
         })),
         folder => {
             bail!("there is no folder {}, and {:?} is not a hub id such as owner/name", folder.display(), model.path)
         }
     }
+}
+
+/// Where `model.draft_path` is.
+fn draft_source(model: &config::Model) -> anyhow::Result<Option<Source<'_>>> {
+    let Some(path) = &model.draft_path else { return Ok(None) };
+    let folder = folders::resolve(&model.base, path);
+    if folder.is_dir() {
+        return Ok(Some(Source::Folder(folder)));
+    }
+    ensure!(bulkhead_hub::is_id(path), "model.draft_path is neither a folder ({}) nor a hub id", folder.display());
+    let is_head = model.speculation == Some(Speculation::Eagle3);
+    Ok(Some(Source::Hub(bulkhead_hub::Model { id: path, revision: "main", is_head })))
+}
+
+/// `get` gives the folder of one that is on the hub. It is `None` if no rank drafts, or if `get` gives none.
+pub fn drafter_source(
+    model: &config::Model,
+    get: impl FnOnce(bulkhead_hub::Model) -> anyhow::Result<Option<PathBuf>>,
+) -> anyhow::Result<Option<DrafterSource>> {
+    let folder = match draft_source(model)? {
+        None => None,
+        Some(Source::Folder(folder)) => Some(folder),
+        Some(Source::Hub(on_hub)) => get(on_hub).context("model.draft_path")?,
+    };
+    Ok(match model.speculation {
+        None | Some(Speculation::Ngram) => None,
+        Some(Speculation::Mtp) => Some(DrafterSource::Mtp),
+        Some(Speculation::Draft) => folder.map(DrafterSource::Model),
+        Some(Speculation::Eagle3) => folder.map(DrafterSource::Eagle3),
+    })
 }
 
 pub fn context(model: &config::Model, model_config: &ModelConfig) -> anyhow::Result<u32> {

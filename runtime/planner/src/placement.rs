@@ -21,11 +21,6 @@ impl Plan {
         model_config: &ModelConfig,
     ) -> anyhow::Result<Self> {
         crate::model::context(&config.model, model_config)?;
-        let can_speculate = config.model.speculation.is_none() || !model_config.layout().has_state();
-        ensure!(
-            can_speculate,
-            "model.speculation is set, and this model has a state that a wrong draft token would spoil"
-        );
         let mut next = Self { config: config.clone(), agents, groups: Vec::new(), ..self.clone() };
         let stays = |running: &&Deployment| {
             !renewed.contains(&running.id)

@@ -1,9 +1,11 @@
 //! What a plan asks of one node agent.
 
 use bulkhead_actors::{GroupSpec, Member, Neighbour, Topology};
+use bulkhead_config::Speculation;
 use bulkhead_core::protocol::RankHeads;
+use bulkhead_core::scheduler::DraftSource;
 use bulkhead_core::{Fingerprint, kv, scheduler, supervision};
-use bulkhead_models::{ModelConfig, Shard};
+use bulkhead_models::{DrafterSource, ModelConfig, Shard};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{GroupTerms, GroupView, Terms};
 
@@ -83,6 +85,14 @@ impl Plan {
         };
         let page_bytes = Shard::all(ranks).map(|shard| model_config.cache_shape(shard).page_bytes());
         let host = |agent| (agent != supervisor.id).then(|| self.agent(agent).address());
+        let drafter = supervisor.inventory.drafter_of(config);
+        let source = match (self.config.model.speculation, drafter.map(|drafter| &drafter.source)) {
+            (Some(Speculation::Ngram), _) => Some(DraftSource::Ngram),
+            (_, Some(DrafterSource::Model(_))) => Some(DraftSource::Model),
+            (_, source) => source.map(|_| DraftSource::Head),
+        };
+        // It is on one rank. On the CPU that has every core while the others wait, and on cards it has only its own.
+        let slowdown = if group.ranks[0].card.is_some() { ranks as f64 } else { 1.0 };
         GroupSpec {
             name: config.name.clone(),
             scheduler: scheduler::SchedulerConfig {
@@ -90,8 +100,12 @@ impl Plan {
                 max_chunk_tokens: config.chunk_tokens(model_config),
                 is_causal: model_config.is_causal(),
                 max_running: config.max_running_requests,
-                speculates: self.config.model.speculation.is_some(),
-                cost_shape: model_config.cost_shape(),
+                speculation: source.map(|source| scheduler::Speculation {
+                    source,
+                    draft_tokens: self.config.model.draft_tokens,
+                    recomputes: model_config.has_irreversible_state(),
+                }),
+                cost_shape: model_config.cost_shape(drafter.map_or(0.0, |drafter| slowdown * drafter.cost_share)),
                 vocabulary: model_config.vocabulary(),
             },
             kv: kv::KvConfig {

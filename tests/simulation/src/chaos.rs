@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::router::Failure;
+use bulkhead_core::scheduler::{DraftSource, MAX_DRAFT_TOKENS, Speculation};
 use bulkhead_core::{PAGE_TOKENS, Role, Tenant};
 use fastrand::Rng;
 
@@ -151,7 +152,11 @@ fn random_setup(random: &mut Rng) -> Setup {
     let plain = Setup::new(roles.iter().map(group));
     Setup {
         sends_at_once: pick(random, [1, 4]),
-        speculates: !layout.has_state() && random.bool(),
+        speculation: random.bool().then(|| Speculation {
+            source: [DraftSource::Ngram, DraftSource::Model, DraftSource::Head][random.usize(..3)],
+            draft_tokens: (random.u8(..4) == 0).then(|| random.u32(1..=MAX_DRAFT_TOKENS)),
+            recomputes: layout.has_state(),
+        }),
         first_token_budget: pick(random, [None, Some(300), Some(30_000), Some(30_000)]).map(Duration::from_millis),
         max_queued_requests: pick(random, [4, 256, 256, 256]),
         has_multiple_keys: random.bool(),

@@ -174,7 +174,7 @@ impl Group {
             max_chunk_tokens: own.max_chunk_tokens,
             is_causal: true,
             max_running: own.max_running,
-            speculates: self.setup.speculates,
+            speculation: self.setup.speculation,
             cost_shape: self.setup.speed.shape,
             vocabulary: 1000,
         };

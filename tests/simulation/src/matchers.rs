@@ -22,14 +22,14 @@ pub(crate) struct Matchers(HashMap<AttemptId, (Arc<str>, Vec<u32>)>);
 impl Matchers {
     /// The answer, and when it comes.
     pub fn obey(&mut self, order: MatcherOrder) -> Option<(Duration, Event)> {
-        let attempt = match order {
+        let (attempt, draft) = match order {
             MatcherOrder::Open { attempt, grammar, output, .. } => {
                 assert!(self.0.insert(attempt, (grammar, output)).is_none(), "a matcher was opened twice");
-                attempt
+                (attempt, Vec::new())
             }
-            MatcherOrder::Advance { attempt, token } => {
-                self.0.get_mut(&attempt).expect("it is open").1.push(token);
-                attempt
+            MatcherOrder::Advance { attempt, tokens, draft } => {
+                self.0.get_mut(&attempt).expect("it is open").1.extend(tokens);
+                (attempt, draft)
             }
             MatcherOrder::Close { attempt } => {
                 self.0.remove(&attempt).expect("it is open");
@@ -40,6 +40,9 @@ impl Matchers {
         let numbers: Vec<u64> = grammar.split(' ').map(|number| number.parse().expect("`grammar` wrote it")).collect();
         let is_slow = (output.len() as u64).is_multiple_of(numbers[1]);
         let wait = if is_slow { Duration::from_micros(numbers[0]) } else { USUAL };
-        Some((wait, Event::Masked { attempt, next_mask: Ok(vec![toy::mask(output)]) }))
+        // Some drafts go further than the grammar looks.
+        let depths = 0..=draft.len().min(output.len() % 5);
+        let masks = depths.map(|depth| vec![toy::mask(&[output, &draft[..depth]].concat())]);
+        Some((wait, Event::Masked { attempt, next_mask: Ok(masks.collect()) }))
     }
 }

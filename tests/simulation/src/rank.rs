@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bulkhead_core::protocol::{
-    Activity, Chunk, Command, Heartbeat, Mask, Plan, Produced, RankHeads, StepResult, TransferNote, Work,
+    Activity, Chunk, Command, Heartbeat, Mask, MaskedSample, Plan, Produced, RankHeads, StepResult, TransferNote, Work,
 };
 use bulkhead_core::rank::{Inbox, Sequences};
 use bulkhead_core::scheduler::{CostModel, Load};
@@ -223,8 +223,9 @@ impl Rank {
             for (index, work) in work.iter().enumerate() {
                 let sequence = self.sequences.get_mut(work.sequence);
                 let rows = if work.end as usize == sequence.tokens.len() { 1 + work.draft_tokens.len() } else { 0 };
-                let mask = masks.iter().find(|mask| mask.sequences.contains(&work.sequence)).map(|it| it.allowed[0]);
                 for row in 0..rows {
+                    let sample = MaskedSample { sequence: work.sequence, depth: row as u32 };
+                    let mask = masks.iter().find(|mask| mask.samples.contains(&sample)).map(|it| it.allowed[0]);
                     if !work.goes_on_after(&produced[index].tokens) || work.is_masked && mask.is_none() {
                         break;
                     }
@@ -232,6 +233,11 @@ impl Rank {
                     let id = toy::sample(readings.collect(), sequence.sampling.seed ^ u64::from(mask.unwrap_or(0)));
                     sequence.tokens.push(id);
                     produced[index].tokens.push(Token { id, ..Token::default() });
+                }
+                if let Some(drafting) = work.drafting.filter(|_| !produced[index].tokens.is_empty()) {
+                    assert!(self.plans.is_empty(), "a step was sent behind one that the drafter follows");
+                    // It is right for the requests that mostly repeat themselves.
+                    produced[index].draft_tokens = vec![Token::default(); drafting.tokens as usize];
                 }
             }
             let event = scheduler::Event::Stepped { rank: self.index, result: StepResult { step, produced } };
@@ -277,10 +283,12 @@ impl Rank {
                 {
                     // A state has a piece of the last cell in each of its pages.
                     let from_state = state.iter().map(|&at| cells[at]).reduce(u64::wrapping_add);
+                    let from_state = from_state.filter(|_| position <= positions.end);
                     let before = position.checked_sub(1).map(|before| from_state.unwrap_or(cells[at(before)]));
                     cells[at(position)] = toy::cell(head, before, toy::input(token, position, &sequence.images));
                     state
                         .iter()
+                        .filter(|_| position < positions.end)
                         .zip(toy::pieces(cells[at(position)], state.len()))
                         .for_each(|(&at, it)| cells[at] = it);
                 }

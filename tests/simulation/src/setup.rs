@@ -5,7 +5,7 @@ use std::time::Duration;
 use bulkhead_core::Role;
 use bulkhead_core::kv::{CacheConfig, CacheLayout};
 use bulkhead_core::router::Routing;
-use bulkhead_core::scheduler::{CostModel, CostShape};
+use bulkhead_core::scheduler::{CostModel, CostShape, Speculation};
 
 #[derive(Clone, Debug)]
 pub struct Setup {
@@ -22,7 +22,7 @@ pub struct Setup {
     pub slow_client_timeout: Duration,
     pub pages_per_send: u32,
     pub sends_at_once: usize,
-    pub speculates: bool,
+    pub speculation: Option<Speculation>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +50,7 @@ pub struct Speed {
 impl Setup {
     /// The defaults of cluster.toml, with ranks that compute about a thousand prompt tokens a second.
     pub fn new(groups: impl IntoIterator<Item = GroupSetup>) -> Self {
-        let shape = CostShape { attention: 2e-5, logits: 0.1, context: 1e-5, image: [1.0, 1e-4] };
+        let shape = CostShape { attention: 2e-5, logits: 0.1, context: 1e-5, image: [1.0, 1e-4], drafter: 0.1 };
         Self {
             groups: groups.into_iter().collect(),
             speed: Speed { load: Duration::from_millis(500), one_token_step_s: 0.02, token_s: 0.001, shape },
@@ -65,7 +65,7 @@ impl Setup {
             slow_client_timeout: Duration::from_secs(75),
             pages_per_send: 8,
             sends_at_once: 1,
-            speculates: false,
+            speculation: None,
         }
     }
 }

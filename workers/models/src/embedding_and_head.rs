@@ -3,10 +3,10 @@
 use std::io;
 use std::ops::Range;
 
-use bulkhead_ops::{Aborted, Backend, Output, Use};
+use bulkhead_ops::{Aborted, DraftHeads, Output, Use};
 
 use crate::Shard;
-use crate::architecture::Spec;
+use crate::architecture::{Kind, Spec};
 use crate::checkpoint::Checkpoint;
 use crate::linear::Linear;
 use crate::shard::Shares;
@@ -15,6 +15,8 @@ use crate::weights::Loader;
 /// transformers' usual names.
 pub const EMBEDDING: &str = "model.embed_tokens.weight";
 pub const HEAD: &str = "lm_head.weight";
+/// For each token that a drafter knows: its id in the model, less its own number.
+pub const DRAFT_TO_TARGET: &str = "d2t";
 
 #[derive(Clone, Debug)]
 pub struct EmbeddingAndHeadShape {
@@ -32,6 +34,8 @@ pub struct EmbeddingAndHeadShape {
     pub norm_offset: f32,
     /// See [`Output::Capped`].
     pub logit_cap: Option<f32>,
+    /// A drafter may have logits for only so many tokens. It is then on one rank.
+    pub draft_vocabulary: Option<usize>,
 }
 
 impl EmbeddingAndHeadShape {
@@ -48,13 +52,21 @@ impl EmbeddingAndHeadShape {
             embedding_scale: 1.0,
             norm_offset: 0.0,
             logit_cap: None,
+            draft_vocabulary: None,
         }
     }
 
     pub fn tensors(&self, shard: Shard) -> Vec<Spec> {
-        let table = |name| Spec::table(name, [self.vocabulary, self.hidden], name == self.embedding, shard);
+        let table = |name| Spec::table(name, [self.rows_of(name), self.hidden], name == self.embedding, shard);
+        let kind = Kind::Indices { below: self.vocabulary };
+        let offsets =
+            self.draft_vocabulary.map(|tokens| Spec { name: DRAFT_TO_TARGET.into(), shape: vec![tokens], kind });
         let norm = Spec::vector(self.norm.into(), &[self.hidden]);
-        [table(self.embedding), norm].into_iter().chain(self.head.map(table)).collect()
+        [table(self.embedding), norm].into_iter().chain(self.head.map(table)).chain(offsets).collect()
+    }
+
+    fn rows_of(&self, table: &str) -> usize {
+        self.draft_vocabulary.filter(|_| table != self.embedding).unwrap_or(self.vocabulary)
     }
 
     pub fn norm_weights(&self, checkpoint: &Checkpoint) -> io::Result<Vec<f32>> {
@@ -62,7 +74,7 @@ impl EmbeddingAndHeadShape {
     }
 }
 
-pub struct EmbeddingAndHead<B: Backend> {
+pub struct EmbeddingAndHead<B: DraftHeads> {
     shape: EmbeddingAndHeadShape,
     vocabulary: Shares,
     embedding: B::Matrix,
@@ -70,18 +82,26 @@ pub struct EmbeddingAndHead<B: Backend> {
     head: Option<B::Matrix>,
     normed: B::Tensor,
     sliced: B::Tensor,
+    /// See [`DraftHeads::spread_logits`].
+    few_logits: Option<(B::Tensor, B::Vector)>,
     logits: B::Tensor,
 }
 
-impl<B: Backend> EmbeddingAndHead<B> {
+impl<B: DraftHeads> EmbeddingAndHead<B> {
     pub fn load(shape: &EmbeddingAndHeadShape, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let vocabulary = Shares::even(shard, shape.vocabulary);
         let backend = loader.backend;
         let load_table = |name: &str| {
             loader.matrix(
-                &Linear::new(name.trim_end_matches(".weight").into(), shape.vocabulary, shape.hidden)
-                    .rows(vocabulary.own()),
+                &Linear::new(name.trim_end_matches(".weight").into(), shape.rows_of(name), shape.hidden).share(shard),
             )
+        };
+        let load_few_logits = |tokens| {
+            let mut sources = vec![-1.0; shape.vocabulary];
+            for (own, offset) in loader.checkpoint.tensor(DRAFT_TO_TARGET).read_indices()?.into_iter().enumerate() {
+                sources.get_mut(own + offset as usize).into_iter().for_each(|source| *source = own as f32);
+            }
+            io::Result::Ok((backend.tensor(1, tokens, Use::Exact)?, backend.load_vector(sources)?))
         };
         Ok(Self {
             shape: shape.clone(),
@@ -90,6 +110,7 @@ impl<B: Backend> EmbeddingAndHead<B> {
             head: shape.head.map(load_table).transpose()?,
             normed: backend.tensor(1, shape.hidden, Use::Operand)?,
             sliced: backend.tensor(1, shape.hidden, Use::Operand)?,
+            few_logits: shape.draft_vocabulary.map(load_few_logits).transpose()?,
             logits: backend.tensor(1, if shape.is_pooled { shape.hidden } else { shape.vocabulary }, Use::Logits)?,
             vocabulary,
         })
@@ -114,9 +135,24 @@ impl<B: Backend> EmbeddingAndHead<B> {
         &self.logits
     }
 
+    /// For every row that `keep` was given, on a rank that is alone.
+    pub fn all_logits(&self, backend: &B, out: &mut B::Tensor) {
+        backend.linear(&self.normed, self.head.as_ref().unwrap_or(&self.embedding), Output::Store(0), out);
+    }
+
+    /// For logits that are made in some other way.
+    pub fn logits_mut(&mut self) -> &mut B::Tensor {
+        &mut self.logits
+    }
+
     pub fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
         let head = self.head.as_ref().unwrap_or(&self.embedding);
         backend.slice_rows(&self.normed, rows, &mut self.sliced);
+        if let Some((few, sources)) = &mut self.few_logits {
+            backend.linear(&self.sliced, head, Output::Store(0), few);
+            backend.spread_logits(few, sources, &mut self.logits);
+            return Ok(&self.logits);
+        }
         let column = self.vocabulary.own().start;
         let output = self.shape.logit_cap.map_or(Output::Store(column), |limit| Output::Capped { column, limit });
         backend.linear(&self.sliced, head, output, &mut self.logits);

@@ -47,6 +47,11 @@ impl Shares {
         Self::new(shard, |shard| shard.columns(columns))
     }
 
+    /// Of the whole tensor.
+    pub fn width(&self) -> usize {
+        self.all[self.all.len() - 1].end
+    }
+
     pub fn own(&self) -> Range<usize> {
         self.all[self.rank].clone()
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bulkhead_core::protocol::{Mask, Plan, StepResult, Work};
 use bulkhead_core::{Epoch, Fingerprint};
 use bulkhead_cpu::{Cpu, KvPages, Pool};
-use bulkhead_models::{ModelConfig, Vision};
+use bulkhead_models::{ModelConfig, Shard, Vision};
 use bulkhead_ops::{Collective, Executor, Halt};
 use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
 use bulkhead_proto::internal::Remark;
@@ -16,7 +16,7 @@ use bulkhead_telemetry::trace::Span;
 
 use crate::host_tier::HostTier;
 use crate::pages::Pages;
-use crate::runner::Runner;
+use crate::runner::{Drafter, Runner};
 use crate::status::RankStatus;
 use crate::transfers::{Fence, Transfers};
 use crate::{Device, RankConfig, card, cpu_arithmetic, fingerprint};
@@ -102,9 +102,11 @@ impl Worker {
         let board = Arc::clone(&self.board);
         let progress = &self.status.progress;
         board.set_busy(slot, true);
-        let model_config = ModelConfig::open(&self.config.model, self.config.weights)?
+        let mut model_config = ModelConfig::open(&self.config.model, self.config.weights)?
             .with_int8(self.config.is_int8)?
             .with_image_tokens(self.config.max_image_tokens)?;
+        let open_drafter = |source| model_config.open_drafter(source, &self.config.model, self.config.weights);
+        let drafter = self.config.drafter.as_ref().map(open_drafter).transpose()?.filter(|_| shard.rank == 0);
         match &self.config.device {
             &Device::Cpu(kernels) => {
                 let pages = Arc::new(KvPages::new(model_config.cache_shape(shard), pages as usize)?);
@@ -122,17 +124,25 @@ impl Worker {
                     Ok(cpu(Arc::new(KvPages::new(shape, count)?), 0)?)
                 };
                 let tower = model_config.load_tower(for_tower, Arc::clone(progress))?;
+                let load_drafter = |own: ModelConfig| {
+                    let cpu = cpu(Arc::new(KvPages::new(own.cache_shape(Shard::ALONE), own.drafter_pages())?), 0)?;
+                    let model = own.load(&cpu, Shard::ALONE, Arc::clone(progress))?;
+                    anyhow::Ok(Drafter::new(cpu, model, &own, &model_config)?)
+                };
+                let drafter = drafter.map(load_drafter).transpose()?;
                 let cpu = cpu(Arc::clone(&pages), shard.rank)?;
                 let model = model_config.load(&cpu, shard, Arc::clone(progress))?;
-                let runner = Runner::new(cpu, model, model_config.load_pooler()?).with_tower(tower);
+                let runner =
+                    Runner::new(cpu, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter);
                 self.serve(&model_config, runner, Pages::Cpu(pages), &cpu_arithmetic(kernels))
             }
             Device::Cuda(gpu) => {
-                let card::Loaded { cuda, model, tower, pages, arithmetic } =
-                    card::load(&self.config, gpu, &model_config, &self.status, &|remark| {
+                let card::Loaded { cuda, model, tower, drafter, pages, arithmetic } =
+                    card::load(&self.config, gpu, &model_config, drafter.as_ref(), &self.status, &|remark| {
                         (self.tell)(ComputeEvent::Remark(remark))
                     })?;
-                let runner = Runner::new(cuda, model, model_config.load_pooler()?).with_tower(tower);
+                let runner =
+                    Runner::new(cuda, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter);
                 self.serve(&model_config, runner, Pages::Cuda(pages), &arithmetic)
             }
         }

@@ -24,7 +24,7 @@ use std::time::Duration;
 pub use actor::run;
 use bulkhead_core::{Fingerprint, GroupId};
 pub use bulkhead_cpu::Path as Kernels;
-use bulkhead_models::{Shard, Weights};
+use bulkhead_models::{DrafterSource, Shard, Weights};
 pub use card::{CheckOutcome, Checks, TuningJob, TuningSupervisor, serve_tuning_request};
 pub use collective::segment_bytes;
 pub use runner::Runner;
@@ -39,6 +39,8 @@ pub struct RankConfig {
     pub life: u64,
     pub model: PathBuf,
     pub weights: Weights,
+    /// Its group's. Only the first rank loads it.
+    pub drafter: Option<DrafterSource>,
     pub is_int8: bool,
     pub max_image_tokens: Option<u32>,
     pub device: Device,

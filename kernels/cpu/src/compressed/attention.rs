@@ -28,9 +28,9 @@ pub(super) fn attend(path: Path, pool: &Pool, rows: Rows, queries: &Tensor, cont
         let heads = first..count.min(first + LANES);
         SCRATCH.with_borrow_mut(|scratch| path.run(Task { rows, row, heads, queries, context, out, scratch }));
     });
-    let Some(Window { latest, ring: window }) = context.window else { return };
+    let Some(Window { latest, ring: window, .. }) = context.window else { return };
     pool.run(rows.batch.spans.len(), &|span| {
-        for (offset, position) in rows.batch.spans[span].positions.clone().enumerate().rev().take(window.rows) {
+        for (offset, position) in rows.batch.spans[span].kept().enumerate().rev().take(window.rows) {
             // SAFETY: each state is one task's.
             unsafe { rows.in_ring(span, window, position).write(latest.row(rows.batch.first_rows[span] + offset)) };
         }
@@ -67,7 +67,10 @@ struct List<'a> {
 impl<'a> List<'a> {
     fn new(rows: Rows<'a>, row: usize, context: &'a Context<Cpu>) -> Self {
         let end = rows.batch.position(row) + 1;
-        let window = end.saturating_sub(context.window.as_ref().map_or(0, |window| window.ring.rows))..end;
+        let window = context
+            .window
+            .as_ref()
+            .map_or(0..0, |window| window.seen(end - 1, &rows.batch.spans[rows.batch.span_of(row)]));
         let selected = context.selection.map(|selection| &*selection.entries[row]);
         let entries = selected.map_or(context.entries.map_or(0, |entries| end / entries.ratio), <[_]>::len);
         Self { rows, context, span: rows.batch.span_of(row), length: window.len() + entries, window, selected }
@@ -80,7 +83,7 @@ impl<'a> List<'a> {
             (Some((index, entries)), _) => {
                 rows.entry(span, entries, self.selected.map_or(index, |selected| selected[index] as usize))
             }
-            (None, Some(Window { latest, ring })) => {
+            (None, Some(Window { latest, ring, .. })) => {
                 let position = self.window.start + index;
                 if let Some(row) = rows.batch.row_at(span, position) {
                     // As it will come back from the window.

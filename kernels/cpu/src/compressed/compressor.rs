@@ -1,6 +1,7 @@
 //! Makes compressed entries. An entry takes in its tokens one at a time, so it is the same wherever steps end.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use bulkhead_ops::{Compressor, HeadNorm, Rotation};
 
@@ -28,15 +29,16 @@ pub(super) fn compress(
     let mut complete = Vec::new();
     let mut under_way = Vec::new();
     for (index, span) in rows.batch.spans.iter().enumerate() {
-        let next = span.positions.end / ratio;
-        complete.extend((span.positions.start / ratio..next).map(|entry| (index, entry)));
-        under_way.extend((next..next + compressor.tails.rows).map(|entry| (index, entry)));
+        let Range { start, end } = span.positions;
+        complete.extend((start / ratio..end / ratio).map(|entry| (index, entry, end)));
+        let kept = span.kept().end;
+        under_way.extend((kept / ratio..kept / ratio + compressor.tails.rows).map(|entry| (index, entry, kept)));
     }
     // The new tails take the places of those that the complete entries read.
     for entries in [complete, under_way] {
         pool.run(entries.len(), &|task| {
-            let (span, entry) = entries[task];
-            path.run(Task { rows, span, entry, candidates, compressor, rotary, unrotated });
+            let (span, entry, end) = entries[task];
+            path.run(Task { rows, span, entry, end, candidates, compressor, rotary, unrotated });
         });
     }
 }
@@ -45,6 +47,8 @@ struct Task<'a> {
     rows: Rows<'a>,
     span: usize,
     entry: usize,
+    /// It takes in the positions before this one.
+    end: usize,
     candidates: &'a Tensor,
     compressor: &'a Compressor<Vec<f32>>,
     rotary: &'a Rotation<Vec<f32>>,
@@ -56,13 +60,13 @@ impl Kernel for Task<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Self { rows, span, entry, candidates, compressor, rotary, unrotated } = self;
+        let Self { rows, span, entry, end, candidates, compressor, rotary, unrotated } = self;
         let &Compressor { entries, tails, epsilon, .. } = compressor;
         let ratio = entries.ratio;
         let width = entries.size / LANES;
         let parts = tails.rows;
         let own = (entry + 1).saturating_sub(parts) * ratio..(entry + 1) * ratio;
-        let step = &rows.batch.spans[span].positions;
+        let step = rows.batch.spans[span].positions.start..end;
         let saved = rows.in_ring(span, tails, entry);
 
         let mut tail = vec![[0.0; LANES]; 3 * width];

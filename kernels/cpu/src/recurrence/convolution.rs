@@ -24,8 +24,7 @@ impl Kernel for Task<'_> {
         let width = heads.group_channels() / LANES;
         let key_width = heads.key_size / LANES;
         let weights = &layer.convolution.as_chunks().0[sequence.group * (heads.taps + 1) * width..];
-        let positions = &sequence.span.positions;
-        for position in positions.clone() {
+        for position in sequence.span.positions.clone() {
             let own = sequence.group * width..(sequence.group + 1) * width;
             // SAFETY: each group of each row belongs to one task.
             let out = unsafe { out.part(sequence.row_of(position), own) };
@@ -50,7 +49,7 @@ impl Kernel for Task<'_> {
                 }
             }
         }
-        for position in positions.clone().rev().take(heads.taps - 1) {
+        for position in sequence.span.kept().rev().take(heads.taps - 1) {
             // SAFETY: each group of each sequence belongs to one task, which has read all that it needs of these.
             let mut kept = unsafe { &mut *sequence.recent(position) };
             for part in sequence.channels(position) {

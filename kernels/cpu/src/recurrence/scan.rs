@@ -44,8 +44,14 @@ impl Kernel for Task<'_> {
         if sequence.span.positions.start == 0 {
             state.fill([0.0; LANES]);
         }
-        for (strip, state) in state.chunks_exact_mut(heads.key_size).enumerate() {
+        let first_draft_row = rows.end - sequence.span.draft_tokens;
+        let mut copy = Vec::new();
+        for (strip, kept) in state.chunks_exact_mut(heads.key_size).enumerate() {
             for (row, &Update { decay, strength }) in rows.clone().zip(&updates) {
+                if row == first_draft_row {
+                    kept.clone_into(&mut copy);
+                }
+                let state = if row < first_draft_row { &mut *kept } else { &mut *copy };
                 let channels = &convolved.row_vectors(row)[sequence.group * heads.group_channels() / LANES..];
                 let (query, key) = channels.as_flattened()[..2 * heads.key_size].split_at(heads.key_size);
                 let value = simd.load(&channels[(2 * heads.key_size + head * heads.value_size) / LANES + strip]);

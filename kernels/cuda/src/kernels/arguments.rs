@@ -44,7 +44,16 @@ declare! {
     struct Coordinates { time: i32, down: i32, across: i32, }
 
     /// One of a step's tokens, with the positions of its span.
-    struct Row { pages: Pointer<i32>, position: i32, start: i32, end: i32, token: i32, coordinates: Coordinates, }
+    struct Row {
+        pages: Pointer<i32>,
+        position: i32,
+        start: i32,
+        end: i32,
+        /// Those from this one on are draft tokens.
+        kept: i32,
+        token: i32,
+        coordinates: Coordinates,
+    }
 
     /// What a block of attention takes at once: a chunk of a span's rows, and one of `splits` parts of their context.
     struct AttentionItem {
@@ -74,6 +83,7 @@ declare! {
         new_entries: i32,
         first_new_entry: i32,
         is_image: i32,
+        draft_tokens: u64,
     }
 
     /// One span's, for one kind of heads.
@@ -138,6 +148,29 @@ declare! {
         live_rows: Pointer<i32>,
         quads: i32,
         sum: Pointer<[f32; 4]>,
+    }
+
+    struct CopyColumns for copy_columns {
+        x: Pointer<[f32; 4]>,
+        stride: i32,
+        live_rows: Pointer<i32>,
+        /// Unless it is null, draft tokens' rows are left out.
+        kept_of: Pointer<Row>,
+        quads: i32,
+        /// Then `out` is bf16. Its stride counts fours of values either way.
+        rounds: bool,
+        out: Pointer<[f32; 4]>,
+        out_stride: i32,
+    }
+
+    struct SpreadLogits for spread_logits {
+        x: Pointer<f32>,
+        stride: i32,
+        sources: Pointer<f32>,
+        vocabulary: i32,
+        no_chance: f32,
+        out: Pointer<f32>,
+        out_stride: i32,
     }
 
     struct SpreadShares for spread_shares {
@@ -560,6 +593,8 @@ declare! {
         pool: Pool,
         entries: Entries,
         window: Ring,
+        window_tokens: i32,
+        sees_whole_drafts: bool,
         rotary: Rotary,
         latest: Pointer<Quad>,
         selected: Pointer<i32>,

@@ -214,11 +214,15 @@ impl Compressed<'_> {
         let Attended { window, entries, selection, sinks, size, value_size, score_divisor, rotation } = attended;
         let pool = self.pool();
         let heads = queries.columns / size;
+        let (window_tokens, sees_whole_drafts) =
+            window.as_ref().map_or((0, false), |it| (it.tokens as i32, it.sees_whole_drafts));
         let (latest, ring) = window.map_or((Pointer::NULL, Ring::default()), |it| (it.latest.start(), it.ring.into()));
         let arguments = AttendCompressed {
             pool,
             entries: entries.map(|entries| self.entries(entries)).unwrap_or_default(),
             window: ring,
+            window_tokens,
+            sees_whole_drafts,
             rotary: rotation.map_or(Rotary::NONE, Rotary::new),
             latest,
             selected: selection.map_or(Pointer::NULL, |selection| selection.entries.pointer()),

@@ -107,7 +107,7 @@ impl Multiplication<'_> {
             parts,
             epilogue: match (output, out.usage) {
                 (Output::Store(_), Use::Exact | Use::Logits) => Epilogue::Store,
-                (Output::Add(_), Use::Exact) => Epilogue::Add,
+                (Output::Add(_), Use::Exact | Use::Logits) => Epilogue::Add,
                 (Output::Gated { .. }, Use::Operand) => Epilogue::Gated,
                 (Output::SquaredRelu(_), Use::Operand) => Epilogue::SquaredRelu,
                 (Output::Capped { .. }, Use::Exact | Use::Logits) => Epilogue::Capped,

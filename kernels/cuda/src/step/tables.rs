@@ -130,6 +130,7 @@ impl StepTables {
                 new_entries: new.len() as i32,
                 first_new_entry: entries.len() as i32,
                 is_image: span.is_image.into(),
+                draft_tokens: span.draft_tokens as u64,
             });
             entries.extend(new);
             rows += span.positions.len();

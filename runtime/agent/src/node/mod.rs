@@ -124,9 +124,11 @@ impl AgentState {
                 Source::Hub(model) => model.fetch(|| _ = stage("getting the model"))?,
             },
         };
+        let drafter =
+            model::drafter_source(&config.model, |on_hub| on_hub.fetch(|| _ = stage("getting the drafter")).map(Some))?;
         let launched = Instant::now();
         stage("checking the model, the devices and the memory");
-        let (mut inventory, model_config) = Inventory::survey(&config, node, folder)?;
+        let (mut inventory, model_config) = Inventory::survey(&config, node, folder, drafter)?;
         model_config.caveats().iter().for_each(|caveat| tracing::warn!("the model is served with a change: {caveat}"));
         if let Some(earlier) = &earlier {
             inventory.remember_memory(earlier);

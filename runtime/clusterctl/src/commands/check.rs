@@ -10,7 +10,7 @@ use bulkhead_config::{Config, Node, parse_size, role_name};
 use bulkhead_control::ssh;
 use bulkhead_planner::budget::Budget;
 use bulkhead_planner::hardware::Gpus;
-use bulkhead_planner::inventory::Inventory;
+use bulkhead_planner::inventory::{Drafter, Inventory};
 use bulkhead_planner::model::{self, Source};
 use bulkhead_planner::numa::Numa;
 use bulkhead_planner::plan::{Agent, Plan};
@@ -106,14 +106,17 @@ fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyh
         !config.model.is_int8(),
         "model.quantize = \"int8\" has only CPU kernels, so it cannot be planned for cards"
     );
-    let model_config = ModelConfig::open(&folder, Weights::Random)?;
+    let mut model_config = ModelConfig::open(&folder, Weights::Random)?;
+    let drafter = model::drafter_source(&config.model, |on_hub| on_hub.fetch_config().map(Some))?;
+    let drafter = drafter.map(|it| Drafter::survey(it, &mut model_config, &folder, Weights::Random)).transpose()?;
     let imagine = |node: &Node| {
         let groups = config.groups_on(&node.name);
-        Ok(Inventory::imagine(
+        let imagined = Inventory::imagine(
             Gpus::imagine(&groups, &model_config, card_bytes)?,
             Numa::imagine(&groups, host_bytes),
             host_bytes,
-        ))
+        );
+        Ok(Inventory { drafter: drafter.clone(), ..imagined })
     };
     let plan = plan(config, config.nodes.iter().map(imagine).collect::<anyhow::Result<_>>()?, &model_config)?;
     Ok(report(&model_config, "This is for the stated sizes. No card, weight or key was looked at.", &plan))

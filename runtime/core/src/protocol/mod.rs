@@ -8,4 +8,6 @@ pub use group::{
     AdmissionMode, Blame, Dispatch, Order, Output, Presence, Refusal, RefusalReason, Report, SubRequestRole,
 };
 pub use peer::{Chunk, PeerMessage, RankHeads};
-pub use rank::{Activity, Begin, Command, Heartbeat, Mask, Plan, Produced, StepResult, TransferNote, Work};
+pub use rank::{
+    Activity, Begin, Command, Drafting, Heartbeat, Mask, MaskedSample, Plan, Produced, StepResult, TransferNote, Work,
+};

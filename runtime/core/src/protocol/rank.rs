@@ -86,18 +86,36 @@ pub struct Work {
     /// Where to copy its state afterwards, or nothing.
     pub save: Vec<PageId>,
     /// What the next tokens may be. Each is computed too, and a token is sampled after each that was right.
+    /// They never enter its state.
     pub draft_tokens: Vec<u32>,
-    /// Its token is sampled under a mask. If none comes for it, it gets no token.
+    /// Each of its tokens is sampled under a mask. They end before the first for which none comes.
     pub is_masked: bool,
     /// Some of its tokens are an image's.
     pub has_image: bool,
+    pub drafting: Option<Drafting>,
+}
+
+/// What the first rank's drafter does for a sequence, once the step is over. No later step is sent before its result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Drafting {
+    /// It reads the known tokens, but none from this position on.
+    pub until: u32,
+    /// Then it drafts this many.
+    pub tokens: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mask {
     /// A bit for each token.
     pub allowed: Vec<u32>,
-    pub sequences: Vec<SequenceId>,
+    pub samples: Vec<MaskedSample>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MaskedSample {
+    pub sequence: SequenceId,
+    /// The draft tokens that come before it.
+    pub depth: u32,
 }
 
 impl Work {
@@ -120,6 +138,8 @@ pub struct Produced {
     pub tokens: Vec<Token>,
     /// The vector of a model that embeds or reranks. It comes with one token, which means nothing.
     pub pooled: Vec<f32>,
+    /// What the drafter expects after `tokens`.
+    pub draft_tokens: Vec<Token>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

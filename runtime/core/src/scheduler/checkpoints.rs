@@ -21,7 +21,7 @@ impl SubRequest {
 }
 
 impl Scheduler {
-    fn leaves_checkpoints(&self) -> bool {
+    pub(super) fn leaves_checkpoints(&self) -> bool {
         self.cache.keeps_prefixes && self.cache.layout.has_state()
     }
 

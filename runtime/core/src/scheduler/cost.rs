@@ -16,6 +16,8 @@ pub struct CostShape {
     pub context: f64,
     /// The vision tower's work for each of an image's tokens, and for each pair of them, as shares of a token's pass.
     pub image: [f64; 2],
+    /// A pass of the drafter, as a share of one of the model.
+    pub drafter: f64,
 }
 
 const STEP: usize = 0;
@@ -25,7 +27,9 @@ const LOGITS: usize = 3;
 const CONTEXT: usize = 4;
 const IMAGE_TOKENS: usize = 5;
 const IMAGE_PAIRS: usize = 6;
-const TERMS: usize = 7;
+const DRAFT_PASSES: usize = 7;
+const DRAFT_ROWS: usize = 8;
+const TERMS: usize = 9;
 
 /// An amount of work, term by term.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -62,6 +66,13 @@ impl Load {
         load
     }
 
+    pub fn drafting(passes: u32, rows: u32) -> Self {
+        let mut load = Self::default();
+        load.0[DRAFT_PASSES] = passes.into();
+        load.0[DRAFT_ROWS] = rows.into();
+        load
+    }
+
     /// Draft tokens after a stream's last token, which has read their context already.
     pub fn draft_tokens(position: u32, count: u32) -> Self {
         let mut load = Self::default();
@@ -91,7 +102,8 @@ impl CostModel {
         let attended_s = token_s * shape.attention;
         let context_s = attended_s.max(step_s * shape.context);
         let [image_token_s, image_pair_s] = shape.image.map(|share| token_s * share);
-        let terms = [step_s, token_s, attended_s, token_s * shape.logits, context_s, image_token_s, image_pair_s];
+        let (logits_s, pass_s, row_s) = (token_s * shape.logits, step_s * shape.drafter, token_s * shape.drafter);
+        let terms = [step_s, token_s, attended_s, logits_s, context_s, image_token_s, image_pair_s, pass_s, row_s];
         Self { seconds_per_unit: terms.map(|seconds| seconds.max(1e-12)), steps_seen: 0 }
     }
 
@@ -127,13 +139,22 @@ impl CostModel {
     }
 }
 
+/// With its known token, that is two full tiles of the CPU kernels.
+pub const MAX_DRAFT_TOKENS: u32 = 11;
+
+/// How many tokens of a draft are each right more often than `least_chance`, if each needs those before it.
+pub(super) fn worthwhile_tokens(accuracy: f32, least_chance: f64) -> u32 {
+    let is_worth = |count: &u32| f64::from(accuracy).powi(*count as i32) > least_chance;
+    (1..=MAX_DRAFT_TOKENS).take_while(is_worth).last().unwrap_or(0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_wrong_calibration_is_learnt_away_attention_included() {
-        let shape = |attention| CostShape { attention, logits: 0.25, context: 1e-4, image: [0.0; 2] };
+        let shape = |attention| CostShape { attention, logits: 0.25, context: 1e-4, image: [0.0; 2], drafter: 0.0 };
         let truth = CostModel::calibrated(shape(6e-4), 0.010, 0.001);
         let mut model = CostModel::calibrated(shape(2e-4), 0.030, 0.003);
         for start in (0..6).flat_map(|_| (0..4096).step_by(128)) {

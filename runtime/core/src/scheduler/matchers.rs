@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::results::Task;
 use super::sub_request::{MatcherState, SubRequest};
 use super::{Effect, Scheduler};
-use crate::protocol::{Command, Mask, Output, Report};
+use crate::protocol::{Command, Mask, MaskedSample, Output, Report};
 use crate::{AttemptId, Finish, StepId, Tenant, Time};
 
 /// Under this, a wait says more about the operating system than about the grammar.
@@ -29,21 +29,23 @@ pub enum MatcherOrder {
         grammar: Arc<str>,
         output: Vec<u32>,
     },
+    /// `draft` may follow the new `tokens`. Looking ahead along it changes nothing.
     Advance {
         attempt: AttemptId,
-        token: u32,
+        tokens: Vec<u32>,
+        draft: Vec<u32>,
     },
     Close {
         attempt: AttemptId,
     },
 }
 
-/// A bit for each token that may come next, or why the output must end.
-pub type NextMask = Result<Vec<u32>, Finish>;
+/// A bit for each token that may come next, and the same after each of some draft tokens; or why the output must end.
+pub type NextMask = Result<Vec<Vec<u32>>, Finish>;
 
 impl SubRequest {
     pub(super) fn lacks_mask(&self) -> bool {
-        self.matcher.as_ref().is_some_and(|matcher| matcher.mask.is_none())
+        self.matcher.as_ref().is_some_and(|matcher| matcher.masks.is_none())
     }
 
     /// Whether a stream must sit the next step out.
@@ -60,16 +62,18 @@ impl Scheduler {
         };
         let output = sub_request.generation.tokens[sub_request.generation.prompt_length as usize..].to_vec();
         let request = (sub_request.tenant, sub_request.tag.id.clone());
-        sub_request.matcher = Some(MatcherState { mask: None, asked_at: now, probation: 0 });
+        sub_request.matcher = Some(MatcherState { masks: None, asked_at: now, probation: 0 });
         self.effects.push(Effect::ToMatchers(MatcherOrder::Open { attempt, request, grammar, output }));
     }
 
-    pub(super) fn advance_matcher(&mut self, attempt: AttemptId, now: Time) {
-        let SubRequest { matcher: Some(matcher), generation, .. } = self.sub_request_mut(attempt) else { return };
-        matcher.mask = None;
+    pub(super) fn advance_matcher(&mut self, attempt: AttemptId, new_tokens: usize, now: Time) {
+        let SubRequest { matcher: Some(matcher), generation, proposal, .. } = self.sub_request_mut(attempt) else {
+            return;
+        };
+        matcher.masks = None;
         matcher.asked_at = now;
-        let token = *generation.tokens.last().expect("it has just had a token");
-        self.effects.push(Effect::ToMatchers(MatcherOrder::Advance { attempt, token }));
+        let (tokens, draft) = (generation.tokens[generation.tokens.len() - new_tokens..].into(), proposal.clone());
+        self.effects.push(Effect::ToMatchers(MatcherOrder::Advance { attempt, tokens, draft }));
     }
 
     pub(super) fn take_mask(&mut self, attempt: AttemptId, next_mask: NextMask, now: Time) {
@@ -80,8 +84,8 @@ impl Scheduler {
             return;
         };
         match next_mask {
-            Ok(mask) => {
-                matcher.mask = Some(mask);
+            Ok(masks) => {
+                matcher.masks = Some(masks);
                 if matcher.probation > 0 {
                     matcher.probation =
                         if now - matcher.asked_at < patience / 2 { matcher.probation - 1 } else { PROBATION };
@@ -120,12 +124,16 @@ impl Scheduler {
         let mut alike = BTreeMap::<&[u32], Vec<_>>::new();
         let mut late = Vec::new();
         for task in wanted {
-            match self.sub_requests[&task.attempt].matcher.as_ref().and_then(|matcher| matcher.mask.as_deref()) {
-                Some(mask) => alike.entry(mask).or_default().push(task.sequence),
+            match self.sub_requests[&task.attempt].matcher.as_ref().and_then(|matcher| matcher.masks.as_deref()) {
+                Some(masks) => {
+                    for (depth, mask) in (0..=task.drafted).zip(masks) {
+                        alike.entry(mask).or_default().push(MaskedSample { sequence: task.sequence, depth });
+                    }
+                }
                 None => late.push(task.attempt),
             }
         }
-        let masks = alike.into_iter().map(|(allowed, sequences)| Mask { allowed: allowed.to_vec(), sequences });
+        let masks = alike.into_iter().map(|(allowed, samples)| Mask { allowed: allowed.to_vec(), samples });
         self.effects.push(Effect::ToRanks(Command::Masks { masks: masks.collect() }));
         for attempt in late {
             self.sub_request_mut(attempt).matcher.iter_mut().for_each(|matcher| matcher.probation = PROBATION);

@@ -6,6 +6,7 @@
 mod admission;
 mod checkpoints;
 mod cost;
+mod drafting;
 mod forecast;
 mod insight;
 mod matchers;
@@ -21,10 +22,11 @@ mod warm_up;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-pub use cost::{CostModel, CostShape, Load};
+pub use cost::{CostModel, CostShape, Load, MAX_DRAFT_TOKENS};
 pub use insight::{Alarm, GroupStats, Histogram, Phase, Snapshot, SubRequestView};
 pub use matchers::{MatcherOrder, NextMask};
 use results::StepUnderWay;
+pub use speculation::{DraftSource, Speculation};
 use sub_request::{QueueTerms, Stage, SubRequest};
 pub use warm_up::{WarmUp, WarmUpProgress};
 
@@ -46,7 +48,7 @@ pub struct SchedulerConfig {
     /// The most sub-requests that hold pages at once.
     pub max_running: u32,
     /// Only for a model with no state.
-    pub speculates: bool,
+    pub speculation: Option<Speculation>,
     /// Otherwise a prompt is never cut into chunks, and `max_chunk_tokens` is enough for the longest.
     pub is_causal: bool,
     pub cost_shape: CostShape,
@@ -133,6 +135,7 @@ pub struct Scheduler {
     last_step_was_solo: bool,
     /// As it was predicted.
     last_step_s: f64,
+    draft_record: drafting::DraftRecord,
 
     /// When it last became idle, or `None` while it is busy.
     idle_since: Option<Time>,
@@ -167,6 +170,7 @@ impl Scheduler {
             next_sequence: SequenceId(1),
             last_step_was_solo: false,
             last_step_s: 0.0,
+            draft_record: Default::default(),
             idle_since: Some(Time::default()),
             reconciled_at: Time::default(),
             short_of_pages_since: None,

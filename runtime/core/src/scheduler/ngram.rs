@@ -4,9 +4,9 @@
 //! A draft token is kept only if it is the very token that would have been sampled, so the output never depends on it.
 //! Every draft token is scored, also when it was not sent, so a stream whose draft tokens miss soon costs nothing.
 
+use super::cost::worthwhile_tokens;
+
 const GRAM: usize = 3;
-/// With its known token, that is two full tiles of the CPU kernels.
-const MAX_DRAFT_TOKENS: u32 = 11;
 /// Beyond its prompt's, a drafter has slots for this many grams. Later ones push earlier ones out.
 const OUTPUT_SLOTS: usize = 4096;
 const FIRST_ACCURACY: f32 = 0.4;
@@ -54,8 +54,7 @@ impl NgramDrafter {
 
     /// Those that are each right more often than `least_chance`.
     pub fn worth(&self, least_chance: f64) -> u32 {
-        let is_worth = |count: &u32| f64::from(self.accuracy).powi(*count as i32) > least_chance;
-        self.source.and_then(|_| (1..=MAX_DRAFT_TOKENS).take_while(is_worth).last()).unwrap_or(0)
+        self.source.map_or(0, |_| worthwhile_tokens(self.accuracy, least_chance))
     }
 
     /// A passage that runs into the draft tokens themselves repeats.
@@ -67,6 +66,7 @@ impl NgramDrafter {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::scheduler::MAX_DRAFT_TOKENS;
 
     fn after(prompt: &[u32], output: &[u32]) -> (NgramDrafter, Vec<u32>) {
         let mut drafter = NgramDrafter::new(prompt.len());

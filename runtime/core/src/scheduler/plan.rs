@@ -42,7 +42,9 @@ struct NextStep {
     /// One for each piece of work.
     tasks: Vec<Task>,
     load: Load,
+    /// Its streams' rows beyond one each.
     drafted: u32,
+    draft_passes: u32,
 }
 
 impl Scheduler {
@@ -57,8 +59,9 @@ impl Scheduler {
             if !self.may_send_step() || !(streams_have_room || self.may_preempt()) {
                 return;
             }
-            let Some(NextStep { plan, tasks, mut load, .. }) = self.plan_work(now) else { return };
+            let Some(NextStep { plan, tasks, mut load, draft_passes, .. }) = self.plan_work(now) else { return };
             load += Load::step();
+            load += Load::drafting(draft_passes, 0);
             self.last_step_s = self.cost().seconds(load);
             self.send_step(plan, tasks, load, now);
         }
@@ -147,9 +150,13 @@ impl Scheduler {
                 && sub_request.wants_more()
                 && sub_request.pages_held() >= sub_request.pages_needed()
             {
-                // They share the step's rows with the queue, which keeps half.
+                // Draft tokens share the step's rows with the queue, which keeps half.
                 let goal = sub_request.goal();
-                let room = self.config.max_chunk_tokens / 2 - next.drafted;
+                let recomputed = sub_request.gap().len() as u32 - 1;
+                let Some(room) = (self.config.max_chunk_tokens / 2 - next.drafted).checked_sub(recomputed) else {
+                    continue;
+                };
+                next.drafted += recomputed;
                 let draft_tokens = self.draft(attempt, room);
                 self.add_work(next, attempt, goal, draft_tokens);
             }
@@ -201,6 +208,9 @@ impl Scheduler {
 
     fn add_work(&mut self, next: &mut NextStep, attempt: AttemptId, end: u32, draft_tokens: Vec<u32>) {
         let saved = self.room_for_checkpoint(end);
+        let (drafting, draft_rows) = self.plan_drafting(attempt, end).unzip();
+        next.load += Load::drafting(0, draft_rows.unwrap_or(0));
+        next.draft_passes = next.draft_passes.max(drafting.map_or(0, |drafting| drafting.tokens.max(1)));
         let sub_request =
             self.sub_requests.get_mut(&attempt).expect("work is planned only for sub-requests that exist");
         let start = sub_request.gap().start;
@@ -245,8 +255,18 @@ impl Scheduler {
             draft_tokens,
             is_masked,
             has_image,
+            drafting,
         });
         let _origin = resident.pages.take_origin();
-        next.tasks.push(Task { attempt, sequence, end, drafted, is_masked, saved, _origin });
+        next.tasks.push(Task {
+            attempt,
+            sequence,
+            end,
+            drafted,
+            is_followed: drafting.is_some(),
+            is_masked,
+            saved,
+            _origin,
+        });
     }
 }

@@ -33,6 +33,7 @@ pub(super) struct Task {
     pub sequence: SequenceId,
     pub end: u32,
     pub drafted: u32,
+    pub is_followed: bool,
     pub is_masked: bool,
     /// Where the step leaves a state checkpoint.
     pub saved: Option<Pages>,
@@ -57,8 +58,8 @@ impl StepUnderWay {
         }
     }
 
-    pub fn has_draft_tokens(&self) -> bool {
-        self.tasks.iter().any(|task| task.drafted > 0)
+    pub fn speculates(&self) -> bool {
+        self.tasks.iter().any(|task| task.drafted > 0 || task.is_followed)
     }
 }
 
@@ -82,6 +83,7 @@ impl Scheduler {
             if let Some(cost) = self.stats.cost.as_mut().filter(|_| std::mem::take(&mut timed) && step.is_timed) {
                 cost.learn(step.load, took_s);
             }
+            self.draft_record.note_step(took_s);
             assert_eq!(step.tasks.len(), step.produced.len(), "rank 0 answers every piece of work");
             for (task, produced) in step.tasks.into_iter().zip(step.produced) {
                 self.process_result(task, produced, now);
@@ -112,6 +114,7 @@ impl Scheduler {
 
     fn process_result(&mut self, task: Task, produced: Produced, now: Time) {
         let Task { attempt, sequence, end, drafted, is_masked, saved, .. } = task;
+        let recomputes = self.recomputes_drafts();
         let Some(sub_request) = self.sub_requests.get_mut(&attempt) else { return };
         let exports = sub_request.exports();
         let goal = sub_request.goal();
@@ -140,9 +143,10 @@ impl Scheduler {
             return;
         }
         resident.sampling -= 1;
-        // Each token after the first shows that a draft token was right, and so has its KV.
+        // Each token after the first shows that a draft token was right.
         let right = produced.tokens.len() as u32 - 1;
-        resident.planned += right;
+        let kept = if recomputes { 0 } else { right };
+        resident.planned += kept;
         self.stats.draft_tokens += u64::from(drafted);
         self.stats.accepted_draft_tokens += u64::from(right);
         let prompt_scores = std::mem::take(&mut resident.prompt_scores);
@@ -157,7 +161,7 @@ impl Scheduler {
             }
         }
         if let SubRequest { stage: Stage::Resident(resident), generation, .. } = sub_request
-            && right > 0
+            && kept > 0
         {
             self.effects.extend(resident.pages.publish(generation.prefix(generation.length() - 1)).map(copy));
         }
@@ -171,17 +175,15 @@ impl Scheduler {
         sub_request.generation.score_prompt = false;
         sub_request.solo = false;
         sub_request.has_output = true;
-        if self.config.speculates {
-            sub_request.learn_from_output();
-        }
         let link = sub_request.link;
-        let finished = output.finish.is_some();
+        let (finished, new_tokens) = (output.finish.is_some(), output.tokens.len());
         self.report(link, Report::Output { attempt, output });
         if finished {
             self.remove(attempt);
             return;
         }
-        self.advance_matcher(attempt, now);
+        self.propose_draft(attempt, new_tokens, produced.draft_tokens);
+        self.advance_matcher(attempt, new_tokens, now);
         if let Some(index) = self.queue.iter().position(|other| *other == attempt) {
             self.queue.remove(index);
             let precedence = |attempt: &AttemptId| {

@@ -32,6 +32,10 @@ pub(super) struct SubRequest {
     /// After how many of its pages others are likely to part from it.
     pub forks: BTreeSet<u32>,
     pub drafter: Option<NgramDrafter>,
+    /// What may follow its known tokens.
+    pub proposal: Vec<u32>,
+    /// Of the rank's drafter, once that has been tried on it.
+    pub draft_accuracy: Option<f32>,
     pub matcher: Option<MatcherState>,
     pub queue_terms: QueueTerms,
     pub stage: Stage,
@@ -66,6 +70,8 @@ pub(super) struct Resident {
     pub pages_announced: usize,
     /// The tokens before this position are computed, or are in a step that is under way.
     pub planned: u32,
+    /// The drafter has been given those before this one.
+    pub followed: u32,
     /// When a prefill sub-request's last step ended.
     pub computed_at: Option<Time>,
     /// Tokens that steps under way will sample.
@@ -76,8 +82,8 @@ pub(super) struct Resident {
 /// What the scheduler knows of a sub-request's grammar matcher.
 #[derive(Debug)]
 pub(super) struct MatcherState {
-    /// For the token after the last known one.
-    pub mask: Option<Vec<u32>>,
+    /// For the token after the last known one, and then after each draft token that the grammar allows.
+    pub masks: Option<Vec<Vec<u32>>>,
     pub asked_at: Time,
     /// The masks that must come early before it joins a step without one again.
     pub probation: u32,
@@ -103,6 +109,7 @@ impl Resident {
             sequence: None,
             pages_announced: 0,
             planned: computed,
+            followed: 0,
             computed_at: None,
             sampling: 0,
             prompt_scores: Vec::new(),
@@ -134,6 +141,8 @@ impl SubRequest {
             layout,
             forks,
             drafter: None,
+            proposal: Vec::new(),
+            draft_accuracy: None,
             matcher: None,
             queue_terms,
             stage,

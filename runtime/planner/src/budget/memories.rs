@@ -51,8 +51,8 @@ pub(super) fn host_page_bytes(group: &Deployment, shard: Shard, model_config: &M
     }
 }
 
-/// For a vision tower's own back end.
-const TOWER_BYTES: u64 = 192 << 20;
+/// For the back end of a vision tower or of a drafter.
+const BACKEND_BYTES: u64 = 192 << 20;
 
 pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_config: &ModelConfig) -> Vec<Memory> {
     let gpus = inventory.hardware.gpus();
@@ -65,7 +65,7 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
             let activations =
                 group.config.max_step_tokens(model_config) as u64 * model_config.activation_bytes_per_token();
             let operand_bytes = if gpus.is_some() { 2 } else { 4 };
-            let tower = model_config.vision().map(|vision| vision.workspace_bytes(operand_bytes) + TOWER_BYTES);
+            let tower = model_config.vision().map(|vision| vision.workspace_bytes(operand_bytes) + BACKEND_BYTES);
             let activations = activations + tower.unwrap_or(0);
             let workspace = match gpus {
                 Some(gpus) if is_card => card_workspace(plan, gpus, &group.config, model_config) + activations,
@@ -73,10 +73,13 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
                 None => RANK_BYTES + activations,
             };
             let page_bytes = places.iter().map(|shard| model_config.cache_shape(*shard).page_bytes() as u64).sum();
+            let has_drafter = computes_here && places.first().is_some_and(|shard| shard.rank == 0);
+            let drafter = inventory.drafter_of(&group.config).filter(|_| has_drafter);
+            let own_weights = places.iter().filter(|_| computes_here).map(|shard| model_config.weight_bytes(*shard));
             (!places.is_empty()).then(|| Demand {
                 group: index,
-                weights: places.iter().filter(|_| computes_here).map(|shard| model_config.weight_bytes(*shard)).sum(),
-                workspace: places.len() as u64 * workspace,
+                weights: own_weights.chain(drafter.map(|drafter| drafter.weight_bytes)).sum(),
+                workspace: places.len() as u64 * workspace + drafter.map_or(0, |it| it.workspace_bytes + BACKEND_BYTES),
                 page_bytes: if computes_here { page_bytes } else { 0 },
                 host_page_bytes: places
                     .iter()

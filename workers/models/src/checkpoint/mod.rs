@@ -138,6 +138,10 @@ impl Checkpoint {
         self.tensors = std::mem::take(&mut self.tensors).into_iter().map(|(name, it)| (rename(&name), it)).collect();
     }
 
+    pub fn borrow_if_absent(&mut self, name: &str, other: &Self) {
+        self.tensors.entry(name.into()).or_insert_with(|| other.tensor(name).clone());
+    }
+
     pub fn split_experts(&mut self, interleaves_gates_and_ups: bool) -> anyhow::Result<()> {
         fused::split_experts(&mut self.tensors, interleaves_gates_and_ups)
     }

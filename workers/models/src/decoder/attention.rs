@@ -52,7 +52,7 @@ impl Attention {
     fn qkv(&self, site: &Site) -> (Projection, Option<Shares>) {
         let size = self.head_size;
         let held = self.heads(site).held();
-        let linear = |name, heads| site.linear(name, heads * size, site.hidden).with_bias(self.qkv_bias);
+        let linear = |name, heads| site.linear(name, heads * size, site.attention_inputs).with_bias(self.qkv_bias);
         let rows = |heads: Range<usize>| heads.start * size..heads.end * size;
         let queries = linear("q_proj", site.query_heads * (1 + usize::from(self.is_gated)));
         let every_other =

@@ -16,6 +16,8 @@ pub struct Site {
     pub module: String,
     pub shard: Shard,
     pub hidden: usize,
+    /// What plain attention reads. It is `hidden`, but in an EAGLE head.
+    pub attention_inputs: usize,
     pub epsilon: f32,
     /// It is added to the weights of norms.
     pub norm_offset: f32,

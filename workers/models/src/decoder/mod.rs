@@ -2,19 +2,23 @@
 
 mod attention;
 mod beside;
+pub mod join;
 mod latent;
 mod mixer;
 mod plain;
 mod recurrent;
 mod shape;
 
+use std::cell::Ref;
 use std::io;
 use std::ops::Range;
 
 pub use attention::Attention;
 use beside::Beside;
 pub use beside::MlpBesideExperts;
-use bulkhead_ops::{Aborted, FullBackend, Model, Output, PostNorm, Region, Rotation, Step};
+use bulkhead_ops::{Aborted, FullBackend, HeadInput, Model, Output, PostNorm, Region, Rotation, Step};
+use join::LoadedJoin;
+pub use join::{Exposed, Join};
 pub use latent::{Indexer, Latent, Selection};
 use mixer::{Loading, Mixer, Site, StepView};
 pub use plain::{Plain, layer_types};
@@ -34,8 +38,12 @@ use crate::workspace::{Buffer, Shared};
 pub struct Decoder<B: FullBackend> {
     embedding_and_head: EmbeddingAndHead<B>,
     blocks: Vec<LoadedBlock<B>>,
-    /// Once this block's cache is written, only the rows that will give logits still matter.
+    join: Option<LoadedJoin<B>>,
+    /// Once this block's cache is written, only the rows that will give logits still matter. It is past the last block
+    /// if a head needs every row.
     last_mixer: usize,
+    /// With the blocks before which each part of it is taken. With none, it is the residual itself.
+    hidden_states: Option<(Buffer<B>, Vec<usize>)>,
     rotations: Vec<Rotation<B::Vector>>,
     epsilon: f32,
     hidden: Shares,
@@ -125,14 +133,29 @@ impl<B: FullBackend> Decoder<B> {
             shape.blocks(shard).map(|(layer, block)| block_loader.load(&layer, block)).collect::<io::Result<_>>()?;
         let hidden = shape.embedding_and_head.hidden;
         let is_mixer = |block: &LoadedBlock<B>| matches!(block.body, LoadedBody::Mixer(_));
+        let residual = loader.workspace.exact("residual", hidden)?;
+        let first_block = |layer: &usize| shape.layers[..*layer].iter().map(Vec::len).sum();
+        let hidden_states = match &shape.exposed {
+            None => None,
+            Some(Exposed::Final) => Some((residual.clone(), Vec::new())),
+            Some(Exposed::Before(layers)) => Some((
+                loader.workspace.operand("hidden states", layers.len() * hidden)?,
+                layers.iter().map(first_block).collect(),
+            )),
+        };
         Ok(Self {
             embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
-            last_mixer: blocks.iter().rposition(is_mixer).expect("a shape has a mixer"),
+            join: shape.join.map(|join| LoadedJoin::load(join, &shape.site(shard), loader)).transpose()?,
+            last_mixer: match shape.exposed {
+                Some(_) => blocks.len(),
+                None => blocks.iter().rposition(is_mixer).expect("a shape has a mixer"),
+            },
+            hidden_states,
             blocks,
             rotations: block_loader.rotations.iter().map(|it| loader.rotation(it)).collect::<io::Result<_>>()?,
             epsilon: shape.embedding_and_head.epsilon,
             hidden: Shares::even(shard, hidden),
-            residual: loader.workspace.exact("residual", hidden)?,
+            residual,
             residual_kept: loader.workspace.exact("residual kept", hidden)?,
             normed: loader.workspace.operand("normed", hidden)?,
         })
@@ -148,15 +171,28 @@ impl<B: FullBackend> Model<B> for Decoder<B> {
         let mut residual = &self.residual;
         self.embedding_and_head.embed(backend, step, &mut residual.borrow_mut())?;
         backend.add_features(step, 0, false, &mut residual.borrow_mut());
+        let mut joined = self.join.as_mut().and_then(|join| join.run(backend, step, &mut residual.borrow_mut()));
         for (index, block) in self.blocks.iter().enumerate() {
+            if let Some((states, blocks)) = &self.hidden_states {
+                for (part, _) in blocks.iter().enumerate().filter(|(_, block)| **block == index) {
+                    let hidden = self.hidden.width();
+                    backend.copy_columns(&residual.borrow(), 0..hidden, part * hidden, &mut states.borrow_mut());
+                }
+            }
             // A norm after a block takes the next one's along.
-            if index == 0 || self.blocks[index - 1].post_norm.is_none() {
+            if joined.is_none() && (index == 0 || self.blocks[index - 1].post_norm.is_none()) {
                 backend.rms_norm(&residual.borrow(), &block.norm, self.epsilon, normed);
             }
             let mut mixed = None;
             if let LoadedBody::Mixer(own) = &block.body {
                 let is_needed = index < self.last_mixer || step.wants_logits();
-                own.mixer.mix(backend, normed, view, is_needed, &mut own.mixed.borrow_mut())?;
+                own.mixer.mix(
+                    backend,
+                    joined.take().unwrap_or(normed),
+                    view,
+                    is_needed,
+                    &mut own.mixed.borrow_mut(),
+                )?;
                 if !is_needed {
                     return Ok(());
                 }
@@ -197,6 +233,10 @@ impl<B: FullBackend> Model<B> for Decoder<B> {
                 backend.add_features(step, index.div_ceil(2), index >= self.last_mixer, out);
             }
         }
+        if self.last_mixer == self.blocks.len() {
+            backend.select_wanted(&residual.borrow(), step, &mut self.residual_kept.borrow_mut());
+            residual = &self.residual_kept;
+        }
         self.embedding_and_head.keep(backend, &residual.borrow());
         Ok(())
     }
@@ -206,5 +246,15 @@ impl<B: FullBackend> Model<B> for Decoder<B> {
             return Ok(self.embedding_and_head.states(backend, &self.residual_kept.borrow(), rows));
         }
         self.embedding_and_head.logits(backend, rows)
+    }
+
+    fn hidden_states(&self) -> Option<Ref<'_, B::Tensor>> {
+        self.hidden_states.as_ref().map(|(states, _)| states.borrow())
+    }
+
+    fn follow(&mut self, backend: &B, input: HeadInput<B::Tensor>) {
+        if let Some(join) = &mut self.join {
+            join.follow(backend, input, &self.residual_kept.borrow());
+        }
     }
 }

@@ -132,6 +132,8 @@ impl<'a> Plain<'a> {
             layers,
             draft_layers: self.layers..self.layers + usize::from(drafts.unwrap_or(0)),
             interleaves_gates_and_ups: false,
+            join: None,
+            exposed: None,
         })
     }
 }

@@ -6,7 +6,7 @@ use bulkhead_ops::{CacheSpec, Heads};
 use num_integer::gcd;
 
 use super::mixer::{MixerShape, Site};
-use super::{Attention, Latent, MlpBesideExperts, Recurrent};
+use super::{Attention, Exposed, Join, Latent, MlpBesideExperts, Recurrent};
 use crate::Shard;
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
 use crate::embedding_and_head::{EmbeddingAndHeadShape, HEAD};
@@ -59,6 +59,9 @@ pub struct Shape {
     pub draft_layers: Range<usize>,
     /// In a tensor that has both for all experts.
     pub interleaves_gates_and_ups: bool,
+    /// With one, it is a head that drafts.
+    pub join: Option<Join>,
+    pub exposed: Option<Exposed>,
 }
 
 /// Its names are within its layer.
@@ -147,11 +150,21 @@ impl Shape {
         layers.flat_map(|(site, blocks)| blocks.iter().map(move |block| (site.clone(), block)))
     }
 
-    fn site(&self, shard: Shard) -> Site {
+    pub(super) fn site(&self, shard: Shard) -> Site {
         let EmbeddingAndHeadShape { hidden, epsilon, norm_offset, .. } = self.embedding_and_head;
         let parts = self.layers.iter().flatten().filter_map(|block| Some(block.body.mixer()?.cache_parts()));
         let cache_heads = parts.fold(self.query_heads, gcd);
-        Site { module: "model".into(), shard, hidden, epsilon, norm_offset, query_heads: self.query_heads, cache_heads }
+        let attention_inputs = if matches!(self.join, Some(Join::Eagle3 { .. })) { 2 * hidden } else { hidden };
+        Site {
+            module: "model".into(),
+            shard,
+            hidden,
+            attention_inputs,
+            epsilon,
+            norm_offset,
+            query_heads: self.query_heads,
+            cache_heads,
+        }
     }
 
     fn mixers(&self) -> impl Iterator<Item = &dyn MixerShape> {
@@ -206,7 +219,8 @@ impl Architecture for Shape {
 
     fn tensors(&self, shard: Shard) -> Vec<Spec> {
         let blocks = self.blocks(shard).flat_map(|(layer, block)| block.tensors(&layer));
-        self.embedding_and_head.tensors(shard).into_iter().chain(blocks).collect()
+        let join = self.join.iter().flat_map(|join| join.tensors(&self.site(shard)));
+        self.embedding_and_head.tensors(shard).into_iter().chain(join).chain(blocks).collect()
     }
 
     /// Some checkpoints also keep a copy of a tied head, and older ones keep the frequencies.
@@ -240,7 +254,13 @@ impl Architecture for Shape {
         };
         // The residual and its copies.
         let has_post_norms = self.layers.iter().flatten().any(|block| block.post_norm.is_some());
-        (if has_post_norms { 7 } else { 5 }) * site.hidden + self.kinds().into_iter().map(of_body).sum::<usize>()
+        let for_drafts = match &self.exposed {
+            Some(Exposed::Before(layers)) => layers.len() * site.hidden,
+            _ => self.join.map_or(0, |join| 4 * site.hidden + join.width(site.hidden)),
+        };
+        (if has_post_norms { 7 } else { 5 }) * site.hidden
+            + for_drafts
+            + self.kinds().into_iter().map(of_body).sum::<usize>()
     }
 
     fn attention_cost(&self) -> AttentionCost {

@@ -3,7 +3,8 @@
 use std::io;
 
 use bulkhead_ops::{
-    Aborted, CompressedAttention, Context, HeadNorm, HeadPreparation, Output, Pairing, Ring, Rotation, Use, Window,
+    Aborted, CompressedAttention, Context, DraftHeads, HeadNorm, HeadPreparation, Output, Pairing, Ring, Rotation, Use,
+    Window,
 };
 
 use super::cache::LayerCache;
@@ -48,6 +49,8 @@ impl<B: CompressedAttention> Weights<B> {
 
 /// What every layer's attention works in.
 pub struct Attention<B: CompressedAttention> {
+    window_tokens: usize,
+    context_latest: B::Tensor,
     epsilon: f32,
     normalises_queries: bool,
     rotaries: [Rotation<B::Vector>; 2],
@@ -67,7 +70,7 @@ struct Staged<B: CompressedAttention> {
     ready: B::Tensor,
 }
 
-impl<B: CompressedAttention> Attention<B> {
+impl<B: CompressedAttention + DraftHeads> Attention<B> {
     pub fn new(loader: &Loader<B>, shape: &Shape, shard: Shard) -> io::Result<Self> {
         let backend = loader.backend;
         let exact = |size| backend.tensor(1, size, Use::Exact);
@@ -77,6 +80,8 @@ impl<B: CompressedAttention> Attention<B> {
         let own_heads = shape.query_heads(shard).len() * shape.head_size;
         let rank = shape.output_rank;
         Ok(Self {
+            window_tokens: shape.window,
+            context_latest: exact(shape.head_size)?,
             epsilon: shape.epsilon,
             normalises_queries: shape.version == Version::V4,
             rotaries: [near?, far?],
@@ -93,34 +98,44 @@ impl<B: CompressedAttention> Attention<B> {
         })
     }
 
-    /// Computes this rank's columns of `out`.
+    /// Computes this rank's columns of `out`. With a `context`, only draft tokens' keys come from `x`, and each sees all.
     pub fn run(
         &mut self,
         backend: &B,
-        x: &B::Tensor,
+        (x, context): (&B::Tensor, Option<&B::Tensor>),
         layer: &Weights<B>,
-        batch: &B::Located,
+        (step, batch): (&B::Step, &B::Located),
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
         let rotary = &self.rotaries[usize::from(layer.entries.is_some())];
         let epsilon = self.epsilon;
         let size = layer.window.size;
-        let heads = |x, matrix, norm, out: &mut Staged<B>| {
+        let rotate = |norm, own: &mut Staged<B>| {
             let heads = HeadPreparation { size, norm, pairing: Pairing::default() };
-            backend.linear(x, matrix, Output::Store(0), &mut out.raw);
-            backend.rotate_heads(&out.raw, heads, rotary, batch, &mut out.ready);
+            backend.rotate_heads(&own.raw, heads, rotary, batch, &mut own.ready);
         };
 
         backend.linear(x, &layer.query_down, Output::Store(0), &mut self.low_rank.raw);
         backend.rms_norm(&self.low_rank.raw, &layer.query_norm, epsilon, &mut self.low_rank.ready);
         let norm = if self.normalises_queries { HeadNorm::Plain { epsilon } } else { HeadNorm::None };
-        heads(&self.low_rank.ready, &layer.query_up, norm, &mut self.queries);
-        heads(x, &layer.latest, HeadNorm::Weighted { weights: &layer.latest_norm, epsilon }, &mut self.latest);
+        backend.linear(&self.low_rank.ready, &layer.query_up, Output::Store(0), &mut self.queries.raw);
+        rotate(norm, &mut self.queries);
+        backend.linear(x, &layer.latest, Output::Store(0), &mut self.latest.raw);
+        if let Some(context) = context {
+            backend.linear(context, &layer.latest, Output::Store(0), &mut self.context_latest);
+            backend.copy_kept_rows(&self.context_latest, step, &mut self.latest.raw);
+        }
+        rotate(HeadNorm::Weighted { weights: &layer.latest_norm, epsilon }, &mut self.latest);
         let inputs = Inputs { x, low_rank_queries: &self.low_rank.ready, rotary, batch };
         let (entries, selection) = layer.entries.as_ref().map(|own| self.selector.run(backend, own, inputs)).unzip();
 
         let context = Context {
-            window: Some(Window { latest: &self.latest.ready, ring: layer.window }),
+            window: Some(Window {
+                latest: &self.latest.ready,
+                ring: layer.window,
+                tokens: self.window_tokens,
+                sees_whole_drafts: context.is_some(),
+            }),
             entries,
             selection: selection.flatten(),
             sinks: Some(&layer.sinks),

@@ -1,5 +1,6 @@
 //! What each layer keeps: a window, and perhaps entries, index keys, their unfinished tails and its tokens' classes.
 
+use bulkhead_core::scheduler::MAX_DRAFT_TOKENS;
 use bulkhead_ops::{CacheGroup, CacheSpec, Entries, Precision, Region, Retention, Ring};
 
 use super::layers::{Compressor, PAGE_TOKENS};
@@ -33,8 +34,10 @@ fn groups(shape: &Shape, layer: usize, precision: CachePrecision) -> [Option<Cac
     let entries = CacheGroup { keeps, size: shape.head_size, precision: precision.values };
     let keys = CacheGroup { keeps, size: shape.index_size, precision: precision.index_keys };
     let classes = CacheGroup { keeps: Retention::All { tokens_per_row: 1 }, size: 1, precision: Precision::F32 };
+    // A head writes its draft tokens there, and they must not take the place of any that it will still see.
+    let rows = shape.window + shape.head.map_or(0, |_| MAX_DRAFT_TOKENS as usize);
     [
-        Some(CacheGroup { keeps: Retention::Window { rows: shape.window }, ..entries }),
+        Some(CacheGroup { keeps: Retention::Window { rows }, ..entries }),
         compressor.map(|_| entries),
         compressor.map(|it| tails(it, shape.head_size)),
         compressor.filter(|it| *it != Compressor::Plain).map(|_| keys),

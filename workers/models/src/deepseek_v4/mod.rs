@@ -4,18 +4,25 @@ mod attention;
 mod cache;
 mod engram;
 mod entries;
+mod exposure;
+mod head;
 mod layers;
 mod shape;
 mod tensors;
 
+use std::cell::Ref;
 use std::io;
 use std::ops::Range;
 
 use attention::Attention;
-use bulkhead_ops::{Aborted, Connection, FullBackend, Model, Output, Step, Use};
+use bulkhead_ops::{Aborted, Connection, FullBackend, HeadInput, Model, Output, Step, Use};
 use cache::LayerCache;
 use engram::Engram;
 pub use engram::KEYS as ENGRAM_KEYS;
+use exposure::Exposure;
+use head::Head;
+pub use head::{DSpark, DraftBlock, HeadShape};
+pub use layers::LayerKind;
 pub use shape::{KEYS, Shape, V4_KEYS, V41_KEYS, Version};
 
 use crate::Shard;
@@ -38,6 +45,8 @@ pub struct DeepSeekV4<B: FullBackend> {
     last_connection: Option<Connection<B::Vector>>,
     attention: Attention<B>,
     engram: Option<Engram<B>>,
+    head: Option<Head<B>>,
+    exposure: Option<Exposure<B>>,
     residual: Residual<B>,
 }
 
@@ -105,6 +114,8 @@ impl<B: FullBackend> DeepSeekV4<B> {
             last_connection: is_v4.then(|| connection("hc_head")).transpose()?,
             attention: Attention::new(loader, shape, shard)?,
             engram: shape.engram.as_ref().map(|own| Engram::new(backend, own, shape.epsilon, shard)).transpose()?,
+            head: shape.head.map(|head| Head::load(head, shape.epsilon, loader)).transpose()?,
+            exposure: shape.exposed.as_ref().map(|exposed| Exposure::new(backend, shape, exposed)).transpose()?,
             residual: Residual {
                 hidden: Shares::even(shard, shape.hidden),
                 epsilon: shape.epsilon,
@@ -160,26 +171,50 @@ impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
         let Self { embedding_and_head, residual, .. } = self;
         let batch = backend.locate(step);
         embedding_and_head.embed(backend, step, &mut residual.single)?;
-        backend.write_streams(&residual.single, None, &mut residual.streams);
+        let context = match &mut self.head {
+            Some(head) => head.begin(backend, step, &residual.single, &mut residual.streams),
+            None => {
+                backend.write_streams(&residual.single, None, &mut residual.streams);
+                None
+            }
+        };
         for (index, layer) in self.layers.iter().enumerate() {
             if let Some((engram, own)) = self.engram.as_mut().zip(layer.engram.as_ref()) {
                 engram.run(backend, own, step, &mut residual.streams)?;
             }
+            self.exposure.iter_mut().for_each(|exposure| exposure.before(backend, index, &residual.streams));
             residual.through(backend, &layer.to_attention, index == 0, |x, out| {
-                self.attention.run(backend, x, &layer.attention, &batch, out)
+                self.attention.run(backend, (x, context), &layer.attention, (step, &batch), out)
             })?;
             residual.through(backend, &layer.to_experts, false, |x, out| {
                 layer.experts.route(backend, x, step);
                 layer.experts.run(backend, x, Output::Store, out)
             })?;
         }
+        self.exposure.iter_mut().for_each(|exposure| exposure.before(backend, self.layers.len(), &residual.streams));
         if step.wants_logits() {
             embedding_and_head.keep(backend, residual.finish(backend, self.last_connection.as_ref(), step));
+            self.head.iter_mut().for_each(|head| head.finish(backend, embedding_and_head));
         }
         Ok(())
     }
 
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
-        self.embedding_and_head.logits(backend, rows)
+        let Some(head) = self.head.as_mut().filter(|head| head.drafts_blocks()) else {
+            return self.embedding_and_head.logits(backend, rows);
+        };
+        let logits = self.embedding_and_head.logits_mut();
+        head.block_logits(backend, rows.len(), logits);
+        Ok(logits)
+    }
+
+    fn hidden_states(&self) -> Option<Ref<'_, B::Tensor>> {
+        self.exposure.as_ref().map(Exposure::states)
+    }
+
+    fn follow(&mut self, backend: &B, input: HeadInput<B::Tensor>) {
+        if let Some(head) = &mut self.head {
+            head.follow(backend, input, &self.residual.kept);
+        }
     }
 }

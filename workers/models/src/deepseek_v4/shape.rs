@@ -5,8 +5,10 @@ use bulkhead_ops::{Affinity, Choice, Encoding, ExpertGroups, Gating, MAX_STREAMS
 use serde_json::{Value, json};
 
 use super::engram;
+use super::head::HeadShape;
 use super::layers::{self, LayerKind};
 use crate::config::{only, optional, required, size, width, with_defaults};
+use crate::decoder::Exposed;
 use crate::embedding_and_head::EmbeddingAndHeadShape;
 use crate::experts::{Experts, SharedExpert};
 use crate::mlp::{Activation, Mlp};
@@ -15,7 +17,7 @@ use crate::rope;
 pub const KEYS: &str = "q_lora_rank o_groups o_lora_rank sliding_window index_n_heads index_head_dim index_topk \
     qk_rope_head_dim compress_rope_theta compress_ratios n_routed_experts n_shared_experts num_experts_per_tok \
     moe_intermediate_size scoring_func norm_topk_prob routed_scaling_factor swiglu_limit expert_dtype hc_mult \
-    hc_sinkhorn_iters hc_eps router_jitter_noise";
+    hc_sinkhorn_iters hc_eps router_jitter_noise n_mtp_layers";
 pub const V4_KEYS: &str = "compress_rates compress_rate_csa compress_rate_hca num_hash_layers mlp_layer_types";
 pub const V41_KEYS: &str =
     "kv_source_layer_ids index_source_layer_ids candidate_source_layer_id candidate_topk_blocks candidate_block_size";
@@ -33,6 +35,9 @@ pub struct Shape {
     pub version: Version,
     pub layers: Vec<LayerKind>,
     pub engram: Option<engram::Shape>,
+    /// With one, it is a head that drafts.
+    pub head: Option<HeadShape>,
+    pub exposed: Option<Exposed>,
     pub embedding_and_head: EmbeddingAndHeadShape,
     pub hidden: usize,
     pub epsilon: f32,
@@ -94,6 +99,8 @@ impl Shape {
             version,
             layers: if version == Version::V4 { layers::of_v4(config)? } else { layers::of_v41(config)? },
             engram: engram::Shape::read(config)?,
+            head: None,
+            exposed: None,
             embedding_and_head: EmbeddingAndHeadShape {
                 head: (optional(config, "tie_word_embeddings")? != Some(true)).then_some("head.weight"),
                 ..EmbeddingAndHeadShape::new(vocabulary, hidden, epsilon, ["embed.weight", "norm.weight"])

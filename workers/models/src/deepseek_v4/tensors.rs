@@ -159,6 +159,7 @@ impl Architecture for Shape {
 
     fn tensors(&self, shard: Shard) -> Vec<Spec> {
         let mut all = self.embedding_and_head.tensors(shard);
+        all.extend(self.head.iter().flat_map(|head| head.tensors()));
         if self.version == Version::V4 {
             all.extend(self.connection_tensors("hc_head", self.streams, 1));
         }
@@ -186,7 +187,9 @@ impl Architecture for Shape {
         let heads = (3 * self.heads + 9) * self.head_size + 2 * self.query_rank + self.output_groups * self.output_rank;
         let index = (2 * self.index_heads + 5) * self.index_size + self.index_heads + self.selected;
         let engram = self.engram.as_ref().map_or(0, |engram| engram.width() + engram.recalled_width());
-        residual + heads + index + self.shortlisted_blocks + engram + self.experts.activations()
+        let exposed = self.exposed.as_ref().map_or(0, |_| (self.streams + 1) * self.hidden + self.gates());
+        let for_drafts = exposed + self.head.map_or(0, |head| head.activations());
+        residual + heads + index + self.shortlisted_blocks + engram + for_drafts + self.experts.activations()
     }
 
     fn attention_cost(&self) -> AttentionCost {

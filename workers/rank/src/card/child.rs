@@ -8,7 +8,8 @@ use bulkhead_cuda::{
     Ceilings, Choices, Cuda, DevicePages, Kernels, Peers, Settings, Share, Tuner, Tuning, TuningEvent,
     measure_ceilings, pages_needed,
 };
-use bulkhead_models::{ModelConfig, Shard, Weights};
+use bulkhead_models::{DRAFTER_ROWS, DrafterSource, ModelConfig, Shard, Weights};
+use bulkhead_ops::{Backend, Executor, HeadInput, Inspect, Model};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -21,6 +22,8 @@ pub struct TuningJob {
     pub cache: PathBuf,
     model: PathBuf,
     weights: Weights,
+    /// With one, the job is for that, and not for the model.
+    drafter: Option<DrafterSource>,
     shard: Shard,
     max_rows: usize,
     graphs: bool,
@@ -79,12 +82,20 @@ impl TuningJob {
         let share = (shard.ranks, model_config.weight_bytes(shard), model_config.cache_shape(shard), queries);
         let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", model_config.digest()).as_bytes());
         let key = Share { ranks: shard.ranks, digest };
-        Self { ordinal, cache: cache.into(), model: model.into(), weights, shard, max_rows, graphs, key }
+        Self { ordinal, cache: cache.into(), model: model.into(), weights, drafter: None, shard, max_rows, graphs, key }
+    }
+
+    pub fn of_drafter(self, drafter: Option<DrafterSource>) -> Self {
+        Self { drafter, ..self }
     }
 
     /// The first layers have every shape that the rest have.
     fn open(&self) -> anyhow::Result<(ModelConfig, Kernels, Cuda)> {
-        let model_config = ModelConfig::open(&self.model, self.weights)?.abridged();
+        let mut model_config = ModelConfig::open(&self.model, self.weights)?;
+        if let Some(source) = &self.drafter {
+            model_config = model_config.open_drafter(source, &self.model, self.weights)?;
+        }
+        let model_config = model_config.abridged();
         let Shard { rank, ranks } = self.shard;
         let kernels = Kernels::open(self.ordinal, &self.cache)?;
         let shape = model_config.cache_shape(self.shard);
@@ -99,6 +110,7 @@ impl TuningJob {
     fn tune(&self, known: Tuning, report: &(dyn Fn(TuningEvent) + Sync)) -> anyhow::Result<Reply> {
         let (model_config, _, mut cuda) = self.open()?;
         let mut model = model_config.load(&cuda, self.shard, Arc::default())?;
+        follow_zeros(&mut cuda, &mut *model, &model_config)?;
         report(TuningEvent::Preparing);
         Tuner { cuda: &mut cuda, key: self.key, vocabulary: model_config.vocabulary(), known, report }
             .tune(&mut *model)?;
@@ -117,6 +129,18 @@ impl TuningJob {
         outcomes.push(CheckOutcome::new("parity of a small model", self_check::run(&kernels, &model_config)));
         Ok(Reply::Checked(Checks { ceilings, outcomes }))
     }
+}
+
+/// Gives a head states for steps of every size. That also loads the kernels that it needs to take them.
+pub(super) fn follow_zeros(cuda: &mut Cuda, head: &mut dyn Model<Cuda>, own: &ModelConfig) -> anyhow::Result<()> {
+    let Some((width, usage)) = own.head_input() else { return Ok(()) };
+    let mut states = cuda.tensor(1, width, usage)?;
+    cuda.fill(&vec![0.0; width], &mut states)?;
+    for rows in (0..=DRAFTER_ROWS.ilog2()).map(|power| vec![0; 1 << power]) {
+        cuda.follow(head, HeadInput::Model { states: &states, rows: &rows })?;
+    }
+    // It waits for them, before the states are freed.
+    Ok(cuda.values(&states, 1).map(drop)?)
 }
 
 /// The whole of the child's life. It ends the process, since a card that has failed could hang a tidy exit.

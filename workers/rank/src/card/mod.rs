@@ -10,13 +10,14 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Context;
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Peers, Settings};
-use bulkhead_models::{ImageEncoder, ModelConfig, Vision};
+use bulkhead_models::{DRAFTER_ROWS, ImageEncoder, ModelConfig, Shard, Vision};
 use bulkhead_ops::Model;
 use bulkhead_proto::internal::Remark;
 pub use child::{CheckOutcome, Checks, TuningJob, serve_tuning_request};
 use tuning::Observer;
 pub use tuning::TuningSupervisor;
 
+use crate::runner::Drafter;
 use crate::status::RankStatus;
 use crate::{Gpu, RankConfig};
 
@@ -24,14 +25,16 @@ pub struct Loaded {
     pub cuda: Cuda,
     pub model: Box<dyn Model<Cuda>>,
     pub tower: Option<Box<dyn ImageEncoder>>,
+    pub drafter: Option<Drafter<Cuda>>,
     pub pages: Arc<DevicePages>,
     pub arithmetic: String,
 }
 
-pub fn load(
+pub fn load<'a>(
     config: &RankConfig,
     gpu: &Gpu,
-    model_config: &ModelConfig,
+    model_config: &'a ModelConfig,
+    drafter: Option<&'a ModelConfig>,
     status: &RankStatus,
     log: &dyn Fn(Remark),
 ) -> anyhow::Result<Loaded> {
@@ -41,16 +44,29 @@ pub fn load(
     let failed = || format!("the kernels failed their check on cuda:{} ({})", gpu.ordinal, kernels.card.name);
     status.excuse(|| self_check::run(&kernels, model_config)).with_context(failed)?;
 
-    let choices = match &gpu.tuning {
-        None => Choices::default(),
-        Some(supervisor) => {
-            let model = (&*config.model, config.weights);
-            let job = TuningJob::new(gpu.ordinal, &gpu.cache, model, model_config, shard, (gpu.max_rows, gpu.graphs));
-            let identity = status.excuse(|| bulkhead_cuda::tuning_identity(&kernels.card))?;
-            let progress = &|| _ = status.progress.fetch_add(1, Ordering::Relaxed);
-            supervisor.choices(&job, identity, Observer { progress, log })
-        }
+    let tune = |job: TuningJob| {
+        let Some(supervisor) = &gpu.tuning else { return anyhow::Ok(Choices::default()) };
+        let identity = status.excuse(|| bulkhead_cuda::tuning_identity(&kernels.card))?;
+        let progress = &|| _ = status.progress.fetch_add(1, Ordering::Relaxed);
+        Ok(supervisor.choices(&job, identity, Observer { progress, log }))
     };
+    let job = |own, shard, max_rows| {
+        TuningJob::new(gpu.ordinal, &gpu.cache, (&config.model, config.weights), own, shard, (max_rows, gpu.graphs))
+    };
+    let choices = tune(job(model_config, shard, gpu.max_rows))?;
+    let load_drafter = |own: &'a ModelConfig| {
+        let choices = tune(job(own, Shard::ALONE, DRAFTER_ROWS).of_drafter(config.drafter.clone()))?;
+        let (shape, count) = (own.cache_shape(Shard::ALONE), own.drafter_pages());
+        let longest = (own.max_context() as usize).min(count * shape.page_tokens);
+        let alone = Settings::alone(own.plain_heads(Shard::ALONE), DRAFTER_ROWS, longest);
+        let settings = Settings { graphs: gpu.graphs, progress: Arc::clone(&status.progress), ..alone };
+        let mut cuda = Cuda::new(&kernels, Arc::new(DevicePages::new(&kernels, shape, count, 0)?), settings, choices)?;
+        let mut model = own.load(&cuda, Shard::ALONE, Arc::clone(&status.progress))?;
+        cuda.preload(&mut *model)?;
+        child::follow_zeros(&mut cuda, &mut *model, own)?;
+        anyhow::Ok(Drafter::new(cuda, model, own, model_config)?)
+    };
+    let drafter = status.excuse(|| drafter.map(load_drafter).transpose())?;
     let settings = Settings {
         rank: shard.rank,
         ranks: shard.ranks,
@@ -79,6 +95,7 @@ pub fn load(
         cuda,
         model,
         tower,
+        drafter,
         pages,
         arithmetic: bulkhead_cuda::arithmetic(kernels.card.architecture, kernels.nvrtc),
     })

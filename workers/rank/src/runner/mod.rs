@@ -4,6 +4,9 @@
 //! a stream's token that is not known yet then goes from one step to the next on the device. A step's samples, with
 //! their masks and penalties, need the tokens before them, so they are made later, while its forward pass runs.
 
+mod drafter;
+#[cfg(test)]
+mod drafter_tests;
 mod images;
 mod pooling;
 mod sampling;
@@ -14,11 +17,12 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use bulkhead_core::protocol::{Mask, Plan, Produced, StepResult, Work};
+use bulkhead_core::protocol::{Mask, MaskedSample, Plan, Produced, StepResult, Work};
 use bulkhead_core::rank::{Sequence, Sequences};
 use bulkhead_core::{SequenceId, StepId, Token};
 use bulkhead_models::{ImageEncoder, Pooled, Pooler};
 use bulkhead_ops::{Batch, Collective, Executor, Halt, Model, PageTable, Sampled, Span, TokenSet};
+pub use drafter::Drafter;
 
 pub struct Runner<B: Executor> {
     /// Before the model, so that a collective is aborted before any memory is freed.
@@ -27,6 +31,7 @@ pub struct Runner<B: Executor> {
     /// For a model that embeds or reranks.
     pooler: Option<Pooler>,
     tower: Option<Box<dyn ImageEncoder>>,
+    drafter: Option<Drafter<B>>,
     sequences: Sequences,
     residents: HashMap<SequenceId, Resident>,
     /// Submitted and not collected, the oldest first. There are at most two.
@@ -58,8 +63,9 @@ struct Task {
     /// The positions whose states are pooled.
     pooled: Range<usize>,
     sample_count: usize,
-    /// Its mask did not come, so what is sampled for it is thrown away.
-    is_void: bool,
+    /// The rest had no mask, and are thrown away.
+    valid_samples: usize,
+    first_row: usize,
 }
 
 impl<B: Executor> Runner<B> {
@@ -69,6 +75,7 @@ impl<B: Executor> Runner<B> {
             model,
             pooler,
             tower: None,
+            drafter: None,
             sequences: Sequences::default(),
             residents: HashMap::new(),
             steps: VecDeque::new(),
@@ -77,6 +84,10 @@ impl<B: Executor> Runner<B> {
 
     pub fn with_tower(self, tower: Option<Box<dyn ImageEncoder>>) -> Self {
         Self { tower, ..self }
+    }
+
+    pub fn with_drafter(self, drafter: Option<Drafter<B>>) -> Self {
+        Self { drafter, ..self }
     }
 
     /// Begins an epoch.
@@ -90,6 +101,7 @@ impl<B: Executor> Runner<B> {
         self.sequences = Sequences::default();
         self.residents.clear();
         self.steps.clear();
+        self.drafter.iter_mut().for_each(Drafter::forget_all);
     }
 
     pub fn sequence(&self, id: SequenceId) -> &Sequence {
@@ -99,8 +111,8 @@ impl<B: Executor> Runner<B> {
     /// A test of whether a plan can be submitted before the step that is under way is collected.
     fn can_follow(&self) -> impl Fn(&Plan) -> bool + use<B> {
         // How many draft tokens were right decides where a sequence goes on. States to pool would be overwritten.
-        let is_known =
-            self.steps.len() == 1 && self.steps[0].tasks.iter().all(|task| task.work.draft_tokens.is_empty());
+        let is_plain = |task: &Task| task.work.draft_tokens.is_empty() && task.work.drafting.is_none();
+        let is_known = self.steps.len() == 1 && self.steps[0].tasks.iter().all(is_plain);
         let most_rows = self.device.most_queued_rows().filter(|_| is_known && self.pooler.is_none());
         let rows = |work: &Work| (work.end - work.start) as usize + work.draft_tokens.len();
         // The host waits for an image's features.
@@ -114,7 +126,10 @@ impl<B: Executor> Runner<B> {
     pub fn submit(&mut self, plan: Plan) -> Result<(), Halt> {
         self.sample(&[])?;
         let id = plan.step;
-        plan.forget.iter().for_each(|sequence| _ = self.residents.remove(sequence));
+        for sequence in &plan.forget {
+            self.residents.remove(sequence);
+            self.drafter.iter_mut().for_each(|drafter| drafter.forget(*sequence));
+        }
         for begin in &plan.begin {
             let table = PageTable::new(begin.state.iter().map(|page| page.0), []);
             self.residents.insert(
@@ -143,7 +158,21 @@ impl<B: Executor> Runner<B> {
         let mut sampled = sampled.into_iter();
         tasks.iter().zip(&mut produced).for_each(|(task, produced)| self.finish_task(id, task, &mut sampled, produced));
         self.pool(&tasks, &mut produced)?;
+        self.draft(&tasks, &mut produced)?;
         Ok(Some(StepResult { step: id, produced }))
+    }
+
+    fn draft(&mut self, tasks: &[Task], produced: &mut [Produced]) -> Result<(), Halt> {
+        let Some(drafter) = &mut self.drafter else { return Ok(()) };
+        let (jobs, produced): (Vec<_>, Vec<_>) =
+            Iterator::unzip(tasks.iter().zip(produced).filter_map(|(task, produced)| {
+                let Work { sequence, start, end, drafting, .. } = task.work;
+                let computed = start as usize..end as usize + produced.tokens.len().saturating_sub(1);
+                Some((drafter::Job { sequence, drafting: drafting?, computed, first_row: task.first_row }, produced))
+            }));
+        let drafts = drafter.run(&jobs, &mut self.sequences, self.model.hidden_states().as_deref())?;
+        produced.into_iter().zip(drafts).for_each(|(produced, draft)| produced.draft_tokens = draft);
+        Ok(())
     }
 
     fn pool(&mut self, tasks: &[Task], produced: &mut [Produced]) -> Result<(), Halt> {
@@ -191,11 +220,16 @@ impl<B: Executor> Runner<B> {
         let state = resident.table.state();
         batch.restores.extend(work.restore.iter().zip(state).map(|(point, own)| (point.0, *own)));
         batch.saves.extend(state.iter().zip(&work.save).map(|(own, point)| (*own, point.0)));
-        batch.spans.push(Span { previous_sample, ..Span::new(start..end + work.draft_tokens.len(), &resident.table) });
+        let draft_tokens = work.draft_tokens.len();
+        batch.spans.push(Span {
+            previous_sample,
+            draft_tokens,
+            ..Span::new(start..end + draft_tokens, &resident.table)
+        });
         if let Some(tower) = self.tower.as_deref_mut().filter(|_| !sequence.images.is_empty()) {
             images::add_to(batch, &sequence.images, tower, &mut resident.image)?;
         }
-        Ok(Task { table_id: resident.table.id(), work, scored, pooled, sample_count, is_void: false })
+        Ok(Task { table_id: resident.table.id(), work, scored, pooled, sample_count, valid_samples: 0, first_row })
     }
 
     /// While this is so, the next call must be `sample`.
@@ -207,21 +241,20 @@ impl<B: Executor> Runner<B> {
     pub fn sample(&mut self, masks: &[Mask]) -> Result<(), Halt> {
         let Some(step) = self.steps.front_mut().filter(|step| !step.is_sampled) else { return Ok(()) };
         let masks: HashMap<_, _> =
-            masks.iter().flat_map(|mask| mask.sequences.iter().map(|sequence| (*sequence, &mask.allowed))).collect();
+            masks.iter().flat_map(|mask| mask.samples.iter().map(|sample| (*sample, &mask.allowed))).collect();
         let mut samples = Vec::with_capacity(step.tasks.len());
-        for Task { work, scored, sample_count, is_void, .. } in &mut step.tasks {
+        for Task { work, scored, sample_count, valid_samples, .. } in &mut step.tasks {
             let sequence = self.sequences.get_mut(work.sequence);
             samples.extend(scored.clone().map(|position| sampling::known_token(sequence, position)));
             if *sample_count == 0 {
                 continue;
             }
-            let allowed = masks.get(&work.sequence).map(|bits| TokenSet(bits.to_vec()));
-            *is_void = work.is_masked && allowed.is_none();
-            samples.push(sampling::next_token(sequence, allowed));
+            let mask = |depth: usize| masks.get(&MaskedSample { sequence: work.sequence, depth: depth as u32 });
+            *valid_samples = (0..*sample_count).take_while(|depth| !work.is_masked || mask(*depth).is_some()).count();
             // A token is sampled after each draft token, as if that were known already.
-            for &draft in &work.draft_tokens {
-                sequence.tokens.push(draft);
-                samples.push(sampling::next_token(sequence, None));
+            for depth in 0..*sample_count {
+                samples.push(sampling::next_token(sequence, mask(depth).map(|bits| TokenSet(bits.to_vec()))));
+                sequence.tokens.extend(work.draft_tokens.get(depth));
             }
             sequence.tokens.truncate(sequence.tokens.len() - work.draft_tokens.len());
         }
@@ -238,7 +271,7 @@ impl<B: Executor> Runner<B> {
     ) {
         produced.prompt_scores.extend(sampled.by_ref().take(task.scored.len()).map(sampling::to_token));
         for token in sampled.take(task.sample_count).map(sampling::to_token) {
-            if !task.is_void && task.work.goes_on_after(&produced.tokens) {
+            if produced.tokens.len() < task.valid_samples && task.work.goes_on_after(&produced.tokens) {
                 produced.tokens.push(token);
             }
         }

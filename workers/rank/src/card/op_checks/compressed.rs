@@ -59,7 +59,7 @@ pub fn attention<B: FullBackend>(backend: &mut B) -> Values {
             let scoring = Scoring { queries: &index_queries, weights: &weights, keys: ENTRIES };
             backend.select_entries(scoring, Shortlist::None, &located, &mut selection);
             let context = Context {
-                window: Some(Window { latest: &latest, ring: window }),
+                window: Some(Window { latest: &latest, ring: window, tokens: window.rows, sees_whole_drafts: false }),
                 entries: Some(ENTRIES),
                 selection: Some(&selection),
                 sinks: Some(&sinks),

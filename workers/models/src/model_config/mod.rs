@@ -1,5 +1,7 @@
 //! A checkpoint that has been checked in full, with none of its weights read yet.
 
+mod drafter;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
@@ -10,6 +12,7 @@ use anyhow::{Context, ensure};
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::scheduler::CostShape;
 use bulkhead_ops::{Affine, CacheShape, Encoding, FullBackend, Heads, Model, SUBPAGE_TOKENS};
+pub use drafter::{DRAFTER_ROWS, DrafterSource};
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
 use crate::checkpoint::Checkpoint;
@@ -248,7 +251,8 @@ impl ModelConfig {
         hints.into_iter().chain(rounded).chain(images.map(|why| format!("it reads only text, since {why:#}"))).collect()
     }
 
-    pub fn cost_shape(&self) -> CostShape {
+    /// The weights that a token meets, in its layers and in its head.
+    fn weights_in_use(&self) -> (f64, f64) {
         let mut layers = 0.0;
         let mut head = 0.0;
         for spec in self.architecture().tensors(Shard::ALONE) {
@@ -258,12 +262,24 @@ impl ModelConfig {
                 Kind::Table { .. } | Kind::Rows { .. } | Kind::Vector | Kind::Indices { .. } | Kind::Computed => {}
             }
         }
+        (layers, head)
+    }
+
+    /// What a pass of this drafter takes, as a share of one of `drafted` on a single rank.
+    pub fn cost_share_of(&self, drafted: &Self) -> f64 {
+        let [own, other] = [self, drafted].map(Self::weights_in_use).map(|(layers, head)| layers + head);
+        own / other
+    }
+
+    pub fn cost_shape(&self, drafter: f64) -> CostShape {
+        let (layers, head) = self.weights_in_use();
         let AttentionCost { fixed, products, reads } = self.architecture().attention_cost();
         CostShape {
             attention: products / (layers + fixed),
             logits: head / (layers + fixed),
             context: reads / (layers + head),
             image: self.vision().map_or([0.0; 2], Vision::products).map(|products| products / (layers + fixed)),
+            drafter,
         }
     }
 
