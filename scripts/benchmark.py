@@ -186,18 +186,28 @@ def split(program: Path) -> None:
 
 
 def int8(program: Path) -> None:
-    """The text is Python's language reference."""
     print("\n| weights | perplexity | decode | prefill | batch |\n|---|---|---|---|---|")
     for name in ("none", "int8"):
         with Cluster(program, SMOLLM2, BOTH, model={"quantize": name}) as cluster:
-            texts = [" ".join(topics[topic].split()) for topic in sorted(topics) if len(topics[topic]) > 5000]
-            passages = [cluster.call("/tokenize", {"prompt": text}).json["tokens"][:1024] for text in texts]
-            logprobs = [logprob for passage in passages for logprob in scores(cluster, passage)[1:]]
+            measured = perplexity(cluster)
             load = Load(cluster.port)
             rates = " | ".join(f"{workload():.0f}" for workload in (load.decode, load.prefill, load.batch))
-        print(
-            f"| {name} | {math.exp(-statistics.mean(logprobs)):.3f} on {len(logprobs)} tokens | {rates} |", flush=True
-        )
+        print(f"| {name} | {measured} | {rates} |", flush=True)
+
+
+def fp8_kv(program: Path) -> None:
+    print("\n| KV | perplexity |\n|---|---|")
+    for name in ("bf16", "fp8"):
+        with Cluster(program, SMOLLM2, BOTH, model={"kv_dtype": name}) as cluster:
+            print(f"| {name} | {perplexity(cluster)} |", flush=True)
+
+
+def perplexity(cluster: Cluster) -> str:
+    """The text is Python's language reference."""
+    texts = [" ".join(topics[topic].split()) for topic in sorted(topics) if len(topics[topic]) > 5000]
+    passages = [cluster.call("/tokenize", {"prompt": text}).json["tokens"][:1024] for text in texts]
+    logprobs = [logprob for passage in passages for logprob in scores(cluster, passage)[1:]]
+    return f"{math.exp(-statistics.mean(logprobs)):.3f} on {len(logprobs)} tokens"
 
 
 def speculation(program: Path) -> None:
@@ -309,6 +319,7 @@ if __name__ == "__main__":
         int8,
         speculation,
         draft_model,
+        fp8_kv,
         overhead,
         long_context,
     ):

@@ -110,7 +110,8 @@ def test_rolling_restarts_replace_every_process_and_the_first_still_stands_for_a
     wait_for(lambda: is_gone(everything))
 
 
-def test_across_fingerprints_a_stream_drains_and_the_old_router_finishes_it(configure):
+@pytest.mark.parametrize("changed", [{"kernels": "portable-bf16"}, {"kernels": "portable", "kv_dtype": "fp8"}])
+def test_across_fingerprints_a_stream_drains_and_the_old_router_finishes_it(configure, changed):
     tables = {"model": {"kernels": "portable"}, "supervision": {"drain_timeout": 0, "watchdog": "1h"}}
     cluster = configure(TINY, [POOL], **tables).start()
     request = probe(40, 400)
@@ -118,14 +119,14 @@ def test_across_fingerprints_a_stream_drains_and_the_old_router_finishes_it(conf
     (rank,) = cluster.pids(0)
     stream = cluster.stream(request).read(1)
     cluster.signal(rank, SIGSTOP)
-    cluster.edit(model={"path": TINY, "kernels": "portable-bf16"})
+    cluster.edit(model={"path": TINY, **changed})
     with ThreadPoolExecutor() as pool:
         change = pool.submit(cluster.ask, "apply", "--yes")
         wait_for(lambda: [group["state"] for group in cluster.groups()] == ["draining", "ready"])
         assert cluster.answer(request).logprobs != before.logprobs and not change.done()
         cluster.signal(rank, SIGCONT)
         assert stream.finish() == before and "to the last stream" in change.result()
-    assert cluster.status()["kernels"] == "portable-bf16"
+    assert cluster.status()["kernels"] == changed["kernels"]
     assert metrics(fetch(cluster.url("/metrics"))).get("bulkhead_fingerprint_crossings_total") == 0
 
 

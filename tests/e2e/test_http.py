@@ -179,8 +179,8 @@ def test_presence_and_frequency_penalties_count_the_output_and_repetition_the_pr
 
 def test_the_models_generation_config_gives_the_defaults(start, tiny, variant):
     defaults = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}
-    cluster = start(variant(generation_config=json.dumps({**defaults, "do_sample": True, "eos_token_id": 1})))
-    request = {"prompt": "Hello", "seed": 1}
+    cluster = start(variant(generation_config=json.dumps({**defaults, "do_sample": True, "eos_token_id": [1, 320]})))
+    request = {"prompt": "Hello", "seed": 1, "min_tokens": 2}
     neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
     assert cluster.answer(request) == tiny.answer({**request, **defaults}) != tiny.answer(request)
     assert cluster.answer({**request, **neutral}) == tiny.answer(request)

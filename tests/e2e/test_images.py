@@ -166,6 +166,7 @@ def test_a_bad_image_is_a_400_that_names_it(qwen):
         (as_url(b"not a picture"), "not a PNG"),
         (as_url(as_file(draw(8, 8), "BMP")), "not a PNG"),
         (as_url(PICTURE[:200]), "cannot be used"),
+        (as_url(as_file(draw(70, 40), "JPEG")[:-200]), "cut short"),
         ("data:image/png;base64,%%%", "not base64"),
         (as_url(claiming(20_000, 20_000)), "160 MiB"),
         (as_url(as_file(draw(402, 2))), "200 times"),
@@ -174,7 +175,8 @@ def test_a_bad_image_is_a_400_that_names_it(qwen):
         reply = qwen.post(at(url))
         error = reply.json["error"]
         assert (reply.status, error["param"], cause in error["message"]) == (400, "messages[0].content[0]", True), error
-    assert "limit is 256" in qwen.post(about([PICTURE] * 257)).json["error"]["message"]
+    error = qwen.post(about([PICTURE] * 257)).json["error"]
+    assert "limit is 256" in error["message"] and error["code"] == "invalid_image"
     assert qwen.post(about([PICTURE] * 100)).json["error"]["code"] == "context_length_exceeded"
 
 

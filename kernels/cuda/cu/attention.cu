@@ -190,8 +190,14 @@ struct Work {
                 for (int turn = 0; turn < KEY_QUADS; turn += THREADS) {
                     int quad = turn + threadIdx.x;
                     if (KEY_QUADS % THREADS && quad >= KEY_QUADS) break;
-                    copy_async(to + quad, from + quad, exists);
-                    copy_async(to + TILE_KEY_QUADS + quad, from + KEY_QUADS + quad, exists);
+                    if constexpr (IS_FP8) {
+                        const uint2* codes = (const uint2*)from + quad;
+                        uint2 keys = exists ? codes[0] : uint2{}, values = exists ? codes[KEY_QUADS] : uint2{};
+                        to[quad] = widen_fp8(keys), to[TILE_KEY_QUADS + quad] = widen_fp8(values);
+                    } else {
+                        copy_async(to + quad, from + quad, exists);
+                        copy_async(to + TILE_KEY_QUADS + quad, from + KEY_QUADS + quad, exists);
+                    }
                 }
             }
         }

@@ -20,6 +20,25 @@ DEVICE float2 from_bf16_pair(unsigned pair) {
 
 DEVICE uint2 bf16_quad(float4 values) { return {bf16_pair(values.x, values.y), bf16_pair(values.z, values.w)}; }
 
+// As `to_fp8` in Rust. Adding 2^14 rounds a small value to a multiple of 2^-9, which is left in the lowest bits.
+DEVICE unsigned to_fp8(float value) {
+    float size = fminf(fabsf(value), 448.0f);
+    unsigned bits = __float_as_uint(size), if_normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return (size < 1.0f / 64.0f ? __float_as_uint(size + 16384.0f) & 15 : if_normal) |
+           __float_as_uint(value) >> 31 << 7;
+}
+
+// Of the two lowest bytes. A code's bits are a bf16's that is 2^120 times too small, subnormal or not.
+DEVICE unsigned bf16_pair_of_fp8(unsigned codes) {
+    unsigned apart = (codes & 0xff) << 8 | (codes & 0xff00) << 16;
+    return fma_bf16_pairs((apart & 0x80008000u) | (apart & 0x7f007f00u) >> 4, 0x7b807b80u, 0x80008000u);
+}
+
+DEVICE uint4 widen_fp8(uint2 codes) {
+    return {bf16_pair_of_fp8(codes.x), bf16_pair_of_fp8(codes.x >> 16), bf16_pair_of_fp8(codes.y),
+            bf16_pair_of_fp8(codes.y >> 16)};
+}
+
 DEVICE float add_squares(float4 own, float sum) {
     return fmaf(own.x, own.x, fmaf(own.y, own.y, fmaf(own.z, own.z, fmaf(own.w, own.w, sum))));
 }

@@ -29,7 +29,8 @@ struct List {
     DEVICE const uint4* source(int index) const {
         if (index >= near) {
             int entry = a.selected ? a.selected[(u64)blockIdx.x * a.most + index - near] : index - near;
-            return (const uint4*)entry_of(a.pool, token, a.entries, entry, 2 * ENTRY_SIZE);
+            return (const uint4*)entry_of(a.pool, token, a.entries, entry,
+                                          a.entries.is_fp8 ? ENTRY_SIZE : 2 * ENTRY_SIZE);
         }
         int back = near - 1 - index - ahead;
         if (token.position - back >= token.start) return a.latest + (u64)((int)blockIdx.x - back) * ENTRY_QUADS;
@@ -41,13 +42,20 @@ DEVICE void copy_row(uint4* to, const uint4* from) {
     for (int quad = threadIdx.x % 32; quad < ENTRY_QUADS; quad += 32) copy_async(to + quad, from + quad);
 }
 
+DEVICE void widen_row(uint4* to, const uint2* from) {
+    for (int quad = threadIdx.x % 32; quad < ENTRY_QUADS; quad += 32) to[quad] = widen_fp8(from[quad]);
+}
+
 // Shared memory has the queries, and then two tiles.
 DEVICE uint4* stage(int first) { return dynamic_shared() + (16 + first % (2 * TILE_ENTRIES)) * PADDED_QUADS; }
 
 // Spare rows repeat the last, since they are multiplied by 0 and must be finite.
 DEVICE void fetch(const List& list, int first, int end) {
     for (int row = threadIdx.x / 32; first < end && row < TILE_ENTRIES; row += 4) {
-        copy_row(stage(first) + row * PADDED_QUADS, list.source(min(first + row, end - 1)));
+        int index = min(first + row, end - 1);
+        uint4* to = stage(first) + row * PADDED_QUADS;
+        if (list.a.entries.is_fp8 && index >= list.near) widen_row(to, (const uint2*)list.source(index));
+        else copy_row(to, list.source(index));
     }
     commit_copies();
 }

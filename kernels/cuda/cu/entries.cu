@@ -64,8 +64,9 @@ KERNEL(compress, THREADS, Compress) {
     if (a.saves) return;
     mean = normalise(mean, a.weights, a.epsilon);
     if (unrotated) *unrotated = bf16_pair(mean.x, mean.y);
-    unsigned* out = (unsigned*)entry_of(a.pool, row, a.entries, entry, 2 * SIZE);
-    if (threadIdx.x < PAIRS) out[threadIdx.x] = rotate_pair(a.rotary, mean, threadIdx.x, SIZE, entry * ratio);
+    if (threadIdx.x >= PAIRS) return;
+    unsigned rotated = rotate_pair(a.rotary, mean, threadIdx.x, SIZE, entry * ratio);
+    store_pair(a.pool, row, a.entries, entry, SIZE, threadIdx.x, rotated);
 }
 
 // A block for each row, and a thread for each quad.

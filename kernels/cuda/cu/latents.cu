@@ -21,12 +21,12 @@ KERNEL(split_latents, 256, SplitLatents) {
     };
 
     Rotary rotary = a.rotary;
-    unsigned* out = a.out + (u64)blockIdx.x * (latent.size / 2);
-    if (ratio) out = (unsigned*)entry_of(a.pool, row, latent.entries, row.position / ratio, 2 * latent.size);
-    else rotary.pairs = 0;
+    if (!ratio) rotary.pairs = 0;
     for (int pair = threadIdx.x; pair < latent.size / 2; pair += blockDim.x) {
         Sources from(latent.pairing, pair, latent.size, rotary.pairs);
-        out[pair] =
-            rotate_pair(rotary, {value(from.first), value(from.second)}, pair, latent.size, row.position + 1 - ratio);
+        float2 given = {value(from.first), value(from.second)};
+        unsigned both = rotate_pair(rotary, given, pair, latent.size, row.position + 1 - ratio);
+        if (ratio) store_pair(a.pool, row, latent.entries, row.position / ratio, latent.size, pair, both);
+        else a.out[(u64)blockIdx.x * (latent.size / 2) + pair] = both;
     }
 }

@@ -1,10 +1,5 @@
 // Looks up n-grams, and adds what they recall to the streams.
 
-// From E4M3. Its bits are an f32's that is 2^120 times too small, subnormal or not.
-DEVICE float widen_fp8(unsigned code) {
-    return __uint_as_float((code & 0x7f) << 20 | (code & 0x80) << 24) * __uint_as_float((127 + 120) << 23);
-}
-
 // The grid is rows x heads. Only earlier steps' classes are read from the history, so no block waits for another.
 KERNEL(look_up_ngrams, 128, LookUpNgrams) {
     if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
@@ -31,9 +26,9 @@ KERNEL(look_up_ngrams, 128, LookUpNgrams) {
         }
         // A slab is eight words of codes, and then their scale.
         const unsigned* slab = words + pair / 16 * 9;
-        unsigned codes = slab[pair % 16 / 2] >> pair % 2 * 16;
+        float2 own = from_bf16_pair(bf16_pair_of_fp8(slab[pair % 16 / 2] >> pair % 2 * 16));
         float scale = __uint_as_float(slab[8]);
-        out[pair] = bf16_pair(widen_fp8(codes) * scale, widen_fp8(codes >> 8) * scale);
+        out[pair] = bf16_pair(own.x * scale, own.y * scale);
     }
 }
 

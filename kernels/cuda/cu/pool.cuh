@@ -5,6 +5,15 @@ DEVICE char* entry_of(const Pool& pool, const Row& row, Entries entries, int ind
     return page + entries.offset_bytes + index % entries.per_page * bytes;
 }
 
+// Writes two of an entry's values, which come in bf16.
+DEVICE void store_pair(const Pool& pool, const Row& row, Entries entries, int index, int size, int pair,
+                       unsigned both) {
+    char* entry = entry_of(pool, row, entries, index, entries.is_fp8 ? size : 2 * size);
+    float2 values = from_bf16_pair(both);
+    if (entries.is_fp8) ((unsigned short*)entry)[pair] = to_fp8(values.x) | to_fp8(values.y) << 8;
+    else ((unsigned*)entry)[pair] = both;
+}
+
 // A sequence's state is listed just before its pages.
 DEVICE char* in_ring(const Pool& pool, const Row& row, Ring ring, int index, int bytes, int head = 0) {
     int slot = ring.first_slot + index % ring.rows, per_page = pool.head_bytes / bytes;

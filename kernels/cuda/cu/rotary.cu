@@ -54,9 +54,10 @@ DEVICE void take_head(const RotateAndCache& a, const Row& row, const Pairs& pair
 
     int slot = row.position % SUBPAGE_TOKENS;
     HeadCache cache = {a.cache, row.pages, row.start, (int)blockIdx.x - (row.position - row.start), own_head};
-    uint4* cached = is_query ? nullptr : cache.find(row.position / SUBPAGE_TOKENS) + (is_value ? KEY_QUADS : 0);
+    uint4* cached = is_query ? nullptr : cache.find(row.position / SUBPAGE_TOKENS) + (is_value ? STORED_KEY_QUADS : 0);
     auto store = [&](int dimension, float value) {
         if (is_query) own[dimension] = value;
+        else if (IS_FP8) ((unsigned char*)cached)[quad_place(slot, dimension / 8) * 8 + dimension % 8] = to_fp8(value);
         else ((bf16*)(cached + quad_place(slot, dimension / 8)))[dimension % 8] = to_bf16(value);
     };
 #pragma unroll
@@ -70,8 +71,8 @@ DEVICE void take_head(const RotateAndCache& a, const Row& row, const Pairs& pair
         store(pairs.first(turn), value.x);
         store(pairs.second(turn), value.y);
     }
-    // Attention multiplies the rest of the subpage's values by 0, and what was left there might not be finite.
-    if (!is_value || row.position + 1 < row.end) return;
+    // Attention multiplies the rest of the subpage's values by 0, and what was left there might not be finite in bf16.
+    if (IS_FP8 || !is_value || row.position + 1 < row.end) return;
     for (int index = (slot + 1) * HEAD_SIZE / 8 + threadIdx.x % 32; index < KEY_QUADS; index += 32) {
         cached[quad_place(index / (HEAD_SIZE / 8), index % (HEAD_SIZE / 8))] = {};
     }
@@ -110,6 +111,6 @@ KERNEL(keep_window, 128, KeepWindow) {
         if (row.position % SUBPAGE_TOKENS != 0 || !cache.is_in_overflow(subpage) || !is_kept) continue;
         uint4 *from = cache.find(subpage), *to = cache.in_ring(subpage);
 #pragma unroll 4
-        for (int quad = threadIdx.x; quad < 2 * KEY_QUADS; quad += blockDim.x) to[quad] = from[quad];
+        for (int quad = threadIdx.x; quad < 2 * STORED_KEY_QUADS; quad += blockDim.x) to[quad] = from[quad];
     }
 }

@@ -9,8 +9,8 @@ use std::sync::atomic::AtomicU64;
 use bulkhead_ops::{
     Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, Embeddings,
     EncoderLayers, Encoding, ExpertCounts, ExpertRows, GatedResults, Gelu, HeadPreparation, Heads, HyperConnections,
-    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, PostNorm, ReadRows, Recurrence, RecurrentLayers,
-    RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
+    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, PostNorm, Precision, ReadRows, Recurrence,
+    RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
 use crate::driver::{Memory, Pointer};
@@ -96,7 +96,7 @@ impl Cuda {
         let device = kernels.device;
         Ok(Self {
             queue: Queue::new(device)?,
-            recorder: Recorder::new(kernels.clone(), choices),
+            recorder: Recorder::new(kernels.clone(), choices, pages.shape().precision == Precision::Fp8),
             tables: StepTables::new(&pages, settings.heads.clone(), settings.max_rows)?,
             in_flight: InFlight::new(device, settings.max_rows)?,
             loader: RefCell::new(Loader::new(device)?),

@@ -68,10 +68,11 @@ pub fn tuning_identity(card: &Card) -> Result<String> {
     Ok(Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(", "))
 }
 
-/// Every variant of every kernel for such a card, at the sizes of large models and with these heads and weights.
+/// Every variant of every kernel for such a card, at the sizes of large models and with these heads and weights. For
+/// KV in fp8 it has only the plain ones.
 pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> Vec<Unit> {
     let mut units = Vec::from(
-        [File::Step, File::Rows, File::Pack, File::Sample, File::Selection, File::Latents, File::Measure]
+        [File::Step, File::Rows, File::Pack, File::Sample, File::Selection, File::Latents, File::Ngrams, File::Measure]
             .map(File::unit),
     );
     units.extend([
@@ -89,12 +90,14 @@ pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> V
         units.extend([Tile::PLAIN].into_iter().chain(Tile::all(card, encoding)).map(|tile| tile.unit(encoding)));
     }
     for &size in head_sizes {
-        units.extend([ops::attention::rotary_unit(size), AttentionBlock::plain(size).unit()]);
+        for is_fp8 in [false, true] {
+            units.extend([ops::attention::rotary_unit(size, is_fp8), AttentionBlock::plain(size).unit(is_fp8)]);
+        }
         units.extend(
             [true, false]
                 .into_iter()
                 .flat_map(|is_narrow| AttentionBlock::all(card, size, is_narrow))
-                .map(AttentionBlock::unit),
+                .map(|block| block.unit(false)),
         );
     }
     units

@@ -43,7 +43,7 @@ pub struct TransferBuffer {
 impl DevicePages {
     /// No chunk of a hand-off is larger than `transfer_buffer_bytes`.
     pub fn new(kernels: &Kernels, shape: CacheShape, count: usize, transfer_buffer_bytes: usize) -> Result<Self> {
-        assert_eq!(shape.precision, Precision::Bf16, "the kernels know no other");
+        assert_ne!(shape.precision, Precision::F32, "only the CPU has that");
         let device = kernels.device;
         let transfer_buffer = || Memory::new(device, transfer_buffer_bytes, "hand-offs");
         let dock = Dock {

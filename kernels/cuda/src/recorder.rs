@@ -25,6 +25,7 @@ pub enum Item {
 pub struct Recorder {
     pub kernels: Kernels,
     pub choices: Choices,
+    pub is_kv_fp8: bool,
     items: RefCell<Vec<Item>>,
     /// Recording an operation cannot fail, so what goes wrong meanwhile waits here.
     failure: RefCell<Option<Halt>>,
@@ -33,8 +34,15 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(kernels: Kernels, choices: Choices) -> Self {
-        Self { kernels, choices, items: RefCell::default(), failure: RefCell::default(), cases: RefCell::default() }
+    pub fn new(kernels: Kernels, choices: Choices, is_kv_fp8: bool) -> Self {
+        Self {
+            kernels,
+            choices,
+            is_kv_fp8,
+            items: RefCell::default(),
+            failure: RefCell::default(),
+            cases: RefCell::default(),
+        }
     }
 
     pub fn push(&self, item: Result<Item>) {

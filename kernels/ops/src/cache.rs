@@ -7,18 +7,29 @@ pub const SUBPAGE_TOKENS: usize = 16;
 pub enum Precision {
     #[default]
     Bf16,
+    /// E4M3 with no scale, so values are cut off at 448.
+    Fp8,
     /// For tests on the CPU, where bf16's noise would hide a mistake.
     F32,
 }
 
 impl Precision {
     pub fn bytes(self) -> usize {
-        if self == Self::Bf16 { 2 } else { 4 }
+        match self {
+            Self::Fp8 => 1,
+            Self::Bf16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    /// For what is too small, or too brief, to be worth rounding further.
+    pub fn at_least_bf16(self) -> Self {
+        if self == Self::Fp8 { Self::Bf16 } else { self }
     }
 
     /// How many bf16 values add up to one of these, exactly.
     pub fn bf16_terms(self) -> usize {
-        if self == Self::Bf16 { 1 } else { 3 }
+        if self == Self::F32 { 3 } else { 1 }
     }
 }
 

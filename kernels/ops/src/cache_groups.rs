@@ -55,7 +55,7 @@ impl CacheGroup {
             Some(tokens) => Retention::Window { rows: (tokens - 1).div_ceil(SUBPAGE_TOKENS) + 2 },
         };
         let size = heads.kv_per_cache_head * SUBPAGE_TOKENS * 2 * heads.size * precision.bf16_terms();
-        Self { keeps, size, precision: Precision::Bf16 }
+        Self { keeps, size, precision: if precision == Precision::F32 { Precision::Bf16 } else { precision } }
     }
 
     fn is_in_pages(&self) -> bool {

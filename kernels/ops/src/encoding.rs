@@ -98,9 +98,32 @@ pub fn minifloat<const BITS: usize, const EXPONENT_BITS: usize>(code: u32) -> f3
     f32::from_bits(if if_subnormal < if_normal { if_subnormal } else { if_normal }.to_bits() | code & SIGN)
 }
 
+/// The nearest E4M3 code, with ties going to the even one. A larger value, or a NaN, gets the largest.
+#[inline(always)]
+pub fn to_fp8(value: f32) -> u8 {
+    let size = value.abs().min(448.0);
+    let bits = size.to_bits();
+    let code = match size < 1.0 / 64.0 {
+        true => (size * 512.0).round_ties_even() as u32,
+        false => ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - (120 << 3),
+    };
+    (code | value.to_bits() >> 31 << 7) as u8
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn values_are_rounded_to_the_nearest_fp8_code() {
+        let value = |code: u32| minifloat::<8, 4>(code << 24);
+        for code in 0..0x7e {
+            let middle = value(code).midpoint(value(code + 1));
+            let got = [value(code), middle.next_down(), middle, middle.next_up(), -value(code)].map(to_fp8);
+            assert_eq!(got.map(u32::from), [code, code, code + code % 2, code + 1, code | 0x80]);
+        }
+        assert_eq!([448.0, 1e9, f32::NEG_INFINITY].map(to_fp8), [0x7e, 0x7e, 0xfe]);
+    }
 
     #[test]
     fn codes_have_the_values_of_the_microscaling_specification() {

@@ -33,7 +33,7 @@ pub use compressed::{
 };
 pub use draft_heads::{DraftHeads, HeadInput, NO_CHANCE};
 pub use encoder::{Embeddings, EncoderLayers, Gelu, LayerNorm};
-pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat};
+pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat, to_fp8};
 pub use execute::{Executor, Inspect, Model, Step};
 pub use experts::{Affinity, Choice, ExpertCounts, ExpertGroups, ExpertRows, GatedResults, Routing};
 pub use heads::{AttentionLayer, HeadNorms, Heads, Mask, QkvColumns, Rotation};

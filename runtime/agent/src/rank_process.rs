@@ -46,6 +46,7 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
         life: task.life,
         weights: config.model.weights,
         drafter: agent.inventory.drafter_of(group).map(|drafter| drafter.source.clone()),
+        is_kv_fp8: config.model.is_kv_fp8(),
         is_int8: config.model.is_int8(),
         max_image_tokens: config.model.max_image_tokens,
         device,

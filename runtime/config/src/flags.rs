@@ -13,7 +13,7 @@ use crate::edits::{self, FileAtLaunch};
 use crate::folders;
 use crate::group::{CHUNK_TOKENS, Group, HostCache, KV_TOKENS, MAX_RANKS, RUNNING, device};
 use crate::model::{
-    CONTEXT, NEEDS_PATH, SPECULATIONS, Speculation, UNUSED_PATH, chat_template, reasoning_format, revision, tool_format,
+    CONTEXT, SPECULATIONS, Speculation, chat_template, kv_dtype, reasoning_format, revision, tool_format,
 };
 use crate::router::{DEFAULT_GRPC, Keys};
 use crate::secrets::fits_a_header;
@@ -54,7 +54,10 @@ pub struct Flags {
     /// How it writes its reasoning (model.reasoning_format)
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<String>,
-    /// NGRAM, STANDALONE for a draft model, NEXTN for the checkpoint's own head, or EAGLE3 (model.speculation)
+    /// "bf16" or "fp8" (model.kv_dtype)
+    #[arg(long, value_name = "TYPE")]
+    kv_cache_dtype: Option<String>,
+    /// NGRAM, STANDALONE for a draft model, NEXTN or EAGLE for the checkpoint's own head, or EAGLE3 (model.speculation)
     #[arg(long, value_name = "NAME")]
     speculative_algorithm: Option<String>,
     /// The hub id or the folder of what drafts (model.draft_path)
@@ -130,10 +133,13 @@ pub struct Flags {
 pub fn advice_on(flag: &str) -> Option<&'static str> {
     Some(match flag {
         "--trust-remote-code" => "a model's own code is never run, so leave it out",
-        "--dtype" | "--kv-cache-dtype" => "KV is bf16, and so are weights that are not quantized, so leave it out",
+        "--dtype" => "weights that are not quantized are bf16, so leave it out",
         "--quantization" => "a checkpoint's fp8 is found by itself, and model.quantize in cluster.toml gives int8",
+        "--speculative-num-steps" | "--speculative-num-draft-tokens" | "--speculative-eagle-topk" => {
+            "drafts are one chain, whose length is chosen for each step or by model.draft_tokens, so leave it out"
+        }
         _ if flag.starts_with("--speculative") => {
-            "use --speculative-algorithm, or set model.speculation in cluster.toml; the number of draft tokens is chosen for each step"
+            "speculation is set by --speculative-algorithm and --speculative-draft-model-path alone"
         }
         "--enable-chunked-prefill" => "prompts are always computed in chunks, so leave it out",
         "--task" | "--runner" | "--is-embedding" => "the checkpoint's own files say what it is for, so leave it out",
@@ -202,7 +208,8 @@ impl Flags {
             model.path = path;
             model.base = std::env::current_dir()?;
         }
-        let sglangs = [("standalone", Some(Speculation::Draft)), ("nextn", Some(Speculation::Mtp))];
+        let own_head = ["nextn", "eagle", "dspark"].map(|name| (name, Some(Speculation::Mtp)));
+        let sglangs = [&[("standalone", Some(Speculation::Draft))], &own_head[..]].concat();
         let algorithm =
             read("speculative-algorithm", self.speculative_algorithm, choice(&[&SPECULATIONS[..], &sglangs].concat()))?;
         replace(&mut model.speculation, algorithm);
@@ -211,7 +218,11 @@ impl Flags {
             model.draft_path = Some(if folder.exists() { folder.display().to_string() } else { path });
         }
         let needs_path = model.speculation.is_some_and(Speculation::has_path);
-        ensure!(needs_path == model.draft_path.is_some(), if needs_path { NEEDS_PATH } else { UNUSED_PATH });
+        ensure!(
+            needs_path == model.draft_path.is_some(),
+            "--speculative-draft-model-path goes with --speculative-algorithm STANDALONE or EAGLE3, and each needs the other"
+        );
+        replace(&mut model.kv_dtype, read("kv-cache-dtype", self.kv_cache_dtype, kv_dtype)?);
         replace(&mut model.revision, read("revision", self.revision, revision)?.map(Some));
         replace(&mut model.name, read("served-model-name", self.served_model_name, text)?.map(Some));
         replace(&mut model.chat_template, self.chat_template_text.map(Some));

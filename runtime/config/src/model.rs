@@ -33,6 +33,8 @@ pub struct Model {
     /// The name of an instruction path. `None` takes the fastest.
     pub kernels: Option<String>,
     pub quantize: Option<Quantize>,
+    #[serde(default)]
+    pub kv_dtype: KvDtype,
     pub speculation: Option<Speculation>,
     /// A hub id or a folder, as it was written.
     #[serde(default)]
@@ -62,6 +64,14 @@ pub enum Tuning {
     #[default]
     Auto,
     Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KvDtype {
+    #[default]
+    Bf16,
+    Fp8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,6 +107,7 @@ pub struct ModelTable {
     max_context: Option<Context>,
     kernels: Option<KernelsName>,
     quantize: Option<QuantizeName>,
+    kv_dtype: Option<KvDtypeName>,
     speculation: Option<Spanned<SpeculationName>>,
     draft_path: Option<Spanned<Text>>,
     draft_tokens: Option<Spanned<DraftTokens>>,
@@ -115,6 +126,7 @@ value_types! {
     KernelsName(Option<String>) = kernels;
     QuantizeName(Option<Quantize>) = choice(&[("none", None), ("int8", Some(Quantize::Int8))]);
     SpeculationName(Option<Speculation>) = choice(&SPECULATIONS);
+    KvDtypeName(KvDtype) = kv_dtype;
     DraftTokens(u32) = count(1..=MAX_DRAFT_TOKENS);
     ToolFormatName(Option<String>) = tool_format;
     ReasoningFormatName(Option<String>) = reasoning_format;
@@ -145,6 +157,7 @@ impl ModelTable {
             max_context: self.max_context.map(|it| it.0),
             kernels: self.kernels.and_then(|it| it.0),
             quantize: self.quantize.and_then(|it| it.0),
+            kv_dtype: self.kv_dtype.map_or(KvDtype::Bf16, |it| it.0),
             speculation,
             draft_path: self.draft_path.map(|it| it.into_inner().0),
             draft_tokens: self.draft_tokens.map(|it| it.into_inner().0),
@@ -157,8 +170,8 @@ impl ModelTable {
     }
 }
 
-pub const NEEDS_PATH: &str = "this model.speculation needs model.draft_path";
-pub const UNUSED_PATH: &str = "model.draft_path needs model.speculation to be \"draft\" or \"eagle3\"";
+const NEEDS_PATH: &str = "this model.speculation needs model.draft_path";
+const UNUSED_PATH: &str = "model.draft_path needs model.speculation to be \"draft\" or \"eagle3\"";
 
 impl Speculation {
     pub fn has_path(self) -> bool {
@@ -169,11 +182,15 @@ impl Speculation {
 impl Model {
     /// The model, as these settings have it served.
     pub fn configure(&self, model_config: ModelConfig) -> anyhow::Result<ModelConfig> {
-        model_config.with_int8(self.is_int8())?.with_image_tokens(self.max_image_tokens)
+        model_config.with_int8(self.is_int8())?.with_fp8_kv(self.is_kv_fp8())?.with_image_tokens(self.max_image_tokens)
     }
 
     pub fn is_int8(&self) -> bool {
         self.quantize == Some(Quantize::Int8)
+    }
+
+    pub fn is_kv_fp8(&self) -> bool {
+        self.kv_dtype == KvDtype::Fp8
     }
 
     pub fn served_name(&self) -> &str {
@@ -185,6 +202,12 @@ fn kernels(value: &Value) -> Result<Option<String>, String> {
     let names = Kernels::ALL.map(|kernels| kernels.to_string());
     let named = names.iter().map(|name| (&**name, Some(name.clone())));
     choice(&Vec::from_iter([("auto", None)].into_iter().chain(named)))(value)
+}
+
+/// It also takes the names that SGLang and vLLM have for them.
+pub fn kv_dtype(value: &Value) -> Result<KvDtype, String> {
+    let theirs = [("auto", KvDtype::Bf16), ("bfloat16", KvDtype::Bf16), ("fp8_e4m3", KvDtype::Fp8)];
+    choice(&theirs)(value).or_else(|_| choice(&[("bf16", KvDtype::Bf16), ("fp8", KvDtype::Fp8)])(value))
 }
 
 pub fn chat_template(base: &Path, file: &str) -> anyhow::Result<String> {

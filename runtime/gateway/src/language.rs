@@ -96,6 +96,8 @@ impl Language {
         let named = text::special_token(&files.tokenizer_config["eos_token"]);
         let named = named.into_iter().chain(language.markup().tools.end_token);
         language.end_tokens.extend(named.filter_map(|name| language.tokenizer.token_to_id(name)));
+        // The model cannot write one beyond its vocabulary, and no logit is there to bar.
+        language.end_tokens.retain(|token| *token < files.vocabulary);
         language.end_tokens.sort_unstable();
         language.end_tokens.dedup();
         language.longest_token_bytes =

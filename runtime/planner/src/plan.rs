@@ -201,6 +201,7 @@ impl Plan {
             .context("this release cannot serve the running model")?;
         model_config
             .with_int8(self.config.model.is_int8() && next.model.is_int8())?
+            .with_fp8_kv(next.model.is_kv_fp8())?
             .with_image_tokens(next.model.max_image_tokens)
     }
 }

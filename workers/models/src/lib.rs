@@ -17,6 +17,7 @@ mod mlp;
 mod model_config;
 mod pooling;
 mod quantization;
+mod ranges;
 mod rope;
 mod shard;
 mod trial;

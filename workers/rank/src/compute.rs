@@ -104,6 +104,7 @@ impl Worker {
         board.set_busy(slot, true);
         let mut model_config = ModelConfig::open(&self.config.model, self.config.weights)?
             .with_int8(self.config.is_int8)?
+            .with_fp8_kv(self.config.is_kv_fp8)?
             .with_image_tokens(self.config.max_image_tokens)?;
         let open_drafter = |source| model_config.open_drafter(source, &self.config.model, self.config.weights);
         let drafter = self.config.drafter.as_ref().map(open_drafter).transpose()?.filter(|_| shard.rank == 0);
@@ -120,7 +121,7 @@ impl Worker {
                     )
                 };
                 let for_tower = |vision: &Vision| {
-                    let (shape, count) = vision.pool(model_config.precision.values);
+                    let (shape, count) = vision.pool(model_config.tower_precision().values);
                     Ok(cpu(Arc::new(KvPages::new(shape, count)?), 0)?)
                 };
                 let tower = model_config.load_tower(for_tower, Arc::clone(progress))?;

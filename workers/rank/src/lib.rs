@@ -42,6 +42,7 @@ pub struct RankConfig {
     /// Its group's. Only the first rank loads it.
     pub drafter: Option<DrafterSource>,
     pub is_int8: bool,
+    pub is_kv_fp8: bool,
     pub max_image_tokens: Option<u32>,
     pub device: Device,
     pub pages: u32,

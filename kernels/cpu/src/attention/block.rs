@@ -1,10 +1,13 @@
 //! One head's subpages for one layer and one block of positions, as the panels of two products.
 
-use bulkhead_ops::SUBPAGE_TOKENS;
+use std::cell::RefCell;
+
+use bulkhead_ops::{Precision, SUBPAGE_TOKENS, minifloat};
 
 use super::cache::LayerCache;
-use super::jobs::AttentionJob;
+use super::jobs::{AttentionJob, JobKind};
 use super::{BLOCK_SUBPAGES, BLOCK_TOKENS};
+use crate::packed::Line;
 use crate::simd::{LANES, Simd};
 use crate::tile::Panels;
 
@@ -44,6 +47,9 @@ impl Block {
             };
         }
         let size = cache.heads.size;
+        if cache.pages.shape().precision == Precision::Fp8 && !matches!(job.kind, JobKind::Merge(_)) {
+            widen(&mut keys[..wanted.len()], size);
+        }
         let terms = cache.pages.shape().precision.bf16_terms();
         Self {
             keys,
@@ -71,6 +77,27 @@ impl Block {
     fn values(&self, subpage: usize, term: usize) -> *const u32 {
         self.keys(subpage, term).wrapping_add(self.size * SUBPAGE_LINES)
     }
+}
+
+/// Points each fp8 subpage to a copy in bf16, which lasts until this thread's next block.
+#[inline(always)]
+fn widen(subpages: &mut [*const u32], size: usize) {
+    thread_local!(static WIDENED: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
+    let words = SUBPAGE_TOKENS * size;
+    // The first line is padding.
+    let mut lines = WIDENED.take();
+    lines.resize(lines.len().max(1 + BLOCK_SUBPAGES * size), Line::default());
+    for (subpage, out) in subpages.iter_mut().zip(lines[1..].chunks_exact_mut(size)) {
+        // SAFETY: its bounds were checked, and it has a pair of bytes for each word.
+        let pairs = unsafe { std::slice::from_raw_parts(subpage.cast::<u16>(), words) };
+        for (Line(out), pairs) in out.iter_mut().zip(pairs.as_chunks::<LANES>().0) {
+            for (word, pair) in out.iter_mut().zip(pairs.map(u32::from)) {
+                *word = minifloat::<8, 4>(pair << 24).to_bits() >> 16 | minifloat::<8, 4>(pair << 16).to_bits();
+            }
+        }
+        *subpage = out.as_ptr().cast();
+    }
+    WIDENED.set(lines);
 }
 
 /// One term's, with a panel for each subpage.

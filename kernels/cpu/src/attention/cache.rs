@@ -2,10 +2,11 @@
 //!
 //! A KV head's subpage is a panel of keys (16 tokens wide, a line per pair of dimensions) and panels of values (16
 //! dimensions wide, a line per pair of tokens). Any further terms of the cache's precision follow, laid out alike.
+//! In fp8 each value is a byte in the same order, and a block is widened before it is read.
 
 use std::ops::Range;
 
-use bulkhead_ops::{Batch, Heads, Mask, Region, Ring, Rotation, SUBPAGE_TOKENS, Span};
+use bulkhead_ops::{Batch, Heads, Mask, Precision, Region, Ring, Rotation, SUBPAGE_TOKENS, Span};
 
 use crate::pages::KvPages;
 use crate::pool::Pool;
@@ -83,7 +84,10 @@ pub(crate) struct LayerCache<'a> {
 
 /// The words of one KV head's subpage.
 pub(crate) fn subpage_words(pages: &KvPages, heads: &Heads) -> usize {
-    pages.shape().precision.bf16_terms() * SUBPAGE_TOKENS * heads.size
+    match pages.shape().precision {
+        Precision::Fp8 => SUBPAGE_TOKENS * heads.size / 2,
+        precision => precision.bf16_terms() * SUBPAGE_TOKENS * heads.size,
+    }
 }
 
 impl<'a> LayerCache<'a> {
@@ -157,7 +161,7 @@ impl HeadCache<'_> {
     pub fn subpage(&self, index: usize) -> *mut u32 {
         match self.layer.region {
             Region::InPages(entries) => {
-                let row_start = (index & ((1 << self.page_shift) - 1)) * entries.size * size_of::<u16>();
+                let row_start = (index & ((1 << self.page_shift) - 1)) * entries.size * entries.precision.bytes();
                 self.in_page(self.span.table.pages()[index >> self.page_shift], entries.offset_bytes + row_start)
             }
             Region::InState(_) if is_in_overflow(&self.span.positions, index) => {

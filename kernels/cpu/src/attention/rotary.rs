@@ -1,6 +1,6 @@
 //! The heads' norms and rotary position embedding, fused with the write of keys and values to the cache.
 
-use bulkhead_ops::{AttentionLayer, HeadNorms, SUBPAGE_TOKENS};
+use bulkhead_ops::{AttentionLayer, HeadNorms, Precision, SUBPAGE_TOKENS, to_fp8};
 
 use super::cache::{LayerCache, Piece, subpage_words};
 use crate::norm::{inverse_rms, scale_in_place};
@@ -55,6 +55,10 @@ impl Kernel for Task<'_> {
                 // SAFETY: its bounds were checked. A subpage that a step writes belongs to one piece.
                 let terms =
                     unsafe { std::slice::from_raw_parts_mut(cache.head(piece, head).subpage(piece.subpage()), words) };
+                if cache.pages.shape().precision == Precision::Fp8 {
+                    store_fp8(key, value, position % SUBPAGE_TOKENS, bytemuck::cast_slice_mut(terms));
+                    continue;
+                }
                 for (term, panels) in terms.chunks_exact_mut(SUBPAGE_TOKENS * size).enumerate() {
                     if term > 0 {
                         key.iter_mut().chain(&mut *value).for_each(|rest| *rest -= round_to_bf16(*rest));
@@ -109,5 +113,17 @@ fn store(key: &[f32], value: &[f32], slot: usize, panels: &mut [u32]) {
             // page's last owner left there might not be finite.
             *word = if slot.is_multiple_of(2) { to_bf16(value) } else { *word & 0xffff | to_bf16(value) << 16 };
         }
+    }
+}
+
+/// Any byte widens to a finite value, so the slots of later tokens are left as they are.
+#[inline(always)]
+fn store_fp8(key: &[f32], value: &[f32], slot: usize, panels: &mut [[u8; 2]]) {
+    let (keys, values) = panels.split_at_mut(panels.len() / 2);
+    for (line, pair) in keys.chunks_exact_mut(LANES).zip(key.as_chunks::<2>().0) {
+        line[slot] = pair.map(to_fp8);
+    }
+    for (panel, value) in values.chunks_exact_mut(SUBPAGE_TOKENS / 2 * LANES).zip(value.chunks_exact(LANES)) {
+        panel[slot / 2 * LANES..].iter_mut().zip(value).for_each(|(pair, value)| pair[slot % 2] = to_fp8(*value));
     }
 }

@@ -1,6 +1,6 @@
 //! Finds a sequence's entries and rings in its pages.
 
-use bulkhead_ops::{Batch, Entries, Precision, Ring, Span};
+use bulkhead_ops::{Batch, Entries, Precision, Ring, Span, minifloat, to_fp8};
 
 use crate::KvPages;
 use crate::simd::math::to_bf16;
@@ -84,6 +84,9 @@ impl Stored {
         if self.precision == Precision::F32 {
             return out.copy_from_slice(bytemuck::cast_slice(bytes));
         }
+        if self.precision == Precision::Fp8 {
+            return out.iter_mut().zip(bytes).for_each(|(out, code)| *out = minifloat::<8, 4>(u32::from(*code) << 24));
+        }
         for (out, half) in out.iter_mut().zip(bytemuck::cast_slice::<u8, u16>(bytes)) {
             *out = f32::from_bits(u32::from(*half) << 16);
         }
@@ -97,6 +100,9 @@ impl Stored {
         let bytes = unsafe { std::slice::from_raw_parts_mut(self.start, self.size * self.precision.bytes()) };
         if self.precision == Precision::F32 {
             return bytes.copy_from_slice(bytemuck::cast_slice(values));
+        }
+        if self.precision == Precision::Fp8 {
+            return bytes.iter_mut().zip(values).for_each(|(code, value)| *code = to_fp8(*value));
         }
         for (half, value) in bytemuck::cast_slice_mut::<u8, u16>(bytes).iter_mut().zip(values) {
             *half = to_bf16(*value) as u16;

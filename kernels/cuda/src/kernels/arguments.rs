@@ -507,7 +507,7 @@ declare! {
     }
 
     #[derive(Default)]
-    struct Entries { offset_bytes: i32, ratio: i32, per_page: i32, }
+    struct Entries { offset_bytes: i32, ratio: i32, per_page: i32, is_fp8: bool, }
 
     struct Pairing { is_at_start: bool, is_by_halves: bool, }
 

@@ -38,8 +38,8 @@ impl Rotary {
     }
 }
 
-pub fn rotary_unit(head_size: usize) -> Unit {
-    File::Rotary.with(&[("HEAD_SIZE", head_size)])
+pub fn rotary_unit(head_size: usize, is_fp8: bool) -> Unit {
+    File::Rotary.with(&[("HEAD_SIZE", head_size), ("IS_FP8", is_fp8.into())])
 }
 
 impl Layer<'_> {
@@ -65,7 +65,7 @@ impl Layer<'_> {
             normalises_values: heads.norms == HeadNorms::EachHead { values_too: true },
             epsilon: self.own.epsilon,
         };
-        self.recorder.launch(&rotary_unit(heads.size), [qkv.rows, blocks, 1], arguments);
+        self.recorder.launch(&rotary_unit(heads.size, self.recorder.is_kv_fp8), [qkv.rows, blocks, 1], arguments);
     }
 
     pub fn attend(&self, step: &Step, qkv: &Tensor, out: &mut Tensor) {
@@ -92,7 +92,7 @@ impl Layer<'_> {
             window: heads.window().map_or(i32::MAX, |tokens| tokens as i32),
         };
         let block = step.attention[kind].expect("a step has a block for each kind of heads");
-        recorder.push(recorder.kernels.function::<Attend>(&block.unit()).map(|function| {
+        recorder.push(recorder.kernels.function::<Attend>(&block.unit(recorder.is_kv_fp8)).map(|function| {
             let filling = function.resident_blocks * recorder.kernels.card.multiprocessors;
             let blocks = step.items.map_or(filling, |items| items[kind] * heads.kv().len());
             Item::Kernel(function.launch([blocks, 1, 1], arguments))
@@ -106,7 +106,7 @@ impl Layer<'_> {
             let arguments =
                 KeepWindow { cache: self.cache(), rows: self.tables.rows(), live_rows: self.tables.live_rows() };
             let grid = [step.rows.div_ceil(SUBPAGE_TOKENS), heads.kv().len(), 1];
-            self.recorder.launch(&rotary_unit(heads.size), grid, arguments);
+            self.recorder.launch(&rotary_unit(heads.size, self.recorder.is_kv_fp8), grid, arguments);
         }
     }
 

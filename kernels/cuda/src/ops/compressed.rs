@@ -267,7 +267,12 @@ impl Compressed<'_> {
 
     pub fn entries(&self, entries: ops::Entries) -> Entries {
         let per_page = self.pages.shape().page_tokens / entries.ratio;
-        Entries { offset_bytes: entries.offset_bytes as i32, ratio: entries.ratio as i32, per_page: per_page as i32 }
+        Entries {
+            offset_bytes: entries.offset_bytes as i32,
+            ratio: entries.ratio as i32,
+            per_page: per_page as i32,
+            is_fp8: entries.precision == ops::Precision::Fp8,
+        }
     }
 }
 

@@ -67,7 +67,7 @@ pub fn attention_block(recorder: &Recorder, heads: &Heads, rows: usize, is_narro
         StepSize::Small => AttentionLoad::FewStreams,
         _ => AttentionLoad::ManyStreams,
     };
-    let case = AttentionCase::new(heads, load);
+    let case = AttentionCase::new(heads, load, recorder.is_kv_fp8);
     match recorder.variants(Case::Attention(case)) {
         [Variant::Attention(fastest), ..] => *fastest,
         _ => AttentionBlock::plain(heads.size),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_ops::{AttentionLayer, Batch, CacheSpec, Encoding, PageTable, Precision, Span, Use};
+use bulkhead_ops::{AttentionLayer, Batch, CacheSpec, Encoding, PageTable, Span, Use};
 
 use super::instruments::{Instruments, Noise};
 use super::{Bench, Measured};
@@ -37,7 +37,7 @@ pub fn blocks(card: &Card, case: AttentionCase) -> impl Iterator<Item = Attentio
 impl AttentionBench {
     /// It overwrites the pages.
     pub fn new(cuda: &mut Cuda, instruments: &Instruments, case: AttentionCase) -> Result<Self> {
-        let heads = cuda.settings.heads.iter().find(|heads| AttentionCase::new(heads, case.load) == case);
+        let heads = cuda.settings.heads.iter().find(|heads| AttentionCase::new(heads, case.load, case.is_fp8) == case);
         let heads = heads.expect("the case came from these heads").clone();
         let device = cuda.pages.device();
         let max_rows = cuda.settings.max_rows;
@@ -63,7 +63,7 @@ impl AttentionBench {
             instruments.fill(cuda, memory, (Some(Encoding::Bf16), 64 * QUAD_BYTES), Noise::Usual, 2);
         }
         let out = Tensor::new(device, max_rows, heads.query.end * heads.size, Use::Operand)?;
-        let cache = CacheSpec::attention(1, &heads, Precision::Bf16).map().layers[0][0];
+        let cache = CacheSpec::attention(1, &heads, cuda.pages.shape().precision).map().layers[0][0];
         let mut bench = Self { case, layer: AttentionLayer::plain(heads, cache), inputs, out, expected: Vec::new() };
         for index in 0..bench.inputs.len() {
             let (sum, ..) = bench.run(cuda, instruments, index, AttentionBlock::plain(case.head_size))?;

@@ -129,7 +129,7 @@ impl Tuner<'_> {
         let card = &self.cuda.recorder.kernels.card;
         match case {
             Case::Product(product) => products::tiles(card, product).map(|tile| tile.unit(product.encoding)).collect(),
-            Case::Attention(case) => attention::blocks(card, case).map(|block| block.unit()).collect(),
+            Case::Attention(case) => attention::blocks(card, case).map(|block| block.unit(case.is_fp8)).collect(),
             Case::Step { .. } => Vec::new(),
         }
     }

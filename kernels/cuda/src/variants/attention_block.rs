@@ -68,11 +68,12 @@ impl AttentionBlock {
         (self.rows() + self.stages * 2 * tile_tokens(self.head_size)) * self.head_size * size_of::<u16>()
     }
 
-    pub fn unit(self) -> Unit {
+    pub fn unit(self, is_fp8: bool) -> Unit {
         let tile_tokens = tile_tokens(self.head_size);
         File::Attention
             .with(&[
                 ("HEAD_SIZE", self.head_size),
+                ("IS_FP8", is_fp8.into()),
                 ("TILE_TOKENS", tile_tokens),
                 ("GROUPS", self.groups),
                 ("PARTS", self.parts),

@@ -61,6 +61,7 @@ pub struct AttentionCase {
     pub kv_heads: usize,
     pub window: Option<usize>,
     pub load: AttentionLoad,
+    pub is_fp8: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -84,13 +85,14 @@ pub fn size_class(rows: usize, max_rows: usize) -> usize {
 }
 
 impl AttentionCase {
-    pub fn new(heads: &Heads, load: AttentionLoad) -> Self {
+    pub fn new(heads: &Heads, load: AttentionLoad, is_fp8: bool) -> Self {
         Self {
             head_size: heads.size,
             queries: heads.query.len(),
             kv_heads: heads.kv().len(),
             window: heads.window(),
             load,
+            is_fp8,
         }
     }
 }
@@ -125,14 +127,15 @@ impl fmt::Display for Case {
                 let epilogue = format!("{epilogue:?}").to_lowercase();
                 write!(out, "{encoding} {parts}{outputs}x{inputs}{affine} {epilogue}{experts}, {rows} rows")
             }
-            Self::Attention(AttentionCase { head_size, queries, kv_heads, window, load }) => {
+            Self::Attention(AttentionCase { head_size, queries, kv_heads, window, is_fp8, load }) => {
+                let precision = if is_fp8 { " in fp8" } else { "" };
                 let window = window.map(|tokens| format!(", a window of {tokens}")).unwrap_or_default();
                 let load = match load {
                     AttentionLoad::FewStreams => "one stream",
                     AttentionLoad::ManyStreams => "many streams",
                     AttentionLoad::Prompts => "a prompt",
                 };
-                write!(out, "attention, {queries}:{kv_heads} heads of {head_size}{window}, {load}")
+                write!(out, "attention, {queries}:{kv_heads} heads of {head_size}{precision}{window}, {load}")
             }
             Self::Step { model, size } => {
                 let (side, rows) = match size {

@@ -106,7 +106,7 @@ fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyh
         !config.model.is_int8(),
         "model.quantize = \"int8\" has only CPU kernels, so it cannot be planned for cards"
     );
-    let mut model_config = ModelConfig::open(&folder, Weights::Random)?;
+    let mut model_config = config.model.configure(ModelConfig::open(&folder, Weights::Random)?)?;
     let drafter = model::drafter_source(&config.model, |on_hub| on_hub.fetch_config().map(Some))?;
     let drafter = drafter.map(|it| Drafter::survey(it, &mut model_config, &folder, Weights::Random)).transpose()?;
     let imagine = |node: &Node| {
@@ -131,5 +131,7 @@ fn report(model_config: &ModelConfig, machine: &str, plan: &Plan) -> String {
         bytes => format!(", and {} for each request and each state checkpoint", HumanBytes(bytes as u64)),
     };
     let token_bytes = cache.page_bytes() / cache.page_tokens;
-    format!("{caveats}{machine}\nKV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}")
+    let speculation = plan.config.model.speculation.map(|it| format!("{it:?}").to_lowercase());
+    let speculation = speculation.map_or(String::new(), |name| format!("Speculation: {name}\n"));
+    format!("{caveats}{machine}\n{speculation}KV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}")
 }

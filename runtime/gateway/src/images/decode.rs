@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bulkhead_core::Image;
 use bulkhead_models::{ImageProcessor, Pixels};
-use image::{DynamicImage, ImageDecoder, ImageReader};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 use sha2::{Digest, Sha256};
 
 use super::{GivenImage, Images, Source};
@@ -45,6 +45,7 @@ fn decode(source: Source, processor: &ImageProcessor, totals: &mut Totals) -> an
     };
     let mut reader = ImageReader::new(Cursor::new(&file)).with_guessed_format()?;
     ensure!(reader.format().is_some_and(|format| format.reading_enabled()), "it is not a PNG, JPEG, WebP or GIF file");
+    ensure!(reader.format() != Some(ImageFormat::Jpeg) || is_whole_jpeg(&file), "it is cut short");
     let mut limits = image::Limits::default();
     limits.max_alloc = Some(DECODED_IMAGE_BYTES);
     reader.limits(limits);
@@ -80,4 +81,20 @@ fn decode(source: Source, processor: &ImageProcessor, totals: &mut Totals) -> an
         digest: std::array::from_fn(|word| u32::from_le_bytes(digest.as_chunks().0[word])),
         is_bidirectional: processor.is_bidirectional,
     })
+}
+
+/// The decoder fills in what is missing without a word. The segments before the first scan are passed over, since a
+/// thumbnail in one has an end marker of its own.
+fn is_whole_jpeg(file: &[u8]) -> bool {
+    let mut rest = file.get(2..).unwrap_or_default();
+    loop {
+        rest = match rest {
+            [0xff, 0xda, scans @ ..] => return scans.windows(2).any(|pair| pair == [0xff, 0xd9]),
+            [0xff, 0xc0..=0xfe, high, low, ..] => {
+                rest.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
+            }
+            [_padding, after @ ..] => after,
+            [] => return false,
+        };
+    }
 }

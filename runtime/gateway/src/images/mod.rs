@@ -11,7 +11,7 @@ pub use fetch::fetch_all;
 pub use marks::{Piece, is_beside_mark, mark, pieces};
 pub use placement::{ImageFormat, Placeholder};
 
-use crate::error::{Error, require};
+use crate::error::Error;
 use crate::limits;
 
 /// Where a message has an image, its text has a [`mark`].
@@ -69,7 +69,10 @@ impl Images {
             self.given.clear();
         }
         let (count, most) = (self.given.len(), limits::IMAGES);
-        require!(count <= most, "messages", "the request has {count} images, and the limit is {most}");
+        if count > most {
+            let message = format!("the request has {count} images, and the limit is {most}");
+            return Err(Error { code: "invalid_image", ..Error::invalid("messages", message) });
+        }
         Ok(())
     }
 }

@@ -37,7 +37,7 @@ fn groups(shape: &Shape, layer: usize, precision: CachePrecision) -> [Option<Cac
     // A head writes its draft tokens there, and they must not take the place of any that it will still see.
     let rows = shape.window + shape.head.map_or(0, |_| MAX_DRAFT_TOKENS as usize);
     [
-        Some(CacheGroup { keeps: Retention::Window { rows }, ..entries }),
+        Some(CacheGroup { keeps: Retention::Window { rows }, precision: precision.values.at_least_bf16(), ..entries }),
         compressor.map(|_| entries),
         compressor.map(|it| tails(it, shape.head_size)),
         compressor.filter(|it| *it != Compressor::Plain).map(|_| keys),

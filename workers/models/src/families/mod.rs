@@ -21,7 +21,7 @@ use crate::architecture::Architecture;
 use crate::config::{read_json, required};
 use crate::deepseek_v4::{ENGRAM_KEYS, V4_KEYS, V41_KEYS, Version};
 use crate::quantization::Quantization;
-use crate::{Pooling, decoder, deepseek_v4, encoder, known_keys, quantization, vision};
+use crate::{Pooling, decoder, deepseek_v4, encoder, known_keys, quantization, ranges, vision};
 
 #[derive(Debug)]
 pub enum Shape {
@@ -139,6 +139,7 @@ pub fn tokenizer_files(config: &Value) -> &'static [&'static str] {
 
 pub fn shape_of(config: &Value) -> anyhow::Result<Shape> {
     let (_, reader, keys) = family_of(config)?;
+    ranges::check(config)?;
     let shape = match reader {
         Reader::Decoder(read) => Shape::Decoder(read(config)?),
         Reader::Encoder(read) => Shape::Encoder(read(config)?),
@@ -249,6 +250,10 @@ mod tests {
             (v4(json!({"compress_ratios": [0, 4]})), "num_hidden_layers"),
             (v4(json!({"compress_rates": {"compressed_sparse_attention": 3}})), "compress_rates"),
             (v4(json!({"o_groups": 3})), "o_groups"),
+            (v4(json!({"hc_eps": -1})), "hc_eps is -1"),
+            (json!({"model_type": "llama", "rms_norm_eps": -1}), "rms_norm_eps is -1"),
+            (json!({"model_type": "llama", "rope_parameters": {"rope_theta": 0}}), "rope_theta is 0"),
+            (json!({"model_type": "qwen3_5", "num_attention_heads": 1 << 24}), "at most 4096"),
             (v4(json!({"hc_mult": 9})), "hc_mult"),
             (v4(json!({"expert_dtype": "int4"})), "expert_dtype"),
             (v4(json!({"qk_rope_head_dim": 256})), "qk_rope_head_dim"),

@@ -1,6 +1,6 @@
 //! The head that a checkpoint of DeepSeek-V4 or V4.1 has under `mtp`.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use bulkhead_core::scheduler::MAX_DRAFT_TOKENS;
 use serde_json::Value;
 
@@ -39,7 +39,8 @@ pub fn read(config: &Value, model: &Shape) -> anyhow::Result<Head> {
                 expert,
                 own("dspark_n_routed_experts", count)?,
                 own("dspark_num_experts_per_tok", chosen)?,
-            )?;
+            )
+            .context("dspark_num_experts_per_tok does not fit dspark_n_routed_experts")?;
             shape.experts = Experts { tokens: by_token, shared, ..experts };
             let markov_rank = width(config, "dspark_markov_rank", None)?;
             let before = Exposed::Before(listed.into_iter().map(|layer| layer + shift).collect());

@@ -9,6 +9,7 @@ use crate::decoder::join::{HIDDEN_NORM, JOIN};
 use crate::decoder::{self, Exposed, Join, usual_name};
 use crate::families::{Shape, shape_of};
 use crate::known_keys;
+use crate::ranges;
 
 const KEYS: &str = "draft_vocab_size target_hidden_size norm_before_residual eagle_aux_hidden_state_layer_ids \
     eagle_config transformer_layer_config speculators_config speculators_model_type has_no_defaults_at_init \
@@ -18,14 +19,12 @@ const OFF: [&str; 4] = ["norm_before_fc", "fc_norm", "norm_output", "bias"];
 
 /// `given` is the head's config.json.
 pub fn read(given: &Value, model: &decoder::Shape) -> anyhow::Result<Head> {
-    let is_eagle3 = [&given["architectures"], &given["speculators_model_type"]]
-        .iter()
-        .any(|name| name.to_string().to_lowercase().contains("eagle3"));
-    ensure!(is_eagle3 || !given["draft_vocab_size"].is_null(), "it is not an EAGLE-3 head");
+    ensure!(is_one(given), "it is not an EAGLE-3 head");
     let mut all = given.clone();
     for table in ["transformer_layer_config", "eagle_config"] {
         given[table].as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
     }
+    ranges::check(&all)?;
     OFF.into_iter().try_for_each(|key| only(&all, key, false))?;
     only(&all, "use_aux_hidden_state", true)?;
     only(&all, "num_hidden_layers", 1)?;
@@ -64,4 +63,9 @@ pub fn rename(name: &str) -> String {
         _ if name == "t2d" => format!("{UNUSED}{name}"),
         _ => name.replace("layers.0.hidden_norm", HIDDEN_NORM),
     }
+}
+
+pub fn is_one(config: &Value) -> bool {
+    let says_so = |key: &&str| config[key].to_string().to_lowercase().contains("eagle3");
+    ["architectures", "speculators_model_type"].iter().any(says_so) || !config["draft_vocab_size"].is_null()
 }

@@ -15,7 +15,7 @@ use crate::embedding_and_head::{DRAFT_TO_TARGET, EMBEDDING};
 use crate::families::Shape;
 use crate::heads::{Head, UNUSED, deepseek_v4, eagle3, mtp};
 use crate::quantization::Quantization;
-use crate::{DraftBlock, Shard, Weights};
+use crate::{CachePrecision, DraftBlock, Shard, Weights};
 
 /// In one of a drafter's steps.
 pub const DRAFTER_ROWS: usize = 512;
@@ -47,6 +47,8 @@ impl ModelConfig {
     }
 
     fn open_draft_model(&self, own: &Path, folder: &Path, weights: Weights) -> anyhow::Result<Self> {
+        let is_head = eagle3::is_one(&read_json(&own.join("config.json"))?);
+        ensure!(!is_head, "it is a trained head, so set model.speculation to \"eagle3\"");
         let drafter = Self::open(own, weights)?.with_image_tokens(Some(0))?;
         ensure!(drafter.pooling.is_none(), "it generates no tokens");
         let words = |folder: &Path| Some(read_json(&folder.join("tokenizer.json")).ok()?["model"]["vocab"].take());
@@ -112,7 +114,7 @@ impl ModelConfig {
             Shape::Encoder(_) => unreachable!("no head is read for one"),
         }
         let is_int8 = self.is_int8 && checkpoint.encodings().is_empty();
-        let precision = self.precision;
+        let precision = CachePrecision::default();
         Ok(Self { checkpoint, config, shape, pooling: None, vision: None, precision, is_int8, has_hints: false })
     }
 

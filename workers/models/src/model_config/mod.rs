@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, ensure};
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::scheduler::CostShape;
-use bulkhead_ops::{Affine, CacheShape, Encoding, FullBackend, Heads, Model, SUBPAGE_TOKENS};
+use bulkhead_ops::{Affine, CacheShape, Encoding, FullBackend, Heads, Model, Precision, SUBPAGE_TOKENS};
 pub use drafter::{DRAFTER_ROWS, DrafterSource};
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
@@ -128,6 +128,22 @@ impl ModelConfig {
         Ok(Self { is_int8, ..self })
     }
 
+    /// `model.kv_dtype`. Index keys and states stay as they are.
+    pub fn with_fp8_kv(mut self, is_fp8: bool) -> anyhow::Result<Self> {
+        ensure!(!is_fp8 || self.is_causal(), "model.kv_dtype is \"fp8\", and this model keeps no KV between steps");
+        self.precision.values = if is_fp8 { Precision::Fp8 } else { Precision::Bf16 };
+        Ok(self)
+    }
+
+    pub fn has_fp8_kv(&self) -> bool {
+        self.precision.values == Precision::Fp8
+    }
+
+    /// That of its vision tower's keys and values.
+    pub fn tower_precision(&self) -> CachePrecision {
+        CachePrecision { values: self.precision.values.at_least_bf16(), ..self.precision }
+    }
+
     /// `model.max_image_tokens`.
     pub fn with_image_tokens(mut self, most: Option<u32>) -> anyhow::Result<Self> {
         vision::limit_image_tokens(&mut self.config, None);
@@ -161,7 +177,7 @@ impl ModelConfig {
     pub fn numerics_digest(&self) -> u64 {
         // Releases that cut the context to a window laid out the same checkpoint's cache otherwise.
         let has_windows = self.plain_heads(Shard::ALONE).iter().any(|heads| heads.window().is_some());
-        self.digest() ^ u64::from(self.is_int8) ^ u64::from(has_windows) << 1
+        self.digest() ^ u64::from(self.is_int8) ^ u64::from(has_windows) << 1 ^ u64::from(self.has_fp8_kv()) << 2
     }
 
     /// The config.json of a tiny model that takes the same kernels.
@@ -242,9 +258,10 @@ impl ModelConfig {
 
     /// Where it is served otherwise than its files say.
     pub fn caveats(&self) -> Vec<String> {
-        let hints = self
-            .has_hints
-            .then(|| "its activations and its KV cache stay in bf16, though it would have them quantized".into());
+        let hints = self.has_hints.then(|| match self.has_fp8_kv() {
+            true => "its activations stay in bf16, and any scales that it has for its KV cache are not used".into(),
+            false => "its activations and its KV cache stay in bf16, though it would have them quantized".into(),
+        });
         let rounded = self.checkpoint.rounded_dtype.map(|dtype| format!("its {dtype} matrices are rounded to bf16"));
         let is_multimodal = !self.config["vision_config"].is_null();
         let images = Vision::of(&self.config).err().filter(|_| is_multimodal);
@@ -403,7 +420,7 @@ impl ModelConfig {
         progress: Arc<AtomicU64>,
     ) -> anyhow::Result<Option<Box<dyn ImageEncoder>>> {
         let Some(vision) = self.vision() else { return Ok(None) };
-        let tower = Tower::load(vision, (&self.checkpoint, self.precision), backend(vision)?, progress);
+        let tower = Tower::load(vision, (&self.checkpoint, self.tower_precision()), backend(vision)?, progress);
         Ok(Some(Box::new(tower.context("cannot load the vision tower")?)))
     }
 

@@ -21,6 +21,7 @@ pub use tower::{ImageEncoder, Tower};
 
 use crate::Pooling;
 use crate::config::read_json;
+use crate::ranges;
 
 /// The older file holds only the image processor's settings, and the newer has them under `image_processor`.
 pub const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
@@ -73,7 +74,15 @@ impl Vision {
         ensure!(Pooling::of(config)?.is_none(), "it embeds or reranks");
         ensure!(config["language_model_only"] != true, "its config.json has language_model_only");
         ensure!(config[KEY].is_object(), "it has neither {}", PROCESSOR_FILES.join(" nor "));
-        let vision = read(config, &config[KEY], most_tokens).context("its vision tower cannot be served")?;
+        let vision = ranges::check(&config["vision_config"])
+            .and_then(|()| read(config, &config[KEY], most_tokens))
+            .context("its vision tower cannot be served")?;
+        let ImageProcessor { token, delimiters: [opening, closing], .. } = vision.processor;
+        let highest = token.max(opening).max(closing);
+        ensure!(
+            config["vocab_size"].as_u64().is_none_or(|size| u64::from(highest) < size),
+            "{highest}, the id of one of its tokens for images, is not below vocab_size"
+        );
         vision.check().map(|()| vision)
     }
 }

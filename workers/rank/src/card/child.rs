@@ -24,6 +24,7 @@ pub struct TuningJob {
     weights: Weights,
     /// With one, the job is for that, and not for the model.
     drafter: Option<DrafterSource>,
+    is_kv_fp8: bool,
     shard: Shard,
     max_rows: usize,
     graphs: bool,
@@ -82,7 +83,18 @@ impl TuningJob {
         let share = (shard.ranks, model_config.weight_bytes(shard), model_config.cache_shape(shard), queries);
         let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", model_config.digest()).as_bytes());
         let key = Share { ranks: shard.ranks, digest };
-        Self { ordinal, cache: cache.into(), model: model.into(), weights, drafter: None, shard, max_rows, graphs, key }
+        Self {
+            ordinal,
+            cache: cache.into(),
+            model: model.into(),
+            weights,
+            drafter: None,
+            is_kv_fp8: model_config.has_fp8_kv(),
+            shard,
+            max_rows,
+            graphs,
+            key,
+        }
     }
 
     pub fn of_drafter(self, drafter: Option<DrafterSource>) -> Self {
@@ -95,7 +107,7 @@ impl TuningJob {
         if let Some(source) = &self.drafter {
             model_config = model_config.open_drafter(source, &self.model, self.weights)?;
         }
-        let model_config = model_config.abridged();
+        let model_config = model_config.with_fp8_kv(self.is_kv_fp8)?.abridged();
         let Shard { rank, ranks } = self.shard;
         let kernels = Kernels::open(self.ordinal, &self.cache)?;
         let shape = model_config.cache_shape(self.shard);

@@ -85,7 +85,7 @@ pub fn load<'a>(
     let mut model = model_config.load(&cuda, shard, Arc::clone(&status.progress))?;
     status.excuse(|| cuda.preload(&mut *model))?;
     let for_tower = |vision: &Vision| {
-        let (shape, count) = vision.pool(model_config.precision.values);
+        let (shape, count) = vision.pool(model_config.tower_precision().values);
         let alone = Settings::alone(vec![vision.attention_heads()], vision.most_patches(), vision.most_patches());
         let settings = Settings { progress: Arc::clone(&status.progress), ..alone };
         Ok(Cuda::new(&kernels, Arc::new(DevicePages::new(&kernels, shape, count, 0)?), settings, Choices::default())?)

@@ -37,7 +37,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     ensure!(names.contains(&&**node), "the file has no node {node:?}; there is {}", names.join(", "));
     let cache = cache_folder()?;
     let (name, folder, weights) = choose_model(config, &cache)?;
-    let model_config = ModelConfig::open(&folder, weights)?;
+    let model_config = ModelConfig::open(&folder, weights)?.with_fp8_kv(config.model.is_kv_fp8())?;
     let gpus = match Hardware::choose(config, node, &model_config)? {
         Hardware::Cuda(gpus) => gpus,
         Hardware::Cpu { why, .. } => bail!("there is nothing to tune: this cluster would run on the CPU, since {why}"),

@@ -7,12 +7,12 @@ use bulkhead_ops::{
 use super::inputs::{batch, filled, noise, rotation, run};
 use super::{ROWS, Values};
 
-pub fn cache(heads: &Heads) -> CacheMap {
-    CacheSpec::attention(2, heads, Precision::Bf16).map()
+pub fn cache(heads: &Heads, precision: Precision) -> CacheMap {
+    CacheSpec::attention(2, heads, precision).map()
 }
 
 /// A prompt, and then its next token with drafts beside another's first, across the edge of a split.
-pub fn attention<B: FullBackend>(backend: &mut B, heads: &Heads) -> Values {
+pub fn attention<B: FullBackend>(backend: &mut B, heads: &Heads, precision: Precision) -> Values {
     let rotation = rotation(backend, if heads.is_gated { heads.size / 8 } else { heads.size / 2 })?;
     let columns = heads.columns().width;
     let norm_weights = match heads.norms {
@@ -22,7 +22,7 @@ pub fn attention<B: FullBackend>(backend: &mut B, heads: &Heads) -> Values {
     };
     let near_one = |count| backend.load_vector(noise(2, count).into_iter().map(|weight| 1.0 + weight / 4.0).collect());
     let sinks = noise(1, heads.query.len()).into_iter().map(|sink| 4.0 + sink).collect();
-    let CacheMap { shape, layers } = cache(heads);
+    let CacheMap { shape, layers } = cache(heads, precision);
     let layer = AttentionLayer {
         norm_weights: norm_weights.map(near_one).transpose()?,
         epsilon: 1e-3,

@@ -140,16 +140,16 @@ pub fn shortlists<B: FullBackend>(backend: &mut B) -> Values {
 
 const LATENT_SIZE: usize = 96;
 
-pub fn latent_cache() -> CacheMap {
-    let group = |size| CacheGroup { keeps: Retention::All { tokens_per_row: 1 }, size, precision: Precision::Bf16 };
-    CacheSpec::new(1, Precision::Bf16, vec![vec![group(LATENT_SIZE), group(LATENT_SIZE)]]).map()
+pub fn latent_cache(precision: Precision) -> CacheMap {
+    let group = |size| CacheGroup { keeps: Retention::All { tokens_per_row: 1 }, size, precision };
+    CacheSpec::new(1, precision, vec![vec![group(LATENT_SIZE), group(LATENT_SIZE)]]).map()
 }
 
 /// A prompt of several splits, and then a token whose splits run side by side. Both kinds of entry are attended to.
-pub fn latent_attention<B: FullBackend>(backend: &mut B) -> Values {
+pub fn latent_attention<B: FullBackend>(backend: &mut B, precision: Precision) -> Values {
     const HEADS: usize = 3;
     const RANK: usize = 64;
-    let kinds = Vec::from_iter(latent_cache().layers[0].iter().map(|region| region.entries()));
+    let kinds = Vec::from_iter(latent_cache(precision).layers[0].iter().map(|region| region.entries()));
     let pairings =
         [Pairing { is_at_start: false, is_by_halves: true }, Pairing { is_at_start: true, is_by_halves: false }];
     let latent = |first: usize, size: usize, normalised: usize, cached| {

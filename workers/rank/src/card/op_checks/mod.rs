@@ -27,6 +27,8 @@ const F32: f32 = 1e-4;
 const BF16: f32 = 4e-3;
 /// It also rounds what goes into each product.
 const ROUNDED: f32 = 5e-2;
+/// Then a value that is near a tie may go to either code of fp8.
+const NEAR_FP8_TIES: f32 = 0.2;
 
 type Values = anyhow::Result<Vec<f32>>;
 
@@ -82,7 +84,8 @@ pub fn all() -> Vec<Check> {
         },
         Heads { norms: HeadNorms::AcrossHeads { query_heads: 6 }, is_gated: true, ..Heads::plain(3..5, 2, 32) },
     ];
-    checks.extend(plain.into_iter().chain(others).map(for_heads));
+    checks.extend(plain.into_iter().chain(others).map(|heads| for_heads(heads, Precision::Bf16)));
+    checks.extend(for_fp8_kv());
     checks.extend(beyond_the_miniature());
     checks.extend(for_ngrams_and_shared_entries());
     checks.extend([
@@ -111,7 +114,10 @@ pub fn needed_by(model_config: &ModelConfig) -> Vec<Check> {
     let towers = model_config.vision().map(Vision::attention_heads);
     let heads =
         model_config.plain_heads(Shard::ALONE).into_iter().chain(towers).filter(|heads| !is_in_miniature(heads));
-    let mut checks = Vec::from_iter(heads.map(fewer).map(for_heads));
+    let mut checks = Vec::from_iter(heads.map(|heads| for_heads(fewer(heads), Precision::Bf16)));
+    if model_config.has_fp8_kv() {
+        checks.extend(for_fp8_kv());
+    }
     checks.extend(model_config.encodings().into_iter().filter(|it| *it != Encoding::Fp8).flat_map(for_encoding));
     if model_config.outgrows_its_miniature() {
         checks.extend(beyond_the_miniature());
@@ -138,18 +144,29 @@ fn for_encoding(encoding: Encoding) -> Vec<Check> {
     scales.iter().map(check).collect()
 }
 
-fn for_heads(heads: Heads) -> Check {
+fn for_heads(heads: Heads, precision: Precision) -> Check {
     let mask = match heads.mask {
         Mask::Causal => "",
         Mask::Window(_) => " in a window",
         Mask::Bidirectional => " in both directions",
     };
     let name = format!("attention{mask}, {}heads of {}", if heads.is_gated { "gated " } else { "" }, heads.size);
-    let cache = attention::cache(&heads).shape;
+    let cache = attention::cache(&heads, precision).shape;
     let [own, other] = [heads.clone(), heads.clone()];
-    let on_cpu = Box::new(move |it: &mut Cpu| attention::attention(it, &own));
-    let on_card = Box::new(move |it: &mut Cuda| attention::attention(it, &other));
+    let on_cpu = Box::new(move |it: &mut Cpu| attention::attention(it, &own, precision));
+    let on_card = Box::new(move |it: &mut Cuda| attention::attention(it, &other, precision));
     Check { name, tolerance: ROUNDED, cache, heads: vec![heads], on_cpu, on_card }
+}
+
+fn for_fp8_kv() -> [Check; 2] {
+    let heads = Heads { mask: Mask::Window(40), kv_per_cache_head: 2, ..Heads::plain(0..4, 2, 32) };
+    [
+        Check { name: "attention, with KV in fp8".into(), ..for_heads(heads, Precision::Fp8) },
+        Check {
+            cache: compressed::latent_cache(Precision::Fp8).shape,
+            ..check!("latent attention, with KV in fp8", NEAR_FP8_TIES, compressed::latent_attention(Precision::Fp8))
+        },
+    ]
 }
 
 fn beyond_the_miniature() -> Vec<Check> {
@@ -166,8 +183,8 @@ fn beyond_the_miniature() -> Vec<Check> {
         recurrence("the delta rule", true),
         recurrence("Mamba's rule", false),
         Check {
-            cache: compressed::latent_cache().shape,
-            ..check!("latent attention", ROUNDED, compressed::latent_attention())
+            cache: compressed::latent_cache(Precision::Bf16).shape,
+            ..check!("latent attention", ROUNDED, compressed::latent_attention(Precision::Bf16))
         },
     ]
 }
