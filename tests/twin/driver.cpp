@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <atomic>
 #include <cstring>
@@ -29,7 +30,7 @@ struct CUgraphExec_st : std::shared_ptr<std::vector<Work>> {};
 
 namespace {
 
-constexpr size_t CARD_BYTES = 16ul << 30;
+constexpr size_t CARD_BYTES = 16ul << 30, GRANULARITY = 2 << 20;
 const bool is_idle = getenv("TWIN_IDLE");
 
 thread_local int current_card = -1;
@@ -86,6 +87,7 @@ template <class Run> CUresult add(CUstream stream, Run run) {
 
 CUresult health(CUstream stream) {
     if (stream->captured) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    if (!is_idle && fault("ecc-error-on-" + std::to_string(stream->card))) return CUDA_ERROR_ECC_UNCORRECTABLE;
     return !is_idle && fault("illegal-address") ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
@@ -127,6 +129,7 @@ void twin_await_card() {
 CUresult cuGetErrorName(CUresult error, const char** name) {
     *name = error == CUDA_ERROR_OUT_OF_MEMORY     ? "CUDA_ERROR_OUT_OF_MEMORY"
             : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+            : error == CUDA_ERROR_ECC_UNCORRECTABLE ? "CUDA_ERROR_ECC_UNCORRECTABLE"
                                                   : nullptr;
     return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
@@ -154,6 +157,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
         case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
             return *value = most_shared_bytes(cards().at(card)), CUDA_SUCCESS;
         case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return *value = 16 << 10, CUDA_SUCCESS;
+        case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+            return *value = !fault("memory-cannot-be-shared"), CUDA_SUCCESS;
         default: return CUDA_ERROR_INVALID_VALUE;
     }
 }
@@ -163,6 +168,62 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) { return allocate(alloca
 CUresult cuMemFree(CUdeviceptr address) { return release(allocations, address); }
 CUresult cuMemHostAlloc(void** start, size_t bytes, unsigned) { return allocate(pinned, (CUdeviceptr*)start, bytes); }
 CUresult cuMemFreeHost(void* start) { return release(pinned, (CUdeviceptr)start); }
+
+// A handle to shareable memory is the descriptor of a file.
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*, CUmemAllocationGranularity_flags) {
+    return *bytes = GRANULARITY, CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp* kind,
+                     unsigned long long) {
+    bool is_shareable = kind->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    if (!bytes || bytes % GRANULARITY || !is_shareable || kind->location.id != current_card)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (bytes > CARD_BYTES || fault("out-of-memory")) return CUDA_ERROR_OUT_OF_MEMORY;
+    *handle = memfd_create("twin-card", MFD_CLOEXEC);
+    return witness("shareable-memory"), ftruncate(*handle, bytes) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+    return close(handle) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void* fd, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType,
+                                      unsigned long long) {
+    return (*(int*)fd = dup(handle)) < 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* fd, CUmemAllocationHandleType) {
+    if (fault("imports-fail")) return CUDA_ERROR_NOT_SUPPORTED;
+    return (int)(*handle = dup((long)fd)) < 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
+    if (bytes % GRANULARITY) return CUDA_ERROR_INVALID_VALUE;
+    std::lock_guard lock(mutex);
+    if (!(*address = (CUdeviceptr)twin::reserve_on_card(bytes))) return CUDA_ERROR_OUT_OF_MEMORY;
+    return allocations[*address] = bytes, CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t) { return release(allocations, address); }
+
+// It cannot be touched until access is given.
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long) {
+    struct stat file;
+    bool is_whole = !offset && !fstat(handle, &file) && (size_t)file.st_size == bytes;
+    if (!is_whole || !lies_in(allocations, address, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    return mmap((void*)address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, handle, 0), CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+    return twin_await_card(), twin::unmap((char*)address, bytes), CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* access, size_t) {
+    int protection = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READ ? PROT_READ : PROT_READ | PROT_WRITE;
+    return mprotect((void*)address, bytes, protection) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
 
 CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
     std::lock_guard lock(mutex);

@@ -64,12 +64,17 @@ char* map_guarded(size_t bytes) {
     return open_up(reserve(round_up(bytes, GUARD_BYTES) + GUARD_BYTES, PROT_NONE), bytes);
 }
 
-char* map_on_card(size_t bytes) {
+char* reserve_on_card(size_t bytes) {
     static std::atomic<size_t> used;
     size_t room = round_up(bytes, GUARD_BYTES) + GUARD_BYTES, offset = used.fetch_add(room);
     if (offset + room > ARENA_BYTES) return nullptr;
     mprotect((char*)writers + offset, room, PROT_READ | PROT_WRITE);
-    return open_up(arena + offset, bytes);
+    return arena + offset;
+}
+
+char* map_on_card(size_t bytes) {
+    char* start = reserve_on_card(bytes);
+    return start ? open_up(start, bytes) : nullptr;
 }
 
 void unmap(char* start, size_t bytes) {

@@ -25,6 +25,8 @@ extern Accesses accesses;
 // Each ends just before a guard page. Small blocks start as NaNs. Large ones are left untouched, and take no memory.
 char* map_guarded(size_t bytes);
 char* map_on_card(size_t bytes);
+// Addresses alone, into which a file can be mapped.
+char* reserve_on_card(size_t bytes);
 void unmap(char* start, size_t bytes);
 
 void note_read(const void* address, size_t bytes);

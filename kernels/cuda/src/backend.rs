@@ -108,6 +108,12 @@ impl Cuda {
         })
     }
 
+    /// Before any are loaded.
+    pub fn with_weights_in(self, store: Option<crate::WeightStore>) -> Self {
+        self.loader.borrow_mut().store = store;
+        self
+    }
+
     pub(crate) fn layer<'a>(&'a self, own: &'a AttentionLayer<Memory>) -> Layer<'a> {
         Layer { recorder: &self.recorder, pages: &self.pages, tables: &self.tables, own }
     }

@@ -21,6 +21,7 @@ mod step;
 mod tensor;
 mod tuning;
 mod variants;
+mod weight_store;
 
 pub use backend::{Cuda, MAX_HEAD_SIZE, MAX_RECURRENT_KEY_SIZE, Settings};
 pub use driver::{
@@ -36,6 +37,7 @@ pub use preflight::{Preflight, preflight};
 pub use tensor::WIDTH_UNIT;
 pub use tuning::{Ceilings, Dropped, Fault, Timing, Trial, Tuner, Tuning, TuningEvent, measure_ceilings, pages_needed};
 pub use variants::{Case, Choices, Share, Variant};
+pub use weight_store::{WeightLayout, WeightStore};
 
 use bulkhead_ops::Encoding;
 

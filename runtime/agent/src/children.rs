@@ -45,6 +45,7 @@ pub struct RankOrders {
     pub core_board: (RawFd, usize),
     pub segment: Option<RawFd>,
     pub host_tier: Option<RawFd>,
+    pub weight_holder: Option<[RawFd; 2]>,
 }
 
 impl Child {
@@ -52,7 +53,10 @@ impl Child {
     pub fn command(&self, label: &str, run_dir: &RunDir, agent: u32) -> std::io::Result<Command> {
         let mut command = bulkhead_platform::child_command(match self {
             Self::Router(router) => vec![router.http, router.grpc],
-            Self::Rank(rank) => [rank.core_board.0].into_iter().chain(rank.segment).chain(rank.host_tier).collect(),
+            Self::Rank(rank) => {
+                let segments = [Some(rank.core_board.0), rank.segment, rank.host_tier].into_iter().flatten();
+                segments.chain(rank.weight_holder.into_iter().flatten()).collect()
+            }
         })?;
         command.args(["child", "--", label]).arg(&run_dir.0).env(VARIABLE, serde_json::to_string(&(agent, self))?);
         Ok(command)

@@ -30,6 +30,7 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
         Hardware::Cpu { kernels, .. } => Device::Cpu(cpu_kernels(kernels)),
         Hardware::Cuda(gpus) => Device::Cuda(Gpu {
             ordinal: placement.card.context("it has no card")?,
+            weight_holder: task.weight_holder.context("nothing holds its weights")?,
             max_rows: group.max_step_tokens(&ModelConfig::random(&agent.inventory.model)?),
             transfer_buffer_bytes: agent_spec.send_bytes,
             graphs: group.cuda_graphs,

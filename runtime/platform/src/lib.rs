@@ -4,6 +4,7 @@
 
 #[cfg(target_os = "linux")]
 mod cgroup;
+mod holder;
 #[cfg(target_os = "linux")]
 mod linux;
 mod numa;
@@ -17,6 +18,7 @@ use linux as os;
 #[cfg(not(target_os = "linux"))]
 use portable as os;
 
+pub use holder::DescriptorHolder;
 pub use numa::{NumaNode, numa_node_of, numa_nodes};
 pub use os::{
     available_memory_bytes, beacon, bind_to_numa_node, has_beacon, host_counters, keep_freed_memory, name_process,

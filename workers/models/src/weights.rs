@@ -2,8 +2,8 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use bulkhead_ops::{Affine, Backend, COLUMN_UNIT, Encoding, Rotation};
 use half::bf16;
@@ -77,10 +77,15 @@ impl<'a, B: Backend> Loader<'a, B> {
         self.assemble(&Vec::from_iter(projection.0.iter().map(|(linear, rows)| self.part(linear, rows.clone()))))
     }
 
-    /// One that no tensor holds as it is.
-    pub fn computed_matrix(&self, values: &[f32], inputs: usize) -> io::Result<B::Matrix> {
-        let progress = &self.progress;
-        self.backend.load_matrix(values.len() / inputs, inputs, Encoding::Bf16, &|rows, out| {
+    /// One that no tensor holds as it is. It is not computed for a back end that has it already.
+    pub fn computed_matrix<Values: AsRef<[f32]> + Send + Sync>(
+        &self,
+        [outputs, inputs]: [usize; 2],
+        compute: impl Fn() -> io::Result<Values> + Send,
+    ) -> io::Result<B::Matrix> {
+        let (progress, computed) = (&self.progress, LazyLock::new(compute));
+        self.backend.load_matrix(outputs, inputs, Encoding::Bf16, &|rows, out| {
+            let values = computed.as_ref().map_err(|error| io::Error::other(error.to_string()))?.as_ref();
             let halves = bytemuck::cast_slice_mut::<_, u16>(out).iter_mut();
             halves.zip(&values[rows.start * inputs..]).for_each(|(out, value)| *out = bf16::from_f32(*value).to_bits());
             progress.fetch_add(1, Ordering::Relaxed);

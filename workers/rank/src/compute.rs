@@ -14,6 +14,7 @@ use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
 use bulkhead_proto::internal::Remark;
 use bulkhead_telemetry::trace::Span;
 
+use crate::card::HeldWeights;
 use crate::host_tier::HostTier;
 use crate::pages::Pages;
 use crate::runner::{Drafter, Runner};
@@ -88,6 +89,7 @@ struct Worker {
 struct Serving<B: Executor> {
     runner: Runner<B>,
     host_tier: Option<HostTier>,
+    held: Option<HeldWeights>,
     /// That of the last job that was begun.
     epoch: Epoch,
     /// The traces of each step that has not been collected.
@@ -135,16 +137,16 @@ impl Worker {
                 let model = model_config.load(&cpu, shard, Arc::clone(progress))?;
                 let runner =
                     Runner::new(cpu, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter);
-                self.serve(&model_config, runner, Pages::Cpu(pages), &cpu_arithmetic(kernels))
+                self.serve(&model_config, runner, Pages::Cpu(pages), &cpu_arithmetic(kernels), None)
             }
             Device::Cuda(gpu) => {
-                let card::Loaded { cuda, model, tower, drafter, pages, arithmetic } =
+                let card::Loaded { cuda, model, tower, drafter, pages, arithmetic, held } =
                     card::load(&self.config, gpu, &model_config, drafter.as_ref(), &self.status, &|remark| {
                         (self.tell)(ComputeEvent::Remark(remark))
                     })?;
                 let runner =
                     Runner::new(cuda, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter);
-                self.serve(&model_config, runner, Pages::Cuda(pages), &arithmetic)
+                self.serve(&model_config, runner, Pages::Cuda(pages), &arithmetic, Some(held))
             }
         }
     }
@@ -155,6 +157,7 @@ impl Worker {
         runner: Runner<B>,
         pages: Pages,
         arithmetic: &str,
+        held: Option<HeldWeights>,
     ) -> anyhow::Result<()> {
         let RankConfig { shard, core_board: (_, slot), keeps_host_tier, .. } = self.config;
         let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.status));
@@ -168,7 +171,7 @@ impl Worker {
         }));
         self.status.job_done();
         let mut serving =
-            Serving { runner, host_tier, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
+            Serving { runner, host_tier, held, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
         loop {
             let outcome = if serving.under_way.is_empty() {
                 let wait = |_| {
@@ -193,7 +196,13 @@ impl Worker {
                     self.status.wait_out(serving.epoch);
                     serving.under_way.drain(..).for_each(|_| self.status.job_done());
                 }
-                Err(Halt::Device(cause)) => (self.config.give_up)(&cause),
+                Err(Halt::Device(cause)) => {
+                    serving.held.iter().for_each(HeldWeights::discard);
+                    match &self.config.device {
+                        Device::Cuda(gpu) => (self.config.give_up)(&format!("on cuda:{}, {cause}", gpu.ordinal)),
+                        Device::Cpu(_) => (self.config.give_up)(&cause),
+                    }
+                }
             }
         }
     }
@@ -252,6 +261,10 @@ impl Worker {
             return self.begin(serving, job);
         };
         serving.under_way.pop_front();
+        if let Some(Err(error)) = serving.held.as_ref().map(HeldWeights::confirm) {
+            let text = format!("its weights cannot be held for a restart: {error}");
+            (self.tell)(ComputeEvent::Remark(Remark { text, is_warning: true }));
+        }
         if self.config.shard.rank != 0 {
             result.produced.clear();
         }

@@ -69,6 +69,8 @@ pub enum Device {
 #[derive(Clone)]
 pub struct Gpu {
     pub ordinal: usize,
+    /// This rank's [`bulkhead_platform::DescriptorHolder`].
+    pub weight_holder: [RawFd; 2],
     /// In a step.
     pub max_rows: usize,
     /// No chunk of any hand-off is larger.

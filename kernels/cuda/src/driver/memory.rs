@@ -1,5 +1,8 @@
 //! Memory on a card, and host memory that a card can copy to and from by itself.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use bulkhead_ops::Halt;
 
 use super::{Device, Handle, Pointer, call};
@@ -10,7 +13,14 @@ use crate::Result;
 pub struct Memory {
     pub address: u64,
     pub bytes: usize,
-    device: Device,
+    owner: Owner,
+}
+
+#[derive(Debug)]
+enum Owner {
+    Itself(Device),
+    /// It only keeps the whole alive.
+    Whole(#[allow(dead_code)] Arc<dyn Any + Send + Sync>),
 }
 
 impl Memory {
@@ -19,15 +29,13 @@ impl Memory {
         let mut address = 0;
         device.bind()?;
         // SAFETY: the pointer is valid for the call.
-        unsafe { call!(cuMemAlloc_v2(&raw mut address, bytes.max(16))) }.map_err(|error| {
-            let ordinal = device.ordinal;
-            let wanted = bytes.div_ceil(1 << 20);
-            let free = device.free_bytes().unwrap_or(0) >> 20;
-            Halt::Device(format!(
-                "cuda:{ordinal} cannot give {wanted} MiB for {purpose}, with {free} MiB free: {error}"
-            ))
-        })?;
-        Ok(Self { address, bytes, device })
+        unsafe { call!(cuMemAlloc_v2(&raw mut address, bytes.max(16))) }
+            .map_err(|error| device.lack_of_memory(bytes, purpose, error))?;
+        Ok(Self { address, bytes, owner: Owner::Itself(device) })
+    }
+
+    pub fn part_of(whole: Arc<dyn Any + Send + Sync>, address: u64, bytes: usize) -> Self {
+        Self { address, bytes, owner: Owner::Whole(whole) }
     }
 
     /// With room for `count` of `T`.
@@ -42,8 +50,10 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: this is its one owner.
-        let _ = self.device.bind().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
+        if let Owner::Itself(device) = self.owner {
+            // SAFETY: this is its one owner.
+            let _ = device.bind().and_then(|()| unsafe { call!(cuMemFree_v2(self.address)) });
+        }
     }
 }
 

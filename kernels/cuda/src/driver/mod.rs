@@ -10,6 +10,7 @@ mod nccl;
 mod nccl_lock;
 mod nvrtc;
 mod pointer;
+mod shareable;
 mod stream;
 
 use std::ffi::CStr;
@@ -24,6 +25,7 @@ pub use nccl::{Communicator, NcclId, nccl_version};
 pub use nvrtc::{compile, nvrtc_for, nvrtc_version};
 pub use pointer::Pointer;
 use serde::{Deserialize, Serialize};
+pub use shareable::ShareableMemory;
 pub use stream::{Event, Graph, Stream};
 
 use crate::Result;
@@ -182,17 +184,14 @@ impl Device {
         let context = Handle::create(|context| unsafe {
             call!(cuDeviceGet(&raw mut handle, ordinal as i32))?;
             call!(cuDevicePrimaryCtxRetain(context, handle))
-        })?;
+        })
+        .map_err(|error| Halt::Device(format!("cuda:{ordinal} cannot be used: {error}")))?;
         Ok(Self { ordinal, handle, context })
     }
 
     /// It is an error if the kernels cannot run on it.
     pub fn card(self) -> Result<Card> {
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: the pointer is valid for the call.
-            unsafe { call!(cuDeviceGetAttribute(&raw mut value, which, self.handle)) }.map(|()| value as u32)
-        };
+        let attribute = |which| self.attribute(which);
         let [mut name, mut bus_id] = [[0; 256]; 2];
         let handle = self.handle;
         // SAFETY: the driver is told of one byte less than there is, so each ends in a zero.
@@ -218,6 +217,17 @@ impl Device {
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
         })
+    }
+
+    fn attribute(self, which: Attribute) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is valid for the call.
+        unsafe { call!(cuDeviceGetAttribute(&raw mut value, which, self.handle)) }.map(|()| value as u32)
+    }
+
+    fn lack_of_memory(self, bytes: usize, purpose: &str, error: Halt) -> Halt {
+        let (ordinal, wanted, free) = (self.ordinal, bytes.div_ceil(1 << 20), self.free_bytes().unwrap_or(0) >> 20);
+        Halt::Device(format!("cuda:{ordinal} cannot give {wanted} MiB for {purpose}, with {free} MiB free: {error}"))
     }
 
     fn free_bytes(self) -> Result<u64> {

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bulkhead_ops::{Affine, COLUMN_UNIT, Encoding, ReadRows};
 
-use crate::Result;
 use crate::driver::{Device, Memory, Pinned, Stream};
 use crate::kernels::arguments::PackCodes;
 use crate::kernels::{File, Kernels};
 use crate::tensor::WIDTH_UNIT;
 use crate::variants::slab_bytes;
+use crate::{Result, WeightStore};
 
 const LOAD_BYTES: usize = 32 << 20;
 const LOAD_THREADS: usize = 8;
@@ -28,16 +28,18 @@ pub struct Matrix {
 
 impl Matrix {
     pub(crate) fn new(device: Device, outputs: usize, inputs: usize, encoding: Encoding) -> Result<Self> {
+        Self::allocated(|bytes| Memory::new(device, bytes, "weights"), outputs, inputs, encoding)
+    }
+
+    fn allocated(
+        allocate: impl FnOnce(usize) -> Result<Memory>,
+        outputs: usize,
+        inputs: usize,
+        encoding: Encoding,
+    ) -> Result<Self> {
         assert!(inputs.is_multiple_of(WIDTH_UNIT), "the launcher checked the model's sizes");
-        let bytes = outputs.div_ceil(COLUMN_UNIT) * inputs / WIDTH_UNIT * slab_bytes(encoding);
-        Ok(Self {
-            memory: Memory::new(device, bytes, "weights")?,
-            outputs,
-            inputs,
-            encoding,
-            affine: None,
-            has_small_scales: true,
-        })
+        let memory = allocate(outputs.div_ceil(COLUMN_UNIT) * inputs / WIDTH_UNIT * slab_bytes(encoding))?;
+        Ok(Self { memory, outputs, inputs, encoding, affine: None, has_small_scales: true })
     }
 }
 
@@ -45,17 +47,30 @@ pub struct Loader {
     host: Pinned,
     card: Memory,
     pub stream: Stream,
+    /// Without one, each array is an allocation of its own.
+    pub store: Option<WeightStore>,
 }
 
 impl Loader {
     pub fn new(device: Device) -> Result<Self> {
         let host = Pinned::new(device, LOAD_BYTES)?;
         let card = Memory::new(device, LOAD_BYTES, "loading")?;
-        Ok(Self { host, card, stream: Stream::new(device, false)? })
+        Ok(Self { host, card, stream: Stream::new(device, false)?, store: None })
+    }
+
+    fn allocate(&self, device: Device, bytes: usize) -> Result<Memory> {
+        self.store.as_ref().map_or_else(|| Memory::new(device, bytes, "weights"), |store| store.next_array(bytes))
+    }
+
+    fn filled_store(&self) -> Option<&WeightStore> {
+        self.store.as_ref().filter(|store| store.is_filled())
     }
 
     pub fn array<T: bytemuck::NoUninit>(&self, device: Device, values: &[T]) -> Result<Memory> {
-        let memory = Memory::new(device, size_of_val(values), "weights")?;
+        let memory = self.allocate(device, size_of_val(values))?;
+        if self.filled_store().is_some() {
+            return Ok(memory);
+        }
         self.stream.write(values, memory.address).map(|()| memory)
     }
 
@@ -68,7 +83,10 @@ impl Loader {
 
     /// They stay as they are read.
     pub fn rows(&mut self, device: Device, count: usize, words: usize, read: ReadRows) -> io::Result<Memory> {
-        let memory = Memory::array::<u32>(device, count * words, "weights")?;
+        let memory = self.allocate(device, count * words * size_of::<u32>())?;
+        if self.filled_store().is_some() {
+            return Ok(memory);
+        }
         for batch in batches(count, words) {
             let given = read_on_threads(&mut self.host, batch.clone(), words, read)?;
             self.stream.write(given, memory.pointer::<u32>().add(batch.start * words).address())?;
@@ -86,7 +104,10 @@ impl Loader {
     ) -> io::Result<Matrix> {
         assert_ne!(encoding, Encoding::Int8, "a plan never puts int8 weights on a card");
         let words = encoding.row_words(inputs);
-        let matrix = Matrix::new(kernels.device, outputs, inputs, encoding)?;
+        let matrix = Matrix::allocated(|bytes| self.allocate(kernels.device, bytes), outputs, inputs, encoding)?;
+        if let Some(store) = self.filled_store() {
+            return Ok(Matrix { has_small_scales: !store.has_large_scales(&matrix.memory), ..matrix });
+        }
         let are_scales_small = AtomicBool::new(true);
         let read = |rows, out: &mut [u32]| {
             read(rows, out).map(|()| _ = are_scales_small.fetch_and(has_small_scales(encoding, out), Ordering::Relaxed))
@@ -109,7 +130,9 @@ impl Loader {
             kernels.launch(&File::Pack.unit(), [rows, 1, 1], arguments)?.start(&self.stream, false)?;
         }
         self.stream.finish()?;
-        Ok(Matrix { has_small_scales: are_scales_small.into_inner(), ..matrix })
+        let has_small_scales = are_scales_small.into_inner();
+        self.store.iter().filter(|_| !has_small_scales).for_each(|store| store.note_large_scales(&matrix.memory));
+        Ok(Matrix { has_small_scales, ..matrix })
     }
 }
 

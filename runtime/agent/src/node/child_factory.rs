@@ -9,7 +9,7 @@ use bulkhead_actors::Launch;
 use bulkhead_core::GroupId;
 use bulkhead_grammar::Workers;
 use bulkhead_models::Shard;
-use bulkhead_platform::{CoreBoard, SharedMemory};
+use bulkhead_platform::{CoreBoard, DescriptorHolder, SharedMemory};
 
 use super::AgentState;
 use super::plan_store::PlanStore;
@@ -23,6 +23,8 @@ pub(super) struct ChildFactory {
     plan_store: PlanStore,
     grammar_workers: Workers,
     segments: Mutex<BTreeMap<(u32, Purpose), SharedMemory>>,
+    /// By group and rank, for those on cards.
+    weight_holders: Mutex<BTreeMap<(u32, usize), DescriptorHolder>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,12 +45,22 @@ impl Drop for CoreSlot {
 impl ChildFactory {
     pub fn new(state: &Arc<AgentState>, plan_store: PlanStore) -> Self {
         let grammar_workers = grammar_workers(&state.run_dir, state.agent_spec.agent.id);
-        Self { state: Arc::downgrade(state), plan_store, grammar_workers, segments: Mutex::default() }
+        Self {
+            state: Arc::downgrade(state),
+            plan_store,
+            grammar_workers,
+            segments: Mutex::default(),
+            weight_holders: Mutex::default(),
+        }
     }
 
     /// Lets go of the memory of groups that have left the plan.
     pub fn tidy(&self, plan: &Plan) {
         self.segments
+            .lock()
+            .expect("nothing panics under this lock")
+            .retain(|(group, _), _| plan.group(*group).is_some());
+        self.weight_holders
             .lock()
             .expect("nothing panics under this lock")
             .retain(|(group, _), _| plan.group(*group).is_some());
@@ -62,6 +74,12 @@ impl ChildFactory {
         let mut segments = self.segments.lock().expect("nothing panics under this lock");
         let segment = segments.remove(&(group.id, purpose)).map_or_else(|| SharedMemory::create(bytes), Ok)?;
         Ok(segments.entry((group.id, purpose)).or_insert(segment).fd())
+    }
+
+    fn weight_holder(&self, place: (u32, usize)) -> io::Result<[RawFd; 2]> {
+        let mut holders = self.weight_holders.lock().expect("nothing panics under this lock");
+        let holder = holders.remove(&place).map_or_else(DescriptorHolder::create, Ok)?;
+        Ok(holders.entry(place).or_insert(holder).fds())
     }
 }
 
@@ -112,6 +130,7 @@ impl bulkhead_actors::ChildFactory for ChildFactory {
             core_board: (state.cores.fd(), core_slot),
             segment: shares_memory.then(collectives).transpose()?,
             host_tier: (host_bytes > 0).then(host_tier).transpose()?,
+            weight_holder: placement.card.map(|_| self.weight_holder((id, rank))).transpose()?,
         }));
         let mut command = child.command(&format!("{}/{rank}", group.config.name), &state.run_dir, own.id)?;
         if let Some(gpus) = own.inventory.hardware.gpus() {

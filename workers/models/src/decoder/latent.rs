@@ -100,15 +100,19 @@ impl Latent {
     fn absorption<B: FullBackend>(&self, site: &Site, loader: &Loader<B>) -> io::Result<B::Matrix> {
         let up = loader.checkpoint.matrix(&self.up(site).weight());
         let inputs = self.query_size();
-        let mut all = vec![0.0; site.own_query_heads().len() * self.entry_size() * inputs];
-        for (head, own) in site.own_query_heads().zip(all.chunks_exact_mut(self.entry_size() * inputs)) {
-            let first = head * (self.plain_size + self.value_size);
-            for (index, weight) in up.read_values(first..first + self.plain_size)?.into_iter().enumerate() {
-                own[index % self.rank * inputs + index / self.rank] = weight;
+        let heads = site.own_query_heads();
+        let outputs = heads.len() * self.entry_size();
+        loader.computed_matrix([outputs, inputs], || {
+            let mut all = vec![0.0; outputs * inputs];
+            for (head, own) in heads.clone().zip(all.chunks_exact_mut(self.entry_size() * inputs)) {
+                let first = head * (self.plain_size + self.value_size);
+                for (index, weight) in up.read_values(first..first + self.plain_size)?.into_iter().enumerate() {
+                    own[index % self.rank * inputs + index / self.rank] = weight;
+                }
+                (0..self.rotated_size).for_each(|at| own[(self.rank + at) * inputs + self.plain_size + at] = 1.0);
             }
-            (0..self.rotated_size).for_each(|at| own[(self.rank + at) * inputs + self.plain_size + at] = 1.0);
-        }
-        loader.computed_matrix(&all, inputs)
+            Ok(all)
+        })
     }
 
     pub fn load<B: FullBackend>(&self, site: &Site, loading: Loading<B>) -> io::Result<Box<dyn Mixer<B>>> {

@@ -87,7 +87,7 @@ impl PaddedMatrix {
     }
 
     pub fn load<B: Backend>(self, loader: &Loader<B>) -> io::Result<B::Matrix> {
-        let mut matrix = loader.computed_matrix(&self.values, self.columns.len())?;
+        let mut matrix = loader.computed_matrix([self.features.len(), self.columns.len()], || Ok(&self.values))?;
         loader.backend.load_affine(&mut matrix, &self.features).map(|()| matrix)
     }
 }

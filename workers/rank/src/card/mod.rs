@@ -1,6 +1,7 @@
 //! Gets a rank ready on a card: checks the kernels, tunes them, and loads the model.
 
 mod child;
+mod held_weights;
 mod op_checks;
 mod self_check;
 mod tuning;
@@ -9,11 +10,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::Context;
-use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Peers, Settings};
+use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Peers, Settings, WeightStore};
 use bulkhead_models::{DRAFTER_ROWS, ImageEncoder, ModelConfig, Shard, Vision};
 use bulkhead_ops::Model;
 use bulkhead_proto::internal::Remark;
 pub use child::{CheckOutcome, Checks, TuningJob, serve_tuning_request};
+pub use held_weights::HeldWeights;
 use tuning::Observer;
 pub use tuning::TuningSupervisor;
 
@@ -28,6 +30,7 @@ pub struct Loaded {
     pub drafter: Option<Drafter<Cuda>>,
     pub pages: Arc<DevicePages>,
     pub arithmetic: String,
+    pub held: HeldWeights,
 }
 
 pub fn load<'a>(
@@ -42,7 +45,13 @@ pub fn load<'a>(
     let shape = model_config.cache_shape(config.shard);
     let kernels = status.excuse(|| Kernels::open(gpu.ordinal, &gpu.cache))?;
     let failed = || format!("the kernels failed their check on cuda:{} ({})", gpu.ordinal, kernels.card.name);
-    status.excuse(|| self_check::run(&kernels, model_config)).with_context(failed)?;
+    let held = HeldWeights::inherit(gpu.weight_holder)?;
+    let mapped = status.excuse(|| held.map(&kernels)).context("cannot map the last rank's weights")?;
+    if mapped.is_some() {
+        log(Remark { text: format!("mapped the weights that were held on cuda:{}", gpu.ordinal), is_warning: false });
+    } else {
+        status.excuse(|| self_check::run(&kernels, model_config)).with_context(failed)?;
+    }
 
     let tune = |job: TuningJob| {
         let Some(supervisor) = &gpu.tuning else { return anyhow::Ok(Choices::default()) };
@@ -54,13 +63,23 @@ pub fn load<'a>(
         TuningJob::new(gpu.ordinal, &gpu.cache, (&config.model, config.weights), own, shard, (max_rows, gpu.graphs))
     };
     let choices = tune(job(model_config, shard, gpu.max_rows))?;
-    let load_drafter = |own: &'a ModelConfig| {
-        let choices = tune(job(own, Shard::ALONE, DRAFTER_ROWS).of_drafter(config.drafter.clone()))?;
+    let tune_drafter = |own| tune(job(own, Shard::ALONE, DRAFTER_ROWS).of_drafter(config.drafter.clone()));
+    let drafter = drafter.map(|own| anyhow::Ok((own, status.excuse(|| tune_drafter(own))?))).transpose()?;
+
+    // Not before the tuning, which needs the room.
+    let bytes =
+        model_config.weight_bytes(shard) + drafter.as_ref().map_or(0, |(own, _)| own.weight_bytes(Shard::ALONE));
+    let empty = || WeightStore::empty(&kernels, bytes as usize);
+    let store = if mapped.is_some() { mapped } else { status.excuse(empty)? };
+    let open = |pages, settings, choices| {
+        Cuda::new(&kernels, pages, settings, choices).map(|cuda| cuda.with_weights_in(store.clone()))
+    };
+    let load_drafter = |(own, choices): (&'a ModelConfig, Choices)| {
         let (shape, count) = (own.cache_shape(Shard::ALONE), own.drafter_pages());
         let longest = (own.max_context() as usize).min(count * shape.page_tokens);
         let alone = Settings::alone(own.plain_heads(Shard::ALONE), DRAFTER_ROWS, longest);
         let settings = Settings { graphs: gpu.graphs, progress: Arc::clone(&status.progress), ..alone };
-        let mut cuda = Cuda::new(&kernels, Arc::new(DevicePages::new(&kernels, shape, count, 0)?), settings, choices)?;
+        let mut cuda = open(Arc::new(DevicePages::new(&kernels, shape, count, 0)?), settings, choices)?;
         let mut model = own.load(&cuda, Shard::ALONE, Arc::clone(&status.progress))?;
         cuda.preload(&mut *model)?;
         child::follow_zeros(&mut cuda, &mut *model, own)?;
@@ -81,17 +100,19 @@ pub fn load<'a>(
     let pages = Arc::new(
         status.excuse(|| DevicePages::new(&kernels, shape, config.pages as usize, gpu.transfer_buffer_bytes))?,
     );
-    let mut cuda = status.excuse(|| Cuda::new(&kernels, Arc::clone(&pages), settings, choices))?;
+    let mut cuda = status.excuse(|| open(Arc::clone(&pages), settings, choices))?;
     let mut model = model_config.load(&cuda, shard, Arc::clone(&status.progress))?;
     status.excuse(|| cuda.preload(&mut *model))?;
     let for_tower = |vision: &Vision| {
         let (shape, count) = vision.pool(model_config.tower_precision().values);
         let alone = Settings::alone(vec![vision.attention_heads()], vision.most_patches(), vision.most_patches());
         let settings = Settings { progress: Arc::clone(&status.progress), ..alone };
-        Ok(Cuda::new(&kernels, Arc::new(DevicePages::new(&kernels, shape, count, 0)?), settings, Choices::default())?)
+        Ok(open(Arc::new(DevicePages::new(&kernels, shape, count, 0)?), settings, Choices::default())?)
     };
     let tower = status.excuse(|| model_config.load_tower(for_tower, Arc::clone(&status.progress)))?;
+    store.iter().try_for_each(|store| held.loaded(store))?;
     Ok(Loaded {
+        held,
         cuda,
         model,
         tower,

@@ -1,0 +1,42 @@
+//! The node's agent holds a rank's weights on its card, so that the next rank in its place need not load them.
+//!
+//! It holds only weights that have served a step, and none after an error of the card. So a card that may have failed
+//! is checked and loaded afresh.
+
+use std::cell::Cell;
+use std::os::fd::{OwnedFd, RawFd};
+
+use bulkhead_cuda::{Kernels, WeightLayout, WeightStore};
+use bulkhead_platform::DescriptorHolder;
+
+pub struct HeldWeights {
+    holder: DescriptorHolder,
+    loaded: Cell<Option<(WeightLayout, Vec<OwnedFd>)>>,
+}
+
+impl HeldWeights {
+    pub fn inherit(fds: [RawFd; 2]) -> std::io::Result<Self> {
+        Ok(Self { holder: DescriptorHolder::inherit(fds)?, loaded: Cell::default() })
+    }
+
+    /// Those of the last rank. If this fails, the next rank finds none.
+    pub(super) fn map(&self, kernels: &Kernels) -> anyhow::Result<Option<WeightStore>> {
+        let Some((layout, blocks)) = self.holder.take() else { return Ok(None) };
+        Ok(Some(WeightStore::filled(kernels, serde_json::from_slice(&layout)?, blocks)?))
+    }
+
+    pub(super) fn loaded(&self, store: &WeightStore) -> anyhow::Result<()> {
+        self.loaded.set(Some(store.seal()?));
+        Ok(())
+    }
+
+    /// After each step. Only the first does anything.
+    pub fn confirm(&self) -> std::io::Result<()> {
+        let Some((layout, blocks)) = self.loaded.take() else { return Ok(()) };
+        self.holder.put(&serde_json::to_vec(&layout)?, &blocks)
+    }
+
+    pub fn discard(&self) {
+        self.holder.take();
+    }
+}
