@@ -12,7 +12,8 @@ import pytest
 from harness import twin
 from harness.cluster import TARGET
 from harness.gpu_checks import CARD, UNTUNED
-from harness.probes import probe
+from harness.marks import usually
+from harness.probes import FAMILIES, REFERENCES, probe
 
 LAYERS = 4
 SMALL = {"model_type": "qwen3", "num_hidden_layers": LAYERS, "hidden_size": 64, "intermediate_size": 64}
@@ -29,6 +30,13 @@ class Launch(NamedTuple):
     product_bytes_read: int
 
 
+def last_step(cluster, folder, request):
+    cluster.answer(request)
+    cluster.settle()
+    lines = (folder / f"trace-{cluster.pids(0)[-1]}.txt").read_text().rpartition("lay_out_step")[2]
+    return [Launch(name, *map(int, rest)) for name, *rest in map(str.split, lines.splitlines()[1:])]
+
+
 @pytest.fixture
 def trace(on_twin, tmp_path):
     """Serves a model of this shape, and gives a function that lists the launches of a request's last step."""
@@ -39,13 +47,7 @@ def trace(on_twin, tmp_path):
         cluster = on_twin(tmp_path, [group], model=model, **settings).start()
         (tmp_path / "trace").touch()
 
-        def last_step(request):
-            cluster.answer(request)
-            cluster.settle()
-            lines = (tmp_path / f"trace-{cluster.pids(0)[0]}.txt").read_text().rpartition("lay_out_step")[2]
-            return [Launch(name, *map(int, rest)) for name, *rest in map(str.split, lines.splitlines()[1:])]
-
-        return last_step
+        return lambda request: last_step(cluster, tmp_path, request)
 
     return trace
 
@@ -88,13 +90,25 @@ def test_a_layer_takes_few_launches_and_each_is_a_dependent_one(trace, shape, mo
     assert all(launch.is_dependent for launch in launches[starts[0] : starts[-1]])
 
 
+@pytest.mark.parametrize("family", usually(FAMILIES, "deepseek_v41"))
+def test_the_cost_that_check_prints_is_what_a_step_does(on_twin, tmp_path, family):
+    cluster = on_twin(REFERENCES / family, [{**CARD, "device": "cuda:0,1"}], model=UNTUNED)
+    printed = re.search(r" 1 at once: (\d+) launches, (\d+) collectives, (\S+) kB", cluster.run("check").stdout)
+    cluster.start()
+    (tmp_path / "trace").touch()
+    step = last_step(cluster, tmp_path, {"prompt": [5, 6], "max_tokens": 2, "temperature": 1, "ignore_eos": True})
+    gathers = [launch.bytes_read for launch in step if launch.kernel == "all_gather"]
+    # The trace begins after the launch that lays out the step.
+    assert printed.groups() == (str(1 + len(step) - len(gathers)), str(len(gathers)), f"{sum(gathers) / 1e3:.1f}")
+
+
 def test_one_stream_fills_a_large_card_and_reads_its_logits_at_most_three_times(trace):
     vocabulary = 128256
     shape = {"vocab_size": vocabulary, "hidden_size": 32, "tie_word_embeddings": True}
-    last_step = trace(shape, {**CARD, "max_chunk_tokens": 16}, env={"TWIN_MULTIPROCESSORS": "132"})
+    launches_of = trace(shape, {**CARD, "max_chunk_tokens": 16}, env={"TWIN_MULTIPROCESSORS": "132"})
     filters = {"top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1, "logprobs": 5}
     for sampling, reads in [({"temperature": 0}, 1), ({"temperature": 1}, 2), ({"temperature": 0.7, **filters}, 3)]:
-        launches = last_step({"prompt": [5, 6], "max_tokens": 2, **sampling})
+        launches = launches_of({"prompt": [5, 6], "max_tokens": 2, **sampling})
         passes = [launch for launch in launches if launch.kernel.endswith("_logits")]
         assert [launch.blocks for launch in passes] == [126] * reads
         assert all(launch.blocks >= 132 for launch in launches if launch.kernel == "attend")

@@ -100,12 +100,12 @@ void run_block(bool backwards) {
 }
 
 // The last figure is what it read of the latest product.
-void trace(const Launch& launch) {
-    FILE* file = fopen(in_folder("trace-" + std::to_string(getpid()) + ".txt").c_str(), "a");
-    unsigned blocks = launch.grid.x * launch.grid.y * launch.grid.z;
-    fprintf(file, "%s %u %d %zu %zu\n", launch.kernel->name, blocks, launch.is_dependent, accesses.bytes_read,
-            accesses.watched_bytes);
-    fclose(file);
+std::string describe(const Launch& launch) {
+    std::string line = launch.kernel->name;
+    size_t blocks = launch.grid.x * launch.grid.y * launch.grid.z;
+    for (size_t figure : {blocks, (size_t)launch.is_dependent, accesses.bytes_read, accesses.watched_bytes})
+        line.append(" ").append(std::to_string(figure));
+    return line;
 }
 
 }  // namespace
@@ -133,7 +133,7 @@ void run_kernel(const Launch& given, Chain& chain) {
     }
     // Then the next kernel cannot start until all before this one have ended.
     if (!has_released_early) chain.first_unfinished = number;
-    if (is_traced) trace(given);
+    if (is_traced) trace(describe(given));
 }
 
 void join_warp(void (*operation)(Lane*), void* operands) {

@@ -21,6 +21,12 @@ inline bool fault(const std::string& name) {
 
 inline void witness(const std::string& event) { close(creat(in_folder("saw-" + event).c_str(), 0600)); }
 
+inline void trace(const std::string& line) {
+    FILE* file = fopen(in_folder("trace-" + std::to_string(getpid()) + ".txt").c_str(), "a");
+    fprintf(file, "%s\n", line.c_str());
+    fclose(file);
+}
+
 // For what the real thing would answer with a hang or with garbage.
 [[noreturn]] inline void misuse(const std::string& what) {
     fprintf(stderr, "twin: %s\n", what.c_str());

@@ -182,6 +182,7 @@ Result ncclAllGather(const char* own, char* buffer, size_t bytes, int type, Comm
         misuse("all-gathers outside graphs start a thread each");
     }
     return self->launch(stream, type, [=] {
+        if (fault("trace")) trace("all_gather 0 0 " + std::to_string(bytes) + " 0");
         memmove(buffer + self->rank * bytes, own, bytes);
         self->all_gather(buffer, bytes);
     });

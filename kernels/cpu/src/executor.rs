@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, HeadInput, Inspect, Model, SampleSpec, Sampled};
+use bulkhead_ops::{Backend, Batch, Collective, Executor, Fill, Halt, HeadInput, Inspect, Model, SampleSpec, Sampled};
 
 use crate::tensor::Form;
 use crate::{Cpu, Tensor, sample};
@@ -70,14 +70,16 @@ impl Executor for Cpu {
     }
 }
 
-impl Inspect for Cpu {
+impl Fill for Cpu {
     fn fill(&self, values: &[f32], out: &mut Tensor) -> Result<(), Halt> {
         out.form = Form::F32;
         out.set_rows(values.len() / out.columns());
         values.chunks_exact(out.columns()).enumerate().for_each(|(row, own)| out.row_mut(row).copy_from_slice(own));
         Ok(())
     }
+}
 
+impl Inspect for Cpu {
     fn values(&self, tensor: &Tensor, rows: usize) -> Result<Vec<f32>, Halt> {
         Ok(Vec::from_iter((0..rows).map(|row| tensor.row(row))).concat())
     }

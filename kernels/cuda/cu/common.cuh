@@ -137,3 +137,13 @@ template <class T> DEVICE T sum_before(T own) {
     for (unsigned warp = 0; warp < threadIdx.x / 32; warp++) through += of_warp[warp];
     return through - own;
 }
+
+// Whether this block is the last of `blocks` to come here. If so, it sees what the others wrote before they came.
+DEVICE bool is_last_to_arrive(int* arrivals, int blocks) {
+    __threadfence();
+    __syncthreads();
+    bool is_last = threadIdx.x == 0 && atomicAdd(arrivals, 1) + 1 == blocks;
+    if (is_last) *arrivals = 0;
+    __threadfence();
+    return __syncthreads_or(is_last);
+}

@@ -15,7 +15,8 @@ KERNEL(rotate_heads, THREADS, RotateHeads) {
     bool is_used = threadIdx.x < PAIRS;
     u64 head = (u64)blockIdx.x * gridDim.y + blockIdx.y, at = head * PAIRS + threadIdx.x;
     Sources from(a.pairing, threadIdx.x, SIZE, a.rotary.pairs);
-    float2 value = is_used ? float2{a.x[head * SIZE + from.first], a.x[head * SIZE + from.second]} : float2{};
+    const float* x = a.x + (u64)blockIdx.x * a.stride + blockIdx.y * SIZE;
+    float2 value = is_used ? float2{x[from.first], x[from.second]} : float2{};
     if (a.normalises) value = normalise(value, a.weights, a.epsilon);
     if (is_used) a.out[at] = rotate_pair(a.rotary, value, threadIdx.x, SIZE, a.pool.rows[blockIdx.x].position);
 }
@@ -32,41 +33,60 @@ struct Tail {
     }
 };
 
-// It is launched twice, since the new tails take the places of those that the complete entries read. First a block for
-// each row makes the entry that it completes, if any. Then the grid is rows x parts, and each span's last kept row
-// saves.
-KERNEL(compress, THREADS, Compress) {
-    if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
-    Row row = a.pool.rows[blockIdx.x];
-    int ratio = a.entries.ratio, parts = a.tails.rows;
-    unsigned* unrotated =
-        a.unrotated && threadIdx.x < PAIRS ? a.unrotated + (u64)blockIdx.x * PAIRS + threadIdx.x : nullptr;
-    if (unrotated) *unrotated = 0;
-    if (a.saves ? row.position + 1 != row.kept : (row.position + 1) % ratio != 0) return;
-    int entry = a.saves ? row.kept / ratio + blockIdx.y : row.position / ratio,
-        first = max(entry + 1 - parts, 0) * ratio;
-    float2 mean = {0.0f, 0.0f};
-    if (threadIdx.x < PAIRS) {
-        Tail* saved = (Tail*)in_ring(a.pool, row, a.tails, entry, SIZE * sizeof(Tail)) + 2 * threadIdx.x;
-        Tail even = {NO_SCORE, 0.0f, 0.0f}, odd = even;
+// The tails of this thread's two dimensions of an entry, for the span of `row`, which is this block's.
+struct Tails {
+    Tail even = {NO_SCORE, 0.0f, 0.0f}, odd = even;
+    Tail* saved;
+
+    // They take in the positions before `end`.
+    DEVICE Tails(const Compress& a, const Row& row, int entry, int end)
+        : saved((Tail*)in_ring(a.pool, row, a.tails, entry, SIZE * sizeof(Tail)) + 2 * threadIdx.x) {
+        int ratio = a.entries.ratio, parts = a.tails.rows, first = max(entry + 1 - parts, 0) * ratio;
         if (first < row.start) even = saved[0], odd = saved[1];
-        for (int position = max(first, row.start); position <= row.position; position++) {
+        for (int position = max(first, row.start); position < end; position++) {
             int at = (position / ratio + parts - 1 - entry) * PAIRS + threadIdx.x;
-            const float2* own = a.candidates + (u64)(blockIdx.x - (row.position - position)) * 2 * parts * PAIRS;
+            const float2* own = a.candidates + (u64)(blockIdx.x - (row.position - position)) * a.stride;
             float2 value = own[at], gate = own[parts * PAIRS + at],
                    bias = a.biases[position % ratio * parts * PAIRS + at];
             even.add(gate.x + bias.x, value.x);
             odd.add(gate.y + bias.y, value.y);
         }
-        if (a.saves) saved[0] = even, saved[1] = odd;
-        mean = {even.sum / even.total, odd.sum / odd.total};
     }
-    if (a.saves) return;
+};
+
+DEVICE void complete(const Compress& a, const Row& row, int entry) {
+    int end = (entry + 1) * a.entries.ratio;
+    float2 mean = {0.0f, 0.0f};
+    if (threadIdx.x < PAIRS) {
+        Tails own(a, row, entry, end);
+        mean = {own.even.sum / own.even.total, own.odd.sum / own.odd.total};
+    }
     mean = normalise(mean, a.weights, a.epsilon);
-    if (unrotated) *unrotated = bf16_pair(mean.x, mean.y);
     if (threadIdx.x >= PAIRS) return;
-    unsigned rotated = rotate_pair(a.rotary, mean, threadIdx.x, SIZE, entry * ratio);
+    u64 last_row = blockIdx.x - (row.position + 1 - end);
+    if (a.unrotated) a.unrotated[last_row * PAIRS + threadIdx.x] = bf16_pair(mean.x, mean.y);
+    unsigned rotated = rotate_pair(a.rotary, mean, threadIdx.x, SIZE, entry * a.entries.ratio);
     store_pair(a.pool, row, a.entries, entry, SIZE, threadIdx.x, rotated);
+}
+
+// A block for each row makes the entry that it completes, if any. The new tails take the places of the old, so an entry
+// that began before the span is left to the span's last row, which then saves them.
+KERNEL(compress, THREADS, Compress) {
+    if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
+    Row row = a.pool.rows[blockIdx.x];
+    int ratio = a.entries.ratio, parts = a.tails.rows, own = row.position / ratio;
+    bool completes = (row.position + 1) % ratio == 0, is_last = row.position + 1 == row.end;
+    if (a.unrotated && !completes && threadIdx.x < PAIRS) a.unrotated[(u64)blockIdx.x * PAIRS + threadIdx.x] = 0;
+    int first_fresh = row.start ? ceil_div(row.start, ratio) + parts - 1 : 0;
+#pragma unroll 1
+    for (int entry = row.start / ratio; is_last && entry < min(first_fresh, row.end / ratio); entry++)
+        complete(a, row, entry);
+    if (completes && own >= first_fresh) complete(a, row, own);
+    if (!is_last || row.kept == row.start || threadIdx.x >= PAIRS) return;
+    for (int entry = row.kept / ratio; entry < row.kept / ratio + parts; entry++) {
+        Tails tails(a, row, entry, row.kept);
+        tails.saved[0] = tails.even, tails.saved[1] = tails.odd;
+    }
 }
 
 // A block for each row, and a thread for each quad.

@@ -38,7 +38,7 @@ struct Values {
 KERNEL(rms_norm, THREADS, RmsNorm) {
     Values weights(a.weights);
     if (!begin_row(a.live_rows, blockIdx.x)) return;
-    Values values(a.x + (u64)blockIdx.x * QUADS);
+    Values values(a.x + (u64)blockIdx.x * a.stride);
     values.normalise(weights, a.epsilon);
     values.write_rounded(a.out + (u64)blockIdx.x * QUADS);
 }

@@ -34,13 +34,3 @@ template <int OCTETS> struct RowSums {
         }
     }
 };
-
-// Whether this block is the last of `blocks` to come here. If so, it sees what the others wrote before they came.
-DEVICE bool is_last_to_arrive(int* arrivals, int blocks) {
-    __threadfence();
-    __syncthreads();
-    bool is_last = threadIdx.x == 0 && atomicAdd(arrivals, 1) + 1 == blocks;
-    if (is_last) *arrivals = 0;
-    __threadfence();
-    return __syncthreads_or(is_last);
-}

@@ -9,8 +9,8 @@ use std::sync::atomic::AtomicU64;
 use bulkhead_ops::{
     Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, Embeddings,
     EncoderLayers, Encoding, ExpertCounts, ExpertRows, GatedResults, Gelu, HeadPreparation, Heads, HyperConnections,
-    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, PostNorm, Precision, ReadRows, Recurrence,
-    RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
+    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, PostNorm, Precision, ReadRows, Reading,
+    Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
 use crate::driver::{Memory, Pointer};
@@ -251,6 +251,11 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn gather_both(&self, both: [(&mut Tensor, &[Range<usize>]); 2]) -> Result<(), Aborted> {
+        self.gatherer.both(&self.recorder, both.map(|(x, shares)| (&*x, shares)));
+        Ok(())
+    }
+
     fn select_wanted(&self, x: &Tensor, step: &Step, out: &mut Tensor) {
         assert_eq!(x.row_bytes(), out.row_bytes(), "rows are copied as they are");
         out.set_rows(step.wanted, self.tables.live_wanted());
@@ -299,7 +304,17 @@ impl RecurrentLayers for Cuda {
 
 impl HyperConnections for Cuda {
     fn gate_streams(&self, streams: &Tensor, connection: &Connection<Memory>, gates: &mut Tensor) {
-        streams::gate(&self.recorder, streams, connection, gates);
+        streams::gate((&self.recorder, &self.tables), streams, connection, gates, None);
+    }
+
+    fn gate_and_read_streams(
+        &self,
+        streams: &Tensor,
+        connection: &Connection<Memory>,
+        gates: &mut Tensor,
+        reading: Reading<Tensor, Memory>,
+    ) {
+        streams::gate((&self.recorder, &self.tables), streams, connection, gates, Some(reading));
     }
 
     fn read_streams(&self, streams: &Tensor, gates: Option<&Tensor>, out: &mut Tensor) {
@@ -338,6 +353,10 @@ impl CompressedAttention for Cuda {
 
     fn locate(&self, step: &Step) -> Step {
         *step
+    }
+
+    fn view_columns(&self, x: &Tensor, columns: Range<usize>, out: &mut Tensor) {
+        out.view_columns(x, columns.start);
     }
 
     fn rotate_heads(

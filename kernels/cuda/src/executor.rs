@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use bulkhead_ops::{Backend, Batch, Collective, Executor, Halt, HeadInput, Inspect, Model, SampleSpec, Sampled, Use};
+use bulkhead_ops::{
+    Backend, Batch, Collective, Executor, Fill, Halt, HeadInput, Inspect, Model, SampleSpec, Sampled, Use,
+};
 use half::bf16;
 
 use crate::Result;
@@ -251,7 +253,7 @@ impl Executor for Cuda {
     }
 }
 
-impl Inspect for Cuda {
+impl Fill for Cuda {
     fn fill(&self, values: &[f32], out: &mut Tensor) -> Result<()> {
         out.set_rows(values.len() / out.columns, self.tables.no_padding());
         let padding = std::iter::repeat_n(&0.0, out.width() - out.columns);
@@ -264,7 +266,9 @@ impl Inspect for Cuda {
             Use::Exact | Use::Logits => stream.write(&Vec::from_iter(padded.copied()), out.memory.address),
         }
     }
+}
 
+impl Inspect for Cuda {
     fn values(&self, tensor: &Tensor, rows: usize) -> Result<Vec<f32>> {
         let stream = &self.queue.compute;
         let from = tensor.memory.address;

@@ -19,13 +19,15 @@ pub struct Tensor {
     pub(crate) columns: usize,
     /// An operand is bf16, and the others are f32.
     pub(crate) usage: Use,
+    /// The start and the row's bytes of the other tensor's columns that it stands for.
+    view: Option<(u64, usize)>,
 }
 
 impl Tensor {
     pub(crate) fn new(device: Device, max_rows: usize, columns: usize, usage: Use) -> Result<Self> {
         let bytes = max_rows * columns.next_multiple_of(WIDTH_UNIT) * element_bytes(usage);
         let memory = Memory::new(device, bytes, "activations")?;
-        Ok(Self { memory, max_rows, rows: 0, live_rows: Pointer::NULL, columns, usage })
+        Ok(Self { memory, max_rows, rows: 0, live_rows: Pointer::NULL, columns, usage, view: None })
     }
 
     pub(crate) fn set_rows(&mut self, rows: usize, live_rows: Pointer<i32>) {
@@ -36,6 +38,18 @@ impl Tensor {
 
     pub(crate) fn take_rows_of(&mut self, other: &Self) {
         self.set_rows(other.rows, other.live_rows);
+    }
+
+    pub(crate) fn view_columns(&mut self, of: &Self, first: usize) {
+        assert_eq!(self.usage, of.usage, "a view has the same values");
+        self.take_rows_of(of);
+        self.view = Some((of.at::<u8>(0, first).address(), of.row_bytes()));
+    }
+
+    /// The start and the stride, for a kernel that can read a view.
+    pub(crate) fn strided<T>(&self) -> (Pointer<T>, i32) {
+        let (address, row_bytes) = self.view.unwrap_or((self.memory.address, self.row_bytes()));
+        (Pointer::at(address), (row_bytes / size_of::<T>()) as i32)
     }
 
     /// In units of `T`.
@@ -57,10 +71,11 @@ impl Tensor {
     }
 
     pub(crate) fn start<T>(&self) -> Pointer<T> {
-        self.memory.pointer()
+        self.at(0, 0)
     }
 
     pub(crate) fn at<T>(&self, row: usize, column: usize) -> Pointer<T> {
+        assert!(self.view.is_none(), "this operation cannot take a view");
         Pointer::at(self.memory.address + (row * self.row_bytes() + self.bytes_of(column)) as u64)
     }
 
@@ -69,6 +84,6 @@ impl Tensor {
     }
 }
 
-fn element_bytes(usage: Use) -> usize {
+pub(crate) fn element_bytes(usage: Use) -> usize {
     if usage == Use::Operand { 2 } else { 4 }
 }

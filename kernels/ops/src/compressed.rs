@@ -136,6 +136,10 @@ pub trait CompressedAttention: Backend {
 
     fn locate(&self, step: &Self::Step) -> Self::Located;
 
+    /// Makes `out` stand for these columns of `x`, until either is written. It is then only for [`Self::rms_norm`],
+    /// [`Self::rotate_heads`], [`Self::compress`] and [`Scoring::weights`]. So several products can be one.
+    fn view_columns(&self, x: &Self::Tensor, columns: Range<usize>, out: &mut Self::Tensor);
+
     /// Normalises and rotates each head.
     fn rotate_heads(
         &self,

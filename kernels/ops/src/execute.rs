@@ -68,11 +68,14 @@ pub trait Executor: Backend + Sized {
     }
 }
 
-/// Moves whole tensors from and to the host, between steps.
-pub trait Inspect: Backend {
+/// Moves whole tensors from the host, between steps.
+pub trait Fill: Backend {
     /// Gives `out` these rows, before any operation of the step runs.
     fn fill(&self, values: &[f32], out: &mut Self::Tensor) -> Result<(), Halt>;
+}
 
+/// And to the host.
+pub trait Inspect: Backend {
     /// The first rows, once their step has been collected.
     fn values(&self, tensor: &Self::Tensor, rows: usize) -> Result<Vec<f32>, Halt>;
 }

@@ -34,7 +34,7 @@ pub use compressed::{
 pub use draft_heads::{DraftHeads, HeadInput, NO_CHANCE};
 pub use encoder::{Embeddings, EncoderLayers, Gelu, LayerNorm};
 pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat, to_fp8};
-pub use execute::{Executor, Inspect, Model, Step};
+pub use execute::{Executor, Fill, Inspect, Model, Step};
 pub use experts::{Affinity, Choice, ExpertCounts, ExpertGroups, ExpertRows, GatedResults, Routing};
 pub use heads::{AttentionLayer, HeadNorms, Heads, Mask, QkvColumns, Rotation};
 pub use images::{Axes, Coordinates, NO_TOKEN};
@@ -44,7 +44,7 @@ pub use recurrence::{
     Recurrence, RecurrentColumns, RecurrentHeads, RecurrentLayers, RecurrentScratch, Rule, UNIT_EPSILON,
 };
 pub use sample::{MAX_TOP_LOGPROBS, Pick, SampleSpec, Sampled, TokenSet, mix, random_key, temperature_scale};
-pub use streams::{Connection, HyperConnections, MAX_STREAMS};
+pub use streams::{Connection, HyperConnections, MAX_STREAMS, Reading, ReadingGates};
 
 /// A matrix's output columns are divided among ranks at multiples of this, and a head's size is one.
 pub const COLUMN_UNIT: usize = 16;
@@ -195,23 +195,20 @@ pub trait Backend {
     /// Completes a tensor of which rank `r` has computed the columns `shares[r]`.
     fn gather_columns(&self, x: &mut Self::Tensor, shares: &[Range<usize>]) -> Result<(), Aborted>;
 
+    /// The same for two, which a back end may do in one collective.
+    fn gather_both(&self, both: [(&mut Self::Tensor, &[Range<usize>]); 2]) -> Result<(), Aborted> {
+        both.into_iter().try_for_each(|(x, shares)| self.gather_columns(x, shares))
+    }
+
     /// Copies the rows that the step wants logits for.
     fn select_wanted(&self, x: &Self::Tensor, step: &Self::Step, out: &mut Self::Tensor);
 
     fn slice_rows(&self, x: &Self::Tensor, rows: Range<usize>, out: &mut Self::Tensor);
 }
 
-/// A device that can run every architecture.
-pub trait FullBackend:
-    CompressedAttention
-    + DraftHeads
-    + EncoderLayers
-    + HyperConnections
-    + NgramMemory
-    + RecurrentLayers
-    + Executor
-    + Inspect
-    + 'static
+/// What every architecture can be loaded on.
+pub trait AllOperations:
+    CompressedAttention + DraftHeads + EncoderLayers + Fill + HyperConnections + NgramMemory + RecurrentLayers + 'static
 {
 }
 
@@ -219,12 +216,16 @@ impl<
     B: CompressedAttention
         + DraftHeads
         + EncoderLayers
+        + Fill
         + HyperConnections
         + NgramMemory
         + RecurrentLayers
-        + Executor
-        + Inspect
         + 'static,
-> FullBackend for B
+> AllOperations for B
 {
 }
+
+/// A device that can also run them.
+pub trait FullBackend: AllOperations + Executor + Inspect {}
+
+impl<B: AllOperations + Executor + Inspect> FullBackend for B {}

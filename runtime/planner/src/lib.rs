@@ -10,4 +10,5 @@ pub mod model;
 pub mod numa;
 mod placement;
 pub mod plan;
+pub mod step_cost;
 mod topology;

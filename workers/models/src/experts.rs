@@ -178,12 +178,14 @@ impl<B: Backend> Mixture<B> {
             })
         };
         let scores = shape.scores(stem);
+        let activated =
+            workspace.tensor("experts' activated", counts.per_token(), shape.expert.intermediate, Use::Operand)?;
         Ok(Self {
             router: loader.product(&scores)?,
             routing: load_routing(&shape.routing, stem, loader)?,
             shared: shape.shared.filter(|_| among.is_none()).map(load_shared).transpose()?,
             latent: shape.latent_projections(stem, shard).map(load_latent).transpose()?,
-            experts: Mlps::load(&shape.expert, &all, counts.per_token(), loader, shard)?,
+            experts: Mlps::load(&shape.expert, &all, activated, loader, shard)?,
             scores: workspace.exact("scores", scores.width())?,
             routes: workspace.routes(counts)?,
             results: workspace.tensor("experts' results", counts.per_token(), columns, Use::Exact)?,
@@ -204,35 +206,47 @@ impl<B: Backend> Mixture<B> {
         mut output: fn(usize) -> Output,
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
-        match &self.shared {
-            None => {}
-            Some((mlp, Some(results))) => mlp.run(backend, x, Output::Store(0), &mut results.borrow_mut())?,
-            Some((mlp, None)) => {
-                mlp.run(backend, x, output(mlp.first_column), out)?;
-                output = Output::Add;
+        let shared = self.shared.as_ref().map(|(mlp, _)| mlp);
+        let mut shared_activated = shared.map(|mlp| mlp.activated.borrow_mut());
+        let mut shared = shared.zip(shared_activated.as_deref_mut());
+        if let Some((mlp, activated)) = &mut shared {
+            backend.linear(x, &mlp.up, mlp.activation, activated);
+        }
+        let mut narrow = self.latent.as_ref().map(|latent| latent.narrow.borrow_mut());
+        if let Some((latent, narrow)) = self.latent.as_ref().zip(narrow.as_deref_mut()) {
+            latent.inwards.write(backend, x, Output::Store, latent.shares.own().start, narrow);
+            backend.gather_columns(narrow, &latent.shares.all)?;
+        }
+
+        let (experts, routes) = (&self.experts, &*self.routes.borrow());
+        let (activated, results) = (&mut *experts.activated.borrow_mut(), &mut *self.results.borrow_mut());
+        let input = narrow.as_deref().unwrap_or(x);
+        backend.linear_by_expert((input, ExpertRows::Tokens), &experts.up, routes, experts.activation, activated);
+        let mut gated = self.shared.as_ref().and_then(|(_, results)| Some(results.as_ref()?.borrow_mut()));
+        match shared {
+            None => backend.gather_columns(activated, &experts.features.all)?,
+            Some((mlp, own)) => {
+                backend.gather_both([(activated, &experts.features.all), (own, &mlp.features.all)])?;
+                if let Some(gated) = &mut gated {
+                    backend.linear(own, &mlp.down, Output::Store(0), gated);
+                } else {
+                    backend.linear(own, &mlp.down, output(mlp.first_column), out);
+                    output = Output::Add;
+                }
             }
         }
-        let Some(latent) = &self.latent else { return self.mix(backend, x, output, out) };
-        let (narrow, mixed) = (&mut *latent.narrow.borrow_mut(), &mut *latent.mixed.borrow_mut());
-        latent.inwards.write(backend, x, Output::Store, latent.shares.own().start, narrow);
-        backend.gather_columns(narrow, &latent.shares.all)?;
-        self.mix(backend, narrow, Output::Store, mixed)?;
+        backend.linear_by_expert((activated, ExpertRows::Grouped), &experts.down, routes, Output::Store(0), results);
+
+        let scores = &*self.scores.borrow();
+        let gated = gated.as_deref().map(|results| GatedResults { results, scores });
+        let Some(latent) = &self.latent else {
+            backend.mix_experts(results, routes, gated, output(experts.first_column), out);
+            return Ok(());
+        };
+        let mixed = &mut *latent.mixed.borrow_mut();
+        backend.mix_experts(results, routes, gated, Output::Store(experts.first_column), mixed);
         backend.gather_columns(mixed, &latent.shares.all)?;
         latent.outwards.write(backend, mixed, output, latent.first_column, out);
-        Ok(())
-    }
-
-    fn mix(&self, backend: &B, x: &B::Tensor, output: fn(usize) -> Output, out: &mut B::Tensor) -> Result<(), Aborted> {
-        let experts = &self.experts;
-        let routes = &*self.routes.borrow();
-        let (activated, results) = (&mut *experts.activated.borrow_mut(), &mut *self.results.borrow_mut());
-        backend.linear_by_expert((x, ExpertRows::Tokens), &experts.up, routes, experts.activation, activated);
-        backend.gather_columns(activated, &experts.features.all)?;
-        backend.linear_by_expert((activated, ExpertRows::Grouped), &experts.down, routes, Output::Store(0), results);
-        let scores = &*self.scores.borrow();
-        let shared = self.shared.as_ref().and_then(|(_, results)| Some(results.as_ref()?.borrow()));
-        let shared = shared.as_deref().map(|results| GatedResults { results, scores });
-        backend.mix_experts(results, routes, shared, output(experts.first_column), out);
         Ok(())
     }
 }

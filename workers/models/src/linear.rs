@@ -69,6 +69,18 @@ impl FromIterator<Self> for Projection {
 }
 
 impl Projection {
+    /// They are side by side in one, at these columns.
+    pub fn joined<const COUNT: usize>(all: [Self; COUNT]) -> (Self, [Range<usize>; COUNT]) {
+        let mut whole = Self::default();
+        let columns = all.map(|one| {
+            let start = whole.start_of(whole.0.len());
+            let end = start + one.width();
+            whole.0.extend(one.0);
+            start..end
+        });
+        (whole, columns)
+    }
+
     /// The column at which a part starts.
     pub fn start_of(&self, part: usize) -> usize {
         self.0[..part].iter().map(|(_, rows)| rows.len().next_multiple_of(COLUMN_UNIT)).sum()

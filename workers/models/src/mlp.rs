@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bulkhead_ops::{Aborted, Backend, COLUMN_UNIT, Encoding, Gating, Output, Use};
+use bulkhead_ops::{Aborted, Backend, COLUMN_UNIT, Encoding, Gating, Output};
 
 use crate::Shard;
 use crate::architecture::Spec;
@@ -96,7 +96,13 @@ pub struct Mlps<B: Backend> {
 }
 
 impl<B: Backend> Mlps<B> {
-    pub fn load(mlp: &Mlp, all: &[Modules], per_token: usize, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+    pub fn load(
+        mlp: &Mlp,
+        all: &[Modules],
+        activated: Buffer<B>,
+        loader: &Loader<B>,
+        shard: Shard,
+    ) -> io::Result<Self> {
         let features = Shares::even(shard, mlp.intermediate);
         let own = features.own();
         let mut ups = Vec::new();
@@ -120,14 +126,14 @@ impl<B: Backend> Mlps<B> {
                 Activation::SquaredRelu => Output::SquaredRelu(own.start),
             },
             features,
-            activated: loader.workspace.tensor("activated", per_token, mlp.intermediate, Use::Operand)?,
+            activated,
             down: loader.assemble(&downs)?,
             first_column: columns.start,
         })
     }
 
     pub fn load_one(mlp: &Mlp, stem: &str, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
-        Self::load(mlp, &[mlp.modules(stem)], 1, loader, shard)
+        Self::load(mlp, &[mlp.modules(stem)], loader.workspace.operand("activated", mlp.intermediate)?, loader, shard)
     }
 
     /// Computes this rank's columns of one MLP's result.

@@ -37,6 +37,10 @@ impl CompressedAttention for Cpu {
         Located::new(batch)
     }
 
+    fn view_columns(&self, x: &Tensor, columns: std::ops::Range<usize>, out: &mut Tensor) {
+        bulkhead_ops::DraftHeads::copy_columns(self, x, columns, 0, out);
+    }
+
     fn rotate_heads(
         &self,
         x: &Tensor,

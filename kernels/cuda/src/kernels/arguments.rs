@@ -207,6 +207,7 @@ declare! {
 
     struct RmsNorm for rms_norm {
         x: Pointer<[f32; 4]>,
+        stride: i32,
         live_rows: Pointer<i32>,
         weights: Pointer<[f32; 4]>,
         epsilon: f32,
@@ -458,25 +459,28 @@ declare! {
 
     // streams.cu
 
-    struct ProjectStreams for project_streams {
+    /// With a null `out`, nothing is read. With null `gates`, the first stream is.
+    struct StreamReading {
+        gates: Pointer<f32>,
+        weights: Pointer<[f32; 4]>,
+        epsilon: f32,
+        out: Pointer<[u32; 2]>,
+    }
+
+    struct GateStreams for gate_streams {
         streams: Pointer<[f32; 4]>,
         live_rows: Pointer<i32>,
         weights: Pointer<[f32; 4]>,
         count: i32,
         gates: Pointer<f32>,
         stride: i32,
-    }
-
-    struct ActivateGates for activate_gates {
-        gates: Pointer<f32>,
-        stride: i32,
-        live_rows: Pointer<i32>,
-        count: i32,
+        arrivals: Pointer<i32>,
         biases: Pointer<f32>,
         scales: Pointer<f32>,
         rounds: i32,
         norm_epsilon: f32,
         epsilon: f32,
+        reading: StreamReading,
     }
 
     struct ReadStreams for read_streams {
@@ -515,6 +519,7 @@ declare! {
         pool: Pool,
         rotary: Rotary,
         x: Pointer<f32>,
+        stride: i32,
         pairing: Pairing,
         normalises: bool,
         /// It may be null.
@@ -553,10 +558,10 @@ declare! {
         tails: Ring,
         rotary: Rotary,
         candidates: Pointer<[f32; 2]>,
+        stride: i32,
         biases: Pointer<[f32; 2]>,
         weights: Pointer<[f32; 2]>,
         epsilon: f32,
-        saves: bool,
         /// It may be null.
         unrotated: Pointer<u32>,
     }

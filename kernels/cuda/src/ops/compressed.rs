@@ -76,10 +76,12 @@ impl Compressed<'_> {
         };
         let pool = self.pool();
         let rotary = Rotary::new(rotation);
+        let (start, stride) = x.strided();
         let arguments = RotateHeads {
             pool,
             rotary,
-            x: x.start(),
+            x: start,
+            stride,
             pairing: pairing.into(),
             normalises,
             weights,
@@ -137,22 +139,20 @@ impl Compressed<'_> {
             out.take_rows_of(candidates);
             out.start()
         });
-        let complete = Compress {
+        let (start, stride) = candidates.strided();
+        let arguments = Compress {
             pool: self.pool(),
             entries: self.entries(compressor.entries),
             tails: compressor.tails.into(),
             rotary: Rotary::new(rotation),
-            candidates: candidates.start(),
+            candidates: start,
+            stride,
             biases: compressor.position_bias.pointer(),
             weights: compressor.norm.pointer(),
             epsilon: compressor.epsilon,
-            saves: false,
             unrotated,
         };
-        let unit = entries_unit(compressor.entries.size);
-        self.recorder.launch(&unit, [candidates.rows, 1, 1], complete);
-        let save = Compress { saves: true, unrotated: Pointer::NULL, ..complete };
-        self.recorder.launch(&unit, [candidates.rows, compressor.tails.rows, 1], save);
+        self.recorder.launch(&entries_unit(compressor.entries.size), [candidates.rows, 1, 1], arguments);
     }
 
     pub fn select(
@@ -176,6 +176,7 @@ impl Compressed<'_> {
         let stride = (step.longest / keys.ratio).clamp(1, most_candidates);
         let at_once = (room.bytes / (stride * size_of::<f32>())).min(MAX_SCORED_ROWS);
         let unit = File::Selection.unit();
+        let (first_weight, weights_stride) = weights.strided();
         let pool = self.pool();
         let filling = 16 * self.recorder.kernels.card.multiprocessors;
         for first_row in (0..queries.rows).step_by(at_once) {
@@ -193,8 +194,8 @@ impl Compressed<'_> {
                 size: keys.size as i32,
                 heads: weights.columns as i32,
                 queries: queries.start(),
-                weights: weights.start(),
-                weights_stride: weights.stride::<f32>(),
+                weights: first_weight,
+                weights_stride,
                 scores,
             };
             self.recorder.launch(&unit, [stride.div_ceil(BLOCK_KEYS).min(filling.div_ceil(rows)), rows, 1], arguments);

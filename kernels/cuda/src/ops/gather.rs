@@ -33,6 +33,36 @@ pub struct Gatherer {
     stream: Stream,
 }
 
+/// A tensor that is being gathered. Every rank's share is padded to the widest, which is in quads.
+struct Part<'a> {
+    x: &'a Tensor,
+    own: Range<usize>,
+    widest: i32,
+    shares: Pointer<Share>,
+}
+
+impl Part<'_> {
+    fn row_bytes(&self) -> usize {
+        self.widest as usize * QUAD_BYTES
+    }
+}
+
+/// The size of a rank's slot, if the buffer has room. It has four significant bits, so there are few to make graphs of.
+pub fn slot_for(ranks: usize, bytes: usize) -> Option<usize> {
+    let unit = (bytes.next_power_of_two() / 16).max(QUAD_BYTES);
+    (bytes <= BUFFER_BYTES / ranks.next_power_of_two()).then(|| bytes.next_multiple_of(unit))
+}
+
+/// The rows of each collective, with the size of its slots.
+pub fn batches(ranks: usize, rows: usize, row_bytes: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
+    let most_rows = BUFFER_BYTES / ranks.next_power_of_two() / row_bytes;
+    (0..rows).step_by(most_rows).map(move |first| {
+        let batch = first..rows.min(first + most_rows);
+        let slot_bytes = slot_for(ranks, batch.len() * row_bytes).expect("so many rows have room");
+        (batch, slot_bytes)
+    })
+}
+
 impl Gatherer {
     pub fn new(device: Device, rank: usize, ranks: usize, peers: Peers) -> Result<Self> {
         let buffer = Memory::new(device, if ranks > 1 { BUFFER_BYTES } else { 0 }, "collectives")?;
@@ -43,23 +73,48 @@ impl Gatherer {
         if self.ranks == 1 {
             return;
         }
+        let part = self.part(recorder, x, shares);
+        for (rows, slot_bytes) in batches(self.ranks, x.rows, part.row_bytes()) {
+            self.gather(recorder, &[(&part, rows)], slot_bytes);
+        }
+    }
+
+    /// In one collective, if there is room.
+    pub fn both(&self, recorder: &Recorder, both: [(&Tensor, &[Range<usize>]); 2]) {
+        if self.ranks == 1 {
+            return;
+        }
+        let parts = both.map(|(x, shares)| self.part(recorder, x, shares));
+        match slot_for(self.ranks, parts.iter().map(|part| part.x.rows * part.row_bytes()).sum()) {
+            Some(slot_bytes) => self.gather(recorder, &parts.each_ref().map(|part| (part, 0..part.x.rows)), slot_bytes),
+            None => both.into_iter().for_each(|(x, shares)| self.columns(recorder, x, shares)),
+        }
+    }
+
+    fn part<'a>(&self, recorder: &Recorder, x: &'a Tensor, shares: &[Range<usize>]) -> Part<'a> {
         let quads = |columns| x.bytes_of(columns).div_ceil(QUAD_BYTES) as i32;
         let listed: Vec<_> =
             shares.iter().map(|share| Share { first: quads(share.start), count: quads(share.len()) }).collect();
         let widest = listed.iter().map(|share| share.count).max().unwrap_or(0);
-        let own = &shares[self.rank];
-        let row_bytes = widest as usize * QUAD_BYTES;
-        let list = self.list(recorder, listed);
-        for (rows, slot_bytes) in self.batches(x.rows, row_bytes) {
-            let slot = Rows::new(self.own_slot(slot_bytes), row_bytes);
+        Part { x, own: shares[self.rank].clone(), widest, shares: self.list(recorder, listed) }
+    }
+
+    /// In each rank's slot, these rows of the parts lie one after another.
+    fn gather(&self, recorder: &Recorder, parts: &[(&Part, Range<usize>)], slot_bytes: usize) {
+        let offset =
+            |index| parts[..index].iter().map(|(part, rows)| (rows.len() * part.row_bytes()) as u64).sum::<u64>();
+        for (index, (part @ Part { x, own, widest, .. }, rows)) in parts.iter().enumerate() {
+            let slot = Rows::new(self.own_slot(slot_bytes) + offset(index), part.row_bytes());
             let copy = x.rows_from(rows.start, own.start).copy_to(slot, x.bytes_of(own.len()));
             recorder.copy(CopyRows { zero_quads: widest - copy.quads, ..copy }, rows.len());
-            self.exchange(recorder, slot_bytes);
+        }
+        self.exchange(recorder, slot_bytes);
+        for (index, (Part { x, widest, shares, .. }, rows)) in parts.iter().enumerate() {
             let arguments = SpreadShares {
-                slots: self.buffer.pointer(),
+                slots: Pointer::at(self.buffer.address + offset(index)),
                 slot_quads: (slot_bytes / QUAD_BYTES) as u64,
-                widest,
-                shares: list,
+                widest: *widest,
+                shares: *shares,
                 out: x.at(rows.start, 0),
                 out_stride: x.stride::<Quad>(),
             };
@@ -95,7 +150,7 @@ impl Gatherer {
             return recorder.launch(&unit, [out.rows, 1, 1], embed);
         }
         let list = self.list(recorder, listed);
-        for (batch, slot_bytes) in self.batches(out.rows, out.row_bytes()) {
+        for (batch, slot_bytes) in batches(self.ranks, out.rows, out.row_bytes()) {
             let grid = [batch.len(), 1, 1];
             let first_row = batch.start as i32;
             recorder.launch(&unit, grid, Embed { first_row, out: Pointer::at(self.own_slot(slot_bytes)), ..embed });
@@ -126,16 +181,6 @@ impl Gatherer {
 
     fn own_slot(&self, slot_bytes: usize) -> u64 {
         self.buffer.address + (self.rank * slot_bytes) as u64
-    }
-
-    /// Each with the size of a rank's slot. That has four significant bits, so there are few sizes to make graphs of.
-    fn batches(&self, rows: usize, row_bytes: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let most_rows = BUFFER_BYTES / self.ranks.next_power_of_two() / row_bytes;
-        (0..rows).step_by(most_rows).map(move |first| {
-            let batch = first..rows.min(first + most_rows);
-            let bytes = batch.len() * row_bytes;
-            (batch, bytes.next_multiple_of((bytes.next_power_of_two() / 16).max(QUAD_BYTES)))
-        })
     }
 
     fn list(&self, recorder: &Recorder, shares: Vec<Share>) -> Pointer<Share> {

@@ -11,8 +11,9 @@ use crate::tensor::Tensor;
 pub fn rms_norm(recorder: &Recorder, x: &Tensor, weights: &Memory, epsilon: f32, out: &mut Tensor) {
     assert_eq!(out.usage, Use::Operand, "a norm is rounded for the product that follows");
     out.take_rows_of(x);
+    let (start, stride) = x.strided();
     let arguments =
-        RmsNorm { x: x.start(), live_rows: x.live_rows, weights: weights.pointer(), epsilon, out: out.start() };
+        RmsNorm { x: start, stride, live_rows: x.live_rows, weights: weights.pointer(), epsilon, out: out.start() };
     recorder.launch(&unit(x, weights), [x.rows, 1, 1], arguments);
 }
 

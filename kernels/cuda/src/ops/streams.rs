@@ -1,37 +1,48 @@
 //! Launches the kernels in streams.cu.
 
-use bulkhead_ops::Connection;
+use bulkhead_ops::{Connection, Reading, ReadingGates, Use};
 
 use crate::driver::{Memory, Pointer};
-use crate::kernels::arguments::{ActivateGates, BLOCK_COLUMNS, ProjectStreams, ReadStreams, WriteStreams};
+use crate::kernels::arguments::{BLOCK_COLUMNS, GateStreams, ReadStreams, StreamReading, WriteStreams};
 use crate::kernels::{File, Unit};
 use crate::recorder::Recorder;
+use crate::step::StepTables;
 use crate::tensor::Tensor;
 
-pub fn gate(recorder: &Recorder, streams: &Tensor, connection: &Connection<Memory>, gates: &mut Tensor) {
+pub fn gate(
+    (recorder, tables): (&Recorder, &StepTables),
+    streams: &Tensor,
+    connection: &Connection<Memory>,
+    gates: &mut Tensor,
+    reading: Option<Reading<Tensor, Memory>>,
+) {
     let count = connection.biases.bytes / size_of::<f32>();
     assert!(count < gates.width(), "a row of gates has room for the sum of squares");
     gates.take_rows_of(streams);
-    let unit = unit(streams, streams.columns / connection.streams);
-    let &Tensor { rows, live_rows, .. } = streams;
-    let stride = gates.stride::<f32>();
-    let gates = gates.start();
-
-    let weights = connection.weights.pointer();
-    let project = ProjectStreams { streams: streams.start(), live_rows, weights, count: count as i32, gates, stride };
-    recorder.launch(&unit, [rows * (count + 1), 1, 1], project);
-    let activate = ActivateGates {
-        gates,
-        stride,
-        live_rows,
+    let none = StreamReading { gates: Pointer::NULL, weights: Pointer::NULL, epsilon: 0.0, out: Pointer::NULL };
+    let reading = reading.map_or(none, |Reading { by, norm, epsilon, out, .. }| {
+        let by = if let ReadingGates::Given(given) = by { given } else { Some(&*gates) };
+        assert!(out.usage == Use::Operand && by.is_none_or(|by| by.columns == gates.columns), "they do not fit");
+        out.take_rows_of(streams);
+        StreamReading { gates: located(by).0, weights: norm.pointer(), epsilon, out: out.start() }
+    });
+    let arguments = GateStreams {
+        streams: streams.start(),
+        live_rows: streams.live_rows,
+        weights: connection.weights.pointer(),
         count: count as i32,
+        gates: gates.start(),
+        stride: gates.stride::<f32>(),
+        arrivals: tables.arrivals.pointer(),
         biases: connection.biases.pointer(),
         scales: connection.scales.pointer(),
         rounds: connection.sinkhorn_rounds as i32,
         norm_epsilon: connection.norm_epsilon,
         epsilon: connection.epsilon,
+        reading,
     };
-    recorder.launch(&unit, [rows, 1, 1], activate);
+    let unit = unit(streams, streams.columns / connection.streams);
+    recorder.launch(&unit, [streams.rows * (count + 1), 1, 1], arguments);
 }
 
 pub fn read(recorder: &Recorder, streams: &Tensor, gates: Option<&Tensor>, out: &mut Tensor) {

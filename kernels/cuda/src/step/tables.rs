@@ -61,7 +61,8 @@ impl StepTables {
         let most_items =
             |heads: &Heads| (max_rows + max_partials(heads) / heads.query.len()) * heads.queries_per_kv.div_ceil(16);
         let most_items = heads.iter().map(most_items).max().unwrap_or(0);
-        let arrivals = heads.iter().map(|heads| most_items * heads.kv().len()).fold(LEAST_ARRIVALS, usize::max);
+        let arrivals =
+            heads.iter().map(|heads| most_items * heads.kv().len()).fold(LEAST_ARRIVALS.max(max_rows), usize::max);
         let slot_values =
             |heads: &Heads| heads.cache_heads().len() * CacheGroup::attention(heads, Precision::Bf16).size;
         let slot_values = heads.iter().filter(|heads| heads.window().is_some()).map(slot_values).max().unwrap_or(0);

@@ -90,11 +90,11 @@ fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
     let chat = &plan.main_agent().inventory.chat_report;
     let longest = terms.longest_request;
     let key = terms.limiting_key();
-    Ok(report(
+    report(
         &model_config,
         &format!("{chat}\n{devices}Kernels: {kernels}\nLongest request: {longest} tokens ({key})"),
         &plan,
-    ))
+    )
 }
 
 fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyhow::Result<String> {
@@ -119,10 +119,11 @@ fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyh
         Ok(Inventory { drafter: drafter.clone(), ..imagined })
     };
     let plan = plan(config, config.nodes.iter().map(imagine).collect::<anyhow::Result<_>>()?, &model_config)?;
-    Ok(report(&model_config, "This is for the stated sizes. No card, weight or key was looked at.", &plan))
+    report(&model_config, "This is for the stated sizes. No card, weight or key was looked at.", &plan)
 }
 
-fn report(model_config: &ModelConfig, machine: &str, plan: &Plan) -> String {
+fn report(model_config: &ModelConfig, machine: &str, plan: &Plan) -> anyhow::Result<String> {
+    let steps = bulkhead_planner::step_cost::describe(plan, model_config)?;
     let budget = Budget::of(plan, model_config);
     let caveats: String = model_config.caveats().iter().map(|caveat| format!("Note: {caveat}\n")).collect();
     let cache = model_config.cache_shape(Shard::ALONE);
@@ -133,5 +134,7 @@ fn report(model_config: &ModelConfig, machine: &str, plan: &Plan) -> String {
     let token_bytes = cache.page_bytes() / cache.page_tokens;
     let speculation = plan.config.model.speculation.map(|it| format!("{it:?}").to_lowercase());
     let speculation = speculation.map_or(String::new(), |name| format!("Speculation: {name}\n"));
-    format!("{caveats}{machine}\n{speculation}KV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}")
+    Ok(format!(
+        "{caveats}{machine}\n{speculation}{steps}KV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}"
+    ))
 }

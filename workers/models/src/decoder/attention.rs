@@ -3,7 +3,9 @@
 use std::io;
 use std::ops::Range;
 
-use bulkhead_ops::{Aborted, AttentionLayer, Axes, CacheGroup, FullBackend, HeadNorms, Heads, Mask, Output, Rotation};
+use bulkhead_ops::{
+    Aborted, AllOperations, AttentionLayer, Axes, CacheGroup, HeadNorms, Heads, Mask, Output, Rotation,
+};
 
 use super::mixer::{Loading, Mixer, MixerShape, Site, StepView};
 use crate::architecture::{AttentionCost, CachePrecision, Spec};
@@ -68,7 +70,7 @@ impl Attention {
         (shares.as_ref().map(|shares| all.columns(shares.own())).unwrap_or(all), shares)
     }
 
-    pub fn load<B: FullBackend>(&self, site: &Site, loading: Loading<B>) -> io::Result<Box<dyn Mixer<B>>> {
+    pub fn load<B: AllOperations>(&self, site: &Site, loading: Loading<B>) -> io::Result<Box<dyn Mixer<B>>> {
         let Loading { loader, regions, rotations, .. } = loading;
         let heads = self.heads(site);
         let (qkv, shares) = self.qkv(site);
@@ -139,7 +141,7 @@ impl MixerShape for Attention {
     }
 }
 
-struct Loaded<B: FullBackend> {
+struct Loaded<B: AllOperations> {
     projection: Product<B>,
     shares: Option<Shares>,
     /// Among the model's.
@@ -148,7 +150,7 @@ struct Loaded<B: FullBackend> {
     qkv: Buffer<B>,
 }
 
-impl<B: FullBackend> Mixer<B> for Loaded<B> {
+impl<B: AllOperations> Mixer<B> for Loaded<B> {
     fn mix(
         &self,
         backend: &B,

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bulkhead_ops::{Aborted, FullBackend, Output, PostNorm};
+use bulkhead_ops::{Aborted, AllOperations, Output, PostNorm};
 
 use super::mixer::Site;
 use crate::architecture::Spec;
@@ -34,7 +34,7 @@ impl MlpBesideExperts {
     }
 }
 
-pub struct Beside<B: FullBackend> {
+pub struct Beside<B: AllOperations> {
     mlp: Mlps<B>,
     after_mlp: PostNorm<B::Vector>,
     before_router: B::Vector,
@@ -45,7 +45,7 @@ pub struct Beside<B: FullBackend> {
     result: Buffer<B>,
 }
 
-impl<B: FullBackend> Beside<B> {
+impl<B: AllOperations> Beside<B> {
     pub fn load(shape: &MlpBesideExperts, site: &Site, loader: &Loader<B>) -> io::Result<Self> {
         let after = |name, adds| {
             site.load_norm(name, loader).map(|weights| PostNorm { weights, epsilon: site.epsilon, adds, scale: 1.0 })

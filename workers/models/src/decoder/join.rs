@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bulkhead_ops::{FullBackend, HeadInput, PostNorm, Use};
+use bulkhead_ops::{AllOperations, HeadInput, PostNorm, Use};
 
 use super::mixer::Site;
 use crate::architecture::Spec;
@@ -56,7 +56,7 @@ impl Join {
     }
 }
 
-pub struct LoadedJoin<B: FullBackend> {
+pub struct LoadedJoin<B: AllOperations> {
     kind: Join,
     hidden: usize,
     product: Product<B>,
@@ -70,7 +70,7 @@ pub struct LoadedJoin<B: FullBackend> {
     joined: B::Tensor,
 }
 
-impl<B: FullBackend> LoadedJoin<B> {
+impl<B: AllOperations> LoadedJoin<B> {
     pub fn load(kind: Join, model: &Site, loader: &Loader<B>) -> io::Result<Self> {
         let (backend, hidden, is_mtp) = (loader.backend, model.hidden, kind == Join::Mtp);
         let norm = |name| {

@@ -9,7 +9,7 @@ use std::io;
 use std::rc::Rc;
 
 use bulkhead_ops::{
-    self as ops, Aborted, CacheGroup, Context, Entries, FullBackend, HeadNorm, HeadPreparation, Output, Pairing,
+    self as ops, Aborted, AllOperations, CacheGroup, Context, Entries, HeadNorm, HeadPreparation, Output, Pairing,
     Retention, Rotation, Scoring, Shortlist,
 };
 
@@ -97,7 +97,7 @@ impl Latent {
     }
 
     /// For each head: its keys' matrix transposed, and below that rows that pass the rotated part on.
-    fn absorption<B: FullBackend>(&self, site: &Site, loader: &Loader<B>) -> io::Result<B::Matrix> {
+    fn absorption<B: AllOperations>(&self, site: &Site, loader: &Loader<B>) -> io::Result<B::Matrix> {
         let up = loader.checkpoint.matrix(&self.up(site).weight());
         let inputs = self.query_size();
         let heads = site.own_query_heads();
@@ -115,7 +115,7 @@ impl Latent {
         })
     }
 
-    pub fn load<B: FullBackend>(&self, site: &Site, loading: Loading<B>) -> io::Result<Box<dyn Mixer<B>>> {
+    pub fn load<B: AllOperations>(&self, site: &Site, loading: Loading<B>) -> io::Result<Box<dyn Mixer<B>>> {
         let Loading { loader, regions, selection, .. } = loading;
         let workspace = &loader.workspace;
         let heads = site.own_query_heads();
@@ -232,7 +232,7 @@ impl MixerShape for Latent {
     }
 }
 
-struct Loaded<B: FullBackend> {
+struct Loaded<B: AllOperations> {
     shape: Latent,
     down: Product<B>,
     latents: Vec<ops::Latent<B::Vector>>,
@@ -253,7 +253,7 @@ struct Loaded<B: FullBackend> {
     attended: Buffer<B>,
 }
 
-struct LoadedIndexer<B: FullBackend> {
+struct LoadedIndexer<B: AllOperations> {
     keys: Entries,
     pairing: Pairing,
     query_product: Product<B>,
@@ -263,7 +263,7 @@ struct LoadedIndexer<B: FullBackend> {
     weights: Buffer<B>,
 }
 
-impl<B: FullBackend> Mixer<B> for Loaded<B> {
+impl<B: AllOperations> Mixer<B> for Loaded<B> {
     fn mix(
         &self,
         backend: &B,

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use bulkhead_ops::{Aborted, COLUMN_UNIT, CacheGroup, FullBackend, Region, Rotation};
+use bulkhead_ops::{Aborted, AllOperations, COLUMN_UNIT, CacheGroup, Region, Rotation};
 
 use crate::Shard;
 use crate::architecture::{AttentionCost, CachePrecision, Spec};
@@ -51,12 +51,12 @@ impl Site {
         self.vector(&format!("{name}.weight"), &[size])
     }
 
-    pub fn norm_weights<B: FullBackend>(&self, name: &str, loader: &Loader<B>) -> io::Result<Vec<f32>> {
+    pub fn norm_weights<B: AllOperations>(&self, name: &str, loader: &Loader<B>) -> io::Result<Vec<f32>> {
         let stored = loader.values(&self.name(&format!("{name}.weight")))?;
         Ok(stored.into_iter().map(|weight| weight + self.norm_offset).collect())
     }
 
-    pub fn load_norm<B: FullBackend>(&self, name: &str, loader: &Loader<B>) -> io::Result<B::Vector> {
+    pub fn load_norm<B: AllOperations>(&self, name: &str, loader: &Loader<B>) -> io::Result<B::Vector> {
         loader.backend.load_vector(self.norm_weights(name, loader)?)
     }
 
@@ -98,14 +98,14 @@ pub trait MixerShape {
 }
 
 /// A step, as every kind of mixer reads it.
-pub struct StepView<'a, B: FullBackend> {
+pub struct StepView<'a, B: AllOperations> {
     pub step: &'a B::Step,
     pub located: B::Located,
     /// For each rotation of plain attention.
     pub prepared: Vec<B::Prepared>,
 }
 
-pub trait Mixer<B: FullBackend> {
+pub trait Mixer<B: AllOperations> {
     /// Writes its cache, and this rank's columns of `out`. It may leave those alone if they are not needed.
     fn mix(
         &self,
@@ -118,7 +118,7 @@ pub trait Mixer<B: FullBackend> {
 }
 
 /// What a mixer is loaded with, and what it shares with those before it.
-pub struct Loading<'a, B: FullBackend> {
+pub struct Loading<'a, B: AllOperations> {
     pub loader: &'a Loader<'a, B>,
     /// Where the groups of its [`MixerShape::cache`] were put.
     pub regions: &'a [Region],

@@ -16,7 +16,7 @@ use std::ops::Range;
 pub use attention::Attention;
 use beside::Beside;
 pub use beside::MlpBesideExperts;
-use bulkhead_ops::{Aborted, FullBackend, HeadInput, Model, Output, PostNorm, Region, Rotation, Step};
+use bulkhead_ops::{Aborted, AllOperations, HeadInput, Model, Output, PostNorm, Region, Rotation, Step};
 use join::LoadedJoin;
 pub use join::{Exposed, Join};
 pub use latent::{Indexer, Latent, Selection};
@@ -35,7 +35,7 @@ use crate::shard::Shares;
 use crate::weights::Loader;
 use crate::workspace::{Buffer, Shared};
 
-pub struct Decoder<B: FullBackend> {
+pub struct Decoder<B: AllOperations> {
     embedding_and_head: EmbeddingAndHead<B>,
     blocks: Vec<LoadedBlock<B>>,
     join: Option<LoadedJoin<B>>,
@@ -52,21 +52,21 @@ pub struct Decoder<B: FullBackend> {
     normed: Buffer<B>,
 }
 
-struct LoadedBlock<B: FullBackend> {
+struct LoadedBlock<B: AllOperations> {
     norm: B::Vector,
     body: LoadedBody<B>,
     /// With the tensor in which the block's result waits for it.
     post_norm: Option<(PostNorm<B::Vector>, Buffer<B>)>,
 }
 
-enum LoadedBody<B: FullBackend> {
+enum LoadedBody<B: AllOperations> {
     Mixer(LoadedMixer<B>),
     Mlp(Mlps<B>),
     Experts(Box<Mixture<B>>),
     Beside(Box<Beside<B>>),
 }
 
-struct LoadedMixer<B: FullBackend> {
+struct LoadedMixer<B: AllOperations> {
     mixer: Box<dyn Mixer<B>>,
     shares: Shares,
     mixed: Buffer<B>,
@@ -75,14 +75,14 @@ struct LoadedMixer<B: FullBackend> {
 }
 
 /// Loads the blocks in order.
-struct BlockLoader<'a, B: FullBackend> {
+struct BlockLoader<'a, B: AllOperations> {
     loader: &'a Loader<'a, B>,
     regions: std::vec::IntoIter<Vec<Region>>,
     rotations: Vec<Rotation>,
     selection: Option<Shared<B::Selection>>,
 }
 
-impl<B: FullBackend> BlockLoader<'_, B> {
+impl<B: AllOperations> BlockLoader<'_, B> {
     fn load(&mut self, layer: &Site, block: &Block) -> io::Result<LoadedBlock<B>> {
         let loader = self.loader;
         let site = &block.site(layer);
@@ -125,7 +125,7 @@ impl<B: FullBackend> BlockLoader<'_, B> {
     }
 }
 
-impl<B: FullBackend> Decoder<B> {
+impl<B: AllOperations> Decoder<B> {
     pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let regions = shape.cache(shard, precision).map().layers.into_iter();
         let mut block_loader = BlockLoader { loader, regions, rotations: Vec::new(), selection: None };
@@ -162,7 +162,7 @@ impl<B: FullBackend> Decoder<B> {
     }
 }
 
-impl<B: FullBackend> Model<B> for Decoder<B> {
+impl<B: AllOperations> Model<B> for Decoder<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let prepared = self.rotations.iter().map(|rotation| backend.prepare(step, rotation)).collect();
         let view = &StepView { step, located: backend.locate(step), prepared };

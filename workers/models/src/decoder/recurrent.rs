@@ -7,7 +7,7 @@ use std::io;
 use std::ops::Range;
 
 use bulkhead_ops::{
-    Aborted, CacheGroup, FullBackend, Output, Recurrence, RecurrentColumns, RecurrentHeads, RecurrentScratch, Rule,
+    Aborted, AllOperations, CacheGroup, Output, Recurrence, RecurrentColumns, RecurrentHeads, RecurrentScratch, Rule,
 };
 
 use super::mixer::{Loading, Mixer, MixerShape, Site, StepView};
@@ -88,7 +88,7 @@ impl Recurrent {
     }
 
     /// As [`Recurrence::convolution`] has it.
-    fn convolution<B: FullBackend>(&self, site: &Site, loader: &Loader<B>) -> io::Result<Vec<f32>> {
+    fn convolution<B: AllOperations>(&self, site: &Site, loader: &Loader<B>) -> io::Result<Vec<f32>> {
         let heads = self.heads(site);
         let (_, columns, first) = self.projection(site);
         let weights = loader.values(&site.name("conv1d.weight"))?;
@@ -112,7 +112,7 @@ impl Recurrent {
         Ok(all)
     }
 
-    pub fn load<B: FullBackend>(&self, site: &Site, loading: Loading<B>) -> io::Result<Box<dyn Mixer<B>>> {
+    pub fn load<B: AllOperations>(&self, site: &Site, loading: Loading<B>) -> io::Result<Box<dyn Mixer<B>>> {
         let Loading { loader, regions, .. } = loading;
         let heads = self.heads(site);
         let (projection, columns, _) = self.projection(site);
@@ -194,7 +194,7 @@ impl MixerShape for Recurrent {
     }
 }
 
-struct Loaded<B: FullBackend> {
+struct Loaded<B: AllOperations> {
     projection: Product<B>,
     shares: Shares,
     layer: Recurrence<B::Vector>,
@@ -203,7 +203,7 @@ struct Loaded<B: FullBackend> {
     scanned: Buffer<B>,
 }
 
-impl<B: FullBackend> Mixer<B> for Loaded<B> {
+impl<B: AllOperations> Mixer<B> for Loaded<B> {
     fn mix(&self, backend: &B, x: &B::Tensor, step: &StepView<B>, _: bool, out: &mut B::Tensor) -> Result<(), Aborted> {
         let projected = &mut *self.projected.borrow_mut();
         self.projection.write(backend, x, Output::Store, self.shares.own().start, projected);

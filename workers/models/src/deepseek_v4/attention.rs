@@ -9,16 +9,15 @@ use bulkhead_ops::{
 
 use super::cache::LayerCache;
 use super::entries::{self, Inputs, Selector};
+use super::products::Products;
 use super::shape::{Shape, Version};
 use crate::Shard;
 use crate::shard::Shares;
 use crate::weights::Loader;
 
 pub struct Weights<B: CompressedAttention> {
-    query_down: B::Matrix,
+    products: Products<B>,
     query_norm: B::Vector,
-    query_up: B::Matrix,
-    latest: B::Matrix,
     latest_norm: B::Vector,
     sinks: B::Vector,
     window: Ring,
@@ -33,10 +32,8 @@ impl<B: CompressedAttention> Weights<B> {
         let own = shape.attention_projections(layer, shard);
         let entries = |reach| entries::Weights::load(shape, layer, reach, cache, loader);
         Ok(Self {
-            query_down: loader.matrix(&own.query_down)?,
+            products: Products::load(shape, layer, loader, shard)?,
             query_norm: loader.whole_vector(&name("q_norm.weight"))?,
-            query_up: loader.matrix(&own.query_up)?,
-            latest: loader.matrix(&own.latest)?,
             latest_norm: loader.whole_vector(&name("kv_norm.weight"))?,
             sinks: loader.vector(&name("attn_sink"), shape.query_heads(shard))?,
             window: cache.window,
@@ -50,7 +47,7 @@ impl<B: CompressedAttention> Weights<B> {
 /// What every layer's attention works in.
 pub struct Attention<B: CompressedAttention> {
     window_tokens: usize,
-    context_latest: B::Tensor,
+    of_context: B::Tensor,
     epsilon: f32,
     normalises_queries: bool,
     rotaries: [Rotation<B::Vector>; 2],
@@ -64,7 +61,7 @@ pub struct Attention<B: CompressedAttention> {
     projected: B::Tensor,
 }
 
-/// A product, and what a norm or a rotation makes of it.
+/// A view of a product, and what a norm or a rotation makes of it.
 struct Staged<B: CompressedAttention> {
     raw: B::Tensor,
     ready: B::Tensor,
@@ -81,7 +78,7 @@ impl<B: CompressedAttention + DraftHeads> Attention<B> {
         let rank = shape.output_rank;
         Ok(Self {
             window_tokens: shape.window,
-            context_latest: exact(shape.head_size)?,
+            of_context: exact(shape.query_rank + shape.head_size)?,
             epsilon: shape.epsilon,
             normalises_queries: shape.version == Version::V4,
             rotaries: [near?, far?],
@@ -98,7 +95,7 @@ impl<B: CompressedAttention + DraftHeads> Attention<B> {
         })
     }
 
-    /// Computes this rank's columns of `out`. With a `context`, only draft tokens' keys come from `x`, and each sees all.
+    /// Computes this rank's columns of `out`. With a `context`, only draft tokens' rows come from `x`, and each sees all.
     pub fn run(
         &mut self,
         backend: &B,
@@ -115,18 +112,19 @@ impl<B: CompressedAttention + DraftHeads> Attention<B> {
             backend.rotate_heads(&own.raw, heads, rotary, batch, &mut own.ready);
         };
 
-        backend.linear(x, &layer.query_down, Output::Store(0), &mut self.low_rank.raw);
-        backend.rms_norm(&self.low_rank.raw, &layer.query_norm, epsilon, &mut self.low_rank.ready);
-        let norm = if self.normalises_queries { HeadNorm::Plain { epsilon } } else { HeadNorm::None };
-        backend.linear(&self.low_rank.ready, &layer.query_up, Output::Store(0), &mut self.queries.raw);
-        rotate(norm, &mut self.queries);
-        backend.linear(x, &layer.latest, Output::Store(0), &mut self.latest.raw);
+        let products = &layer.products;
+        products.of_input.run(backend, x);
         if let Some(context) = context {
-            backend.linear(context, &layer.latest, Output::Store(0), &mut self.context_latest);
-            backend.copy_kept_rows(&self.context_latest, step, &mut self.latest.raw);
+            products.of_input.run_on_context(backend, context, step, &mut self.of_context);
         }
+        products.of_input.view(backend, &products.low_rank_queries, &mut self.low_rank.raw);
+        backend.rms_norm(&self.low_rank.raw, &layer.query_norm, epsilon, &mut self.low_rank.ready);
+        products.of_low_rank.run(backend, &self.low_rank.ready);
+        products.of_low_rank.view(backend, &products.queries, &mut self.queries.raw);
+        rotate(if self.normalises_queries { HeadNorm::Plain { epsilon } } else { HeadNorm::None }, &mut self.queries);
+        products.of_input.view(backend, &products.latest, &mut self.latest.raw);
         rotate(HeadNorm::Weighted { weights: &layer.latest_norm, epsilon }, &mut self.latest);
-        let inputs = Inputs { x, low_rank_queries: &self.low_rank.ready, rotary, batch };
+        let inputs = Inputs { products, rotary, batch };
         let (entries, selection) = layer.entries.as_ref().map(|own| self.selector.run(backend, own, inputs)).unzip();
 
         let context = Context {

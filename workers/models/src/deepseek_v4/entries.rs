@@ -11,31 +11,22 @@ use bulkhead_ops::{
 
 use super::cache::LayerCache;
 use super::layers::{Compressor, Reach, Reads, Shortlisting};
+use super::products::Products;
 use super::shape::Shape;
 use crate::weights::Loader;
 
 pub struct Weights<B: CompressedAttention> {
     reads: Reads,
     entries: Entries,
-    compression: Option<Compression<B>>,
+    compressor: Option<ops::Compressor<B::Vector>>,
     keys: Option<Keys<B>>,
-    indexer: Option<Indexer<B>>,
-}
-
-struct Compression<B: CompressedAttention> {
-    candidates: B::Matrix,
-    compressor: ops::Compressor<B::Vector>,
+    /// The keys that its indexer scores, if it has one.
+    scored: Option<Entries>,
 }
 
 enum Keys<B: CompressedAttention> {
-    Compressed(Compression<B>),
+    Compressed(ops::Compressor<B::Vector>),
     OfEntries(B::Matrix, Latent<B::Vector>),
-}
-
-struct Indexer<B: CompressedAttention> {
-    keys: Entries,
-    queries: B::Matrix,
-    weights: B::Matrix,
 }
 
 impl<B: CompressedAttention> Weights<B> {
@@ -48,10 +39,7 @@ impl<B: CompressedAttention> Weights<B> {
                 _ => loader.whole_vector(&name(&format!("{stem}.ape")))?,
             };
             let norm = loader.whole_vector(&name(&format!("{stem}.norm.weight")))?;
-            io::Result::Ok(Compression {
-                candidates: loader.matrix(&shape.candidates(&name(stem), reach, entries.size))?,
-                compressor: ops::Compressor { entries, tails, position_bias, norm, epsilon },
-            })
+            io::Result::Ok(ops::Compressor { entries, tails, position_bias, norm, epsilon })
         };
         let keys = |keys: Entries| match cache.key_tails {
             Some(tails) => compression("indexer.compressor", (keys, tails)).map(Keys::Compressed),
@@ -62,16 +50,12 @@ impl<B: CompressedAttention> Weights<B> {
                 Ok(Keys::OfEntries(loader.matrix(&shape.key_projection(layer))?, latent))
             }
         };
-        let indexer = |keys| {
-            let [queries, weights] = shape.indexer_projections(layer);
-            io::Result::Ok(Indexer { keys, queries: loader.matrix(&queries)?, weights: loader.matrix(&weights)? })
-        };
         Ok(Self {
             reads: reach.reads,
             entries: cache.entries.expect("the shape was checked"),
-            compression: cache.entries.zip(cache.entry_tails).map(|own| compression("compressor", own)).transpose()?,
+            compressor: cache.entries.zip(cache.entry_tails).map(|own| compression("compressor", own)).transpose()?,
             keys: cache.index_keys.filter(|_| reach.compressor.is_some()).map(keys).transpose()?,
-            indexer: cache.index_keys.filter(|_| shape.layers[layer].has_indexer()).map(indexer).transpose()?,
+            scored: cache.index_keys.filter(|_| shape.layers[layer].has_indexer()),
         })
     }
 }
@@ -93,8 +77,7 @@ pub struct Selector<B: CompressedAttention> {
 
 /// A step's rows, as a layer's attention has them.
 pub struct Inputs<'a, B: CompressedAttention> {
-    pub x: &'a B::Tensor,
-    pub low_rank_queries: &'a B::Tensor,
+    pub products: &'a Products<B>,
     pub rotary: &'a Rotation<B::Vector>,
     pub batch: &'a B::Located,
 }
@@ -120,36 +103,37 @@ impl<B: CompressedAttention> Selector<B> {
     /// Returns what the layer reads.
     pub fn run(&mut self, backend: &B, layer: &Weights<B>, inputs: Inputs<B>) -> (Entries, Option<&B::Selection>) {
         self.make_entries(backend, layer, &inputs);
-        if let Some(indexer) = &layer.indexer {
-            let Inputs { x, low_rank_queries, rotary, batch } = inputs;
-            let heads = HeadPreparation { size: indexer.keys.size, norm: HeadNorm::None, pairing: Pairing::default() };
-            backend.linear(low_rank_queries, &indexer.queries, Output::Store(0), &mut self.raw_queries);
+        if let Some(keys) = layer.scored {
+            let Inputs { products, rotary, batch } = inputs;
+            let heads = HeadPreparation { size: keys.size, norm: HeadNorm::None, pairing: Pairing::default() };
+            products.of_low_rank.view(backend, &products.index_queries, &mut self.raw_queries);
             backend.rotate_heads(&self.raw_queries, heads, rotary, batch, &mut self.queries);
-            backend.linear(x, &indexer.weights, Output::Store(0), &mut self.weights);
+            products.of_input.view(backend, &products.index_weights, &mut self.weights);
             let (blocks, block_entries) = (&mut self.blocks, self.block_entries);
             let shortlist = match layer.reads {
                 Reads::Selected(Shortlisting::Makes) => Shortlist::Make { blocks, block_entries },
                 Reads::Selected(Shortlisting::Uses) => Shortlist::Use { blocks, block_entries },
                 _ => Shortlist::None,
             };
-            let scoring = Scoring { queries: &self.queries, weights: &self.weights, keys: indexer.keys };
+            let scoring = Scoring { queries: &self.queries, weights: &self.weights, keys };
             backend.select_entries(scoring, shortlist, batch, &mut self.selection);
         }
         (layer.entries, (layer.reads != Reads::All).then_some(&self.selection))
     }
 
-    fn make_entries(&mut self, backend: &B, layer: &Weights<B>, &Inputs { x, rotary, batch, .. }: &Inputs<B>) {
-        let compress = |own: &Compression<B>, candidates: &mut B::Tensor, unrotated: Option<&mut B::Tensor>| {
-            backend.linear(x, &own.candidates, Output::Store(0), candidates);
-            backend.compress(candidates, &own.compressor, rotary, batch, unrotated);
-        };
-        if let Some(own) = &layer.compression {
+    fn make_entries(&mut self, backend: &B, layer: &Weights<B>, &Inputs { products, rotary, batch }: &Inputs<B>) {
+        if let Some(own) = &layer.compressor {
             let unrotated = matches!(layer.keys, Some(Keys::OfEntries(..))).then_some(&mut self.unrotated);
-            compress(own, &mut self.candidates[own.compressor.tails.rows - 1], unrotated);
+            let candidates = &mut self.candidates[own.tails.rows - 1];
+            products.of_input.view(backend, &products.candidates, candidates);
+            backend.compress(candidates, own, rotary, batch, unrotated);
         }
         match &layer.keys {
             None => {}
-            Some(Keys::Compressed(own)) => compress(own, &mut self.key_candidates, None),
+            Some(Keys::Compressed(own)) => {
+                products.of_input.view(backend, &products.key_candidates, &mut self.key_candidates);
+                backend.compress(&self.key_candidates, own, rotary, batch, None);
+            }
             Some(Keys::OfEntries(matrix, latent)) => {
                 backend.linear(&self.unrotated, matrix, Output::Store(0), &mut self.raw_keys);
                 backend.split_latents(&self.raw_keys, std::slice::from_ref(latent), rotary, batch, &mut self.unrotated);

@@ -3,12 +3,12 @@
 use std::cell::{Ref, RefCell};
 use std::io;
 
-use bulkhead_ops::{Connection, FullBackend, Use};
+use bulkhead_ops::{AllOperations, Connection, Use};
 
 use super::shape::Shape;
 use crate::decoder::Exposed;
 
-pub struct Exposure<B: FullBackend> {
+pub struct Exposure<B: AllOperations> {
     exposed: Exposed,
     layers: usize,
     hidden: usize,
@@ -19,7 +19,7 @@ pub struct Exposure<B: FullBackend> {
     states: RefCell<B::Tensor>,
 }
 
-impl<B: FullBackend> Exposure<B> {
+impl<B: AllOperations> Exposure<B> {
     pub fn new(backend: &B, shape: &Shape, exposed: &Exposed) -> io::Result<Self> {
         let &Shape { streams, hidden, .. } = shape;
         let states = match exposed {

@@ -5,7 +5,7 @@
 
 use std::io;
 
-use bulkhead_ops::{FullBackend, HeadInput, Output, Use};
+use bulkhead_ops::{AllOperations, HeadInput, Output, Use};
 
 use crate::architecture::Spec;
 use crate::embedding_and_head::EmbeddingAndHead;
@@ -69,7 +69,7 @@ impl HeadShape {
     }
 }
 
-pub struct Head<B: FullBackend> {
+pub struct Head<B: AllOperations> {
     shape: HeadShape,
     epsilon: f32,
     states: B::Tensor,
@@ -78,7 +78,7 @@ pub struct Head<B: FullBackend> {
     kind: Kind<B>,
 }
 
-enum Kind<B: FullBackend> {
+enum Kind<B: AllOperations> {
     /// Each is for the embedding, and then for a stream.
     Mtp {
         matrices: [B::Matrix; 2],
@@ -91,7 +91,7 @@ enum Kind<B: FullBackend> {
     },
 }
 
-struct Markov<B: FullBackend> {
+struct Markov<B: AllOperations> {
     embeddings: B::Tensor,
     head: B::Matrix,
     /// For the whole of each block, and for the rows that are being sampled.
@@ -101,7 +101,7 @@ struct Markov<B: FullBackend> {
     sliced: B::Tensor,
 }
 
-impl<B: FullBackend> Head<B> {
+impl<B: AllOperations> Head<B> {
     pub fn load(shape: HeadShape, epsilon: f32, loader: &Loader<B>) -> io::Result<Self> {
         let (backend, HeadShape { hidden, vocabulary, .. }) = (loader.backend, shape);
         let [first, second] = shape.linears().map(|linear| loader.matrix(&linear.whole()));

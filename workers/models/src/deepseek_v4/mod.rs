@@ -7,6 +7,7 @@ mod entries;
 mod exposure;
 mod head;
 mod layers;
+mod products;
 mod shape;
 mod tensors;
 
@@ -15,7 +16,7 @@ use std::io;
 use std::ops::Range;
 
 use attention::Attention;
-use bulkhead_ops::{Aborted, Connection, FullBackend, HeadInput, Model, Output, Step, Use};
+use bulkhead_ops::{Aborted, AllOperations, Connection, HeadInput, Model, Output, Reading, ReadingGates, Step, Use};
 use cache::LayerCache;
 use engram::Engram;
 pub use engram::KEYS as ENGRAM_KEYS;
@@ -39,7 +40,7 @@ pub fn chat_template(config: &serde_json::Value) -> String {
     format!("{{% set has_three_efforts, is_v41 = [{is_later}, {is_v41}] %}}{}", include_str!("chat.jinja"))
 }
 
-pub struct DeepSeekV4<B: FullBackend> {
+pub struct DeepSeekV4<B: AllOperations> {
     embedding_and_head: EmbeddingAndHead<B>,
     layers: Vec<Layer<B>>,
     last_connection: Option<Connection<B::Vector>>,
@@ -50,7 +51,7 @@ pub struct DeepSeekV4<B: FullBackend> {
     residual: Residual<B>,
 }
 
-struct Layer<B: FullBackend> {
+struct Layer<B: AllOperations> {
     engram: Option<engram::Weights<B>>,
     to_attention: Inlet<B>,
     attention: attention::Weights<B>,
@@ -59,12 +60,12 @@ struct Layer<B: FullBackend> {
 }
 
 /// How half a layer reads the streams.
-struct Inlet<B: FullBackend> {
+struct Inlet<B: AllOperations> {
     connection: Connection<B::Vector>,
     norm: B::Vector,
 }
 
-struct Residual<B: FullBackend> {
+struct Residual<B: AllOperations> {
     hidden: Shares,
     epsilon: f32,
     streams: B::Tensor,
@@ -78,7 +79,7 @@ struct Residual<B: FullBackend> {
     normed: B::Tensor,
 }
 
-impl<B: FullBackend> DeepSeekV4<B> {
+impl<B: AllOperations> DeepSeekV4<B> {
     pub fn load(shape: &Shape, precision: CachePrecision, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let backend = loader.backend;
         let is_v4 = shape.version == Version::V4;
@@ -130,7 +131,7 @@ impl<B: FullBackend> DeepSeekV4<B> {
     }
 }
 
-impl<B: FullBackend> Residual<B> {
+impl<B: AllOperations> Residual<B> {
     /// Runs half a layer, which makes this rank's columns of its second tensor from its first.
     fn through(
         &mut self,
@@ -139,10 +140,15 @@ impl<B: FullBackend> Residual<B> {
         is_first: bool,
         half: impl FnOnce(&B::Tensor, &mut B::Tensor) -> Result<(), Aborted>,
     ) -> Result<(), Aborted> {
-        backend.gate_streams(&self.streams, &inlet.connection, &mut self.gates);
-        let gates = self.earlier_gates.as_ref().map_or(Some(&self.gates), |earlier| (!is_first).then_some(earlier));
-        backend.read_streams(&self.streams, gates, &mut self.single);
-        backend.rms_norm(&self.single, &inlet.norm, self.epsilon, &mut self.normed);
+        let earlier = |gates| ReadingGates::Given((!is_first).then_some(gates));
+        let reading = Reading {
+            by: self.earlier_gates.as_ref().map_or(ReadingGates::New, earlier),
+            norm: &inlet.norm,
+            epsilon: self.epsilon,
+            mixed: &mut self.single,
+            out: &mut self.normed,
+        };
+        backend.gate_and_read_streams(&self.streams, &inlet.connection, &mut self.gates, reading);
         half(&self.normed, &mut self.single)?;
         backend.gather_columns(&mut self.single, &self.hidden.all)?;
         backend.write_streams(&self.single, Some(&self.gates), &mut self.streams);
@@ -166,7 +172,7 @@ impl<B: FullBackend> Residual<B> {
     }
 }
 
-impl<B: FullBackend> Model<B> for DeepSeekV4<B> {
+impl<B: AllOperations> Model<B> for DeepSeekV4<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let Self { embedding_and_head, residual, .. } = self;
         let batch = backend.locate(step);

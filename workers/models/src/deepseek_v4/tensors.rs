@@ -189,7 +189,9 @@ impl Architecture for Shape {
         let engram = self.engram.as_ref().map_or(0, |engram| engram.width() + engram.recalled_width());
         let exposed = self.exposed.as_ref().map_or(0, |_| (self.streams + 1) * self.hidden + self.gates());
         let for_drafts = exposed + self.head.map_or(0, |head| head.activations());
-        residual + heads + index + self.shortlisted_blocks + engram + for_drafts + self.experts.activations()
+        // Each kind of layer has its own two products.
+        let products = 3 * (self.query_rank + 5 * self.head_size) + (2 * self.heads * self.head_size + index);
+        residual + heads + index + products + self.shortlisted_blocks + engram + for_drafts + self.experts.activations()
     }
 
     fn attention_cost(&self) -> AttentionCost {

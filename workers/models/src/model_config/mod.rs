@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Context, ensure};
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::scheduler::CostShape;
-use bulkhead_ops::{Affine, CacheShape, Encoding, FullBackend, Heads, Model, Precision, SUBPAGE_TOKENS};
+use bulkhead_ops::{Affine, AllOperations, CacheShape, Encoding, FullBackend, Heads, Model, Precision, SUBPAGE_TOKENS};
 pub use drafter::{DRAFTER_ROWS, DrafterSource};
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
@@ -389,7 +389,7 @@ impl ModelConfig {
     }
 
     /// Reads this rank's share of the weights, adding to `progress` as it goes.
-    pub fn load<B: FullBackend>(
+    pub fn load<B: AllOperations>(
         &self,
         backend: &B,
         shard: Shard,

@@ -9,7 +9,7 @@ use bulkhead_cuda::{
     measure_ceilings, pages_needed,
 };
 use bulkhead_models::{DRAFTER_ROWS, DrafterSource, ModelConfig, Shard, Weights};
-use bulkhead_ops::{Backend, Executor, HeadInput, Inspect, Model};
+use bulkhead_ops::{Backend, Executor, Fill, HeadInput, Inspect, Model};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 

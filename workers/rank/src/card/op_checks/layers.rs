@@ -1,6 +1,6 @@
 //! Norms, and what only encoders or hyper-connections have.
 
-use bulkhead_ops::{Batch, Connection, Embeddings, FullBackend, Gelu, LayerNorm, PostNorm, Use};
+use bulkhead_ops::{Batch, Connection, Embeddings, FullBackend, Gelu, LayerNorm, PostNorm, Reading, ReadingGates, Use};
 
 use super::inputs::{filled, noise, one_span, run};
 use super::{ROWS, Values};
@@ -70,12 +70,22 @@ pub fn streams<B: FullBackend>(backend: &mut B) -> Values {
     let mut streams = filled(backend, 5, STREAMS * WIDTH, Use::Exact, 3)?;
     let mut gates = backend.tensor(1, GATES, Use::Exact)?;
     let mut single = backend.tensor(1, WIDTH, Use::Exact)?;
+    let mut next_gates = backend.tensor(1, GATES, Use::Exact)?;
+    let mut normed =
+        [(); 3].map(|()| backend.tensor(1, WIDTH, Use::Operand)).into_iter().collect::<Result<Vec<_>, _>>()?;
+    let (norm, mut mixed) = (backend.load_vector(noise(4, WIDTH))?, backend.tensor(1, WIDTH, Use::Exact)?);
     run(backend, one_span(5), |backend, _| {
         backend.gate_streams(&streams, &connection, &mut gates);
         backend.read_streams(&streams, None, &mut single);
         backend.write_streams(&single, Some(&gates), &mut streams);
         backend.read_streams(&streams, Some(&gates), &mut single);
         backend.write_streams(&single, Some(&gates), &mut streams);
+        let kinds = [ReadingGates::New, ReadingGates::Given(Some(&gates)), ReadingGates::Given(None)];
+        for (by, out) in kinds.into_iter().zip(&mut normed) {
+            let reading = Reading { by, norm: &norm, epsilon: 1e-3, mixed: &mut mixed, out };
+            backend.gate_and_read_streams(&streams, &connection, &mut next_gates, reading);
+        }
     })?;
-    Ok([backend.values(&single, 5)?, backend.values(&streams, 5)?].concat())
+    let all = [&single, &streams].into_iter().chain(&normed).map(|tensor| backend.values(tensor, 5));
+    Ok(all.collect::<Result<Vec<_>, _>>()?.concat())
 }
