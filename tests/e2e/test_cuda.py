@@ -23,7 +23,7 @@ def test_the_checks_for_a_real_card_hold_on_the_twin(on_twin, plain, check):
     check(on_twin, plain)
 
 
-@pytest.mark.parametrize("family", usually(FAMILIES, "qwen3_5_moe gemma4 glm_moe_dsa deepseek_v41"))
+@pytest.mark.parametrize("family", usually(FAMILIES, "qwen3_5_moe gemma4 deepseek_v41"))
 def test_a_family_has_parity_and_the_same_bits_on_the_twin(on_twin, family):
     gpu_checks.parity_and_the_same_bits(
         on_twin, family, UNTUNED, 200 if "deepseek" in family or "glm" in family else None

@@ -33,7 +33,7 @@ def kill(cluster, rank=0):
     return cluster.log().count("mapped the weights") > before
 
 
-@pytest.mark.parametrize("model", usually(MODELS, "packed"))
+@pytest.mark.parametrize("model", usually(MODELS, "tables"))
 def test_a_restarted_rank_maps_them_and_gives_the_same_bits(on_twin, tmp_path, model):
     family, settings = MODELS[model]
     cluster = on_twin(REFERENCES / family, [{**CARD, "device": "cuda:0,1"}], model=UNTUNED | settings).start()

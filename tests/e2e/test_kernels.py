@@ -55,11 +55,11 @@ def trace(on_twin, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "shared_kib", "heads_and_encodings"),
     [
-        (80, 163, "128 bf16 uint4"),
-        (90, 227, "128 256 bf16 fp8"),
+        (90, 227, "128 bf16 fp8"),
         (120, 99, "64 576 fp4 nvfp4"),
+        pytest.param(80, 163, "128 bf16 uint4", marks=pytest.mark.exhaustive),
         pytest.param(80, 163, "64 256 512 576", marks=pytest.mark.exhaustive),
-        pytest.param(90, 227, "64 96 512 576", marks=pytest.mark.exhaustive),
+        pytest.param(90, 227, "64 96 256 512 576", marks=pytest.mark.exhaustive),
         pytest.param(120, 99, "128 256 512", marks=pytest.mark.exhaustive),
     ],
 )
@@ -100,6 +100,16 @@ def test_the_cost_that_check_prints_is_what_a_step_does(on_twin, tmp_path, famil
     gathers = [launch.bytes_read for launch in step if launch.kernel == "all_gather"]
     # The trace begins after the launch that lays out the step.
     assert printed.groups() == (str(1 + len(step) - len(gathers)), str(len(gathers)), f"{sum(gathers) / 1e3:.1f}")
+
+
+@pytest.mark.exhaustive
+def test_v4_selects_with_several_blocks_and_takes_few_launches(on_twin, tmp_path):
+    cluster = on_twin(REFERENCES / "deepseek_v4", model=UNTUNED).start()
+    (tmp_path / "trace").touch()
+    step = last_step(cluster, tmp_path, probe(5, 2))
+    assert {launch.blocks > 1 for launch in step if launch.kernel == "select_best"} == {True}
+    starts = [index for index, launch in enumerate(step) if launch.kernel == "gate_streams"][::2]
+    assert max(end - start for start, end in pairwise(starts[:-1])) <= 25
 
 
 def test_one_stream_fills_a_large_card_and_reads_its_logits_at_most_three_times(trace):

@@ -67,6 +67,7 @@ def test_every_variant_of_an_architecture_gives_the_plain_bits(on_twin, built, p
     assert any('"dependent": true' in variant for variant in tried) == (architecture >= 90)
 
 
+@pytest.mark.exhaustive
 def test_fp8_and_fp4_give_the_plain_bits_without_wgmma_too(on_twin):
     folder = REFERENCES / "deepseek_v4"
     group = {**CARD, "max_chunk_tokens": 56}
@@ -96,7 +97,7 @@ def test_a_case_that_cannot_be_set_up_takes_the_plain_variant_and_the_rest_is_tu
 
 def test_the_twin_catches_a_kernel_that_reads_before_it_waits(on_twin, plain, tmp_path):
     wait = "if (!begin_row(a.live_rows, blockIdx.x)) return;"
-    load = "Values values(a.x + (u64)blockIdx.x * QUADS);"
+    load = "Values values(a.x + (u64)blockIdx.x * a.stride);"
     cluster = on_twin(**plant(tmp_path, ("KERNEL(rms_norm", f"{wait}~    {load}", load + wait))).start()
     assert "twin: rms_norm reads an earlier kernel's output before it waits" in cluster.log()
     assert [variant.partition(" (")[0] for variant in dropped(cluster)] == ["dependent launches failed"]
@@ -110,6 +111,7 @@ def test_with_tuning_off_no_other_variant_is_even_compiled(on_twin, plain, tmp_p
     assert cluster.answer(REQUESTS[1]) == plain[1] and not list(tmp_path.glob("bulkhead/tuning/*"))
 
 
+@pytest.mark.exhaustive
 def test_a_killed_child_a_torn_cache_and_one_that_cannot_be_written_cost_only_time(on_twin, plain, tmp_path):
     settings = {"groups": [{**CARD, "max_chunk_tokens": 16}], "env": {"XDG_CACHE_HOME": str(tmp_path)}}
     cluster = on_twin(**settings)
@@ -147,7 +149,7 @@ def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_
     report = cluster.ask_json("tune")
     checks = {check["name"]: check for check in report["checks"]}
     (card,) = report["cards"]
-    assert report["passed"] and len(checks) == 49 and not card["dropped"]
+    assert report["passed"] and len(checks) == 50 and not card["dropped"]
     assert checks["a hand-off"]["detail"] == "the same bits over NCCL" and checks["a killed rank"]["passed"]
     products = [case for case in card["cases"] if case["case"].startswith("bf16")]
     assert len(products) == 16 and all(case["bandwidth_share"] > 0 < case["peak_share"] <= 1 for case in products)
@@ -162,10 +164,14 @@ def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
         "norm": ("KERNEL(rms_norm", "(float)(4 * QUADS) + epsilon", "(float)(4 * QUADS)"),
         "fp8 product, scales near 1e-3": ("KERNEL(pack", "to_bf16(scale - from_bf16_pair(high).x)", "0"),
         "experts, by softplus": ("KERNEL(choose_by", "affinity(expert) + a.biases[expert]", "affinity(expert)"),
-        "attention, heads of 576": ("SIZE = 576;~constexpr int TILE", "key > max(own,", "key > 1 + max(own,"),
+        "attention, heads of 576": (
+            "SIZE = 576;~constexpr int IS_FP8 = 0;~constexpr int TILE",
+            "key > max(own,",
+            "key > 1 + max(own,",
+        ),
         "the delta rule": ("KERNEL(convolve", "written *= tile.strengths[token];", ""),
         "sampling": ("KERNEL(scan_logits", "spec.top_k - edge.count_before", "spec.top_k + 9 - edge.count_before"),
-        "hyper-connections": ("KERNEL(project", "turn < 2 * a.rounds", "turn < 2"),
+        "hyper-connections": ("KERNEL(gate_streams", "turn < 2 * a.rounds", "turn < 2"),
         "compressed attention": ("KERNEL(compress,", "if (first < row.start) even = saved[0], odd = saved[1];", ""),
     }
     settings = plant(tmp_path, *bugs.values()) | {"groups": [{**CARD, "max_chunk_tokens": 16}]}

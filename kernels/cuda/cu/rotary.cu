@@ -72,9 +72,10 @@ DEVICE void take_head(const RotateAndCache& a, const Row& row, const Pairs& pair
         store(pairs.second(turn), value.y);
     }
     // Attention multiplies the rest of the subpage's values by 0, and what was left there might not be finite in bf16.
-    if (IS_FP8 || !is_value || row.position + 1 < row.end) return;
-    for (int index = (slot + 1) * HEAD_SIZE / 8 + threadIdx.x % 32; index < KEY_QUADS; index += 32) {
-        cached[quad_place(index / (HEAD_SIZE / 8), index % (HEAD_SIZE / 8))] = {};
+    if constexpr (!IS_FP8) {
+        if (!is_value || row.position + 1 < row.end) return;
+        for (int index = (slot + 1) * HEAD_SIZE / 8 + threadIdx.x % 32; index < KEY_QUADS; index += 32)
+            cached[quad_place(index / (HEAD_SIZE / 8), index % (HEAD_SIZE / 8))] = {};
     }
 }
 

@@ -61,29 +61,12 @@ KERNEL(score_keys, BLOCK_KEYS, ScoreKeys) {
     }
 }
 
-// A block for each row picks its entries, and a second one may pick its shortlist. Each finds the least score that is
+// Gives `take` each of the `most` best of `count` things, with its place among them. It finds the least level that is
 // taken, a byte at a time, and then lists them in order.
-KERNEL(select_best, 256, SelectBest) {
-    __shared__ int counts[256], ties[256];
-    int row = a.scores.first_row + blockIdx.x, own = threadIdx.x;
-    if (!begin_row(a.pool.live_rows, row)) return;
-    Candidates candidates(a.scores.within, row, (a.pool.rows[row].position + 1) / a.ratio);
-    bool picks_blocks = blockIdx.y == 1;
-    int size = picks_blocks ? a.made.entries : 1, most = picks_blocks ? a.made.most : a.scores.most;
-    int count = ceil_div(candidates.count, size), *best = (picks_blocks ? a.made.list : a.best) + (u64)row * most;
-    const float* scores = a.scores.values + (u64)blockIdx.x * a.scores.stride;
-    if (count <= most) {
-        for (int index = own; index < count; index += 256) best[index] = candidates.entry(index);
-        return;
-    }
-    auto level = [&](int index) {
-        if (picks_blocks && index + 1 == count) return (u64)0xffffffffu;
-        float score = scores[index * size];
-        for (int at = 1; at < size; at++) score = fmaxf(score, scores[index * size + at]);
-        return rank_of(score, 0) >> 32;
-    };
+template <class Level, class Take> DEVICE void take_best(int count, int most, Level level, Take take) {
+    __shared__ int counts[256];
+    int own = threadIdx.x, wanted = most;
     u64 least = 0;
-    int wanted = most;
     for (int shift = 24; shift >= 0; shift -= 8) {
         counts[own] = 0;
         __syncthreads();
@@ -100,12 +83,44 @@ KERNEL(select_best, 256, SelectBest) {
     // `wanted` is now the number of those that equal it.
     int each = (count + 255) / 256, end = min((own + 1) * each, count), above = 0, tied = 0;
     for (int index = own * each; index < end; index++) above += level(index) > least, tied += level(index) == least;
-    counts[own] = above, ties[own] = tied;
-    __syncthreads();
-    above = tied = 0;
-    for (int other = 0; own * each < end && other < own; other++) above += counts[other], tied += ties[other];
+    above = sum_before(above), tied = sum_before(tied);
     int place = above + min(tied, wanted);
     for (int index = own * each; index < end; index++) {
-        if (level(index) > least || (level(index) == least && tied++ < wanted)) best[place++] = candidates.entry(index);
+        if (level(index) > least || (level(index) == least && tied++ < wanted)) take(place++, index);
     }
+}
+
+// The grid is rows x (its entries, and perhaps its shortlist) x blocks that share a row's entries. Each of those takes
+// the best of its own part, and the last to end takes the best of theirs.
+KERNEL(select_best, 256, SelectBest) {
+    int row = a.scores.first_row + blockIdx.x;
+    if (!begin_row(a.pool.live_rows, row)) return;
+    Candidates candidates(a.scores.within, row, (a.pool.rows[row].position + 1) / a.ratio);
+    bool picks_blocks = blockIdx.y == 1;
+    int size = picks_blocks ? a.made.entries : 1, most = picks_blocks ? a.made.most : a.scores.most;
+    int count = ceil_div(candidates.count, size), *best = (picks_blocks ? a.made.list : a.best) + (u64)row * most;
+    // Both rounds are then about as long.
+    int parts = picks_blocks ? 1 : max(min((int)sqrtf((float)(count / most)), (int)gridDim.z), 1);
+    if ((int)blockIdx.z >= parts) return;
+    if (count <= most) {
+        for (int index = threadIdx.x; index < count; index += 256) best[index] = candidates.entry(index);
+        return;
+    }
+    const float* scores = a.scores.values + (u64)blockIdx.x * a.scores.stride;
+    auto level = [&](int index) {
+        if (picks_blocks && index + 1 == count) return (u64)0xffffffffu;
+        float score = scores[index * size];
+        for (int at = 1; at < size; at++) score = fmaxf(score, scores[index * size + at]);
+        return rank_of(score, 0) >> 32;
+    };
+    int* finalists = a.finalists + (u64)blockIdx.x * gridDim.z * most;
+    if (parts > 1) {
+        int first = (u64)blockIdx.z * count / parts, end = (u64)(blockIdx.z + 1) * count / parts;
+        auto keep = [&](int place, int index) { finalists[blockIdx.z * most + place] = first + index; };
+        take_best(end - first, most, [&](int index) { return level(first + index); }, keep);
+        if (!is_last_to_arrive(a.arrivals + blockIdx.x, parts)) return;
+    }
+    auto finalist = [&](int index) { return parts > 1 ? __ldcg(finalists + index) : index; };
+    auto keep = [&](int place, int index) { best[place] = candidates.entry(finalist(index)); };
+    take_best(parts > 1 ? parts * most : count, most, [&](int index) { return level(finalist(index)); }, keep);
 }

@@ -1,17 +1,33 @@
 // Hyper-connections. A row's gates are one to read each stream, one to write each, and one from each stream to each.
 // A row has STREAMS streams of WIDTH values.
 
-constexpr int WIDTH_QUADS = WIDTH / 4, QUADS = STREAMS * WIDTH_QUADS, WIDTH_THREADS = threads_for(WIDTH, BLOCK_COLUMNS);
-constexpr int MOST_GATES = (2 + STREAMS) * STREAMS,
-              THREADS = threads_for(QUADS / 4 > MOST_GATES ? QUADS / 4 : MOST_GATES, 256);
+constexpr int WIDTH_QUADS = WIDTH / 4, WIDTH_THREADS = threads_for(WIDTH, BLOCK_COLUMNS);
+// One for each gate, and the sum of squares.
+constexpr int MOST_SUMS = (2 + STREAMS) * STREAMS + 1;
+constexpr int THREADS = threads_for(WIDTH > MOST_SUMS ? WIDTH : MOST_SUMS, BLOCK_COLUMNS);
+
+// One column of each stream takes in `added`. With no gates, each becomes that.
+DEVICE void mix_column(float (&streams)[STREAMS], const float* gates, float added) {
+    float old[STREAMS];
+#pragma unroll
+    for (int from = 0; from < STREAMS; from++) old[from] = streams[from];
+#pragma unroll
+    for (int to = 0; to < STREAMS; to++) {
+        streams[to] = gates ? gates[STREAMS + to] * added : added;
+#pragma unroll
+        for (int from = 0; from < STREAMS; from++) {
+            if (gates) streams[to] = fmaf(gates[(2 + from) * STREAMS + to], old[from], streams[to]);
+        }
+    }
+}
 
 // A thread for each gate. Sinkhorn's rounds make the gates between streams add up to one, both from each and to each.
-DEVICE void activate(const GateStreams& a, float* gates) {
+DEVICE void activate(const GateStreams& a, const float* sums, float* gates) {
     __shared__ float between[2][STREAMS * STREAMS];
     bool has_gate = (int)threadIdx.x < a.count;
     int kind = has_gate ? min((int)threadIdx.x / STREAMS, 2) : 0, at = threadIdx.x - 2 * STREAMS;
-    float scale = 1.0f / sqrtf(__ldcg(gates + a.count) / (float)(STREAMS * WIDTH) + a.norm_epsilon);
-    float own = has_gate ? __ldcg(gates + threadIdx.x) * scale * a.scales[kind] + a.biases[threadIdx.x] : 0.0f;
+    float scale = 1.0f / sqrtf(sums[a.count] / (float)(STREAMS * WIDTH) + a.norm_epsilon);
+    float own = has_gate ? sums[threadIdx.x] * scale * a.scales[kind] + a.biases[threadIdx.x] : 0.0f;
     if (kind < 2) own = kind == 0 ? 1.0f / (1.0f + expf(-own)) + a.epsilon : 2.0f / (1.0f + expf(-own));
     // Turn -1 takes the largest, and turn 0 ends the softmax.
     for (int turn = -1; a.count > STREAMS && turn < 2 * a.rounds; turn++) {
@@ -31,7 +47,7 @@ DEVICE void activate(const GateStreams& a, float* gates) {
     if (has_gate) gates[threadIdx.x] = own;
 }
 
-DEVICE void read_and_normalise(const StreamReading& a, const float4* streams, const float* gates, uint2* out) {
+DEVICE void read_and_normalise(const Passage& a, const float4* streams, const float* gates, uint2* out) {
     constexpr int EACH = ceil_div(WIDTH_QUADS, THREADS);
     float4 mixed[EACH] = {};
     float squares = 0.0f;
@@ -42,7 +58,7 @@ DEVICE void read_and_normalise(const StreamReading& a, const float4* streams, co
 #pragma unroll
         for (int stream = 0; stream < STREAMS; stream++) {
             if (quad >= WIDTH_QUADS || (!gates && stream > 0)) continue;
-            float4 own = streams[stream * WIDTH_QUADS + quad];
+            float4 own = __ldcg(streams + stream * WIDTH_QUADS + quad);
             float by = gates ? __ldcg(gates + stream) : 1.0f;
             sum = {fmaf(by, own.x, sum.x), fmaf(by, own.y, sum.y), fmaf(by, own.z, sum.z), fmaf(by, own.w, sum.w)};
         }
@@ -58,26 +74,73 @@ DEVICE void read_and_normalise(const StreamReading& a, const float4* streams, co
     }
 }
 
-// A block for each gate's product, and one more for the sum of squares. A row's blocks run together, while it is in
-// the cache, and the last of them to end does the rest.
-KERNEL(gate_streams, THREADS, GateStreams) {
-    int row = blockIdx.x / (a.count + 1), gate = blockIdx.x % (a.count + 1);
-    if (!begin_row(a.live_rows, row)) return;
-    const float4* streams = a.streams + (u64)row * QUADS;
-    const float4* weights = gate == a.count ? streams : a.weights + (u64)gate * QUADS;
-    float sum = 0.0f, *gates = a.gates + (u64)row * a.stride;
-    for (int quad = threadIdx.x; quad < QUADS; quad += blockDim.x) {
-        float4 own = streams[quad], by = weights[quad];
-        sum = fmaf(own.x, by.x, fmaf(own.y, by.y, fmaf(own.z, by.z, fmaf(own.w, by.w, sum))));
+// This block's part of its rows' sums, to `partials`. It first writes to its columns of the streams.
+DEVICE void project(const GateStreams& a, int first, int rows, float* partials) {
+    __shared__ float of_warp[GATED_ROWS][MOST_SUMS][THREADS / 32];
+    int column = blockIdx.y * THREADS + threadIdx.x;
+    float own[GATED_ROWS][STREAMS] = {};
+#pragma unroll
+    for (int row = 0; row < GATED_ROWS; row++) {
+        if (row >= rows || column >= WIDTH) continue;
+        u64 at = first + row;
+        float* streams = a.streams + at * STREAMS * WIDTH + column;
+#pragma unroll
+        for (int stream = 0; stream < STREAMS; stream++) own[row][stream] = streams[stream * WIDTH];
+        if (!a.passage.x) continue;
+        mix_column(own[row], a.passage.written_by + at * a.stride, a.passage.x[at * WIDTH + column]);
+#pragma unroll
+        for (int stream = 0; stream < STREAMS; stream++) streams[stream * WIDTH] = own[row][stream];
     }
-    sum = sum_block(sum);
-    if (threadIdx.x == 0) gates[gate] = sum;
-    if (!is_last_to_arrive(a.arrivals + row, a.count + 1)) return;
-    activate(a, gates);
-    if (!a.reading.out) return;
+#pragma unroll 5
+    for (int gate = 0; gate <= a.count; gate++) {
+        float by[STREAMS];
+#pragma unroll
+        for (int stream = 0; stream < STREAMS; stream++)
+            by[stream] =
+                gate < a.count && column < WIDTH ? a.weights[(gate * STREAMS + stream) * WIDTH + column] : 0.0f;
+#pragma unroll
+        for (int row = 0; row < GATED_ROWS; row++) {
+            if (row >= rows) continue;
+            float sum = 0.0f;
+#pragma unroll
+            for (int stream = 0; stream < STREAMS; stream++)
+                sum = fmaf(own[row][stream], gate < a.count ? by[stream] : own[row][stream], sum);
+            sum = sum_warp(sum);
+            if (threadIdx.x % 32 == 0) of_warp[row][gate][threadIdx.x / 32] = sum;
+        }
+    }
     __syncthreads();
-    const float* by = a.reading.gates ? a.reading.gates + (u64)row * a.stride : nullptr;
-    read_and_normalise(a.reading, streams, by, a.reading.out + (u64)row * WIDTH_QUADS);
+    for (int row = 0; row < rows && (int)threadIdx.x <= a.count; row++) {
+        float sum = 0.0f;
+        for (float part : of_warp[row][threadIdx.x]) sum += part;
+        partials[(row * gridDim.y + blockIdx.y) * (a.count + 1) + threadIdx.x] = sum;
+    }
+}
+
+// The grid is groups of rows x parts of a stream. The last of a group's blocks to end adds up the parts, in order, and
+// does the rest.
+KERNEL(gate_streams, THREADS, GateStreams) {
+    __shared__ float sums[MOST_SUMS];
+    int first = a.first_row + blockIdx.x * a.block_rows, rows = min(a.block_rows, min(*a.live_rows, a.end_row) - first);
+    follow_earlier_kernels();
+    if (rows <= 0) return;
+    float* partials = a.partials + (u64)(first - a.first_row) * gridDim.y * (a.count + 1);
+    project(a, first, rows, partials);
+    if (!is_last_to_arrive(a.arrivals + blockIdx.x, gridDim.y)) return;
+#pragma unroll 1
+    for (int row = 0; row < rows; row++) {
+        float sum = 0.0f;
+        for (int part = 0; part < (int)gridDim.y && (int)threadIdx.x <= a.count; part++)
+            sum += __ldcg(partials + (row * gridDim.y + part) * (a.count + 1) + threadIdx.x);
+        if ((int)threadIdx.x <= a.count) sums[threadIdx.x] = sum;
+        __syncthreads();
+        u64 at = first + row;
+        activate(a, sums, a.gates + at * a.stride);
+        __syncthreads();
+        const float* by = a.passage.read_by ? a.passage.read_by + at * a.stride : nullptr;
+        const float4* streams = (const float4*)a.streams + at * STREAMS * WIDTH_QUADS;
+        if (a.passage.out) read_and_normalise(a.passage, streams, by, a.passage.out + at * WIDTH_QUADS);
+    }
 }
 
 // The grid is rows x parts of a stream, and `a.gates` may be null. Both hold for the next too.
@@ -99,16 +162,10 @@ KERNEL(write_streams, WIDTH_THREADS, WriteStreams) {
     if (!begin_row(a.live_rows, blockIdx.x) || column >= WIDTH) return;
     float* streams = a.streams + (u64)blockIdx.x * STREAMS * WIDTH + column;
     const float* gates = a.gates ? a.gates + (u64)blockIdx.x * a.stride : nullptr;
-    float old[STREAMS], added = a.x[(u64)blockIdx.x * WIDTH + column];
+    float own[STREAMS];
 #pragma unroll
-    for (int from = 0; from < STREAMS; from++) old[from] = streams[from * WIDTH];
+    for (int stream = 0; stream < STREAMS; stream++) own[stream] = streams[stream * WIDTH];
+    mix_column(own, gates, a.x[(u64)blockIdx.x * WIDTH + column]);
 #pragma unroll
-    for (int to = 0; to < STREAMS; to++) {
-        float sum = gates ? gates[STREAMS + to] * added : added;
-#pragma unroll
-        for (int from = 0; from < STREAMS; from++) {
-            if (gates) sum = fmaf(gates[(2 + from) * STREAMS + to], old[from], sum);
-        }
-        streams[to * WIDTH] = sum;
-    }
+    for (int stream = 0; stream < STREAMS; stream++) streams[stream * WIDTH] = own[stream];
 }

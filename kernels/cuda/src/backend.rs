@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use bulkhead_ops::{
     Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, Embeddings,
     EncoderLayers, Encoding, ExpertCounts, ExpertRows, GatedResults, Gelu, HeadPreparation, Heads, HyperConnections,
-    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, PostNorm, Precision, ReadRows, Reading,
+    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, Passage, PostNorm, Precision, ReadRows,
     Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
@@ -307,14 +307,14 @@ impl HyperConnections for Cuda {
         streams::gate((&self.recorder, &self.tables), streams, connection, gates, None);
     }
 
-    fn gate_and_read_streams(
+    fn pass_streams(
         &self,
-        streams: &Tensor,
+        streams: &mut Tensor,
         connection: &Connection<Memory>,
         gates: &mut Tensor,
-        reading: Reading<Tensor, Memory>,
+        passage: Passage<Tensor, Memory>,
     ) {
-        streams::gate((&self.recorder, &self.tables), streams, connection, gates, Some(reading));
+        streams::gate((&self.recorder, &self.tables), streams, connection, gates, Some(passage));
     }
 
     fn read_streams(&self, streams: &Tensor, gates: Option<&Tensor>, out: &mut Tensor) {

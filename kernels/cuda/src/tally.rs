@@ -9,8 +9,8 @@ use std::ops::Range;
 use bulkhead_ops::{
     Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, DraftHeads,
     Embeddings, EncoderLayers, Encoding, ExpertCounts, ExpertRows, Fill, GatedResults, Gelu, Halt, HeadPreparation,
-    HyperConnections, Latent, LayerNorm, Model, NgramHashes, NgramLookup, NgramMemory, Output, PostNorm, ReadRows,
-    Reading, Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
+    HyperConnections, Latent, LayerNorm, Model, NgramHashes, NgramLookup, NgramMemory, Output, Passage, PostNorm,
+    ReadRows, Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
 use crate::Cuda;
@@ -231,7 +231,7 @@ impl HyperConnections for Tally {
     counted! {
         gate_streams(&Tensor, &Connection<()>, &mut Tensor) = 1;
         read_streams(&Tensor, Option<&Tensor>, &mut Tensor) = 1;
-        gate_and_read_streams(&Tensor, &Connection<()>, &mut Tensor, Reading<Tensor, ()>) = 1;
+        pass_streams(&mut Tensor, &Connection<()>, &mut Tensor, Passage<Tensor, ()>) = 1;
         write_streams(&Tensor, Option<&Tensor>, &mut Tensor) = 1;
     }
 }

@@ -44,7 +44,7 @@ pub use recurrence::{
     Recurrence, RecurrentColumns, RecurrentHeads, RecurrentLayers, RecurrentScratch, Rule, UNIT_EPSILON,
 };
 pub use sample::{MAX_TOP_LOGPROBS, Pick, SampleSpec, Sampled, TokenSet, mix, random_key, temperature_scale};
-pub use streams::{Connection, HyperConnections, MAX_STREAMS, Reading, ReadingGates};
+pub use streams::{Connection, HyperConnections, MAX_STREAMS, Passage, ReadingGates};
 
 /// A matrix's output columns are divided among ranks at multiples of this, and a head's size is one.
 pub const COLUMN_UNIT: usize = 16;

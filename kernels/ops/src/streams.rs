@@ -18,13 +18,15 @@ pub struct Connection<Vector> {
     pub epsilon: f32,
 }
 
-/// How half a layer gets its input from the streams.
-pub struct Reading<'a, Tensor, Vector> {
-    pub by: ReadingGates<'a, Tensor>,
+/// How the streams pass from one half of a layer to the next.
+pub struct Passage<'a, Tensor, Vector> {
+    /// What the last half made. A back end may then work in it.
+    pub single: &'a mut Tensor,
+    /// The last half's gates, unless `single` has been written to the streams already.
+    pub written_by: Option<&'a Tensor>,
+    pub read_by: ReadingGates<'a, Tensor>,
     pub norm: &'a Vector,
     pub epsilon: f32,
-    /// A back end may work in it.
-    pub mixed: &'a mut Tensor,
     pub out: &'a mut Tensor,
 }
 
@@ -42,17 +44,22 @@ pub trait HyperConnections: Backend {
     /// Mixes each row's streams into one. With no gates, that is the first.
     fn read_streams(&self, streams: &Self::Tensor, gates: Option<&Self::Tensor>, out: &mut Self::Tensor);
 
-    /// [`Self::gate_streams`], [`Self::read_streams`] and [`Self::rms_norm`], which a back end may do as one.
-    fn gate_and_read_streams(
+    /// [`Self::write_streams`], [`Self::gate_streams`], [`Self::read_streams`] and [`Self::rms_norm`], which a back
+    /// end may do as one.
+    fn pass_streams(
         &self,
-        streams: &Self::Tensor,
+        streams: &mut Self::Tensor,
         connection: &Connection<Self::Vector>,
         gates: &mut Self::Tensor,
-        Reading { by, norm, epsilon, mixed, out }: Reading<Self::Tensor, Self::Vector>,
+        Passage { single, written_by, read_by, norm, epsilon, out }: Passage<Self::Tensor, Self::Vector>,
     ) {
+        if written_by.is_some() {
+            self.write_streams(single, written_by, streams);
+        }
         self.gate_streams(streams, connection, gates);
-        self.read_streams(streams, if let ReadingGates::Given(given) = by { given } else { Some(gates) }, mixed);
-        self.rms_norm(mixed, norm, epsilon, out);
+        let read_by = if let ReadingGates::Given(given) = read_by { given } else { Some(&*gates) };
+        self.read_streams(streams, read_by, single);
+        self.rms_norm(single, norm, epsilon, out);
     }
 
     /// Mixes the streams with each other and with `x`. With no gates, each becomes a copy of `x`.

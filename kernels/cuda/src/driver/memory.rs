@@ -19,8 +19,7 @@ pub struct Memory {
 #[derive(Debug)]
 enum Owner {
     Itself(Device),
-    /// It only keeps the whole alive.
-    Whole(#[allow(dead_code)] Arc<dyn Any + Send + Sync>),
+    Whole { _kept_alive: Arc<dyn Any + Send + Sync> },
 }
 
 impl Memory {
@@ -35,7 +34,7 @@ impl Memory {
     }
 
     pub fn part_of(whole: Arc<dyn Any + Send + Sync>, address: u64, bytes: usize) -> Self {
-        Self { address, bytes, owner: Owner::Whole(whole) }
+        Self { address, bytes, owner: Owner::Whole { _kept_alive: whole } }
     }
 
     /// With room for `count` of `T`.

@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::arguments::declarations;
+use super::arguments::all_declarations;
 use crate::Result;
 use crate::driver;
 
@@ -111,7 +111,7 @@ impl std::fmt::Display for Unit {
 }
 
 fn prelude() -> String {
-    [text_of!("ptx.cuh"), &declarations(), text_of!("common.cuh")].concat()
+    [text_of!("ptx.cuh"), &all_declarations(), text_of!("common.cuh")].concat()
 }
 
 pub fn options(architecture: u32) -> Vec<String> {

@@ -199,14 +199,19 @@ impl Compressed<'_> {
                 scores,
             };
             self.recorder.launch(&unit, [stride.div_ceil(BLOCK_KEYS).min(filling.div_ceil(rows)), rows, 1], arguments);
+            let spare = room.bytes / size_of::<i32>() - rows * stride;
+            let wanted = (stride / selection.most).isqrt().min(2 * self.recorder.kernels.card.multiprocessors / rows);
+            let sharing_blocks = wanted.min(spare / (rows * selection.most)).max(1);
             let arguments = SelectBest {
                 pool,
                 ratio: keys.ratio as i32,
                 scores,
                 best: selection.entries.pointer(),
                 made: made.unwrap_or(all),
+                finalists: room.pointer().add(rows * stride),
+                arrivals: self.tables.arrivals.pointer(),
             };
-            self.recorder.launch(&unit, [rows, 1 + usize::from(made.is_some()), 1], arguments);
+            self.recorder.launch(&unit, [rows, 1 + usize::from(made.is_some()), sharing_blocks], arguments);
         }
     }
 

@@ -46,11 +46,17 @@ impl<B: AllOperations> Exposure<B> {
         })
     }
 
-    /// It is called before each layer, and once more after the last.
+    /// It is asked before each layer, and once more after the last.
+    pub fn reads_before(&self, layer: usize) -> bool {
+        match &self.exposed {
+            Exposed::Final => layer == self.layers,
+            Exposed::Before(layers) => layers.contains(&layer),
+        }
+    }
+
     pub fn before(&mut self, backend: &B, layer: usize, streams: &B::Tensor) {
         let states = self.states.get_mut();
         match &self.exposed {
-            Exposed::Final if layer < self.layers => {}
             Exposed::Final => backend.copy_columns(streams, 0..self.mean.streams * self.hidden, 0, states),
             Exposed::Before(layers) => {
                 for (part, _) in layers.iter().enumerate().filter(|(_, wanted)| **wanted == layer) {

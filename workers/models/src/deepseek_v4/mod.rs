@@ -16,7 +16,7 @@ use std::io;
 use std::ops::Range;
 
 use attention::Attention;
-use bulkhead_ops::{Aborted, AllOperations, Connection, HeadInput, Model, Output, Reading, ReadingGates, Step, Use};
+use bulkhead_ops::{Aborted, AllOperations, Connection, HeadInput, Model, Output, Passage, ReadingGates, Step, Use};
 use cache::LayerCache;
 use engram::Engram;
 pub use engram::KEYS as ENGRAM_KEYS;
@@ -72,8 +72,12 @@ struct Residual<B: AllOperations> {
     /// The wanted rows of the streams in V4, and of their mixture in V4.1.
     kept: B::Tensor,
     gates: B::Tensor,
-    /// In V4.1, those of the half of a layer before.
-    earlier_gates: Option<B::Tensor>,
+    /// Those of the last half of a layer that has run.
+    last_gates: B::Tensor,
+    /// As V4.1 does.
+    reads_by_last_gates: bool,
+    /// `single` has yet to be written to the streams. The next half does that as it reads them.
+    is_unwritten: bool,
     /// What half a layer reads, and then what it makes.
     single: B::Tensor,
     normed: B::Tensor,
@@ -123,7 +127,9 @@ impl<B: AllOperations> DeepSeekV4<B> {
                 streams: backend.tensor(1, shape.streams * shape.hidden, Use::Exact)?,
                 kept: backend.tensor(1, if is_v4 { shape.streams } else { 1 } * shape.hidden, Use::Exact)?,
                 gates: backend.tensor(1, shape.gates(), Use::Exact)?,
-                earlier_gates: (!is_v4).then(|| backend.tensor(1, shape.gates(), Use::Exact)).transpose()?,
+                last_gates: backend.tensor(1, shape.gates(), Use::Exact)?,
+                reads_by_last_gates: !is_v4,
+                is_unwritten: false,
                 single: backend.tensor(1, shape.hidden, Use::Exact)?,
                 normed: backend.tensor(1, shape.hidden, Use::Operand)?,
             },
@@ -140,28 +146,34 @@ impl<B: AllOperations> Residual<B> {
         is_first: bool,
         half: impl FnOnce(&B::Tensor, &mut B::Tensor) -> Result<(), Aborted>,
     ) -> Result<(), Aborted> {
-        let earlier = |gates| ReadingGates::Given((!is_first).then_some(gates));
-        let reading = Reading {
-            by: self.earlier_gates.as_ref().map_or(ReadingGates::New, earlier),
+        let last_gates = (!is_first).then_some(&self.last_gates);
+        let passage = Passage {
+            single: &mut self.single,
+            written_by: last_gates.filter(|_| self.is_unwritten),
+            read_by: if self.reads_by_last_gates { ReadingGates::Given(last_gates) } else { ReadingGates::New },
             norm: &inlet.norm,
             epsilon: self.epsilon,
-            mixed: &mut self.single,
             out: &mut self.normed,
         };
-        backend.gate_and_read_streams(&self.streams, &inlet.connection, &mut self.gates, reading);
+        backend.pass_streams(&mut self.streams, &inlet.connection, &mut self.gates, passage);
+        std::mem::swap(&mut self.last_gates, &mut self.gates);
         half(&self.normed, &mut self.single)?;
-        backend.gather_columns(&mut self.single, &self.hidden.all)?;
-        backend.write_streams(&self.single, Some(&self.gates), &mut self.streams);
-        if let Some(earlier) = &mut self.earlier_gates {
-            std::mem::swap(earlier, &mut self.gates);
+        self.is_unwritten = true;
+        backend.gather_columns(&mut self.single, &self.hidden.all)
+    }
+
+    fn written_streams(&mut self, backend: &B) -> &mut B::Tensor {
+        if std::mem::take(&mut self.is_unwritten) {
+            backend.write_streams(&self.single, Some(&self.last_gates), &mut self.streams);
         }
-        Ok(())
+        &mut self.streams
     }
 
     /// One stream for each wanted row.
     fn finish(&mut self, backend: &B, connection: Option<&Connection<B::Vector>>, step: &B::Step) -> &B::Tensor {
+        self.written_streams(backend);
         let Some(connection) = connection else {
-            backend.read_streams(&self.streams, self.earlier_gates.as_ref(), &mut self.single);
+            backend.read_streams(&self.streams, Some(&self.last_gates), &mut self.single);
             backend.select_wanted(&self.single, step, &mut self.kept);
             return &self.kept;
         };
@@ -176,6 +188,7 @@ impl<B: AllOperations> Model<B> for DeepSeekV4<B> {
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let Self { embedding_and_head, residual, .. } = self;
         let batch = backend.locate(step);
+        residual.is_unwritten = false;
         embedding_and_head.embed(backend, step, &mut residual.single)?;
         let context = match &mut self.head {
             Some(head) => head.begin(backend, step, &residual.single, &mut residual.streams),
@@ -184,11 +197,16 @@ impl<B: AllOperations> Model<B> for DeepSeekV4<B> {
                 None
             }
         };
+        let mut expose = |layer, residual: &mut Residual<B>| {
+            if let Some(exposure) = self.exposure.as_mut().filter(|exposure| exposure.reads_before(layer)) {
+                exposure.before(backend, layer, residual.written_streams(backend));
+            }
+        };
         for (index, layer) in self.layers.iter().enumerate() {
             if let Some((engram, own)) = self.engram.as_mut().zip(layer.engram.as_ref()) {
-                engram.run(backend, own, step, &mut residual.streams)?;
+                engram.run(backend, own, step, residual.written_streams(backend))?;
             }
-            self.exposure.iter_mut().for_each(|exposure| exposure.before(backend, index, &residual.streams));
+            expose(index, residual);
             residual.through(backend, &layer.to_attention, index == 0, |x, out| {
                 self.attention.run(backend, (x, context), &layer.attention, (step, &batch), out)
             })?;
@@ -197,7 +215,7 @@ impl<B: AllOperations> Model<B> for DeepSeekV4<B> {
                 layer.experts.run(backend, x, Output::Store, out)
             })?;
         }
-        self.exposure.iter_mut().for_each(|exposure| exposure.before(backend, self.layers.len(), &residual.streams));
+        expose(self.layers.len(), residual);
         if step.wants_logits() {
             embedding_and_head.keep(backend, residual.finish(backend, self.last_connection.as_ref(), step));
             self.head.iter_mut().for_each(|head| head.finish(backend, embedding_and_head));

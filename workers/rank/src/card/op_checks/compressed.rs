@@ -30,9 +30,10 @@ pub fn attention<B: FullBackend>(backend: &mut B) -> Values {
     let rotation = rotation(backend, 8)?;
     let sinks = backend.load_vector(noise(3, HEADS))?;
     let table = PageTable::new([7, 2], [5]);
-    let mut selection = backend.selection(4)?;
+    let mut selection = backend.selection(2)?;
     let mut values = Vec::new();
-    for positions in [0..22, 22..23, 23..33] {
+    // The last has enough entries for two blocks to share its selection.
+    for positions in [0..22, 22..23, 23..33, 33..34] {
         let rows = positions.len();
         let seed = 10 * positions.end as u64;
         let raw_queries = filled(backend, rows, HEADS * ENTRY_SIZE, Use::Exact, seed)?;

@@ -1,6 +1,6 @@
 //! Norms, and what only encoders or hyper-connections have.
 
-use bulkhead_ops::{Batch, Connection, Embeddings, FullBackend, Gelu, LayerNorm, PostNorm, Reading, ReadingGates, Use};
+use bulkhead_ops::{Batch, Connection, Embeddings, FullBackend, Gelu, LayerNorm, Passage, PostNorm, ReadingGates, Use};
 
 use super::inputs::{filled, noise, one_span, run};
 use super::{ROWS, Values};
@@ -54,38 +54,55 @@ pub fn encoder<B: FullBackend>(backend: &mut B) -> Values {
         .concat())
 }
 
-pub fn streams<B: FullBackend>(backend: &mut B) -> Values {
-    const STREAMS: usize = 4;
-    const WIDTH: usize = 288;
-    const GATES: usize = (2 + STREAMS) * STREAMS;
-    let connection = Connection {
+const STREAMS: usize = 4;
+const STREAM_WIDTH: usize = 288;
+const GATES: usize = (2 + STREAMS) * STREAMS;
+
+fn connection<B: FullBackend>(backend: &B) -> anyhow::Result<Connection<B::Vector>> {
+    Ok(Connection {
         streams: STREAMS,
-        weights: backend.load_vector(noise(1, GATES * STREAMS * WIDTH))?,
+        weights: backend.load_vector(noise(1, GATES * STREAMS * STREAM_WIDTH))?,
         biases: backend.load_vector(noise(2, GATES))?,
         scales: backend.load_vector(vec![0.05, 0.1, 0.07])?,
         sinkhorn_rounds: 5,
         norm_epsilon: 1e-3,
         epsilon: 1e-4,
-    };
-    let mut streams = filled(backend, 5, STREAMS * WIDTH, Use::Exact, 3)?;
+    })
+}
+
+pub fn streams<B: FullBackend>(backend: &mut B) -> Values {
+    let connection = connection(backend)?;
+    let mut streams = filled(backend, 5, STREAMS * STREAM_WIDTH, Use::Exact, 3)?;
     let mut gates = backend.tensor(1, GATES, Use::Exact)?;
-    let mut single = backend.tensor(1, WIDTH, Use::Exact)?;
-    let mut next_gates = backend.tensor(1, GATES, Use::Exact)?;
-    let mut normed =
-        [(); 3].map(|()| backend.tensor(1, WIDTH, Use::Operand)).into_iter().collect::<Result<Vec<_>, _>>()?;
-    let (norm, mut mixed) = (backend.load_vector(noise(4, WIDTH))?, backend.tensor(1, WIDTH, Use::Exact)?);
+    let mut single = backend.tensor(1, STREAM_WIDTH, Use::Exact)?;
     run(backend, one_span(5), |backend, _| {
         backend.gate_streams(&streams, &connection, &mut gates);
         backend.read_streams(&streams, None, &mut single);
         backend.write_streams(&single, Some(&gates), &mut streams);
         backend.read_streams(&streams, Some(&gates), &mut single);
         backend.write_streams(&single, Some(&gates), &mut streams);
-        let kinds = [ReadingGates::New, ReadingGates::Given(Some(&gates)), ReadingGates::Given(None)];
-        for (by, out) in kinds.into_iter().zip(&mut normed) {
-            let reading = Reading { by, norm: &norm, epsilon: 1e-3, mixed: &mut mixed, out };
-            backend.gate_and_read_streams(&streams, &connection, &mut next_gates, reading);
-        }
     })?;
-    let all = [&single, &streams].into_iter().chain(&normed).map(|tensor| backend.values(tensor, 5));
-    Ok(all.collect::<Result<Vec<_>, _>>()?.concat())
+    Ok([backend.values(&single, 5)?, backend.values(&streams, 5)?].concat())
+}
+
+/// In each way that they can be read.
+pub fn passages<B: FullBackend>(backend: &mut B) -> Values {
+    let (connection, norm) = (connection(backend)?, backend.load_vector(noise(4, STREAM_WIDTH))?);
+    let mut streams = filled(backend, 5, STREAMS * STREAM_WIDTH, Use::Exact, 3)?;
+    let mut single = filled(backend, 5, STREAM_WIDTH, Use::Exact, 5)?;
+    let last_gates = filled(backend, 5, GATES, Use::Exact, 6)?;
+    let mut gates = backend.tensor(1, GATES, Use::Exact)?;
+    let mut out = backend.tensor(1, STREAM_WIDTH, Use::Operand)?;
+    let mut values = Vec::new();
+    let last = Some(&last_gates);
+    for (written_by, given) in [(last, None), (None, Some(last)), (None, Some(None))] {
+        run(backend, one_span(5), |backend, _| {
+            let read_by = given.map_or(ReadingGates::New, ReadingGates::Given);
+            let passage =
+                Passage { single: &mut single, written_by, read_by, norm: &norm, epsilon: 1e-3, out: &mut out };
+            backend.pass_streams(&mut streams, &connection, &mut gates, passage);
+        })?;
+        values.extend(backend.values(&out, 5)?);
+    }
+    Ok(values)
 }

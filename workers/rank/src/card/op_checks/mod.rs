@@ -90,6 +90,7 @@ pub fn all() -> Vec<Check> {
     checks.extend(for_ngrams_and_shared_entries());
     checks.extend([
         check!("sampling", 1e-5, tokens::sampling()),
+        check!("the streams, from half a layer to the next", BF16, layers::passages()),
         check!("hyper-connections", F32, layers::streams()),
         Check { cache: compressed::CACHE, ..check!("compressed attention", ROUNDED, compressed::attention()) },
     ]);
