@@ -181,12 +181,16 @@ impl SubRequest {
     }
 
     /// The tokens whose pages it could take from the cache. It always computes its last token and scores a prompt
-    /// afresh, and a hand-off always has a page or a state to commit.
+    /// afresh. A hand-off always has a page or a state to commit, and may end early, before an image.
     pub fn reusable(&self) -> Prefix<'_> {
-        let kept_back =
-            if self.role == (SubRequestRole::Whole {}) || self.has_output || self.layout.has_state() { 1 } else { 2 };
-        let length = if self.generation.score_prompt { 0 } else { self.generation.length().saturating_sub(kept_back) };
-        self.generation.prefix(length)
+        let generation = &self.generation;
+        let length = if self.role == (SubRequestRole::Whole {}) || self.has_output {
+            generation.length() - 1
+        } else {
+            let handed = self.layout.handed(generation.length(), &generation.images);
+            handed.saturating_sub(u32::from(!self.layout.has_state()))
+        };
+        generation.prefix(if generation.score_prompt { 0 } else { length })
     }
 
     pub fn is_waiting_to_import(&self) -> bool {
