@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import chain, pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -185,6 +186,23 @@ def split(program: Path) -> None:
         print(f"| {name} | {rates} | {gaps[49]:.0f} and {gaps[98]:.0f} ms |", flush=True)
 
 
+def layouts(program: Path) -> None:
+    """In turn, since the machine's speed drifts."""
+    keys: dict[str, Json] = {
+        "tensor-parallel": {},
+        "whole experts": {"expert_parallel": True},
+        "data-parallel attention": {"data_parallel_attention": True},
+    }
+    print("\n| two ranks | decode | prefill | batch |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        Path(folder, "config.json").write_text(json.dumps(SMALL_V4))
+        clusters = [Cluster(program, folder, [{"tp": 2, **own}], model={"weights": "random"}) for own in keys.values()]
+        loads = [Load(stack.enter_context(cluster).port, 8000) for cluster in clusters]
+        rounds = [[(load.decode(), load.prefill(), load.batch()) for load in loads] for _ in range(3)]
+    for name, own in zip(keys, zip(*rounds, strict=True), strict=True):
+        print(f"| {name} | {' | '.join(f'{statistics.median(rates):.0f}' for rates in zip(*own, strict=True))} |")
+
+
 def int8(program: Path) -> None:
     print("\n| weights | perplexity | decode | prefill | batch |\n|---|---|---|---|---|")
     for name in ("none", "int8"):
@@ -316,6 +334,7 @@ if __name__ == "__main__":
         routing,
         telemetry,
         split,
+        layouts,
         int8,
         speculation,
         draft_model,

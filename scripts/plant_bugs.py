@@ -30,10 +30,10 @@ POLICY_BUGS = [
     Bug(
         "A hand-off commits when one rank has its pages",
         "kv/import.rs",
-        "received.len() == context.config.shards.len()",
+        "received.len() == context.config.ranks_in_a_pool()",
         "true",
     ),
-    Bug("Pages are reused while a step still writes them", "scheduler/mod.rs", "step.retired.push(", "drop("),
+    Bug("Pages are reused while a step still writes them", "scheduler/pool.rs", "step.retired.push(", "drop("),
     Bug("A repeated output is passed on", "router/reports.rs", "output.position < known", "false"),
     Bug(
         "An aborted hand-off keeps its pages",

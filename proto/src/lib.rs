@@ -7,7 +7,7 @@ mod wire;
 pub use wire::{Malformed, Wire};
 
 /// Of the internal messages and the plan. It goes up with any change that an earlier release could not work beside.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// What a cluster's processes say to each other.
 pub mod internal {

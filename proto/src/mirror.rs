@@ -108,17 +108,18 @@ structs! {
     Output { position, tokens, prompt_scores, finish, cached_tokens, pooled }
     Presence { attempt, paused }
     Refusal { reason, retry_after, message }
-    Plan { step, forget, begin, work }
+    Plan { step, forget, begin, work, joint }
+    JointStep { rows, span_tokens, has_image }
     Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state, images }
-    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked, has_image, drafting }
+    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked, has_image, drafting, sampled }
     Drafting { until, tokens }
     Mask { allowed, samples }
     MaskedSample { sequence, depth }
     StepResult { step, produced }
     Produced { prompt_scores, tokens, pooled, draft_tokens }
     Heartbeat { progress, activity }
-    RankHeads { address, heads }
-    Chunk { attempt, pages, heads }
+    RankHeads { address, heads, bytes }
+    Chunk { attempt, pages, heads, bytes }
     Snapshot {
         queued, running, to_export, to_import, exporting, importing, pending_tokens, predicted_wait_s, used_tokens,
         cached_tokens, host_tokens, stats
@@ -163,7 +164,7 @@ oneofs! {
         Copied { copy_id }
     }
     PeerMessage in peer_message {
-        Offer { fingerprint, cached_pages }
+        Offer { fingerprint, state_stages, cached_pages }
         Wait {}
         Ready { shards, held_pages }
         Committed {}

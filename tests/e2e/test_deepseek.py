@@ -146,9 +146,13 @@ def test_the_example_fits_its_machine_and_stores_the_one_kv_head_once(program, t
     plan = check("96GB", "480GB").stdout
     # 21 layers with an entry and a key for each 4 tokens, and 20 with an entry for each 128.
     assert f"KV cache: {21 * (512 + 128) * 2 // 4 + 20 * 512 * 2 // 128} bytes for each token" in plan
-    weights, pool = re.search(r"cuda:7.*\n.*: ([\d.]+) GiB of weights.* ([\d.]+) GiB of KV", plan).groups()
-    host = re.search(r"NUMA node 1.*\n.* ([\d.]+) GiB of host cache", plan)[1]
+    weights, pool = re.search(r"cuda:3.*\n.*: ([\d.]+) GiB of weights.* ([\d.]+) GiB of KV", plan).groups()
+    host = re.search(r"NUMA node 0.*\n.* ([\d.]+) GiB of host cache", plan)[1]
     assert 36 < float(weights) < 39 and float(host) == pytest.approx(2 * float(pool), abs=0.02)
+    cost = r" \(.*\n.*?(\d+) collectives.*\n.*?(\d+) collectives, ([\d.]+) kB"
+    few_streams = int(re.search("expert_parallel" + cost, plan)[1])
+    collectives, kilobytes = map(float, re.search("card at tp 4, data_parallel_attention" + cost, plan).groups()[1:])
+    assert few_streams <= 135 and collectives <= 90 and kilobytes <= 1100
     assert "too little memory on cuda:0" in check("40GB", "480GB").stderr
     assert "too little memory on NUMA node 0" in check("96GB", "128GB").stderr
 

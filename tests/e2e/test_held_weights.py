@@ -83,3 +83,13 @@ def test_a_card_that_has_failed_takes_its_group_out_and_is_named(on_twin, tmp_pa
     cause = cluster.groups()[0]["last_failure"]
     assert "cuda:1" in cause and "CUDA_ERROR_ECC_UNCORRECTABLE" in cause
     assert "mapped the weights" not in cluster.log()
+
+
+def test_so_does_one_that_fails_while_it_only_sends_a_hand_off(on_twin, tmp_path):
+    groups = [{**CARD, "role": "prefill", "device": "cuda:1", "hand_off": "host"}, {**CARD, "role": "decode"}]
+    cluster = on_twin(groups=groups, model=UNTUNED).start()
+    before = cluster.answer(REQUEST)
+    (tmp_path / "ecc-error-in-copies-on-1").touch()
+    assert cluster.answer(REQUEST) == before
+    wait_for(lambda: cluster.groups()[0]["restarts"])
+    assert "on cuda:1" in cluster.settle()[0]["last_failure"] and "mapped the weights" not in cluster.log()

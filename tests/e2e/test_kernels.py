@@ -28,13 +28,19 @@ class Launch(NamedTuple):
     bytes_read: int
     # Of the latest product's output.
     product_bytes_read: int
+    bytes_to_peers: int
+
+
+def steps_of(pid, folder):
+    """Each begins after the launch that lays it out."""
+    steps = (folder / f"trace-{pid}.txt").read_text().split("lay_out_step")[1:]
+    return [[Launch(name, *map(int, rest)) for name, *rest in map(str.split, it.splitlines()[1:])] for it in steps]
 
 
 def last_step(cluster, folder, request):
     cluster.answer(request)
     cluster.settle()
-    lines = (folder / f"trace-{cluster.pids(0)[-1]}.txt").read_text().rpartition("lay_out_step")[2]
-    return [Launch(name, *map(int, rest)) for name, *rest in map(str.split, lines.splitlines()[1:])]
+    return steps_of(cluster.pids(0)[-1], folder)[-1]
 
 
 @pytest.fixture
@@ -92,14 +98,51 @@ def test_a_layer_takes_few_launches_and_each_is_a_dependent_one(trace, shape, mo
 
 @pytest.mark.parametrize("family", usually(FAMILIES, "deepseek_v41"))
 def test_the_cost_that_check_prints_is_what_a_step_does(on_twin, tmp_path, family):
-    cluster = on_twin(REFERENCES / family, [{**CARD, "device": "cuda:0,1"}], model=UNTUNED)
+    cluster = on_twin(REFERENCES / family, [{**CARD, "device": "cuda:0,1", "expert_parallel": False}], model=UNTUNED)
     printed = re.search(r" 1 at once: (\d+) launches, (\d+) collectives, (\S+) kB", cluster.run("check").stdout)
     cluster.start()
     (tmp_path / "trace").touch()
     step = last_step(cluster, tmp_path, {"prompt": [5, 6], "max_tokens": 2, "temperature": 1, "ignore_eos": True})
     gathers = [launch.bytes_read for launch in step if launch.kernel == "all_gather"]
-    # The trace begins after the launch that lays out the step.
     assert printed.groups() == (str(1 + len(step) - len(gathers)), str(len(gathers)), f"{sum(gathers) / 1e3:.1f}")
+
+
+@pytest.mark.parametrize(
+    ("layout", "collectives"),
+    [
+        ("data_parallel_attention", "shared-memory"),
+        pytest.param("data_parallel_attention", "network", marks=pytest.mark.exhaustive),
+        pytest.param("expert_parallel", "shared-memory", marks=pytest.mark.exhaustive),
+        pytest.param("expert_parallel", "network", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_so_is_the_cost_of_64_streams_with_whole_experts(on_twin, tmp_path, layout, collectives):
+    shape = SMALL | EXPERTS | {"num_experts": 8, "num_hidden_layers": 2, "num_key_value_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    group = {**CARD, "device": "cuda:0,1", "data_parallel_attention": False, layout: True, "collectives": collectives}
+    group |= {"max_running_requests": 64, "kv_tokens": 8192}
+    cluster = on_twin(tmp_path, [group], model={"weights": "random", **UNTUNED})
+    figures = r" 64 at once: (\d+) launches, (\d+) collectives, (\S+) kB"
+    launches, collectives, kilobytes = re.search(
+        rf"(?s){layout} \(both-0\).*?{figures}", cluster.run("check").stdout
+    ).groups()
+    cluster.start()
+    (tmp_path / "trace").touch()
+    prompts = [[token] for token in range(2, 66)]
+    assert (
+        cluster.post({"prompt": prompts, "max_tokens": 12, "temperature": 1, "seed": 1, "ignore_eos": True}).status
+        == 200
+    )
+    cluster.settle()
+    samples = 64 // 2
+    full = [step for pid in cluster.pids(0) for step in steps_of(pid, tmp_path)]
+    full = [step for step in full if any(it.kernel == "finish_samples" and it.blocks == samples for it in step)]
+    by_nccl = [launch for launch in full[-1] if launch.kernel.startswith("all_")]
+    meetings = [launch for launch in full[-1] if launch.kernel == "meet_peers"]
+    assert (int(launches), int(collectives)) == (1 + len(full[-1]) - len(by_nccl), len(by_nccl) + len(meetings))
+    # What one of two ranks sends, the other receives. The routing is only about even.
+    sent = [sum(it.bytes_read if it.kernel.startswith("all_") else it.bytes_to_peers for it in step) for step in full]
+    assert sum(sent) / len(sent) / 64e3 == pytest.approx(float(kilobytes), rel=0.15, abs=0.05)
 
 
 @pytest.mark.exhaustive

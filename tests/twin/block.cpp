@@ -103,7 +103,8 @@ void run_block(bool backwards) {
 std::string describe(const Launch& launch) {
     std::string line = launch.kernel->name;
     size_t blocks = launch.grid.x * launch.grid.y * launch.grid.z;
-    for (size_t figure : {blocks, (size_t)launch.is_dependent, accesses.bytes_read, accesses.watched_bytes})
+    for (size_t figure :
+         {blocks, (size_t)launch.is_dependent, accesses.bytes_read, accesses.watched_bytes, accesses.bytes_to_peers})
         line.append(" ").append(std::to_string(figure));
     return line;
 }

@@ -27,7 +27,8 @@ struct alignas(8) float2 {
 };
 
 extern "C" {
-float sqrtf(float), expf(float), exp2f(float), logf(float), log1pf(float), fabsf(float), erff(float), ldexpf(float, int);
+float sqrtf(float), expf(float), exp2f(float), logf(float), log1pf(float), fabsf(float), erff(float),
+    ldexpf(float, int);
 void sincosf(float, float*, float*);
 double ceil(double);
 }
@@ -104,6 +105,17 @@ inline uint4 load_matrices(const uint4* row, bool is_transposed = false) {
 
 inline uint4 load_matrices_transposed(const uint4* row) { return load_matrices(row, true); }
 inline void mma(float (&sums)[4], const uint4& a, unsigned b0, unsigned b1) { twin::mma(sums, &a.x, b0, b1); }
+inline void mma_fp8(float (&sums)[4], const uint4& a, unsigned b0, unsigned b1) {
+    twin::mma_fp8(sums, &a.x, b0, b1, 0);
+}
+
+inline void mma_scaled_fp4(float (&sums)[4], const uint4& a, unsigned b0, unsigned b1, unsigned row, unsigned column) {
+    unsigned exponents[2] = {row, column};
+    twin::mma_fp8(sums, &a.x, b0, b1, exponents);
+}
+
+using twin::load_from_peers;
+inline void store_for_peers(unsigned* flag, unsigned value) { *(volatile unsigned*)flag = value; }
 
 template <int TRANSPOSED, int OCTETS> void wgmma(float (&sums)[OCTETS][4], const uint4& a, unsigned long long b) {
     twin::wgmma(sums[0], OCTETS, &a.x, b, TRANSPOSED);

@@ -37,6 +37,7 @@ thread_local int current_card = -1;
 std::mutex mutex;
 auto& streams = *new std::vector<CUstream>;
 auto &allocations = *new std::map<CUdeviceptr, size_t>, &pinned = *new std::map<CUdeviceptr, size_t>;
+auto& peers = *new std::map<CUdeviceptr, size_t>;
 
 // $TWIN_CARDS lists the cards' architectures, as in "90 90".
 std::vector<int> cards() {
@@ -127,10 +128,10 @@ void twin_await_card() {
 }
 
 CUresult cuGetErrorName(CUresult error, const char** name) {
-    *name = error == CUDA_ERROR_OUT_OF_MEMORY     ? "CUDA_ERROR_OUT_OF_MEMORY"
-            : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+    *name = error == CUDA_ERROR_OUT_OF_MEMORY       ? "CUDA_ERROR_OUT_OF_MEMORY"
+            : error == CUDA_ERROR_ILLEGAL_ADDRESS   ? "CUDA_ERROR_ILLEGAL_ADDRESS"
             : error == CUDA_ERROR_ECC_UNCORRECTABLE ? "CUDA_ERROR_ECC_UNCORRECTABLE"
-                                                  : nullptr;
+                                                    : nullptr;
     return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -146,7 +147,9 @@ CUresult cuDeviceGetName(char* name, int, CUdevice) { return strcpy(name, "host 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {
     return *context = (CUcontext)(card + 1l), CUDA_SUCCESS;
 }
-CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice card) { return snprintf(id, size, "FFFF:%02X:00.0", card), CUDA_SUCCESS; }
+CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice card) {
+    return snprintf(id, size, "FFFF:%02X:00.0", card), CUDA_SUCCESS;
+}
 CUresult cuCtxSetCurrent(CUcontext context) { return current_card = (long)context - 1, CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice card) {
@@ -225,6 +228,41 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
     return mprotect((void*)address, bytes, protection) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
+// To be named for other processes, an allocation moves into a file.
+struct PeerName {
+    int pid, file;
+    size_t skipped, bytes;
+};
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+    static auto& names = *new std::map<CUdeviceptr, PeerName>;
+    std::lock_guard lock(mutex);
+    if (!allocations.count(address)) return CUDA_ERROR_INVALID_VALUE;
+    if (!names.count(address)) {
+        size_t skipped = address % getpagesize(), bytes = skipped + allocations[address];
+        PeerName name = names[address] = {getpid(), memfd_create("twin-inbox", MFD_CLOEXEC), skipped, bytes};
+        if (write(name.file, (char*)address - skipped, bytes) != (ssize_t)bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+        mmap((char*)address - skipped, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, name.file, 0);
+    }
+    return memcpy(handle->reserved, &names[address], sizeof(PeerName)), CUDA_SUCCESS;
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned) {
+    PeerName name;
+    memcpy(&name, handle.reserved, sizeof name);
+    if (fault("no-peer-access")) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    int file = open(("/proc/" + std::to_string(name.pid) + "/fd/" + std::to_string(name.file)).c_str(), O_RDWR);
+    if (file < 0 || name.pid == getpid()) return CUDA_ERROR_INVALID_HANDLE;
+    char* start = twin::reserve_on_card(name.bytes);
+    mmap(start, name.bytes, PROT_READ | PROT_WRITE,
+         (fault("peer-writes-vanish") ? MAP_PRIVATE : MAP_SHARED) | MAP_FIXED, file, 0);
+    close(file), twin::note_peer(start, name.bytes);
+    std::lock_guard lock(mutex);
+    return peers[*address = (CUdeviceptr)start + name.skipped] = name.bytes - name.skipped, CUDA_SUCCESS;
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return release(peers, address); }
+
 CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
     std::lock_guard lock(mutex);
     return pinned[(CUdeviceptr)start] = bytes, witness("pin"), CUDA_SUCCESS;
@@ -253,7 +291,15 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned, int) {
 }
 
 CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream stream) { return stream->await(stream->mark()), health(stream); }
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    stream->await(stream->mark());
+    if (is_idle) return health(stream);
+    char thread[16];
+    pthread_getname_np(pthread_self(), thread, sizeof thread);
+    bool fails = !strcmp(thread, "transfers") && fault("ecc-error-in-copies-on-" + std::to_string(stream->card));
+    return fails ? CUDA_ERROR_ECC_UNCORRECTABLE : health(stream);
+}
 
 CUresult cuStreamQuery(CUstream stream) {
     std::lock_guard lock(stream->mutex);

@@ -37,6 +37,9 @@ void show_copies_to_wgmma();
 
 void load_matrices(unsigned* out, const void* row, bool is_transposed);
 void mma(float* sums, const unsigned* a, unsigned b0, unsigned b1);
+// With no exponents, `a` is in E4M3.
+void mma_fp8(float* sums, const unsigned* a, unsigned b0, unsigned b1, const unsigned* exponents);
+unsigned load_from_peers(const unsigned* flag);
 
 void begin_wgmma();
 void wgmma(float* sums, int octets, const unsigned* a, unsigned long long b, bool is_transposed);

@@ -25,6 +25,9 @@ char* reserve(size_t bytes, int protection) {
 char* const arena = reserve(ARENA_BYTES, PROT_NONE);
 unsigned* const writers = (unsigned*)reserve(ARENA_BYTES, PROT_NONE);
 
+// The peers' memory, which is opened all at once. Any that was opened earlier has been closed.
+size_t peers_start = ARENA_BYTES, peers_end = 0;
+
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 char* open_up(char* start, size_t bytes) {
@@ -55,6 +58,7 @@ inline void write(const void* address, size_t bytes) {
     size_t offset = (const char*)address - arena;
     if (offset >= ARENA_BYTES) return;
     if (accesses.may_overlap) refuse_early_write();
+    if (offset >= peers_start && offset < peers_end) accesses.bytes_to_peers += bytes;
     for (size_t word = offset / 4; word * 4 < offset + bytes; word++) writers[word] = accesses.kernel;
 }
 
@@ -85,6 +89,18 @@ void unmap(char* start, size_t bytes) {
     };
     close(start);
     if (size_t offset = start - arena; offset < ARENA_BYTES) close((char*)writers + offset);
+}
+
+void note_peer(const char* start, size_t bytes) {
+    size_t offset = start - arena;
+    if (offset < peers_end || offset > peers_end + 3 * GUARD_BYTES) peers_start = offset;
+    peers_end = offset + bytes;
+}
+
+unsigned load_from_peers(const unsigned* flag) {
+    static unsigned looks;
+    if (++looks % 16 == 0) usleep(50);
+    return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
 }
 
 void note_read(const void* address, size_t bytes) { read(address, bytes); }

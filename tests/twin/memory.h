@@ -14,7 +14,7 @@ struct Accesses {
     const char* name;
     unsigned kernel, first_unfinished;
     bool may_overlap = false;
-    size_t bytes_read = 0;
+    size_t bytes_read = 0, bytes_to_peers = 0;
     // Unless it is 0, the bytes that were read of this kernel's output are counted too.
     unsigned watched = 0;
     size_t watched_bytes = 0;
@@ -29,6 +29,7 @@ char* map_on_card(size_t bytes);
 char* reserve_on_card(size_t bytes);
 void unmap(char* start, size_t bytes);
 
+void note_peer(const char* start, size_t bytes);
 void note_read(const void* address, size_t bytes);
 
 }  // namespace twin

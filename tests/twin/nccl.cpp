@@ -10,6 +10,7 @@
 #include <cstring>
 #include <memory>
 #include <random>
+#include <utility>
 
 #include "faults.h"
 #include "stream.h"
@@ -40,6 +41,20 @@ constexpr int MOST_UNCAPTURED_GATHERS = 16, MOST_FAILED_CONNECTIONS = 8;
 static std::atomic<const char*> last_error = "";
 static std::atomic<int> failed_connections;
 
+struct Communicator;
+
+// The calls since ncclGroupStart.
+struct Group {
+    Communicator* communicator = nullptr;
+    CUstream_st* stream = nullptr;
+    std::vector<Transfer> transfers;
+
+    Result add(Communicator* of, CUstream_st* on, Transfer transfer) {
+        return communicator = of, stream = on, transfers.push_back(transfer), SUCCESS;
+    }
+};
+static thread_local std::optional<Group> group;
+
 static bool is_off(const char* variable) { return getenv(variable) && !strcmp(getenv(variable), "0"); }
 
 static int version() { return getenv("TWIN_NCCL_VERSION") ? atoi(getenv("TWIN_NCCL_VERSION")) : 23000; }
@@ -52,7 +67,7 @@ struct Communicator {
     // Each operation that is queued or captured holds a copy.
     std::shared_ptr<int> uses = std::make_shared<int>();
     std::thread helper;
-    bool has_connected = false;
+    bool has_connected = false, has_connected_pairs = false;
     int uncaptured_gathers = 0;
 
     void exchange(std::vector<Transfer> transfers) {
@@ -182,13 +197,34 @@ Result ncclAllGather(const char* own, char* buffer, size_t bytes, int type, Comm
         misuse("all-gathers outside graphs start a thread each");
     }
     return self->launch(stream, type, [=] {
-        if (fault("trace")) trace("all_gather 0 0 " + std::to_string(bytes) + " 0");
+        if (fault("trace")) trace("all_gather 0 0 " + std::to_string(bytes) + " 0 0");
         memmove(buffer + self->rank * bytes, own, bytes);
         self->all_gather(buffer, bytes);
     });
 }
 
+Result ncclGroupStart() { return group.emplace(), SUCCESS; }
+
+Result ncclGroupEnd() {
+    Group calls = *std::exchange(group, std::nullopt);
+    Communicator* self = calls.communicator;
+    if (calls.stream->is_capturing() && !self->has_connected_pairs) misuse("a capture would wait for sends to connect");
+    self->has_connected_pairs = true;
+    return self->launch(calls.stream, 1, [self, all = calls.transfers] {
+        size_t bytes = all[0].left;
+        if (fault("trace")) trace("all_to_all 0 0 " + std::to_string(bytes) + " 0 0");
+        std::vector<size_t> sizes(self->ranks, bytes);
+        self->all_gather((char*)sizes.data(), sizeof bytes);
+        if (sizes != std::vector(self->ranks, bytes) && !self->aborted) misuse("a send met a receive of another size");
+        std::vector<Transfer> own, others;
+        for (Transfer it : all) (it.peer == self->rank ? own : others).push_back(it);
+        memcpy(own[own[0].sends].bytes, own[!own[0].sends].bytes, bytes);
+        self->exchange(others);
+    });
+}
+
 Result ncclSend(char* from, size_t bytes, int type, int peer, Communicator* self, CUstream_st* stream) {
+    if (group) return group->add(self, stream, {peer, true, from, bytes});
     return self->launch(stream, type, [=] {
         size_t expected = bytes;
         self->exchange({{peer, false, (char*)&expected, sizeof expected}});
@@ -198,6 +234,7 @@ Result ncclSend(char* from, size_t bytes, int type, int peer, Communicator* self
 }
 
 Result ncclRecv(char* to, size_t bytes, int type, int peer, Communicator* self, CUstream_st* stream) {
+    if (group) return group->add(self, stream, {peer, false, to, bytes});
     return self->launch(stream, type, [=] {
         self->exchange({{peer, true, (char*)&bytes, sizeof bytes}, {peer, false, to, bytes}});
         to[bytes / 2] ^= fault("nccl-corrupts");

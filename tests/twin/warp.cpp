@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "block.h"
@@ -97,6 +98,52 @@ unsigned long long shuffle(unsigned long long value, unsigned from) {
     };
     join_warp(exchange, &own);
     return own.taken;
+}
+
+void mma_fp8(float* sums, const unsigned* a, unsigned b0, unsigned b1, const unsigned* exponents) {
+    if (launch->architecture < 89 || (exponents && launch->architecture / 10 != 12)) misuse("the card has no such mma");
+    struct Operands {
+        float* sums;
+        const unsigned *a, b[2], *exponents;
+    } own = {sums, a, {b0, b1}, exponents};
+    auto work = [](Lane* warp) {
+        static const auto minifloat = [](unsigned code, int exponent_bits, int fraction_bits) {
+            int exponent = code >> fraction_bits & ((1 << exponent_bits) - 1), bias = (1 << (exponent_bits - 1)) - 1;
+            int fraction = (code & ((1 << fraction_bits) - 1)) | (exponent > 0) << fraction_bits;
+            float size = fraction * std::bit_cast<float>((127 + std::max(exponent, 1) - bias - fraction_bits) << 23);
+            return code >> (exponent_bits + fraction_bits) & 1 ? -size : size;
+        };
+        static const int depth = fault("wrong-fp8-sums") ? 31 : 32;
+        float left[16][32], right[32][8], product[16][8] = {};
+        for (int lane = 0; lane < 32; lane++) {
+            const Operands& it = of<Operands>(warp, lane);
+            for (int i = 0; i < 16; i++) {
+                unsigned byte = it.a[i / 4] >> i % 4 * 8 & 255;
+                if (it.exponents && byte & 0xc3) misuse("an E2M1 code is not in the middle of its byte");
+                left[lane / 4 + i / 4 % 2 * 8][lane % 4 * 4 + i % 4 + i / 8 * 16] =
+                    it.exponents ? minifloat(byte >> 2, 2, 1) : minifloat(byte, 4, 3);
+            }
+            for (int i = 0; i < 8; i++)
+                right[lane % 4 * 4 + i % 4 + i / 4 * 16][lane / 4] = minifloat(it.b[i / 4] >> i % 4 * 8 & 255, 4, 3);
+        }
+        for (int row = 0; row < 16; row++) {
+            for (int k = 0; k < depth; k++) {
+                for (int column = 0; column < 8; column++) product[row][column] += left[row][k] * right[k][column];
+            }
+        }
+        for (int lane = 0; lane < 32; lane++) {
+            const Operands& it = of<Operands>(warp, lane);
+            for (int i = 0; i < 4; i++) {
+                int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+                auto exponent = [&](int from, int side) {
+                    return int(of<Operands>(warp, from).exponents[side] & 255) - 127;
+                };
+                int scale = it.exponents ? exponent(row % 8 * 4 + row / 8, 0) + exponent(column * 4, 1) : 0;
+                it.sums[i] += scale ? std::ldexp(product[row][column], scale) : product[row][column];
+            }
+        }
+    };
+    join_warp(work, &own);
 }
 
 unsigned largest_in_warp(unsigned value) {

@@ -83,10 +83,10 @@ fn main() -> std::io::Result<()> {
     let pages = Arc::new(KvPages::new(cache, page_count)?);
     let noise: Vec<_> = (0..cache.page_bytes().max(1 << 20) / 4).map(|_| random_pair()).collect();
     for page in 0..page_count as u32 {
-        // SAFETY: nothing else has the pages yet.
-        unsafe { pages.write(page, 0..cache.heads, &bytemuck::cast_slice(&noise)[..cache.page_bytes()]) };
+        // SAFETY: nothing else has the pages yet, and the noise is as long as a page or longer.
+        unsafe { pages.exchange(page, noise.as_ptr().cast_mut().cast(), false) };
     }
-    let cpu = Cpu::new(path, Pool::fixed(bulkhead_platform::usable_cores()), pages, 0)?;
+    let cpu = Cpu::new(path, Pool::fixed(bulkhead_platform::usable_cores()), pages, bulkhead_ops::Place::ALONE)?;
     let matrix = |outputs, inputs| {
         cpu.load_matrix(outputs, inputs, encoding, &|_, out| {
             out.copy_from_slice(&noise[..out.len()]);

@@ -7,7 +7,8 @@ use std::sync::{Arc, mpsc};
 
 use bulkhead_ops::{
     Aborted, Affine, Alone, AttentionLayer, Backend, Batch, Collective, Encoding, ExpertCounts, ExpertRows,
-    GatedResults, NO_TOKEN, Output, PostNorm, ReadRows, Rotation, Routing, SUBPAGE_TOKENS, Sampled, Use,
+    GatedResults, NO_TOKEN, Output, Place, PostNorm, ReadRows, Rotation, Routing, SLAB_INPUTS, SUBPAGE_TOKENS, Sampled,
+    Use, round_to_fp8,
 };
 
 use crate::attention::{LayerCache, Prepared, subpage_words};
@@ -27,15 +28,14 @@ pub struct Cpu {
     has_int8: Cell<bool>,
     /// See [`LayerCache::overflow`].
     overflow: Cell<Option<Tensor>>,
-    rank: usize,
+    pub(crate) place: Place,
     pub(crate) collective: RefCell<Box<dyn Collective>>,
     /// By the latest step.
     pub(crate) sampled: Vec<Sampled>,
 }
 
 impl Cpu {
-    /// A back end for rank number `rank` of its group.
-    pub fn new(path: Path, pool: Pool, pages: Arc<KvPages>, rank: usize) -> io::Result<Self> {
+    pub fn new(path: Path, pool: Pool, pages: Arc<KvPages>, place: Place) -> io::Result<Self> {
         if !path.is_available() {
             return Err(io::Error::other(format!("this processor cannot run the {path} kernels")));
         }
@@ -48,7 +48,7 @@ impl Cpu {
             weights: Arena::default(),
             has_int8: Cell::new(false),
             overflow: Cell::new(None),
-            rank,
+            place,
             collective,
             sampled: Vec::new(),
         })
@@ -63,7 +63,19 @@ impl Cpu {
 
     fn multiply(&self, x: &Tensor, weights: &Matrix, groups: &[Range<usize>], output: Output, out: &mut Tensor) {
         let out = if matches!(output, Output::Add(_)) { out } else { self.for_products(out) };
-        linear::linear(self.path, &self.pool, x, weights, groups, output, out);
+        let rounded = weights.has_fp8_inputs.then(|| self.in_fp8(x));
+        linear::linear(self.path, &self.pool, rounded.as_ref().unwrap_or(x), weights, groups, output, out);
+    }
+
+    /// No CPU is faster for it. It shows what a card would compute.
+    fn in_fp8(&self, x: &Tensor) -> Tensor {
+        let mut rounded = Tensor::new(x.columns(), Use::Operand);
+        rounded.fill_rows(&self.pool, x.rows(), |row, out| {
+            let out = &mut out.as_flattened_mut()[..x.columns()];
+            out.copy_from_slice(&x.values(row, 0..x.columns()));
+            out.chunks_mut(SLAB_INPUTS).for_each(round_to_fp8);
+        });
+        rounded
     }
 
     fn with_cache(
@@ -91,18 +103,15 @@ impl Cpu {
             return Ok(());
         }
         let mut mine = Vec::new();
-        for (row, columns) in parts(self.rank) {
-            mine.extend_from_slice(x.bytes_mut(row, columns));
+        for (row, columns) in parts(self.place.rank) {
+            mine.extend_from_slice(x.bytes(row, columns));
         }
         let bytes = |rank| parts(rank).map(|(_, columns)| columns.len() * x.form.value_bytes()).sum();
         let mut received: Vec<_> = (0..ranks).map(|rank| vec![0; bytes(rank)]).collect();
         self.collective.borrow_mut().all_gather(&mine, &mut received)?;
-        for (rank, received) in received.iter().enumerate().filter(|(rank, _)| *rank != self.rank) {
+        for (rank, received) in received.iter().enumerate().filter(|(rank, _)| *rank != self.place.rank) {
             let mut rest = &received[..];
-            for (row, columns) in parts(rank) {
-                let target = x.bytes_mut(row, columns);
-                target.copy_from_slice(rest.split_off(..target.len()).expect("the part was sized from this list"));
-            }
+            parts(rank).for_each(|(row, columns)| x.take_bytes(row, columns, &mut rest));
         }
         Ok(())
     }
@@ -116,6 +125,7 @@ impl Backend for Cpu {
     type Prepared = Prepared;
     type Routes = Routes;
     const SAMPLE_ROWS: usize = 48;
+    const FEW_ROWS: usize = 0;
 
     fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, read: ReadRows) -> io::Result<Matrix> {
         self.has_int8.update(|has| has || encoding == Encoding::Int8);
@@ -127,6 +137,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn take_fp8_inputs(&self, matrix: &mut Matrix) {
+        matrix.has_fp8_inputs = true;
+    }
+
     fn load_vector(&self, values: Vec<f32>) -> io::Result<Vec<f32>> {
         Ok(values)
     }
@@ -136,7 +150,7 @@ impl Backend for Cpu {
     }
 
     fn routes(&self, counts: ExpertCounts) -> io::Result<Routes> {
-        Ok(Routes::new(counts))
+        Ok(Routes::new(counts, self.place))
     }
 
     fn prepare(&self, batch: &Batch, rotation: &Rotation) -> Prepared {
@@ -155,8 +169,9 @@ impl Backend for Cpu {
         let columns = out.columns();
         let rows_of =
             |rank: usize| (0..tokens.len()).filter(move |&row| shares[rank].contains(&(tokens[row] as usize)));
-        for row in rows_of(self.rank) {
-            table.read_row(self.path, tokens[row] as usize - shares[self.rank].start, out.row_mut(row));
+        let own = self.place.tensor_parallel().rank;
+        for row in rows_of(own) {
+            table.read_row(self.path, tokens[row] as usize - shares[own].start, out.row_mut(row));
             out.row_mut(row).iter_mut().for_each(|value| *value *= scale);
         }
         (0..tokens.len()).filter(|row| tokens[*row] == NO_TOKEN).for_each(|row| out.row_mut(row).fill(0.0));
@@ -197,6 +212,20 @@ impl Backend for Cpu {
         routes.choose(self.path, &self.pool, scores, routing, &batch.tokens);
     }
 
+    fn send_to_experts(&self, x: &Tensor, routes: &mut Routes) -> Result<(), Aborted> {
+        routes.send(x, &mut **self.collective.borrow_mut())
+    }
+
+    fn return_from_experts(
+        &self,
+        results: &Tensor,
+        routes: &mut Routes,
+        shares: &[Range<usize>],
+        out: &mut Tensor,
+    ) -> Result<(), Aborted> {
+        routes.bring_back(results, shares, out, &mut **self.collective.borrow_mut())
+    }
+
     fn linear_by_expert(
         &self,
         (x, rows): (&Tensor, ExpertRows),
@@ -210,7 +239,7 @@ impl Backend for Cpu {
         }
         let grouped = &mut *routes.grouped.borrow_mut();
         let sources = &routes.sources;
-        grouped.copy_rows(&self.pool, x, sources.len(), |row| sources[row]);
+        grouped.copy_rows(&self.pool, routes.arrived.as_ref().unwrap_or(x), sources.len(), |row| sources[row]);
         self.multiply(grouped, weights, &routes.groups, output, out);
     }
 
@@ -240,6 +269,25 @@ impl Backend for Cpu {
     fn gather_columns(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
         let rows = x.rows();
         self.gather(x, shares.len(), |rank| (0..rows).map(move |row| (row, shares[rank].clone())))
+    }
+
+    fn gather_logits(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
+        let (place, rows) = (self.place, x.rows());
+        if place.samples_each(rows).is_none() {
+            return self.gather_columns(x, shares);
+        }
+        let for_rank = |rank| {
+            let rows = Place { rank, ..place }.own_samples(rows);
+            Vec::from_iter(rows.map(|row| x.bytes(row, shares[place.rank].clone()))).concat()
+        };
+        let mut parts = Vec::from_iter((0..place.ranks).map(for_rank));
+        self.collective.borrow_mut().all_to_all(&mut parts)?;
+        x.set_rows(place.own_samples(rows).len());
+        for (part, share) in parts.iter().zip(shares) {
+            let mut rest = &part[..];
+            (0..x.rows()).for_each(|row| x.take_bytes(row, share.clone(), &mut rest));
+        }
+        Ok(())
     }
 
     fn select_wanted(&self, x: &Tensor, batch: &Batch, out: &mut Tensor) {

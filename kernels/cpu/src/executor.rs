@@ -16,6 +16,17 @@ impl Cpu {
             .map(samples.iter().enumerate().collect(), |(row, spec)| sample::sample_row(path, logits.row(row), spec))
     }
 
+    fn gather_samples(&self, own: Vec<Sampled>, count: usize) -> Result<Vec<Sampled>, Halt> {
+        let Some(each) = self.place.samples_each(count) else { return Ok(own) };
+        let mut words = Vec::from_iter(own.iter().map(Sampled::to_words));
+        words.resize(each, [0; _]);
+        let mine = bytemuck::cast_slice(words.as_flattened());
+        let mut parts = vec![mine.to_vec(); self.place.ranks];
+        self.collective.borrow_mut().all_gather(mine, &mut parts)?;
+        let words: Vec<u32> = bytemuck::pod_collect_to_vec(&parts.concat());
+        Ok(words.as_chunks().0.iter().take(count).map(Sampled::from_words).collect())
+    }
+
     fn copy_pages(&self, pairs: &[(u32, u32)]) {
         let pages = &*self.pages;
         // SAFETY: the scheduler holds both ends for this step, and the target for it alone.
@@ -24,9 +35,9 @@ impl Cpu {
 }
 
 impl Executor for Cpu {
-    fn join(&mut self, _: &mut dyn Model<Self>, collective: Box<dyn Collective>) -> Result<(), Halt> {
+    fn join(&mut self, _: &mut dyn Model<Self>, collective: Box<dyn Collective>) -> Result<Option<String>, Halt> {
         self.collective = RefCell::new(collective);
-        Ok(())
+        Ok(None)
     }
 
     fn most_queued_rows(&self) -> Option<usize> {
@@ -51,7 +62,9 @@ impl Executor for Cpu {
         self.sampled.clear();
         for samples in samples.chunks(Self::SAMPLE_ROWS) {
             let logits = model.logits(self, self.sampled.len()..self.sampled.len() + samples.len())?;
-            self.sampled.extend(self.sample_rows(logits, samples));
+            let own = self.sample_rows(logits, &samples[self.place.own_samples(samples.len())]);
+            let all = self.gather_samples(own, samples.len())?;
+            self.sampled.extend(all);
         }
         Ok(())
     }

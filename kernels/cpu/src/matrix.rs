@@ -62,6 +62,7 @@ pub struct Matrix {
     panel_words: usize,
     /// For each panel its factors and its biases, unless there are none.
     affine: Vec<[Vector; 2]>,
+    pub(crate) has_fp8_inputs: bool,
     follower: Follower,
 }
 
@@ -101,6 +102,7 @@ impl Matrix {
             encoding,
             panel_words,
             affine: Vec::new(),
+            has_fp8_inputs: false,
             follower: arena.line_up(&words[LANES..]),
         })
     }

@@ -32,24 +32,24 @@ impl KvPages {
         self.shape
     }
 
-    /// Appends these heads' share of a page to `out`.
+    /// Appends these bytes of one head's share of a page to `out`.
     ///
     /// # Safety
     /// Nothing may be writing to the page.
-    pub unsafe fn read(&self, page: u32, heads: Range<usize>, out: &mut Vec<u8>) {
-        let (start, length) = self.locate(page, heads);
-        // SAFETY: `locate` checked the bounds, and the caller rules out a writer.
-        out.extend_from_slice(unsafe { std::slice::from_raw_parts(start, length) });
+    pub unsafe fn read(&self, page: u32, head: usize, bytes: Range<usize>, out: &mut Vec<u8>) {
+        let length = bytes.len();
+        // SAFETY: `bytes` checked the bounds, and the caller rules out a writer.
+        out.extend_from_slice(unsafe { std::slice::from_raw_parts(self.bytes(page, head, bytes), length) });
     }
 
-    /// Replaces these heads' share of a page.
+    /// Replaces one head's share of a page, from its byte `first` on.
     ///
     /// # Safety
-    /// Nothing else may be using the page.
-    pub unsafe fn write(&self, page: u32, heads: Range<usize>, bytes: &[u8]) {
-        let (start, length) = self.locate(page, heads);
-        // SAFETY: `locate` checked the bounds, and the caller has the page alone.
-        unsafe { std::slice::from_raw_parts_mut(start, length) }.copy_from_slice(bytes);
+    /// Nothing else may be using those bytes.
+    pub unsafe fn write(&self, page: u32, head: usize, first: usize, bytes: &[u8]) {
+        let start = self.bytes(page, head, first..first + bytes.len());
+        // SAFETY: `bytes` checked the bounds, and the caller has them alone.
+        unsafe { std::slice::from_raw_parts_mut(start, bytes.len()) }.copy_from_slice(bytes);
     }
 
     /// Copies a whole page to `other`, or from it.

@@ -113,11 +113,18 @@ impl Tensor {
         &mut self.vectors[row * width..][..width].as_flattened_mut()[..columns]
     }
 
-    pub(crate) fn bytes_mut(&mut self, row: usize, columns: Range<usize>) -> &mut [u8] {
+    pub(crate) fn bytes(&self, row: usize, columns: Range<usize>) -> &[u8] {
+        let bytes = self.form.value_bytes();
+        &bytemuck::cast_slice(self.row_vectors(row))[columns.start * bytes..columns.end * bytes]
+    }
+
+    /// Fills these columns of a row from the front of what another rank has sent.
+    pub(crate) fn take_bytes(&mut self, row: usize, columns: Range<usize>, sent: &mut &[u8]) {
         let width = self.width();
         let bytes = self.form.value_bytes();
-        let row = bytemuck::cast_slice_mut(&mut self.vectors[row * width..][..width]);
-        &mut row[columns.start * bytes..columns.end * bytes]
+        let row: &mut [u8] = bytemuck::cast_slice_mut(&mut self.vectors[row * width..][..width]);
+        let taken = sent.split_off(..columns.len() * bytes).expect("both ranks know what is sent");
+        row[columns.start * bytes..columns.end * bytes].copy_from_slice(taken);
     }
 
     /// The number of vectors that a row takes up.

@@ -161,7 +161,7 @@ KERNEL(mix_experts, MIX_QUADS, MixExperts) {
     };
     if (a.shared) {
         float gate = a.scores.values[(u64)blockIdx.x * a.scores.stride + a.scores.last];
-        add(sigmoid(gate), a.shared[(u64)blockIdx.x * a.stride + quad]);
+        add(sigmoid(gate), a.shared[(u64)blockIdx.x * a.shared_stride + quad]);
     }
 #pragma unroll 8
     for (int turn = 0; turn < a.routes.chosen; turn++)

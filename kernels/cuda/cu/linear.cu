@@ -1,7 +1,8 @@
 // Activations times a weight matrix, on the tensor cores. It is compiled once for each `Tile` of tile.rs.
 //
 // Every tile adds an output's products 16 inputs at a time, from the first to the last. No sum is split among warps,
-// so all tiles give the same bits, and a row's result does not depend on the batch.
+// so all tiles give the same bits, and a row's result does not depend on the batch. With INPUTS in fp8 it is 32 at a
+// time, which gives other bits.
 //
 // A block has ACROSS x DOWN warps that multiply, each with PANELS panels and OCTETS times 8 rows. Any further warps
 // only copy. Each of the pipeline's STAGES holds DEPTH slabs.
@@ -138,6 +139,23 @@ struct Warp {
         }
     }
 
+    DEVICE void multiply_codes(int step, int slab) {
+        int lane = threadIdx.x % 32;
+        SlabCodes<ENCODING, INPUTS == BLOCK_SCALED_INPUTS> weights[PANELS];
+#pragma unroll
+        for (int panel = 0; panel < PANELS; panel++)
+            weights[panel].load(weight_stage(step) + ((first_panel + panel) * DEPTH + slab) * SLAB_QUADS);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+            const uint4* rows = x_stage(step) + (first_row + octet * 8) * 8;
+            auto scale_of = [&](int row) { return __uint_as_float(rows[x_place(row, slab * 4 + 2)].x << 23); };
+            uint4 x = load_matrices(rows + x_place(lane % 8, slab * 4 + lane / 8));
+            float2 row_scales = {scale_of(lane % 4 * 2), scale_of(lane % 4 * 2 + 1)};
+#pragma unroll
+            for (int panel = 0; panel < PANELS; panel++) weights[panel].multiply(sums[panel][octet], x, row_scales);
+        }
+    }
+
     // Multiplies one stage, and meanwhile starts to fill a later one.
     DEVICE void take_step(const Fetcher& fetcher, int step, bool multiplies) {
         SlabWeights weights[DEPTH];
@@ -146,8 +164,9 @@ struct Warp {
             if (!multiplies) return;
 #pragma unroll
             for (int slab = 0; slab < DEPTH; slab++) {
-                load(weights[slab], step, slab);
-                multiply(weights[slab], step, slab);
+                if constexpr (INPUTS == BF16_INPUTS)
+                    load(weights[slab], step, slab), multiply(weights[slab], step, slab);
+                else multiply_codes(step, slab);
             }
         } else if constexpr (OVERLAPS) {
 #pragma unroll

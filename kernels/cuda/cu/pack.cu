@@ -1,4 +1,4 @@
-// Packs codes as they are loaded.
+// Packs codes: weights as they are loaded, and the inputs of a product that takes them in fp8.
 
 // A block for each of `a.rows`, in which a word of scales follows each slab.
 KERNEL(pack_codes, 128, PackCodes) {
@@ -27,4 +27,33 @@ KERNEL(pack_codes, 128, PackCodes) {
             *scales = fp8_scales(__uint_as_float(given[bits]));
         }
     }
+}
+
+// The grid is rows x parts of a row, with a thread for each slab. As `round_to_fp8` in Rust, and see fp8_inputs.cuh.
+KERNEL(quantize_inputs, BLOCK_COLUMNS, QuantizeInputs) {
+    int slab = blockIdx.y * blockDim.x + threadIdx.x;
+    if (!begin_row(a.live_rows, blockIdx.x) || slab >= a.slabs) return;
+    u64 first = ((u64)blockIdx.x * a.slabs + slab) * 4;
+    float2 pairs[16];
+    float largest = 0.0f;
+#pragma unroll
+    for (int quad = 0; quad < 4; quad++) {
+        uint4 own = a.x[first + quad];
+        unsigned words[4] = {own.x, own.y, own.z, own.w};
+#pragma unroll
+        for (int at = 0; at < 4; at++) {
+            float2 pair = pairs[4 * quad + at] = from_bf16_pair(words[at]);
+            largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+        }
+    }
+    unsigned exponent = max((int)((__float_as_uint(largest) + 0x1fffff) >> 23) - 8, 1);
+    float inverse = __uint_as_float((254 - exponent) << 23);
+    auto word = [&](int pair) {
+        float2 near = pairs[pair], far = pairs[pair + 4];
+        return to_fp8(far.x * inverse) | to_fp8(near.x * inverse) << 8 | to_fp8(far.y * inverse) << 16 |
+               to_fp8(near.y * inverse) << 24;
+    };
+    a.out[first] = {word(0), word(1), word(2), word(3)};
+    a.out[first + 1] = {word(8), word(9), word(10), word(11)};
+    a.out[first + 2] = {exponent, exponent, exponent, exponent};
 }

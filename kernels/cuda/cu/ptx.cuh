@@ -56,6 +56,17 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
+// What this card wrote before is seen, on any card, by whoever sees the value.
+DEVICE void store_for_peers(unsigned* flag, unsigned value) {
+    asm volatile("fence.acq_rel.sys;\n\tst.relaxed.sys.u32 [%0], %1;" : : "l"(flag), "r"(value) : "memory");
+}
+
+DEVICE unsigned load_from_peers(const unsigned* flag) {
+    unsigned value;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+
 // Where the source does not exist, it writes zeros and reads nothing.
 DEVICE void copy_async(uint4* shared, const uint4* global, bool exists = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -96,6 +107,22 @@ DEVICE void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// The same over 32 inputs in E4M3. Each register has four: 4t to 4t + 3, or those 16 further on.
+DEVICE void mma_fp8(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// The same with `a` in E2M1, in bits 2 to 5 of each byte, and with a power of two for each row and each column. Lanes
+// with t = 0 and t = 1 give the exponents of rows g and g + 8, and those with t = 0 give that of column g.
+DEVICE void mma_scaled_fp4(float (&sums)[4], uint4 a, unsigned b0, unsigned b1, unsigned of_row, unsigned of_column) {
+    asm("mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.e2m1.e4m3.f32.ue8m0 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3}, %10, {0, 0}, %11, {0, 0};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "r"(of_row), "r"(of_column));
 }
 
 // sums (64 x 8 OCTETS) += a (64 x 16) * b, over four warps of a Hopper card, with each warp's registers as for mma.

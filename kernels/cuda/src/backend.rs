@@ -1,6 +1,6 @@
 //! The operations, on one rank's card and pages. They are only recorded: `executor` runs them.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use bulkhead_ops::{
     Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, Embeddings,
     EncoderLayers, Encoding, ExpertCounts, ExpertRows, GatedResults, Gelu, HeadPreparation, Heads, HyperConnections,
-    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, Passage, PostNorm, Precision, ReadRows,
+    Latent, LayerNorm, NgramHashes, NgramLookup, NgramMemory, Output, Passage, Place, PostNorm, Precision, ReadRows,
     Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
@@ -18,12 +18,14 @@ use crate::kernels::arguments::{AddFeatures, CopyRows, Rotary};
 use crate::kernels::{File, Kernels};
 use crate::ops::attention::{Layer, Prepared};
 use crate::ops::compressed::{Attended, Compressed, Selection};
+use crate::ops::exchange::Exchanger;
 use crate::ops::experts::Routes;
 use crate::ops::gather::{Gatherer, Peers};
 use crate::ops::linear::Multiplication;
 use crate::ops::ngrams::NgramTable;
 use crate::ops::sample::Sampler;
 use crate::ops::weights::{Loader, Matrix};
+use crate::ops::whole_experts::{FEW_ROWS, Requests, Traffic};
 use crate::ops::{encoder, ngrams, norm, recurrence, streams};
 use crate::pages::DevicePages;
 use crate::queue::Queue;
@@ -39,8 +41,7 @@ pub const MAX_RECURRENT_KEY_SIZE: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    pub rank: usize,
-    pub ranks: usize,
+    pub place: Place,
     pub peers: Peers,
     /// Each kind that this rank has for plain attention.
     pub heads: Vec<Heads>,
@@ -67,14 +68,15 @@ pub struct Cuda {
     pub(crate) sampler: RefCell<Option<Sampler>>,
     /// The step's [`bulkhead_ops::Batch::features`], one after another.
     pub(crate) features: Memory,
-    gatherer: Gatherer,
+    pub(crate) gatherer: Gatherer,
+    /// For a model with whole experts, once that is loaded.
+    pub(crate) exchanger: OnceCell<Exchanger>,
 }
 
 impl Settings {
     pub fn alone(heads: Vec<Heads>, max_rows: usize, max_context: usize) -> Self {
         Self {
-            rank: 0,
-            ranks: 1,
+            place: Place::ALONE,
             peers: Peers::Nccl,
             heads,
             max_rows,
@@ -102,7 +104,8 @@ impl Cuda {
             loader: RefCell::new(Loader::new(device)?),
             sampler: RefCell::new(None),
             features: Memory::array::<f32>(device, settings.max_rows * settings.feature_values, "images")?,
-            gatherer: Gatherer::new(device, settings.rank, settings.ranks, settings.peers)?,
+            gatherer: Gatherer::new(device, settings.place, settings.peers)?,
+            exchanger: OnceCell::new(),
             settings,
             pages,
         })
@@ -118,6 +121,15 @@ impl Cuda {
         Layer { recorder: &self.recorder, pages: &self.pages, tables: &self.tables, own }
     }
 
+    /// A rank that is tuned alone makes every sample.
+    pub(crate) fn among_samplers(&self) -> Place {
+        if self.settings.peers == Peers::Emulated { Place::ALONE } else { self.settings.place }
+    }
+
+    fn exchanger(&self) -> &Exchanger {
+        self.exchanger.get().expect("it was made with the routes")
+    }
+
     pub(crate) fn compressed(&self) -> Compressed<'_> {
         Compressed { recorder: &self.recorder, pages: &self.pages, tables: &self.tables }
     }
@@ -129,8 +141,9 @@ impl Backend for Cuda {
     type Vector = Memory;
     type Step = Step;
     type Prepared = Prepared;
-    type Routes = Routes;
+    type Routes = (Routes, Option<Requests>);
     const SAMPLE_ROWS: usize = 256;
+    const FEW_ROWS: usize = FEW_ROWS;
 
     fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, read: ReadRows) -> io::Result<Matrix> {
         self.loader.borrow_mut().matrix(&self.recorder.kernels, outputs, inputs, encoding, read)
@@ -139,6 +152,10 @@ impl Backend for Cuda {
     fn load_affine(&self, matrix: &mut Matrix, features: &[Affine]) -> io::Result<()> {
         matrix.affine = Some(self.loader.borrow().affine(self.pages.device(), features)?);
         Ok(())
+    }
+
+    fn take_fp8_inputs(&self, matrix: &mut Matrix) {
+        matrix.has_fp8_inputs = true;
     }
 
     fn load_vector(&self, values: Vec<f32>) -> io::Result<Memory> {
@@ -152,11 +169,21 @@ impl Backend for Cuda {
             rows = rows.min(Self::SAMPLE_ROWS);
             self.sampler.replace(Some(Sampler::new(device, rows, columns)?));
         }
-        Ok(Tensor::new(device, rows * rows_per_token, columns, usage)?)
+        let tensor = Tensor::new(device, rows * rows_per_token, columns, usage)?;
+        (usage == Use::Logits).then(|| self.gatherer.make_room_for(device, &tensor)).transpose()?;
+        Ok(tensor)
     }
 
-    fn routes(&self, counts: ExpertCounts) -> io::Result<Routes> {
-        Ok(Routes::new(self.pages.device(), self.settings.max_rows, counts)?)
+    fn routes(&self, counts: ExpertCounts) -> io::Result<Self::Routes> {
+        let (device, Settings { place, peers, max_rows, .. }) = (self.pages.device(), self.settings.clone());
+        let Some(width) = counts.whole_width else { return Ok((Routes::new(device, max_rows, counts)?, None)) };
+        let traffic = Traffic { place, chosen: counts.chosen, width };
+        let exchanger =
+            Exchanger::new(device, (place, peers), traffic.largest_slots(max_rows), self.queue.stop_word())?;
+        assert!(self.exchanger.set(exchanger).is_ok(), "all of a model's layers have experts of one kind");
+        let (routes, requests) =
+            Requests::with_routes(device, (traffic, counts), max_rows, self.exchanger(), self.tables.no_padding())?;
+        Ok((routes, Some(requests)))
     }
 
     fn prepare(&self, step: &Step, rotation: &Rotation<Memory>) -> Prepared {
@@ -207,29 +234,49 @@ impl Backend for Cuda {
         Multiplication { x, weights, grouping: None, output, out }.record(&self.recorder);
     }
 
-    fn route(&self, scores: &Tensor, routing: &Routing<Memory>, _: &Step, routes: &mut Routes) {
+    fn route(&self, scores: &Tensor, routing: &Routing<Memory>, step: &Step, (routes, requests): &mut Self::Routes) {
         routes.choose(&self.recorder, scores, routing, self.tables.rows());
+        requests.iter_mut().for_each(|requests| requests.capacity = step.capacity);
+    }
+
+    fn send_to_experts(&self, x: &Tensor, (routes, requests): &mut Self::Routes) -> Result<(), Aborted> {
+        requests.iter_mut().for_each(|requests| requests.send(&self.recorder, self.exchanger(), x, routes));
+        Ok(())
+    }
+
+    fn return_from_experts(
+        &self,
+        results: &Tensor,
+        (_, requests): &mut Self::Routes,
+        shares: &[Range<usize>],
+        out: &mut Tensor,
+    ) -> Result<(), Aborted> {
+        let means = (&self.recorder, self.exchanger(), &self.gatherer);
+        requests.iter().for_each(|requests| requests.bring_back(means, results, shares, out));
+        Ok(())
     }
 
     fn linear_by_expert(
         &self,
         (x, rows): (&Tensor, ExpertRows),
         weights: &Matrix,
-        routes: &Routes,
+        (Routes { groups, .. }, requests): &Self::Routes,
         output: Output,
         out: &mut Tensor,
     ) {
-        out.set_rows(routes.grouped_rows(), self.tables.no_padding());
+        let arrived = requests.as_ref().and_then(|requests| requests.arrived.as_ref());
+        let x = arrived.filter(|_| rows == ExpertRows::Tokens).unwrap_or(x);
+        out.set_rows(groups.rows, self.tables.no_padding());
         // A rank may have no share of the experts, and then launches nothing that would wait for their tiles.
         if weights.outputs > 0 {
-            Multiplication { x, weights, grouping: Some(routes.grouping(rows)), output, out }.record(&self.recorder);
+            Multiplication { x, weights, grouping: Some(groups.grouping(rows)), output, out }.record(&self.recorder);
         }
     }
 
     fn mix_experts(
         &self,
         results: &Tensor,
-        routes: &Routes,
+        (routes, _): &Self::Routes,
         shared: Option<GatedResults<Tensor>>,
         output: Output,
         out: &mut Tensor,
@@ -253,6 +300,15 @@ impl Backend for Cuda {
 
     fn gather_both(&self, both: [(&mut Tensor, &[Range<usize>]); 2]) -> Result<(), Aborted> {
         self.gatherer.both(&self.recorder, both.map(|(x, shares)| (&*x, shares)));
+        Ok(())
+    }
+
+    fn gather_logits(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
+        let place = self.among_samplers();
+        match place.samples_each(x.rows) {
+            Some(each) => self.gatherer.logits(&self.recorder, x, shares, [each, place.own_samples(x.rows).len()]),
+            None => self.gatherer.columns(&self.recorder, x, shares),
+        }
         Ok(())
     }
 

@@ -5,17 +5,17 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use bulkhead_ops::{
-    Backend, Batch, Collective, Executor, Fill, Halt, HeadInput, Inspect, Model, SampleSpec, Sampled, Use,
+    Backend, Batch, Collective, Executor, Fill, Halt, HeadInput, Inspect, Model, Place, SampleSpec, Sampled, Use,
 };
 use half::bf16;
 
 use crate::Result;
 use crate::backend::Cuda;
-use crate::kernels::File;
 use crate::kernels::arguments::{AddFeatures, LayOutStep, RESULT_PLACES, Rows, Scored};
+use crate::kernels::{File, QUAD_BYTES};
 use crate::ops::gather::Peers;
 use crate::ops::sample::{Sampler, read_result, reported};
-use crate::recorder::Item;
+use crate::recorder::{Item, NcclCall};
 use crate::step::{Bucket, Step, attention_block, is_narrow};
 use crate::tensor::Tensor;
 use crate::variants::{LaunchMode, MAX_BUCKET_ROWS, StepSize, size_class};
@@ -75,6 +75,8 @@ impl Cuda {
             rows,
             wanted: rows,
             spans: rows,
+            capacity: rows,
+            is_joint: false,
             longest,
             is_narrow,
             attention: std::array::from_fn(block),
@@ -97,7 +99,11 @@ impl Cuda {
     pub(crate) fn exact_step(&self, batch: &Batch) -> Step {
         let longest = batch.spans.iter().map(|span| span.positions.end).max().unwrap_or(0);
         let padded = self.step_of(Bucket { rows: batch.tokens.len(), is_narrow: is_narrow(batch) });
+        // It has four significant bits, so there are few exchanges to make graphs of.
+        let most = batch.largest().rows;
         Step {
+            capacity: most.next_multiple_of(most.next_power_of_two().div_ceil(16)).min(self.settings.max_rows),
+            is_joint: batch.joint.is_some(),
             wanted: batch.wanted.len(),
             spans: batch.spans.len(),
             longest,
@@ -129,21 +135,29 @@ impl Cuda {
     }
 
     /// NCCL needs every rank to capture the same calls, so a step is a graph only if all ranks have chosen that.
-    fn connect(&mut self, epoch: Box<dyn Collective>) -> Result<()> {
-        let settings = &self.settings;
+    fn connect(&mut self, epoch: Box<dyn Collective>) -> Result<Option<String>> {
         let wants_graphs = self.mode(1).graphs && self.mode(MAX_BUCKET_ROWS).graphs;
+        let Self { settings, queue, recorder, .. } = self;
+        let Place { rank, ranks, attends_alone } = settings.place;
         let progress = || _ = settings.progress.fetch_add(1, Ordering::Relaxed);
-        self.settings.graphs = self.queue.connect(epoch, (settings.rank, settings.ranks), wants_graphs, &progress)?;
-        Ok(())
+        settings.graphs = queue.connect(epoch, (rank, ranks), wants_graphs, &progress)?;
+        queue.lock()?;
+        if !attends_alone {
+            let from = self.gatherer.buffer.address;
+            let first = NcclCall::AllToAll { from, to: from + (ranks * QUAD_BYTES) as u64, bytes: QUAD_BYTES };
+            queue.run_and_finish(&[Item::Nccl(first)], &progress)?;
+        }
+        let warning = self.exchanger.get_mut().map(|it| it.connect(queue, recorder, &progress)).transpose()?;
+        queue.unlock();
+        Ok(warning.flatten())
     }
 
-    fn try_join(&mut self, model: &mut dyn Model<Self>, epoch: Box<dyn Collective>) -> Result<()> {
+    fn try_join(&mut self, model: &mut dyn Model<Self>, epoch: Box<dyn Collective>) -> Result<Option<String>> {
         self.drop_steps();
-        if self.settings.ranks > 1 && self.settings.peers == Peers::Nccl {
-            self.connect(epoch)?;
-        }
+        let has_peers = self.settings.place.ranks > 1 && self.settings.peers != Peers::Emulated;
+        let warning = if has_peers { self.connect(epoch)? } else { None };
         self.queue.finish()?;
-        self.add_programs(model, Bucket::all(self.settings.max_rows))
+        self.add_programs(model, Bucket::all(self.settings.max_rows)).map(|()| warning)
     }
 
     fn try_forward(&mut self, model: &mut dyn Model<Self>, batch: &Batch) -> Result<()> {
@@ -179,7 +193,13 @@ impl Cuda {
             let sampler = self.sampler.borrow();
             let out = self.tables.sampled.pointer().add(first * RESULT_PLACES);
             let sampler = sampler.as_ref().expect("it was made with the logits");
-            sampler.record(&self.recorder, &mut self.in_flight.samples, logits, samples, out)?;
+            let own = self.among_samplers().own_samples(samples.len());
+            let own_out = out.add(own.start * RESULT_PLACES);
+            sampler.record(&self.recorder, &mut self.in_flight.samples, logits, &samples[own], own_out)?;
+            if let Some(each) = self.among_samplers().samples_each(samples.len()) {
+                let bytes = each * size_of::<[Scored; RESULT_PLACES]>();
+                self.recorder.push(Ok(Item::Nccl(NcclCall::AllGather { buffer: out.address(), bytes })));
+            }
             self.in_flight.reported.extend(samples.iter().map(|spec| reported(spec, logits.columns)));
         }
         // SAFETY: the staging and the results are next used when this step has been collected or aborted.
@@ -204,13 +224,13 @@ impl Cuda {
 }
 
 impl Executor for Cuda {
-    fn join(&mut self, model: &mut dyn Model<Self>, epoch: Box<dyn Collective>) -> Result<()> {
+    fn join(&mut self, model: &mut dyn Model<Self>, epoch: Box<dyn Collective>) -> Result<Option<String>> {
         self.try_join(model, epoch).map_err(|halt| self.give_up(halt))
     }
 
     /// With collectives, a long list of launches is queued a part at a time.
     fn most_queued_rows(&self) -> Option<usize> {
-        if self.settings.ranks == 1 {
+        if self.settings.place.ranks == 1 {
             Some(self.settings.max_rows)
         } else {
             self.settings.graphs.then_some(MAX_BUCKET_ROWS)

@@ -29,7 +29,7 @@ pub use driver::{
     Card, Device, NO_DRIVER, NcclId, Wait, card_count, driver_version, nccl_version, nvrtc_for, nvrtc_version,
 };
 pub use host_copier::HostCopier;
-pub use kernels::{Kernels, Unit, replace_file};
+pub use kernels::{ADA, Kernels, Unit, replace_file};
 pub use libraries::{prepare_environment, set_default};
 pub use link::Link;
 pub use ops::gather::Peers;
@@ -76,8 +76,18 @@ pub fn tuning_identity(card: &Card) -> Result<String> {
 /// KV in fp8 it has only the plain ones.
 pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> Vec<Unit> {
     let mut units = Vec::from(
-        [File::Step, File::Rows, File::Pack, File::Sample, File::Selection, File::Latents, File::Ngrams, File::Measure]
-            .map(File::unit),
+        [
+            File::Step,
+            File::Rows,
+            File::Pack,
+            File::Sample,
+            File::Selection,
+            File::Latents,
+            File::Ngrams,
+            File::Measure,
+            File::Exchange,
+        ]
+        .map(File::unit),
     );
     units.extend([
         File::Norm.with(&[("QUADS", 7168 / 4)]),
@@ -91,7 +101,11 @@ pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> V
         tuning::peak_unit(card),
     ]);
     for &encoding in encodings {
-        units.extend([Tile::PLAIN].into_iter().chain(Tile::all(card, encoding)).map(|tile| tile.unit(encoding)));
+        let can_take_fp8 = encoding.can_take_fp8_inputs() && card.architecture >= ADA;
+        for has_fp8_inputs in [false].into_iter().chain(can_take_fp8.then_some(true)) {
+            let tiles = [Tile::PLAIN].into_iter().chain(Tile::all(card, encoding, has_fp8_inputs));
+            units.extend(tiles.map(|tile| tile.unit(card, encoding, has_fp8_inputs)));
+        }
     }
     for &size in head_sizes {
         for is_fp8 in [false, true] {

@@ -89,46 +89,46 @@ impl DevicePages {
         Some(TransferBuffer { memory: Some(memory), bytes, spare: Arc::clone(&self.spare) })
     }
 
-    pub fn gather(&self, pages: &[u32], heads: Range<usize>, transfer_buffer: &TransferBuffer) -> Result<()> {
+    pub fn gather(&self, pages: &[u32], part: [Range<usize>; 2], transfer_buffer: &TransferBuffer) -> Result<()> {
         let dock = lock(&self.dock);
-        self.copy(&dock, pages, heads, transfer_buffer.memory(), |pool, packed| (pool, packed))?;
+        self.copy(&dock, pages, part, transfer_buffer.memory(), |pool, packed| (pool, packed))?;
         dock.stream.finish()
     }
 
-    pub fn scatter(&self, pages: &[u32], heads: Range<usize>, transfer_buffer: &TransferBuffer) -> Result<()> {
+    pub fn scatter(&self, pages: &[u32], part: [Range<usize>; 2], transfer_buffer: &TransferBuffer) -> Result<()> {
         let dock = lock(&self.dock);
-        self.copy(&dock, pages, heads, transfer_buffer.memory(), |pool, packed| (packed, pool))?;
+        self.copy(&dock, pages, part, transfer_buffer.memory(), |pool, packed| (packed, pool))?;
         dock.stream.finish()
     }
 
-    pub fn read(&self, pages: &[u32], heads: Range<usize>) -> Result<Vec<u8>> {
+    pub fn read(&self, pages: &[u32], part: [Range<usize>; 2]) -> Result<Vec<u8>> {
         let dock = &mut *lock(&self.dock);
-        let bytes = self.copy(dock, pages, heads, &dock.card, |pool, packed| (pool, packed))?;
+        let bytes = self.copy(dock, pages, part, &dock.card, |pool, packed| (pool, packed))?;
         // SAFETY: the stream is finished before the bytes are read. If that fails, the rank exits.
         unsafe { dock.stream.download(dock.card.address, &mut dock.host[..bytes]) }?;
         dock.stream.finish().map(|()| dock.host[..bytes].to_vec())
     }
 
-    pub fn write(&self, pages: &[u32], heads: Range<usize>, bytes: &[u8]) -> Result<()> {
+    pub fn write(&self, pages: &[u32], part: [Range<usize>; 2], bytes: &[u8]) -> Result<()> {
         let dock = &mut *lock(&self.dock);
         dock.host[..bytes.len()].copy_from_slice(bytes);
         // SAFETY: the stream is finished before the dock is used again. If that fails, the rank exits.
         unsafe { dock.stream.upload(&dock.host[..bytes.len()], dock.card.address) }?;
-        self.copy(dock, pages, heads, &dock.card, |pool, packed| (packed, pool))?;
+        self.copy(dock, pages, part, &dock.card, |pool, packed| (packed, pool))?;
         dock.stream.finish()
     }
 
-    /// Starts a copy between the pool and `packed`, from the first that `direct` returns to the second.
+    /// Starts a copy between these bytes of these heads in the pool and `packed`, from the first that `direct` returns to the second.
     fn copy(
         &self,
         dock: &Dock,
         pages: &[u32],
-        heads: Range<usize>,
+        [heads, bytes]: [Range<usize>; 2],
         packed: &Memory,
         direct: fn(Rows, Rows) -> (Rows, Rows),
     ) -> Result<usize> {
         let head_bytes = self.shape.head_bytes;
-        let row_bytes = heads.len() * self.shape.head_bytes;
+        let row_bytes = heads.len() * bytes.len();
         let is_inside = heads.end <= self.shape.heads && pages.iter().all(|page| (*page as usize) < self.count);
         assert!(
             is_inside && pages.len() * row_bytes <= packed.bytes,
@@ -136,9 +136,14 @@ impl DevicePages {
         );
         // SAFETY: the list is not pinned.
         unsafe { dock.stream.upload(bytemuck::cast_slice(pages), dock.list.address) }?;
-        let pool = Rows::new(self.memory.address + (heads.start * head_bytes) as u64, self.shape.page_bytes());
-        let (from, to) = direct(pool.listed(dock.list.pointer()), Rows::new(packed.address, row_bytes));
-        from.copy_to(to, row_bytes).launch(&self.kernels, pages.len())?.start(&dock.stream, false)?;
+        let together = if bytes.len() == head_bytes { heads.len() } else { 1 };
+        for (done, head) in heads.enumerate().step_by(together) {
+            let pool =
+                Rows::new(self.memory.address + (head * head_bytes + bytes.start) as u64, self.shape.page_bytes());
+            let packed = Rows::new(packed.address + (done * bytes.len()) as u64, row_bytes);
+            let (from, to) = direct(pool.listed(dock.list.pointer()), packed);
+            from.copy_to(to, together * bytes.len()).launch(&self.kernels, pages.len())?.start(&dock.stream, false)?;
+        }
         Ok(pages.len() * row_bytes)
     }
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use bulkhead_ops::{Alone, Collective, Halt};
 
 use crate::Result;
-use crate::driver::{Communicator, CublasLt, Device, Event, Graph, NcclId, Stream, Wait, poll};
-use crate::recorder::Item;
+use crate::driver::{Communicator, CublasLt, Device, Event, Graph, NcclId, Pinned, Pointer, Stream, Wait, poll};
+use crate::recorder::{Item, NcclCall};
 use crate::step::{Bucket, Staging};
 use crate::variants::LaunchMode;
 
@@ -33,9 +33,9 @@ pub struct Queue {
     device: Device,
     /// These two come before the communicator, to be dropped before it.
     programs: HashMap<Bucket, Program>,
-    /// An all-gather of each size, for steps that are not graphs: each call outside a graph starts a thread in NCCL.
+    /// Each collective by itself, for steps that are not graphs: each call outside a graph starts a thread in NCCL.
     /// `None` if graphs are not to be used.
-    gathers: Option<RefCell<HashMap<usize, Graph>>>,
+    gathers: Option<RefCell<HashMap<NcclCall, Graph>>>,
     communicator: Option<Communicator>,
     epoch: Box<dyn Collective>,
     cublaslt: OnceCell<CublasLt>,
@@ -45,6 +45,14 @@ pub struct Queue {
     /// Nothing runs on it.
     captures: Stream,
     event: Event,
+    /// While it is not zero, no kernel waits for a peer.
+    stop: Pinned,
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.set_stop(true);
+    }
 }
 
 impl Queue {
@@ -61,6 +69,7 @@ impl Queue {
             downloads: Stream::new(device, true)?,
             captures: Stream::new(device, false)?,
             event: Event::new(device)?,
+            stop: Pinned::new(device, size_of::<u32>())?,
         })
     }
 
@@ -83,8 +92,7 @@ impl Queue {
         self.epoch = epoch;
         let id = if rank == 0 { NcclId::new()? } else { NcclId([0; _]) };
         let own = [&[wants_graphs.into()], &id.0[..]].concat();
-        let mut all = vec![own.clone(); ranks];
-        self.epoch.all_gather(&own, &mut all)?;
+        let all = self.tell_peers(&own, ranks)?;
         let id = all[0][1..].try_into().expect("it is as long as this rank's");
         let deadline = Instant::now() + CONNECT_TIMEOUT;
         let wait: Wait = &|is_over| {
@@ -98,6 +106,53 @@ impl Queue {
         self.communicator = Some(Communicator::join(self.device, NcclId(id), (rank, ranks), None, wait)?);
         self.gathers = all.iter().all(|part| part[0] == 1).then(RefCell::default);
         Ok(self.gathers.is_some())
+    }
+
+    /// Returns what each rank has told, through the hosts. All tell as much.
+    pub fn tell_peers(&mut self, own: &[u8], ranks: usize) -> Result<Vec<Vec<u8>>> {
+        let mut all = vec![own.to_vec(); ranks];
+        self.epoch.all_gather(own, &mut all)?;
+        Ok(all)
+    }
+
+    /// Runs these outside any graph, and waits for them. NCCL may have to connect first, which shows no progress.
+    pub fn run_and_finish(&self, items: &[Item], progress: &dyn Fn()) -> Result<()> {
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
+        let wait: Wait = &|is_over| {
+            self.wait(&mut || {
+                (Instant::now() < deadline).then(progress);
+                is_over()
+            })
+        };
+        self.issue(items, false, &self.compute, wait)?;
+        self.communicator.as_ref().ok_or(Halt::Aborted)?.finish(&self.compute, wait)
+    }
+
+    /// Runs kernels that wait for peers, and stops them if they take longer than this.
+    pub fn run_for_at_most(&mut self, items: &[Item], limit: Duration, progress: &dyn Fn()) -> Result<()> {
+        let deadline = Instant::now() + limit;
+        self.issue(items, false, &self.compute, &|is_over| self.wait(is_over))?;
+        poll(&|is_over| self.wait(is_over), || {
+            progress();
+            Ok(self.compute.is_idle()? || Instant::now() > deadline)
+        })?;
+        self.stop_and_finish()
+    }
+
+    pub fn stop_word(&self) -> Pointer<u32> {
+        Pointer::at(self.stop.as_ptr().addr() as u64)
+    }
+
+    fn set_stop(&mut self, stops: bool) {
+        // SAFETY: it is this queue's own byte. The write is volatile because only the card reads it.
+        unsafe { self.stop.as_mut_ptr().write_volatile(stops.into()) };
+    }
+
+    fn stop_and_finish(&mut self) -> Result<()> {
+        self.set_stop(true);
+        let outcome = self.finish();
+        self.set_stop(false);
+        outcome
     }
 
     /// Takes the card's NCCL lock, and keeps it until [`Self::unlock`]. A hand-off that is waiting for it goes first.
@@ -146,18 +201,16 @@ impl Queue {
             if index > 0 {
                 communicator.finish(&self.compute, wait)?;
             }
-            for run in batch.split_inclusive(|item| matches!(item, Item::AllGather { .. })) {
-                let (Some((gather @ Item::AllGather { bytes, .. }, kernels)), Some(graphs)) =
-                    (run.split_last(), &self.gathers)
-                else {
+            for run in batch.split_inclusive(|item| matches!(item, Item::Nccl(_))) {
+                let (Some((Item::Nccl(call), kernels)), Some(graphs)) = (run.split_last(), &self.gathers) else {
                     self.issue(run, is_dependent, &self.compute, wait)?;
                     continue;
                 };
                 self.issue(kernels, is_dependent, &self.compute, wait)?;
-                if !graphs.borrow().contains_key(bytes) {
-                    graphs.borrow_mut().insert(*bytes, self.capture(&[*gather], false)?);
+                if !graphs.borrow().contains_key(call) {
+                    graphs.borrow_mut().insert(*call, self.capture(&[Item::Nccl(*call)], false)?);
                 }
-                self.compute.replay(&graphs.borrow()[bytes])?;
+                self.compute.replay(&graphs.borrow()[call])?;
             }
         }
         Ok(())
@@ -210,10 +263,11 @@ impl Queue {
 
     /// What is left of the step runs on garbage, into pages of an epoch that is over.
     pub fn abort(&mut self) -> Result<()> {
+        self.set_stop(true);
         self.programs.clear();
         self.gathers = None;
         self.communicator = None;
-        self.finish()
+        self.stop_and_finish()
     }
 
     /// Only with no collective under way.
@@ -231,7 +285,7 @@ impl Queue {
             while !is_over() {
                 if Instant::now() > deadline {
                     return Err(Halt::Device(format!(
-                        "NCCL did not add an all-gather to a graph in {CAPTURE_TIMEOUT:?}"
+                        "NCCL did not add a collective to a graph in {CAPTURE_TIMEOUT:?}"
                     )));
                 }
             }
@@ -247,12 +301,16 @@ impl Queue {
     /// Only our own kernels keep the rules of dependent launch.
     fn issue(&self, items: &[Item], is_dependent: bool, stream: &Stream, wait: Wait) -> Result<()> {
         let mut follows_kernel = false;
+        let communicator = || self.communicator.as_ref().ok_or(Halt::Aborted);
         for item in items {
             match item {
                 Item::Kernel(launch) => launch.start(stream, is_dependent && follows_kernel)?,
                 Item::CublasLt(matmul, algorithm) => self.cublaslt()?.multiply(matmul, *algorithm, stream)?,
-                Item::AllGather { buffer, bytes } => {
-                    self.communicator.as_ref().ok_or(Halt::Aborted)?.all_gather(*buffer, *bytes, stream, wait)?;
+                &Item::Nccl(NcclCall::AllGather { buffer, bytes }) => {
+                    communicator()?.all_gather(buffer, bytes, stream, wait)?
+                }
+                &Item::Nccl(NcclCall::AllToAll { from, to, bytes }) => {
+                    communicator()?.all_to_all([from, to], bytes, stream, wait)?
                 }
             }
             follows_kernel = matches!(item, Item::Kernel(_));

@@ -15,9 +15,20 @@ use crate::variants::{Case, Choices, Variant};
 pub enum Item {
     Kernel(Launch),
     CublasLt(Matmul, Algorithm),
-    /// The buffer has a slot of `bytes` for each rank, and this rank's is filled.
+    Nccl(NcclCall),
+}
+
+/// Each buffer has a slot of `bytes` for each rank.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum NcclCall {
+    /// This rank's slot is filled.
     AllGather {
         buffer: u64,
+        bytes: usize,
+    },
+    AllToAll {
+        from: u64,
+        to: u64,
         bytes: usize,
     },
 }

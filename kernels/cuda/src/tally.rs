@@ -9,34 +9,48 @@ use std::ops::Range;
 use bulkhead_ops::{
     Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, DraftHeads,
     Embeddings, EncoderLayers, Encoding, ExpertCounts, ExpertRows, Fill, GatedResults, Gelu, Halt, HeadPreparation,
-    HyperConnections, Latent, LayerNorm, Model, NgramHashes, NgramLookup, NgramMemory, Output, Passage, PostNorm,
-    ReadRows, Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
+    HyperConnections, Latent, LayerNorm, Model, NgramHashes, NgramLookup, NgramMemory, Output, Passage, Place,
+    PostNorm, ReadRows, Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
 use crate::Cuda;
+use crate::kernels::arguments::{RESULT_PLACES, Scored};
 use crate::ops::gather::{batches, slot_for};
+use crate::ops::whole_experts::Traffic;
 use crate::tensor::element_bytes;
 
-/// One to lay out the step, and three for a plain sample.
-const LAUNCHES_ROUND_THE_MODEL: usize = 4;
+const LAUNCHES_OF_A_PLAIN_SAMPLE: usize = 3;
+/// The busiest of `n` ranks is about this many standard deviations above their mean, times `ln(n)`.
+const IMBALANCE: f64 = 0.72;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StepCost {
     pub launches: usize,
     pub collectives: usize,
-    /// That this rank receives, with their padding.
+    /// That this rank receives, with their padding, if every expert is as likely to be chosen.
     pub link_bytes: usize,
-    /// That its products read, if every expert is as likely to be chosen.
+    /// That its products read. With whole experts, it is the rank that the others wait for.
     pub weight_bytes: f64,
 }
 
 pub struct Tally {
+    place: Place,
+    /// Those that it gathers with.
     ranks: usize,
+    /// Otherwise whole experts' rows go through NCCL.
+    writes_to_peers: bool,
+    /// This rank's, and its stage's.
     streams: Cell<usize>,
+    all_streams: Cell<usize>,
     cost: Cell<StepCost>,
 }
 
-pub struct Decoding;
+pub struct Decoding(usize);
+
+pub struct Matrix {
+    bytes: f64,
+    has_fp8_inputs: bool,
+}
 
 pub struct Tensor {
     rows_per_token: usize,
@@ -48,18 +62,28 @@ impl bulkhead_ops::Step for Decoding {
     fn wants_logits(&self) -> bool {
         true
     }
+
+    fn rows(&self) -> usize {
+        self.0
+    }
 }
 
 impl Tally {
-    pub fn new(ranks: usize) -> Self {
-        Self { ranks, streams: Cell::new(0), cost: Cell::default() }
+    pub fn new(place: Place, writes_to_peers: bool) -> Self {
+        let (streams, all_streams, cost) = Default::default();
+        Self { place, ranks: place.tensor_parallel().ranks, writes_to_peers, streams, all_streams, cost }
     }
 
-    /// The streams fill a bucket, and are sampled at once.
-    pub fn step(&self, model: &mut dyn Model<Self>, streams: usize) -> StepCost {
+    /// The streams fill a bucket on each rank. If it `samples`, they are sampled at once.
+    pub fn step(&self, model: &mut dyn Model<Self>, all_streams: usize, samples: bool) -> StepCost {
+        let streams = all_streams.div_ceil(self.place.senders());
         self.streams.set(streams);
-        self.launch(LAUNCHES_ROUND_THE_MODEL);
-        model.forward(self, &Decoding).and_then(|()| model.logits(self, 0..streams)).expect("no count is aborted");
+        self.all_streams.set(all_streams);
+        self.launch(1 + LAUNCHES_OF_A_PLAIN_SAMPLE * usize::from(samples));
+        model
+            .forward(self, &Decoding(streams))
+            .and_then(|()| model.logits(self, 0..streams))
+            .expect("no count is aborted");
         self.cost.take()
     }
 
@@ -68,19 +92,36 @@ impl Tally {
     }
 
     /// A rank may have no share of a matrix.
-    fn multiply(&self, bytes: f64) {
-        self.launch(usize::from(bytes > 0.0));
+    fn multiply(&self, matrix: &Matrix, share: f64) {
+        let bytes = matrix.bytes * share;
+        self.launch(if bytes > 0.0 { 1 + usize::from(matrix.has_fp8_inputs) } else { 0 });
         self.cost.update(|cost| StepCost { weight_bytes: cost.weight_bytes + bytes, ..cost });
     }
 
     /// Each tensor is copied to its slot, and from the others'.
     fn exchange(&self, tensors: usize, slot_bytes: usize) {
         self.launch(2 * tensors);
+        self.collective((self.ranks - 1) * slot_bytes);
+    }
+
+    fn collective(&self, bytes: usize) {
         self.cost.update(|cost| StepCost {
             collectives: cost.collectives + 1,
-            link_bytes: cost.link_bytes + (self.ranks - 1) * slot_bytes,
+            link_bytes: cost.link_bytes + bytes,
             ..cost
         });
+    }
+
+    /// From each peer comes a whole slot, or only what it has written.
+    fn deliver(&self, slot_bytes: usize, written_bytes: f64) {
+        self.launch(1 + usize::from(self.writes_to_peers));
+        let each = if self.writes_to_peers { written_bytes } else { slot_bytes as f64 };
+        self.collective(((self.place.ranks - 1) as f64 * each) as usize);
+    }
+
+    /// A rank's mean, in a step.
+    fn own_streams(&self) -> f64 {
+        self.all_streams.get() as f64 / self.place.senders() as f64
     }
 
     /// Its rows, and the bytes of each in a slot.
@@ -102,13 +143,13 @@ macro_rules! counted {
 
 impl Backend for Tally {
     type Tensor = Tensor;
-    /// Its bytes.
-    type Matrix = f64;
+    type Matrix = Matrix;
     type Vector = ();
     type Step = Decoding;
     type Prepared = ();
     type Routes = ExpertCounts;
     const SAMPLE_ROWS: usize = Cuda::SAMPLE_ROWS;
+    const FEW_ROWS: usize = Cuda::FEW_ROWS;
 
     counted! {
         add_features(&Decoding, usize, bool, &mut Tensor) = 0;
@@ -123,11 +164,15 @@ impl Backend for Tally {
         slice_rows(&Tensor, Range<usize>, &mut Tensor) = 1;
     }
 
-    fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, _: ReadRows) -> io::Result<f64> {
-        Ok(encoding.bytes((outputs * inputs) as u64) as f64)
+    fn load_matrix(&self, outputs: usize, inputs: usize, encoding: Encoding, _: ReadRows) -> io::Result<Matrix> {
+        Ok(Matrix { bytes: encoding.bytes((outputs * inputs) as u64) as f64, has_fp8_inputs: false })
     }
 
-    fn load_affine(&self, _: &mut f64, _: &[Affine]) -> io::Result<()> {
+    fn take_fp8_inputs(&self, matrix: &mut Matrix) {
+        matrix.has_fp8_inputs = true;
+    }
+
+    fn load_affine(&self, _: &mut Matrix, _: &[Affine]) -> io::Result<()> {
         Ok(())
     }
 
@@ -143,24 +188,68 @@ impl Backend for Tally {
         Ok(counts)
     }
 
-    fn embed(&self, _: (&f64, f32), _: &[Range<usize>], _: &Decoding, out: &mut Tensor) -> Result<(), Aborted> {
+    fn embed(&self, _: (&Matrix, f32), _: &[Range<usize>], _: &Decoding, out: &mut Tensor) -> Result<(), Aborted> {
         if self.ranks == 1 {
             self.launch(1);
         }
-        self.gather_columns(out, std::slice::from_ref(&(0..out.columns)))
+        self.gather_columns(out, &vec![0..out.columns; self.ranks])
     }
 
-    fn linear(&self, _: &Tensor, bytes: &f64, _: Output, _: &mut Tensor) {
-        self.multiply(*bytes);
+    fn linear(&self, _: &Tensor, matrix: &Matrix, _: Output, _: &mut Tensor) {
+        self.multiply(matrix, 1.0);
     }
 
-    fn linear_by_expert(&self, _: (&Tensor, ExpertRows), bytes: &f64, of: &ExpertCounts, _: Output, _: &mut Tensor) {
-        let idle = (1.0 - of.chosen as f64 / of.routed as f64).powi(self.streams.get() as i32);
-        self.multiply(bytes * (1.0 - idle * of.routed as f64 / of.all() as f64));
+    fn linear_by_expert(
+        &self,
+        _: (&Tensor, ExpertRows),
+        matrix: &Matrix,
+        of: &ExpertCounts,
+        _: Output,
+        _: &mut Tensor,
+    ) {
+        let idle = (1.0 - of.chosen as f64 / of.routed as f64).powi(self.all_streams.get() as i32);
+        let deviation = (idle * (1.0 - idle) * self.place.ranks as f64 / of.routed as f64).sqrt();
+        let more = of.whole_width.map_or(0.0, |_| IMBALANCE * (self.place.ranks as f64).ln() * deviation);
+        self.multiply(matrix, (1.0 - idle * of.routed as f64 / of.all() as f64 + more).min(1.0));
+    }
+
+    fn send_to_experts(&self, x: &Tensor, of: &mut ExpertCounts) -> Result<(), Aborted> {
+        if self.place.attends_alone {
+            let (traffic, rows) =
+                (Traffic { place: self.place, chosen: of.chosen, width: x.columns }, self.streams.get());
+            let others = of.routed as f64 * (1.0 - 1.0 / self.place.ranks as f64);
+            let unwanted = (0..of.chosen).map(|turn| (others - turn as f64).max(0.0) / (of.routed - turn) as f64);
+            let sent = self.own_streams() * (1.0 - unwanted.product::<f64>()) * traffic.row_bytes() as f64;
+            self.deliver(
+                traffic.slot_rows(rows) * traffic.row_bytes(),
+                sent + (rows * of.chosen * size_of::<i32>()) as f64,
+            );
+        }
+        self.launch(1);
+        Ok(())
+    }
+
+    fn return_from_experts(
+        &self,
+        results: &Tensor,
+        of: &mut ExpertCounts,
+        shares: &[Range<usize>],
+        _: &mut Tensor,
+    ) -> Result<(), Aborted> {
+        let bytes = of.chosen * self.in_a_slot(results, shares).1;
+        self.deliver(self.streams.get() * bytes, self.own_streams() * bytes as f64 / self.place.ranks as f64);
+        Ok(())
+    }
+
+    fn gather_logits(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
+        let Some(each) = self.place.samples_each(self.streams.get()) else { return self.gather_columns(x, shares) };
+        self.exchange(1, each * self.in_a_slot(x, shares).1);
+        self.exchange(0, each * size_of::<[Scored; RESULT_PLACES]>());
+        Ok(())
     }
 
     fn gather_columns(&self, x: &mut Tensor, shares: &[Range<usize>]) -> Result<(), Aborted> {
-        if self.ranks > 1 {
+        if shares.len() > 1 {
             let (rows, row_bytes) = self.in_a_slot(x, shares);
             batches(self.ranks, rows, row_bytes).for_each(|(_, slot_bytes)| self.exchange(1, slot_bytes));
         }
@@ -169,7 +258,7 @@ impl Backend for Tally {
 
     fn gather_both(&self, both: [(&mut Tensor, &[Range<usize>]); 2]) -> Result<(), Aborted> {
         let bytes = both.iter().map(|(x, shares)| self.in_a_slot(x, shares)).map(|(rows, each)| rows * each).sum();
-        match slot_for(self.ranks, bytes).filter(|_| self.ranks > 1) {
+        match slot_for(self.ranks, bytes).filter(|_| both.iter().all(|(_, shares)| shares.len() > 1)) {
             Some(slot_bytes) => self.exchange(2, slot_bytes),
             None => both.into_iter().try_for_each(|(x, shares)| self.gather_columns(x, shares))?,
         }

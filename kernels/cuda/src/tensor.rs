@@ -1,5 +1,7 @@
 //! Activations on the card. Each tensor has room for the largest step, so its address never changes.
 
+use std::cell::OnceCell;
+
 use bulkhead_ops::Use;
 
 use crate::Result;
@@ -21,13 +23,23 @@ pub struct Tensor {
     pub(crate) usage: Use,
     /// The start and the row's bytes of the other tensor's columns that it stands for.
     view: Option<(u64, usize)>,
+    /// An operand's values in fp8, for a product that takes those: see fp8_inputs.cuh.
+    pub(crate) quantized: OnceCell<Memory>,
 }
 
 impl Tensor {
     pub(crate) fn new(device: Device, max_rows: usize, columns: usize, usage: Use) -> Result<Self> {
         let bytes = max_rows * columns.next_multiple_of(WIDTH_UNIT) * element_bytes(usage);
-        let memory = Memory::new(device, bytes, "activations")?;
-        Ok(Self { memory, max_rows, rows: 0, live_rows: Pointer::NULL, columns, usage, view: None })
+        Ok(Self::within(Memory::new(device, bytes, "activations")?, max_rows, columns, usage))
+    }
+
+    pub(crate) fn within(memory: Memory, max_rows: usize, columns: usize, usage: Use) -> Self {
+        let quantized = OnceCell::new();
+        Self { memory, max_rows, rows: 0, live_rows: Pointer::NULL, columns, usage, view: None, quantized }
+    }
+
+    pub(crate) fn view_rows(&mut self, address: u64, row_bytes: usize) {
+        self.view = Some((address, row_bytes));
     }
 
     pub(crate) fn set_rows(&mut self, rows: usize, live_rows: Pointer<i32>) {

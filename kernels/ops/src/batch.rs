@@ -21,9 +21,28 @@ pub struct Batch {
     pub coordinates: Vec<Coordinates>,
     /// What its images add to the rows, at each of the model's levels. Each ends with the last row of an image.
     pub features: Vec<Vec<f32>>,
+    /// With data-parallel attention. This rank's batch may then be empty.
+    pub joint: Option<JointStep>,
+}
+
+/// The most that any rank has in a step, where each has a batch of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct JointStep {
+    pub rows: usize,
+    pub span_tokens: usize,
+    pub has_image: bool,
 }
 
 impl Batch {
+    /// Over all the ranks.
+    pub fn largest(&self) -> JointStep {
+        self.joint.unwrap_or_else(|| JointStep {
+            rows: self.tokens.len(),
+            span_tokens: self.spans.iter().map(|span| span.positions.len()).max().unwrap_or(0),
+            has_image: !self.features.is_empty(),
+        })
+    }
+
     /// For every row.
     pub fn all_coordinates(&self) -> impl Iterator<Item = Coordinates> {
         let positions = self.spans.iter().flat_map(|span| span.positions.clone()).skip(self.coordinates.len());

@@ -79,6 +79,10 @@ impl Encoding {
         };
         rows.chunks_exact(bits + 1).flat_map(|slab| (0..SLAB_INPUTS).map(move |input| value(slab, input))).collect()
     }
+
+    pub fn can_take_fp8_inputs(self) -> bool {
+        matches!(self, Self::Fp8 | Self::Fp4)
+    }
 }
 
 impl std::fmt::Display for Encoding {
@@ -110,6 +114,15 @@ pub fn to_fp8(value: f32) -> u8 {
     (code | value.to_bits() >> 31 << 7) as u8
 }
 
+/// Rounds a slab of a product's inputs to E4M3, at the least power of two that is a scale for all of them.
+pub fn round_to_fp8(slab: &mut [f32]) {
+    let largest = slab.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+    // The largest code is 1.75 times 2^8.
+    let exponent = ((largest.to_bits() + 0x1f_ffff) >> 23).max(9) - 8;
+    let [scale, inverse] = [exponent, 254 - exponent].map(|biased| f32::from_bits(biased << 23));
+    slab.iter_mut().for_each(|value| *value = minifloat::<8, 4>(u32::from(to_fp8(*value * inverse)) << 24) * scale);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -123,6 +136,26 @@ mod tests {
             assert_eq!(got.map(u32::from), [code, code, code + code % 2, code + 1, code | 0x80]);
         }
         assert_eq!([448.0, 1e9, f32::NEG_INFINITY].map(to_fp8), [0x7e, 0x7e, 0xfe]);
+    }
+
+    /// DeepSeek-V4's reference code has one power of two for each 128 inputs.
+    #[test]
+    fn no_input_is_rounded_further_than_by_deepseeks_reference() {
+        for block in 0..2000_u64 {
+            let value = |index: u64| {
+                let bits = crate::mix(block << 8 | index);
+                (bits as i16 as f32) * 2.0_f32.powi((bits >> 32) as i32 % (1 + block as i32 % 24))
+            };
+            let exact = Vec::from_iter((0..128).map(value));
+            let largest = exact.iter().fold(1e-4_f32, |largest, value| largest.max(value.abs()));
+            let scale = (f64::from(largest) / 448.0).log2().ceil().exp2() as f32;
+            let mut own = exact.clone();
+            own.chunks_mut(SLAB_INPUTS).for_each(round_to_fp8);
+            for (exact, own) in exact.into_iter().zip(own) {
+                let theirs = minifloat::<8, 4>(u32::from(to_fp8(exact / scale)) << 24) * scale;
+                assert!((own - exact).abs() <= (theirs - exact).abs(), "{exact} became {own}, and there {theirs}");
+            }
+        }
     }
 
     #[test]

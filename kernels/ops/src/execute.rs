@@ -8,12 +8,20 @@ use crate::{Aborted, Backend, Batch, Collective, Halt, HeadInput, SampleSpec, Sa
 /// All that a model may know of a step. The rest reaches only the operations, so a device can record a forward pass
 /// once and replay it for other tokens.
 pub trait Step {
+    /// Whether this rank does, or another may that needs its experts.
     fn wants_logits(&self) -> bool;
+
+    /// With any padding.
+    fn rows(&self) -> usize;
 }
 
 impl Step for Batch {
     fn wants_logits(&self) -> bool {
-        !self.wanted.is_empty()
+        !self.wanted.is_empty() || self.joint.is_some()
+    }
+
+    fn rows(&self) -> usize {
+        self.tokens.len()
     }
 }
 
@@ -22,13 +30,19 @@ pub trait Model<B: Backend> {
     /// Computes a step and writes its KV. Only the wanted rows are carried to the end.
     fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted>;
 
-    /// For some of the last forward pass's wanted rows, and at most [`Backend::SAMPLE_ROWS`]. A model that is pooled
-    /// gives their final states instead.
+    /// For some of the last forward pass's wanted rows, and at most [`Backend::SAMPLE_ROWS`]: see
+    /// [`Backend::gather_logits`]. A model that is pooled gives their final states instead.
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted>;
 
     /// For a model that a head drafts for: one for each row of the last forward pass.
     fn hidden_states(&self) -> Option<Ref<'_, B::Tensor>> {
         None
+    }
+
+    /// For a stage of a pipeline. Before a forward pass they are filled with the last stage's, and afterwards they hold
+    /// the next stage's.
+    fn stage_tensors(&mut self) -> Vec<&mut B::Tensor> {
+        Vec::new()
     }
 
     /// For a head that drafts, before each forward pass.
@@ -39,8 +53,8 @@ pub trait Model<B: Backend> {
 /// one's `collect`, so a device that works in the background is never without work.
 pub trait Executor: Backend + Sized {
     /// Begins an epoch with a new communicator, and drops any step that is under way. A rank that is not alone in its
-    /// group must do so before its first step.
-    fn join(&mut self, model: &mut dyn Model<Self>, collective: Box<dyn Collective>) -> Result<(), Halt>;
+    /// group must do so before its first step. It may return a warning for the log.
+    fn join(&mut self, model: &mut dyn Model<Self>, collective: Box<dyn Collective>) -> Result<Option<String>, Halt>;
 
     /// The largest step that `forward` queues at once while an earlier one is under way, if it queues any.
     fn most_queued_rows(&self) -> Option<usize>;

@@ -9,6 +9,9 @@ pub struct ExpertCounts {
     /// One more expert follows them, and is every row's first choice. If the row has a score beyond the routed ones',
     /// the sigmoid of the last is its weight, and otherwise that is 1.
     pub has_shared: bool,
+    /// With expert parallelism, the width of their rows. Each rank then has its [`crate::Place::share`] of the routed
+    /// experts whole, and none is shared.
+    pub whole_width: Option<usize>,
 }
 
 impl ExpertCounts {

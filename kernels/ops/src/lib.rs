@@ -24,16 +24,16 @@ mod streams;
 use std::io;
 use std::ops::Range;
 
-pub use batch::{Batch, PageTable, Span};
+pub use batch::{Batch, JointStep, PageTable, Span};
 pub use cache::{CacheShape, Entries, Precision, Region, Ring, SUBPAGE_TOKENS};
 pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Retention};
-pub use collective::{Aborted, Alone, Collective};
+pub use collective::{Aborted, Alone, Collective, Place};
 pub use compressed::{
     CompressedAttention, Compressor, Context, HeadNorm, HeadPreparation, Latent, Pairing, Scoring, Shortlist, Window,
 };
 pub use draft_heads::{DraftHeads, HeadInput, NO_CHANCE};
 pub use encoder::{Embeddings, EncoderLayers, Gelu, LayerNorm};
-pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat, to_fp8};
+pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat, round_to_fp8, to_fp8};
 pub use execute::{Executor, Fill, Inspect, Model, Step};
 pub use experts::{Affinity, Choice, ExpertCounts, ExpertGroups, ExpertRows, GatedResults, Routing};
 pub use heads::{AttentionLayer, HeadNorms, Heads, Mask, QkvColumns, Rotation};
@@ -102,6 +102,8 @@ pub trait Backend {
     type Routes;
     /// Logits are made this many rows at a time, so that scoring a long prompt takes little memory.
     const SAMPLE_ROWS: usize;
+    /// In a step of at most this many rows, a collective costs more than the bytes that it saves.
+    const FEW_ROWS: usize;
 
     fn load_matrix(
         &self,
@@ -113,6 +115,10 @@ pub trait Backend {
 
     /// Gives each of a matrix's output features one.
     fn load_affine(&self, matrix: &mut Self::Matrix, features: &[Affine]) -> io::Result<()>;
+
+    /// Its products then round their inputs to E4M3, with a power of two as the scale of each slab: see
+    /// [`round_to_fp8`]. That gives other bits. Its encoding [can take them](Encoding::can_take_fp8_inputs).
+    fn take_fp8_inputs(&self, matrix: &mut Self::Matrix);
 
     fn load_vector(&self, values: Vec<f32>) -> io::Result<Self::Vector>;
 
@@ -158,7 +164,20 @@ pub trait Backend {
         routes: &mut Self::Routes,
     );
 
-    /// Makes a row for each choice of an expert, by that expert's matrix. `weights` is all of them, one after another.
+    /// For whole experts: brings each of this rank's the rows that chose it, from whichever rank has them.
+    fn send_to_experts(&self, x: &Self::Tensor, routes: &mut Self::Routes) -> Result<(), Aborted>;
+
+    /// For whole experts: gives each rank that has a row the results of that row's choices. Rank `r` gets the columns
+    /// `shares[r]`, or all of them if there is one share. `out` needs no rows of its own.
+    fn return_from_experts(
+        &self,
+        results: &Self::Tensor,
+        routes: &mut Self::Routes,
+        shares: &[Range<usize>],
+        out: &mut Self::Tensor,
+    ) -> Result<(), Aborted>;
+
+    /// Makes a row for each choice of an expert, by that expert's matrix. `weights` is this rank's, one after another.
     fn linear_by_expert(
         &self,
         x: (&Self::Tensor, ExpertRows),
@@ -199,6 +218,9 @@ pub trait Backend {
     fn gather_both(&self, both: [(&mut Self::Tensor, &[Range<usize>]); 2]) -> Result<(), Aborted> {
         both.into_iter().try_for_each(|(x, shares)| self.gather_columns(x, shares))
     }
+
+    /// Completes only the rows of [`Place::own_samples`], which become the tensor's first.
+    fn gather_logits(&self, x: &mut Self::Tensor, shares: &[Range<usize>]) -> Result<(), Aborted>;
 
     /// Copies the rows that the step wants logits for.
     fn select_wanted(&self, x: &Self::Tensor, step: &Self::Step, out: &mut Self::Tensor);

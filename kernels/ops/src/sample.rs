@@ -67,6 +67,24 @@ pub struct Sampled {
     pub top: Vec<(u32, f32)>,
 }
 
+impl Sampled {
+    /// The words that stand for one between ranks.
+    pub const WORDS: usize = 3 + 2 * MAX_TOP_LOGPROBS;
+
+    pub fn to_words(&self) -> [u32; Self::WORDS] {
+        let scored = self.logprob.map_or(0, |_| 1 + self.top.len() as u32);
+        let top = self.top.iter().flat_map(|(token, logprob)| [*token, logprob.to_bits()]);
+        let mut words = [self.token, self.logprob.unwrap_or(0.0).to_bits(), scored].into_iter().chain(top);
+        std::array::from_fn(|_| words.next().unwrap_or(0))
+    }
+
+    pub fn from_words(&[token, logprob, scored, ref top @ ..]: &[u32; Self::WORDS]) -> Self {
+        let top = top.as_chunks().0.iter().take(scored.saturating_sub(1) as usize);
+        let top = top.map(|[token, logprob]| (*token, f32::from_bits(*logprob))).collect();
+        Self { token, logprob: (scored > 0).then(|| f32::from_bits(logprob)), top }
+    }
+}
+
 /// A token's randomness is `mix(key ^ token)`.
 pub fn random_key(seed: u64, position: u32) -> u64 {
     mix(mix(seed) ^ u64::from(position))

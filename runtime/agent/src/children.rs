@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use bulkhead_grammar::Workers;
+use bulkhead_models::Shard;
 use serde::{Deserialize, Serialize};
 
 use crate::run_dir::RunDir;
@@ -36,7 +37,7 @@ pub struct RouterOrders {
 pub struct RankOrders {
     pub id: u32,
     pub group: Group,
-    pub rank: usize,
+    pub shard: Shard,
     pub life: u64,
     pub placement: RankPlacement,
     pub pages: u32,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use bulkhead_core::GroupId;
-use bulkhead_models::{ModelConfig, Shard};
+use bulkhead_models::ModelConfig;
 use bulkhead_rank::{Device, Gpu, TuningSupervisor};
 use bulkhead_telemetry::log;
 
@@ -22,7 +22,7 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
     // A rank with a dead thread is of no use, and is better restarted.
     std::panic::set_hook(Box::new(|panic| give_up(&panic.to_string().replace('\n', " "))));
     let AgentSpec { config, agent, .. } = agent_spec;
-    let RankOrders { group, placement, rank, .. } = &task;
+    let RankOrders { group, placement, shard, .. } = &task;
     model::check_unchanged(&agent.inventory.folder, &agent.inventory.stamps)?;
     bind(group, placement)?;
     let _traces = config.traces().map(|traces| log::start("rank", Some(&traces), drop)).transpose()?;
@@ -31,7 +31,7 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
         Hardware::Cuda(gpus) => Device::Cuda(Gpu {
             ordinal: placement.card.context("it has no card")?,
             weight_holder: task.weight_holder.context("nothing holds its weights")?,
-            max_rows: group.max_step_tokens(&ModelConfig::random(&agent.inventory.model)?),
+            max_rows: group.max_step_tokens(&ModelConfig::random(&agent.inventory.model)?, shard.parallelism),
             transfer_buffer_bytes: agent_spec.send_bytes,
             graphs: group.cuda_graphs,
             cache: cache_folder()?,
@@ -43,17 +43,15 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
     };
     crate::block_on(bulkhead_rank::run(bulkhead_rank::RankConfig {
         group: GroupId(task.id),
-        shard: Shard { rank: *rank, ranks: group.tp as usize },
+        shard: *shard,
         life: task.life,
         weights: config.model.weights,
         drafter: agent.inventory.drafter_of(group).map(|drafter| drafter.source.clone()),
-        is_kv_fp8: config.model.is_kv_fp8(),
-        is_int8: config.model.is_int8(),
-        max_image_tokens: config.model.max_image_tokens,
+        options: config.model.options(),
         device,
         pages: task.pages,
         model: agent.inventory.folder.clone(),
-        keeps_host_tier: placement.host_writer == *rank,
+        keeps_host_tier: placement.host_writer == shard.rank,
         node_address: task.supervisor,
         own_address: task.own_address,
         core_board: task.core_board,

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use bulkhead_actors::router::{RouterHandle, Wiring};
+use bulkhead_core::Split;
 use bulkhead_core::{AttemptId, router};
 use bulkhead_gateway::{Access, FAILURES, REFUSALS};
 use bulkhead_models::{ModelConfig, Pooling, Vision};
@@ -126,8 +127,9 @@ fn model_info(config: &Config, checkpoint: &Value) -> Value {
 /// SGLang has one group, so this tells of the first, as it is when the router starts.
 pub fn server_info(plan: &Plan, config: &Config, model_config: &ModelConfig) -> Value {
     let first = plan.groups.first();
-    let layout = model_config.layout();
     let group = first.map_or(&config.groups[0], |first| &first.config);
+    let parallelism = first.map_or(group.layouts()[0], |first| first.parallelism);
+    let layout = model_config.layout(parallelism);
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "model_path": config.model.path,
@@ -140,9 +142,13 @@ pub fn server_info(plan: &Plan, config: &Config, model_config: &ModelConfig) -> 
         "watchdog_timeout": config.supervision.watchdog.as_secs_f64(),
         "page_size": layout.page_tokens,
         "tp_size": group.tp,
+        "pp_size": group.pp,
+        "ep_size": if parallelism.split == Split::Tensors { 1 } else { group.tp },
+        "dp_size": parallelism.pools(),
+        "enable_dp_attention": parallelism.split == Split::Requests,
         "max_total_num_tokens": layout.longest(first.map_or(0, |first| first.pages)),
         "max_running_requests": group.max_running_requests,
-        "chunked_prefill_size": group.chunk_tokens(model_config),
+        "chunked_prefill_size": group.chunk_tokens(model_config, parallelism),
         "disable_radix_cache": !group.keeps_prefixes(model_config),
         "enable_hierarchical_cache": group.host_cache != HostCache::None,
     })

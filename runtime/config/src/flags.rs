@@ -89,6 +89,21 @@ pub struct Flags {
     /// The number of ranks (group.tp)
     #[arg(long, visible_aliases = ["tp", "tensor-parallel-size"], value_name = "RANKS")]
     tp_size: Option<String>,
+    /// The stages of a pipeline (group.pp)
+    #[arg(long, visible_aliases = ["pp", "pipeline-parallel-size"], value_name = "STAGES")]
+    pp_size: Option<String>,
+    /// The ranks that each have some experts whole, which is all of a stage's or 1 (group.expert_parallel)
+    #[arg(long, visible_aliases = ["ep", "expert-parallel-size"], value_name = "RANKS")]
+    ep_size: Option<String>,
+    /// Keep each expert whole on one rank (group.expert_parallel)
+    #[arg(long, visible_alias = "enable-ep-moe", conflicts_with = "ep_size")]
+    enable_expert_parallel: bool,
+    /// Have each rank attend for requests of its own (group.data_parallel_attention)
+    #[arg(long)]
+    enable_dp_attention: bool,
+    /// With --enable-dp-attention, it must be --tp-size
+    #[arg(long, visible_aliases = ["dp", "data-parallel-size"], value_name = "RANKS")]
+    dp_size: Option<String>,
     /// The most requests that hold pages at once (group.max_running_requests)
     #[arg(long, visible_alias = "max-num-seqs", value_name = "COUNT")]
     max_running_requests: Option<String>,
@@ -151,7 +166,9 @@ pub fn advice_on(flag: &str) -> Option<&'static str> {
         "--mem-fraction-static" | "--gpu-memory-utilization" => {
             "the pool is sized from free memory, or by --max-total-tokens"
         }
-        "--dp-size" | "--dp" | "--data-parallel-size" => "give cluster.toml a [[group]] for each replica",
+        "--moe-a2a-backend" | "--all2all-backend" | "--deepep-mode" | "--enable-dp-lm-head" | "--moe-dense-tp-size" => {
+            "--enable-dp-attention does all that there is to choose, so leave it out"
+        }
         "--base-gpu-id" => "set group.device in cluster.toml, such as \"cuda:4,5,6,7\"",
         _ if flag.starts_with("--disaggregation") || flag == "--kv-transfer-config" => {
             "give cluster.toml a [[group]] of each role, prefill and decode"
@@ -261,6 +278,9 @@ impl Flags {
         }
 
         let tp = read("tp-size", self.tp_size, count(1..=MAX_RANKS))?;
+        let pp = read("pp-size", self.pp_size, count(1..=MAX_RANKS))?;
+        let ep = read("ep-size", self.ep_size, count(1..=MAX_RANKS))?;
+        let dp = read("dp-size", self.dp_size, count(1..=MAX_RANKS))?;
         let running = read("max-running-requests", self.max_running_requests, count(RUNNING))?;
         let chunk = read("chunked-prefill-size", self.chunked_prefill_size, count(CHUNK_TOKENS))?;
         let pool = read("max-total-tokens", self.max_total_tokens, count(KV_TOKENS))?;
@@ -271,6 +291,16 @@ impl Flags {
         for group in groups {
             replace(&mut group.device, device.clone());
             replace(&mut group.tp, tp);
+            replace(&mut group.pp, pp);
+            let tp = group.tp;
+            ensure!(ep.is_none_or(|ep| ep == 1 || ep == tp), "--ep-size must be 1 or --tp-size, which is {tp}");
+            ensure!(
+                dp.is_none_or(|dp| dp == if self.enable_dp_attention { tp } else { 1 }),
+                "--dp-size goes with --enable-dp-attention, and must be --tp-size, which is {tp}"
+            );
+            let is_whole = ep.map(|ep| ep > 1).or(self.enable_expert_parallel.then_some(true));
+            replace(&mut group.expert_parallel, is_whole.map(Some));
+            replace(&mut group.data_parallel_attention, self.enable_dp_attention.then_some(Some(true)));
             replace(&mut group.max_running_requests, running);
             replace(&mut group.max_chunk_tokens, chunk);
             replace(&mut group.kv_tokens, pool.map(Some));
@@ -283,12 +313,17 @@ impl Flags {
     }
 }
 
-fn check_group(group @ Group { name, tp, .. }: &Group) -> anyhow::Result<()> {
+fn check_group(group @ Group { name, .. }: &Group) -> anyhow::Result<()> {
+    ensure!(group.ranks() <= MAX_RANKS as usize, "--tp-size times --pp-size must be at most {MAX_RANKS}");
     ensure!(
-        group.cards().is_none_or(|cards| cards.len() == *tp as usize),
+        !group.layouts().is_empty(),
+        "data-parallel attention needs expert parallelism, which {name} has switched off"
+    );
+    ensure!(
+        group.cards().is_none_or(|cards| cards.len() == group.ranks()),
         "--tp-size differs from the cards of {name}"
     );
-    ensure!(group.nodes.len() <= *tp as usize, "--tp-size is less than the number of nodes of {name}");
+    ensure!(group.nodes.len() <= group.ranks(), "--tp-size is less than the number of nodes of {name}");
     let has_prefixes = group.prefix_cache || group.host_cache == HostCache::None;
     ensure!(has_prefixes, "{name} has a host cache, which needs its prefix cache");
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use bulkhead_core::Role;
+use bulkhead_core::{Parallelism, Role, Split};
 use bulkhead_models::ModelConfig;
 use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
@@ -24,6 +24,13 @@ pub struct Group {
     #[serde(with = "RoleName")]
     pub role: Role,
     pub tp: u32,
+    #[serde(default = "one")]
+    pub pp: u32,
+    /// `None` takes what the cost model prefers.
+    #[serde(default)]
+    pub expert_parallel: Option<bool>,
+    #[serde(default)]
+    pub data_parallel_attention: Option<bool>,
     /// Its ranks are divided among these, in order. The first supervises it.
     pub nodes: Vec<String>,
     pub device: Device,
@@ -37,6 +44,10 @@ pub struct Group {
     pub host_cache: HostCache,
     pub writes_through: bool,
     pub numa_node: Option<u32>,
+}
+
+fn one() -> u32 {
+    1
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,6 +92,9 @@ pub struct GroupTable {
     role: Option<RoleChoice>,
     node: Option<Spanned<NodeNames>>,
     tp: Option<Ranks>,
+    pp: Option<Spanned<Ranks>>,
+    expert_parallel: Option<Flag>,
+    data_parallel_attention: Option<Spanned<Flag>>,
     device: Option<Spanned<DeviceName>>,
     kv_tokens: Option<KvTokens>,
     prefix_cache: Option<Flag>,
@@ -126,12 +140,21 @@ impl GroupTable {
     fn resolve(self, earlier: &[Group], nodes: &[Node]) -> Result<Group, ConfigError> {
         let role = self.role.as_ref().map_or(Role::Both, |it| it.0);
         let prefix_cache = self.prefix_cache.as_ref().is_none_or(|it| it.0);
-        let tp = self.ranks()?;
+        let (tp, pp) = self.ranks()?;
+        let expert_parallel = self.expert_parallel.as_ref().map(|it| it.0);
+        if let Some(given) =
+            self.data_parallel_attention.as_ref().filter(|it| it.get_ref().0 && expert_parallel == Some(false))
+        {
+            return Err(ConfigError::at(given, "group.data_parallel_attention needs expert_parallel, which is false"));
+        }
         Ok(Group {
             name: self.unique_name(role, earlier)?,
             role,
             tp,
-            nodes: self.node_names(tp, nodes)?,
+            pp,
+            expert_parallel,
+            data_parallel_attention: self.data_parallel_attention.as_ref().map(|it| it.get_ref().0),
+            nodes: self.node_names(tp * pp, nodes)?,
             host_cache: self.host_cache(prefix_cache)?,
             device: self.device.map_or(Device::Auto, |it| it.into_inner().0),
             kv_tokens: self.kv_tokens.map(|it| it.0),
@@ -160,28 +183,31 @@ impl GroupTable {
         }
     }
 
-    fn ranks(&self) -> Result<u32, ConfigError> {
-        let tp = self.tp.as_ref().map(|it| it.0);
-        let Some((device, Device::Cuda(Some(cards)))) = self.device.as_ref().map(|it| (it, &it.get_ref().0)) else {
-            return Ok(tp.unwrap_or(1));
-        };
-        match cards.len() as u32 {
-            listed if listed == tp.unwrap_or(listed.min(MAX_RANKS)) => Ok(listed),
-            listed => Err(ConfigError::at(
-                device,
-                format!("group.device lists {listed} cards, and must list one for each of the group's tp ranks"),
-            )),
+    fn ranks(&self) -> Result<(u32, u32), ConfigError> {
+        let (tp, pp) = (self.tp.as_ref().map(|it| it.0), self.pp.as_ref().map_or(1, |it| it.get_ref().0));
+        if let Some(given) = self.pp.as_ref().filter(|_| tp.unwrap_or(1) * pp > MAX_RANKS) {
+            return Err(ConfigError::at(given, format!("group.pp times tp must be at most {MAX_RANKS}")));
         }
+        let Some((device, Device::Cuda(Some(cards)))) = self.device.as_ref().map(|it| (it, &it.get_ref().0)) else {
+            return Ok((tp.unwrap_or(1), pp));
+        };
+        let listed = cards.len() as u32;
+        let tp = tp.unwrap_or(listed.min(MAX_RANKS) / pp);
+        let problem =
+            || format!("group.device lists {listed} cards, and must list one for each of the group's tp × pp ranks");
+        if listed == tp * pp { Ok((tp, pp)) } else { Err(ConfigError::at(device, problem())) }
     }
 
-    fn node_names(&self, tp: u32, nodes: &[Node]) -> Result<Vec<String>, ConfigError> {
+    fn node_names(&self, ranks: u32, nodes: &[Node]) -> Result<Vec<String>, ConfigError> {
         let Some(given) = &self.node else { return Ok(vec![nodes[0].name.clone()]) };
         let own = &given.get_ref().0;
         let names: Vec<_> = nodes.iter().filter(|node| node.address.is_some()).map(|node| &*node.name).collect();
         let problem = match own.iter().find(|name| !names.contains(&name.as_str())) {
             Some(name) if names.is_empty() => format!("is {name:?}, and there is no [[node]]"),
             Some(name) => format!("names {name:?}, and the nodes are {}", names.join(", ")),
-            None if own.is_empty() || own.len() > tp as usize => format!("must name from 1 to tp ({tp}) nodes"),
+            None if own.is_empty() || own.len() > ranks as usize => {
+                format!("must name from 1 to tp × pp ({ranks}) nodes")
+            }
             None => return Ok(own.clone()),
         };
         Err(ConfigError::at(given, format!("group.node {problem}")))
@@ -227,26 +253,47 @@ pub fn cuda_list(ordinals: impl Iterator<Item = usize>) -> String {
 }
 
 impl Group {
+    pub fn ranks(&self) -> usize {
+        (self.tp * self.pp) as usize
+    }
+
+    /// Those that its keys allow. The first is the one to take where nothing speaks for another.
+    pub fn layouts(&self) -> Vec<Parallelism> {
+        let allows = |split: &Split| {
+            self.expert_parallel.is_none_or(|wanted| wanted == (*split != Split::Tensors))
+                && self.data_parallel_attention.is_none_or(|wanted| wanted == (*split == Split::Requests))
+        };
+        let all = [Split::Tensors, Split::Experts, Split::Requests].into_iter().filter(allows);
+        // A lone rank has every expert whole already.
+        let splits = if self.tp == 1 { vec![Split::Tensors] } else { all.collect() };
+        splits.into_iter().map(|split| Parallelism { tp: self.tp as usize, pp: self.pp as usize, split }).collect()
+    }
+
     pub fn node_of(&self, rank: usize) -> &str {
-        &self.nodes[rank * self.nodes.len() / self.tp as usize]
+        &self.nodes[rank * self.nodes.len() / self.ranks()]
     }
 
     pub fn ranks_on(&self, node: &str) -> impl Iterator<Item = usize> {
-        (0..self.tp as usize).filter(move |rank| self.node_of(*rank) == node)
+        (0..self.ranks()).filter(move |rank| self.node_of(*rank) == node)
     }
 
     pub fn cards(&self) -> Option<Vec<usize>> {
         if let Device::Cuda(cards) = &self.device { cards.clone() } else { None }
     }
 
-    /// `max_chunk_tokens`, or more for a model that must have each input or image in one step.
-    pub fn chunk_tokens(&self, model_config: &ModelConfig) -> u32 {
-        self.max_chunk_tokens.max(model_config.least_chunk_tokens())
+    /// A pool's part of `max_chunk_tokens`, or more for a model that must have each input or image in one step.
+    pub fn chunk_tokens(&self, model_config: &ModelConfig, parallelism: Parallelism) -> u32 {
+        let own = self.max_chunk_tokens.div_ceil(parallelism.pools() as u32);
+        own.max(*CHUNK_TOKENS.start()).max(model_config.least_chunk_tokens())
     }
 
-    /// A token for every stream, and the chunks of prompts.
-    pub fn max_step_tokens(&self, model_config: &ModelConfig) -> usize {
-        (self.chunk_tokens(model_config) + self.max_running_requests) as usize
+    pub fn running_in_a_pool(&self, parallelism: Parallelism) -> u32 {
+        self.max_running_requests.div_ceil(parallelism.pools() as u32)
+    }
+
+    /// On one rank: a token for every stream, and the chunks of prompts.
+    pub fn max_step_tokens(&self, model_config: &ModelConfig, parallelism: Parallelism) -> usize {
+        (self.chunk_tokens(model_config, parallelism) + self.running_in_a_pool(parallelism)) as usize
     }
 
     pub fn keeps_prefixes(&self, model_config: &ModelConfig) -> bool {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context as _;
 use bulkhead_core::scheduler::MAX_DRAFT_TOKENS;
 use bulkhead_gateway::{REASONING_FORMATS, TOOL_FORMATS};
-use bulkhead_models::{ModelConfig, Weights};
+use bulkhead_models::{ModelOptions, Weights};
 use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
@@ -35,6 +35,8 @@ pub struct Model {
     pub quantize: Option<Quantize>,
     #[serde(default)]
     pub kv_dtype: KvDtype,
+    #[serde(default)]
+    pub has_fp8_activations: bool,
     pub speculation: Option<Speculation>,
     /// A hub id or a folder, as it was written.
     #[serde(default)]
@@ -108,6 +110,7 @@ pub struct ModelTable {
     kernels: Option<KernelsName>,
     quantize: Option<QuantizeName>,
     kv_dtype: Option<KvDtypeName>,
+    activations: Option<AreFp8>,
     speculation: Option<Spanned<SpeculationName>>,
     draft_path: Option<Spanned<Text>>,
     draft_tokens: Option<Spanned<DraftTokens>>,
@@ -127,6 +130,7 @@ value_types! {
     QuantizeName(Option<Quantize>) = choice(&[("none", None), ("int8", Some(Quantize::Int8))]);
     SpeculationName(Option<Speculation>) = choice(&SPECULATIONS);
     KvDtypeName(KvDtype) = kv_dtype;
+    AreFp8(bool) = choice(&[("bf16", false), ("fp8", true)]);
     DraftTokens(u32) = count(1..=MAX_DRAFT_TOKENS);
     ToolFormatName(Option<String>) = tool_format;
     ReasoningFormatName(Option<String>) = reasoning_format;
@@ -158,6 +162,7 @@ impl ModelTable {
             kernels: self.kernels.and_then(|it| it.0),
             quantize: self.quantize.and_then(|it| it.0),
             kv_dtype: self.kv_dtype.map_or(KvDtype::Bf16, |it| it.0),
+            has_fp8_activations: self.activations.is_some_and(|it| it.0),
             speculation,
             draft_path: self.draft_path.map(|it| it.into_inner().0),
             draft_tokens: self.draft_tokens.map(|it| it.into_inner().0),
@@ -180,17 +185,13 @@ impl Speculation {
 }
 
 impl Model {
-    /// The model, as these settings have it served.
-    pub fn configure(&self, model_config: ModelConfig) -> anyhow::Result<ModelConfig> {
-        model_config.with_int8(self.is_int8())?.with_fp8_kv(self.is_kv_fp8())?.with_image_tokens(self.max_image_tokens)
-    }
-
-    pub fn is_int8(&self) -> bool {
-        self.quantize == Some(Quantize::Int8)
-    }
-
-    pub fn is_kv_fp8(&self) -> bool {
-        self.kv_dtype == KvDtype::Fp8
+    pub fn options(&self) -> ModelOptions {
+        ModelOptions {
+            is_int8: self.quantize == Some(Quantize::Int8),
+            is_kv_fp8: self.kv_dtype == KvDtype::Fp8,
+            has_fp8_activations: self.has_fp8_activations,
+            max_image_tokens: self.max_image_tokens,
+        }
     }
 
     pub fn served_name(&self) -> &str {

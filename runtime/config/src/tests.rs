@@ -131,7 +131,10 @@ fn a_mistake_is_named_with_its_line() {
         ("[supervision]\nwatchdog = -1", "line 2: supervision.watchdog is -1, and must be a time"),
         ("[[group]]\nnode = 'a'", "line 2: group.node is \"a\", and there is no [[node]]"),
         ("[[node]]\nname = 'a'\n[[group]]\nnode = 'b'", "line 4: group.node names \"b\", and the nodes are a"),
-        ("[[node]]\n[[node]]\n[[group]]\nnode = ['node-0', 'node-1']", "line 4: group.node must name from 1 to tp (1)"),
+        (
+            "[[node]]\n[[node]]\n[[group]]\nnode = ['node-0', 'node-1']",
+            "line 4: group.node must name from 1 to tp × pp (1)",
+        ),
         ("[[node]]\nssh = '-oProxyCommand=x'", "line 2: node.ssh is \"-oProxyCommand=x\", and must be a host"),
         ("[[node]]\nssh = 'a;$(b)'", "line 2: node.ssh is"),
         ("[[node]]\nssh = 'a:22'", "a port or any other option goes in ssh's own config"),

@@ -6,6 +6,7 @@ pub mod change;
 mod ids;
 mod image;
 pub mod kv;
+mod parallelism;
 pub mod protocol;
 pub mod rank;
 mod request;
@@ -18,6 +19,7 @@ pub use ids::{
     AgentId, AttemptId, Epoch, Fingerprint, GroupId, LinkId, PageId, RequestId, Salt, SequenceId, StepId, Tenant,
 };
 pub use image::Image;
+pub use parallelism::{Parallelism, Split};
 pub use request::{BadWord, Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
 pub use time::{AwakeClock, TICK, Time};
 

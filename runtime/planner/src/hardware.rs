@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_core::Role;
-use bulkhead_cuda::{Card, MAX_HEAD_SIZE, MAX_RECURRENT_KEY_SIZE, NO_DRIVER, Preflight, WIDTH_UNIT};
+use bulkhead_cuda::{ADA, Card, MAX_HEAD_SIZE, MAX_RECURRENT_KEY_SIZE, NO_DRIVER, Preflight, WIDTH_UNIT};
 use bulkhead_models::ModelConfig;
 use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
@@ -50,14 +50,14 @@ impl Hardware {
         let asks_for_cuda = groups.iter().find(|group| matches!(group.device, Device::Cuda(_)));
         let asks_for_cpu = match groups.iter().find(|group| group.device == Device::Cpu) {
             Some(group) => Some(format!("group {} asks for the CPU", group.name)),
-            None if config.model.is_int8() => Some("model.quantize = \"int8\" has only CPU kernels".into()),
+            None if config.model.options().is_int8 => Some("model.quantize = \"int8\" has only CPU kernels".into()),
             None => config.model.kernels.as_ref().map(|_| "model.kernels names CPU kernels".into()),
         };
         let why = match (asks_for_cuda, asks_for_cpu) {
             (Some(group), Some(why)) => bail!("group {} asks for CUDA, but {why}, and devices cannot mix", group.name),
             (None, Some(why)) => why,
             (group, None) => match (Gpus::find(config, node, model_config), group) {
-                (Ok(gpus), _) => return gpus.settle(&groups, node).map(Self::Cuda),
+                (Ok(gpus), _) => return gpus.settle(&groups, node)?.check_fp8(model_config).map(Self::Cuda),
                 (Err(error), Some(group)) => return Err(error.context(format!("group {} cannot use CUDA", group.name))),
                 (Err(error), None) if has_no_cards(&error) => format!("{error:#}"),
                 (Err(error), None) => {
@@ -159,11 +159,20 @@ impl Gpus {
         Ok(self)
     }
 
+    fn check_fp8(self, model_config: &ModelConfig) -> anyhow::Result<Self> {
+        let (architecture, (major, minor)) = (self.architecture, self.nvrtc);
+        ensure!(
+            !model_config.has_fp8_activations() || architecture >= ADA && self.nvrtc >= (12, 4),
+            "model.activations = \"fp8\" needs sm_{ADA} and NVRTC 12.4 or later, and these are sm_{architecture} and {major}.{minor}"
+        );
+        Ok(self)
+    }
+
     /// The cards that the groups list, or one for each rank, each with this much memory.
     pub fn imagine(groups: &[&Group], model_config: &ModelConfig, free_bytes: u64) -> anyhow::Result<Self> {
         check_fits_kernels(model_config)?;
         let listed = groups.iter().filter_map(|group| group.cards()).flatten().max().map_or(0, |last| last + 1);
-        let count = listed.max(groups.iter().map(|group| group.tp as usize).sum());
+        let count = listed.max(groups.iter().map(|group| group.ranks()).sum());
         let cards = (0..count).map(|ordinal| Ok(Card { ordinal, free_bytes, ..Card::default() })).collect();
         Ok(Self { cards, ..Self::default() })
     }
@@ -209,9 +218,9 @@ impl Gpus {
             let cards = group.cards().map_or(cards, |listed| ranks.iter().map(|rank| listed[*rank]).collect());
             ensure!(
                 cards.len() >= ranks.len(),
-                "group {} has tp = {}, and {} cards can be used; list a card more than once to share it, or set device = \"cpu\"",
+                "group {} has {} ranks here, and {} cards can be used; list a card more than once to share it, or set device = \"cpu\"",
                 group.name,
-                group.tp,
+                ranks.len(),
                 cards.len()
             );
             taken.extend(&cards[..ranks.len()]);

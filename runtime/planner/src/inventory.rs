@@ -33,7 +33,7 @@ pub struct Inventory {
     pub drafter: Option<Drafter>,
 }
 
-/// What drafts on the first rank of each group that decodes.
+/// What drafts for each pool of each group that decodes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Drafter {
     pub source: DrafterSource,
@@ -41,6 +41,8 @@ pub struct Drafter {
     pub workspace_bytes: u64,
     /// See [`ModelConfig::cost_share_of`].
     pub cost_share: f64,
+    /// See [`ModelConfig::first_exposed_layer`].
+    pub first_layer_read: Option<usize>,
 }
 
 impl Drafter {
@@ -56,6 +58,7 @@ impl Drafter {
             weight_bytes: own.weight_bytes(Shard::ALONE),
             workspace_bytes: own.drafter_workspace_bytes(),
             cost_share: own.cost_share_of(drafted),
+            first_layer_read: drafted.first_exposed_layer(),
         })
     }
 }
@@ -67,7 +70,8 @@ impl Inventory {
         folder: PathBuf,
         drafter: Option<DrafterSource>,
     ) -> anyhow::Result<(Self, ModelConfig)> {
-        let mut model_config = config.model.configure(ModelConfig::open(&folder, config.model.weights)?)?;
+        let mut model_config =
+            ModelConfig::open(&folder, config.model.weights)?.with_options(config.model.options())?;
         let survey_drafter = |source| Drafter::survey(source, &mut model_config, &folder, config.model.weights);
         let drafter = drafter.map(survey_drafter).transpose()?;
         let hardware = Hardware::choose(config, node, &model_config)?;

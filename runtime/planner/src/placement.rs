@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
+use bulkhead_core::{Parallelism, Role};
 use bulkhead_models::{ModelConfig, Shard};
 
-use crate::budget;
 use crate::hardware::{CardAssignment, Hardware};
 use crate::plan::{Agent, Deployment, Plan, RankPlacement};
+use crate::{budget, step_cost};
 use bulkhead_config::{Config, Device, Group};
 
 impl Plan {
@@ -41,15 +42,15 @@ impl Plan {
         }
         let first_new = next.groups.len();
         for (number, group) in (0..).zip(new) {
-            model_config.check_ranks(group.tp as usize).with_context(|| format!("group {}", group.name))?;
-            let placements =
-                Shard::all(group.tp as usize).map(|shard| next.placement(group, shard, &cards, model_config));
-            let ranks = placements.collect::<Result<_, _>>()?;
+            let parallelism = group.layouts()[0];
+            next.check_layout(group, parallelism, model_config).with_context(|| format!("group {}", group.name))?;
+            let ranks = next.placements(group, parallelism, &cards, model_config)?;
             // Both sides of a partition may add a group, and their ids must differ.
             let id = if self.version == 0 { number } else { fastrand::u32(1 << 16..) };
             next.groups.push(Deployment {
                 id,
                 config: group.clone(),
+                parallelism,
                 pages: 0,
                 host_pages: 0,
                 ranks,
@@ -57,9 +58,13 @@ impl Plan {
             });
         }
         next.check_alike()?;
+        next.check_hand_offs(model_config)?;
         budget::size_pools(&mut next, first_new, model_config)?;
+        for index in first_new..next.groups.len() {
+            next = next.with_faster_layout(index, first_new, &cards, model_config).unwrap_or(next);
+        }
         next.groups.sort_by_key(|group| config.groups.iter().position(|it| *it == group.config));
-        next.largest_pool = next.groups.iter().map(|group| group.pages).max().unwrap_or(0);
+        next.largest_pool = next.groups.iter().map(|group| group.longest_request(model_config)).max().unwrap_or(0);
         Ok(next)
     }
 
@@ -91,6 +96,62 @@ impl Plan {
         Ok(next)
     }
 
+    fn check_layout(&self, group: &Group, parallelism: Parallelism, model_config: &ModelConfig) -> anyhow::Result<()> {
+        model_config.check_parallelism(parallelism)?;
+        let last_stage = model_config.layers_of(Shard { rank: parallelism.ranks() - 1, parallelism });
+        let read = self.agents[0].inventory.drafter_of(group).and_then(|drafter| drafter.first_layer_read);
+        if let Some(layer) = read.filter(|layer| *layer < last_stage.start) {
+            bail!("the head that drafts reads layer {layer}, which is not in the last stage; pp = 1 would work");
+        }
+        Ok(())
+    }
+
+    /// A state's pages are laid out for their stages, so only the same stages can take them.
+    fn check_hand_offs(&self, model_config: &ModelConfig) -> anyhow::Result<()> {
+        let senders = self.config.groups.iter().filter(|group| group.role == Role::Prefill);
+        let receivers = || self.config.groups.iter().filter(|group| group.role != Role::Prefill);
+        let unlike = senders.flat_map(|from| receivers().map(move |to| (from, to))).find(|(from, to)| from.pp != to.pp);
+        match unlike.filter(|_| model_config.layout(Parallelism::ALONE).has_state()) {
+            Some((from, to)) => bail!(
+                "this model has a state, so {} cannot hand off to {}, whose pp differs; pp = {} in both would work",
+                from.name,
+                to.name,
+                from.pp.max(to.pp)
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// The plan with the fastest layout that a new group's keys allow, if that fits, and if no request then fits less.
+    fn with_faster_layout(
+        &self,
+        index: usize,
+        first_new: usize,
+        cards: &CardAssignment,
+        model_config: &ModelConfig,
+    ) -> Option<Self> {
+        let context = crate::model::context(&self.config.model, model_config).ok()?;
+        let longest = |group: &Deployment| group.longest_request(model_config).min(context);
+        step_cost::faster_layouts(&self.groups[index], model_config).into_iter().find_map(|parallelism| {
+            let mut next = self.clone();
+            next.groups[index].ranks =
+                self.placements(&self.groups[index].config, parallelism, cards, model_config).ok()?;
+            next.groups[index].parallelism = parallelism;
+            budget::size_pools(&mut next, first_new, model_config).ok()?;
+            next.groups.iter().zip(&self.groups).all(|(new, old)| longest(new) >= longest(old)).then_some(next)
+        })
+    }
+
+    fn placements(
+        &self,
+        group: &Group,
+        parallelism: Parallelism,
+        cards: &CardAssignment,
+        model_config: &ModelConfig,
+    ) -> anyhow::Result<Vec<RankPlacement>> {
+        Shard::all(parallelism).map(|shard| self.placement(group, shard, cards, model_config)).collect()
+    }
+
     fn placement(
         &self,
         group: &Group,
@@ -112,9 +173,9 @@ impl Plan {
             };
             inventory.numa.place(group, card)
         };
-        let has_same_heads =
-            |rank: &usize| model_config.cache_heads(Shard { rank: *rank, ..shard }) == model_config.cache_heads(shard);
-        let host_writer = group.ranks_on(node).find(has_same_heads).unwrap_or(shard.rank);
+        let part = |it: Shard| (it.parallelism.pool_of(it.rank), it.stage(), model_config.cache_heads(it));
+        let host_writer =
+            group.ranks_on(node).find(|&rank| part(Shard { rank, ..shard }) == part(shard)).unwrap_or(shard.rank);
         Ok(RankPlacement { agent: *id, card, numa_node: self.on_node(node, fit())?, host_writer })
     }
 

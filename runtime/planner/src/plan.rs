@@ -7,15 +7,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use bulkhead_core::change::{AgentSummary, GroupSummary, PlanSummary};
-use bulkhead_core::{AgentId, Fingerprint, GroupId};
-use bulkhead_models::{ModelConfig, Shard};
+use bulkhead_core::{AgentId, Fingerprint, GroupId, Parallelism};
+use bulkhead_models::{ModelConfig, ModelOptions, Shard};
 use bulkhead_proto::PROTOCOL_VERSION;
 use bulkhead_proto::internal::PlanVersion;
 use serde::{Deserialize, Serialize};
 
 use crate::hardware::Hardware;
 use crate::inventory::Inventory;
-use bulkhead_config::{Config, Group, Node, Settings, cuda_list};
+use bulkhead_config::{Collectives, Config, Group, Node, Settings, cuda_list};
 
 /// One send of a hand-off, unless a single page is more.
 const CPU_SEND_BYTES: usize = 2 << 20;
@@ -34,7 +34,7 @@ pub struct Plan {
     #[serde(rename = "stations")]
     pub agents: Vec<Agent>,
     pub groups: Vec<Deployment>,
-    /// The pages of the largest pool, counting one that is being replaced.
+    /// The tokens that the largest pool can hold for one request, counting one that is being replaced.
     pub largest_pool: u32,
 }
 
@@ -62,6 +62,8 @@ pub struct Agent {
 pub struct Deployment {
     pub id: u32,
     pub config: Group,
+    pub parallelism: Parallelism,
+    /// In each of its pools.
     pub pages: u32,
     pub host_pages: u32,
     pub ranks: Vec<RankPlacement>,
@@ -74,7 +76,7 @@ pub struct RankPlacement {
     pub agent: u32,
     pub card: Option<usize>,
     pub numa_node: Option<u32>,
-    /// The first rank on its node with the same heads. That one alone writes their host copies, and all read them.
+    /// The first rank on its node with the same part of the same pages. That one alone writes their host copies, and all read them.
     #[serde(rename = "host_keeper")]
     pub host_writer: usize,
 }
@@ -199,10 +201,8 @@ impl Plan {
     pub fn model_config(&self, next: &Config) -> anyhow::Result<ModelConfig> {
         let model_config = ModelConfig::random(&self.agents[0].inventory.model)
             .context("this release cannot serve the running model")?;
-        model_config
-            .with_int8(self.config.model.is_int8() && next.model.is_int8())?
-            .with_fp8_kv(next.model.is_kv_fp8())?
-            .with_image_tokens(next.model.max_image_tokens)
+        let [running, next] = [&self.config, next].map(|config| config.model.options());
+        model_config.with_options(ModelOptions { is_int8: running.is_int8 && next.is_int8, ..next })
     }
 }
 
@@ -241,6 +241,23 @@ impl Agent {
 }
 
 impl Deployment {
+    pub fn shard(&self, rank: usize) -> Shard {
+        Shard { rank, parallelism: self.parallelism }
+    }
+
+    pub fn longest_request(&self, model_config: &ModelConfig) -> u32 {
+        model_config.layout(self.parallelism).longest(self.pages)
+    }
+
+    /// Whether the ranks of this one's stage can use each other's memory.
+    pub fn shares_memory(&self, rank: usize) -> bool {
+        let Parallelism { tp, .. } = self.parallelism;
+        let stage = &self.ranks[rank - rank % tp..][..tp];
+        tp > 1
+            && self.config.collectives == Collectives::SharedMemory
+            && stage.iter().all(|it| it.agent == stage[0].agent)
+    }
+
     /// As cluster.toml would say it.
     pub fn device(&self) -> String {
         if self.ranks[0].card.is_some() {

@@ -36,7 +36,7 @@ impl Plan {
     /// Schedulers keep the first-token budget for all routers. The hard caps are divided among them.
     pub fn terms(&self, model_config: &ModelConfig) -> Terms {
         let admission = &self.config.admission;
-        let pool = model_config.layout().longest(self.largest_pool);
+        let pool = self.largest_pool;
         let routers = self.config.nodes.iter().filter(|node| node.router).count() as u32;
         let context = self.config.model.max_context.unwrap_or(model_config.max_context());
         let secrets = self.config.router.secrets().ok();
@@ -52,15 +52,15 @@ impl Plan {
     }
 
     fn first_view(&self, group: &Deployment, model_config: &ModelConfig) -> GroupView {
-        let layout = model_config.layout();
+        let (layout, pools) = (model_config.layout(group.parallelism), group.parallelism.pools() as u64);
         let supervisor = self.supervisor_of(group);
         GroupView {
             id: group.id,
             name: group.config.name.clone(),
             role: group.config.role.to_wire(),
             rank_pids: vec![0; group.ranks.len()],
-            total_tokens: layout.tokens(group.pages),
-            host_total_tokens: layout.tokens(group.host_pages),
+            total_tokens: pools * layout.tokens(group.pages),
+            host_total_tokens: pools * layout.tokens(group.host_pages),
             terms: Some(GroupTerms {
                 address: supervisor.address(),
                 longest_request: layout.longest(group.pages),
@@ -77,13 +77,15 @@ impl Plan {
     fn spec(&self, group: &Deployment, model_config: &ModelConfig) -> GroupSpec {
         let config = &group.config;
         let limits = &self.config.supervision;
-        let ranks = group.ranks.len();
+        let (ranks, parallelism) = (group.ranks.len(), group.parallelism);
+        let layout = model_config.layout(parallelism);
         let supervisor = self.supervisor_of(group);
         let shard = |shard: Shard| RankHeads {
             address: self.rank_address(group, shard.rank),
             heads: model_config.cache_heads(shard),
+            bytes: model_config.cache_bytes(shard),
         };
-        let page_bytes = Shard::all(ranks).map(|shard| model_config.cache_shape(shard).page_bytes());
+        let page_bytes = Shard::all(parallelism).map(|shard| model_config.cache_shape(shard).page_bytes());
         let host = |agent| (agent != supervisor.id).then(|| self.agent(agent).address());
         let drafter = supervisor.inventory.drafter_of(config);
         let source = match (self.config.model.speculation, drafter.map(|drafter| &drafter.source)) {
@@ -92,14 +94,14 @@ impl Plan {
             (_, source) => source.map(|_| DraftSource::Head),
         };
         // It is on one rank. On the CPU that has every core while the others wait, and on cards it has only its own.
-        let slowdown = if group.ranks[0].card.is_some() { ranks as f64 } else { 1.0 };
+        let slowdown = if group.ranks[0].card.is_some() { (parallelism.tp / parallelism.pools()) as f64 } else { 1.0 };
         GroupSpec {
             name: config.name.clone(),
             scheduler: scheduler::SchedulerConfig {
-                ranks,
-                max_chunk_tokens: config.chunk_tokens(model_config),
+                parallelism,
+                max_chunk_tokens: config.chunk_tokens(model_config, parallelism),
                 is_causal: model_config.is_causal(),
-                max_running: config.max_running_requests,
+                max_running: config.running_in_a_pool(parallelism),
                 speculation: source.map(|source| scheduler::Speculation {
                     source,
                     draft_tokens: self.config.model.draft_tokens,
@@ -110,14 +112,16 @@ impl Plan {
             },
             kv: kv::KvConfig {
                 fingerprint: Fingerprint(supervisor.inventory.fingerprint),
-                shards: Shard::all(ranks).map(shard).collect(),
+                parallelism,
+                state_stages: if layout.has_state() { config.pp } else { 0 },
+                shards: Shard::all(parallelism).map(shard).collect(),
                 pages_per_send: (supervisor.send_bytes(model_config) / page_bytes.max().unwrap_or(1)) as u32,
                 // A card has room for few transfer buffers.
                 sends_at_once: if group.ranks[0].card.is_some() { 1 } else { CPU_SENDS_AT_ONCE },
                 timeout: limits.watchdog,
             },
             cache: kv::CacheConfig {
-                layout: model_config.layout(),
+                layout,
                 device_pages: group.pages,
                 host_pages: group.host_pages,
                 keeps_prefixes: config.keeps_prefixes(model_config),

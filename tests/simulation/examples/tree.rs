@@ -25,13 +25,16 @@ fn main() {
     println!("| cached tokens | a hit, for each token | a miss that evicts, for each token |\n|---|---|---|");
     for tokens in [2_500_000, 25_000_000] {
         let device_pages = tokens / PAGE_TOKENS;
-        let page_pool = PagePool::new(CacheConfig {
-            layout: CacheLayout::PLAIN,
-            device_pages,
-            host_pages: 0,
-            keeps_prefixes: true,
-            writes_through: false,
-        });
+        let page_pool = PagePool::new(
+            CacheConfig {
+                layout: CacheLayout::PLAIN,
+                device_pages,
+                host_pages: 0,
+                keeps_prefixes: true,
+                writes_through: false,
+            },
+            0,
+        );
         let prompts = tokens / PROMPT_TOKENS;
         (0..prompts).for_each(|number| _ = serve(&page_pool, number));
         let nanoseconds = |numbers: &mut dyn Iterator<Item = u32>, expected_hit| {

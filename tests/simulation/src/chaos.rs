@@ -7,7 +7,7 @@ use std::time::Duration;
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::router::Failure;
 use bulkhead_core::scheduler::{DraftSource, MAX_DRAFT_TOKENS, Speculation};
-use bulkhead_core::{PAGE_TOKENS, Role, Tenant};
+use bulkhead_core::{PAGE_TOKENS, Parallelism, Role, Split, Tenant};
 use fastrand::Rng;
 
 use crate::{Cluster, Conditions, Fault, GroupSetup, Outcome, Setup, grammar, toy};
@@ -117,7 +117,7 @@ fn random_mix(random: &mut Rng) -> Vec<Action> {
 
 fn random_fault(random: &mut Rng, kind: usize, setup: &Setup) -> Fault {
     let group = random.usize(..setup.groups.len());
-    let rank = random.usize(..setup.groups[group].ranks);
+    let rank = random.usize(..setup.groups[group].parallelism.ranks());
     let faults: [_; KINDS_OF_FAULT] = [
         Fault::Kill { group, rank },
         Fault::Crash { group, rank },
@@ -141,7 +141,11 @@ fn random_setup(random: &mut Rng) -> Setup {
     let layout = pick(random, [CacheLayout::PLAIN, CacheLayout::PLAIN, with_state[0], with_state[1]]);
     let group = |&role| GroupSetup {
         role,
-        ranks: pick(random, [1, 1, 2, 3, 4]),
+        parallelism: Parallelism {
+            tp: pick(random, [1, 1, 2, 3, 4]),
+            pp: pick(random, [1, 1, 1, 1, 2, toy::MOST_STAGES]),
+            split: pick(random, [Split::Tensors, Split::Tensors, Split::Requests]),
+        },
         kv_tokens: pick(random, [128, 256, 2048]),
         max_running: pick(random, [1, 3, 256]),
         max_chunk_tokens: pick(random, [16, 40, 2048]),

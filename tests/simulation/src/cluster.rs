@@ -225,7 +225,7 @@ impl Cluster {
             assert_eq!(self.supervision(index).state, GroupState::Ready, "group {index} did not come back");
             let scheduler::Snapshot { queued, running, used_tokens, .. } = self.scheduling(index);
             assert_eq!((queued, running, used_tokens), (0, 0, 0), "group {index} has leaked sub-requests or pages");
-            assert!(group.page_pool.audit(), "group {index}'s page pool is wrong");
+            assert!(group.page_pools.iter().all(|pool| pool.audit()), "group {index}'s page pool is wrong");
         }
     }
 

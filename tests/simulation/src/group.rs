@@ -20,7 +20,7 @@ pub(crate) struct Group {
     pub actors: Option<EpochActors>,
     pub ranks: Vec<Option<Rank>>,
     pub stats: GroupStats,
-    pub page_pool: PagePool,
+    pub page_pools: Vec<PagePool>,
     /// Each rank's. It outlives the rank's process.
     host_tiers: Vec<HostTier>,
     id: GroupId,
@@ -42,7 +42,7 @@ impl Group {
     pub fn new(id: GroupId, setup: &Setup, network: &mut Network) -> Self {
         let own = setup.groups[id.index()];
         let config = supervision::SupervisionConfig {
-            ranks: own.ranks,
+            ranks: own.parallelism.ranks(),
             watchdog: setup.watchdog,
             max_restarts: setup.max_restarts,
         };
@@ -50,10 +50,10 @@ impl Group {
         Self {
             supervisor: Driver::new(Supervisor::new(config), network, move || Mail::Group(id, ToGroup::TickSupervisor)),
             actors: None,
-            ranks: (0..own.ranks).map(|_| None).collect(),
+            ranks: (0..own.parallelism.ranks()).map(|_| None).collect(),
             stats: GroupStats::default(),
-            page_pool: PagePool::new(own.cache()),
-            host_tiers: (0..own.ranks).map(|_| HostTier::default()).collect(),
+            page_pools: (0..own.parallelism.pools()).map(|index| PagePool::new(own.cache(), index)).collect(),
+            host_tiers: (0..own.parallelism.ranks()).map(|_| HostTier::default()).collect(),
             id,
             own,
             setup: Setup { groups: Vec::new(), ..setup.clone() },
@@ -88,7 +88,7 @@ impl Group {
                 self.run_scheduler(Some(event), network);
             }
             (ToGroup::TickScheduler(epoch), Some(actors)) if epoch == actors.epoch => {
-                assert!(self.page_pool.audit(), "a page is both free and held, or neither");
+                assert!(self.page_pools.iter().all(PagePool::audit), "a page is both free and held, or neither");
                 self.run_scheduler(None, network);
             }
             (ToGroup::Kv(epoch, event), Some(actors)) if epoch == actors.epoch => self.run_kv(Some(event), network),
@@ -161,16 +161,21 @@ impl Group {
     fn begin_epoch(&mut self, epoch: Epoch, network: &mut Network) {
         let id = self.id;
         let own = self.own;
-        let shard = |rank| RankHeads { address: rank::address(id, rank), heads: toy::kv_heads(rank, own.ranks) };
+        let shard = |rank| {
+            let [heads, bytes] = toy::part(rank, own.parallelism);
+            RankHeads { address: rank::address(id, rank), heads, bytes }
+        };
         let manager = KvManager::new(kv::KvConfig {
             fingerprint: Fingerprint(1),
-            shards: (0..own.ranks).map(shard).collect(),
+            parallelism: own.parallelism,
+            state_stages: if own.layout.has_state() { own.parallelism.pp as u32 } else { 0 },
+            shards: (0..own.parallelism.ranks()).map(shard).collect(),
             pages_per_send: self.setup.pages_per_send,
             sends_at_once: self.setup.sends_at_once,
             timeout: self.setup.watchdog,
         });
         let config = scheduler::SchedulerConfig {
-            ranks: own.ranks,
+            parallelism: own.parallelism,
             max_chunk_tokens: own.max_chunk_tokens,
             is_causal: true,
             max_running: own.max_running,
@@ -178,8 +183,8 @@ impl Group {
             cost_shape: self.setup.speed.shape,
             vocabulary: 1000,
         };
-        self.page_pool = self.page_pool.successor();
-        let scheduler = Scheduler::new(config, self.page_pool.clone(), self.stats);
+        self.page_pools = self.page_pools.iter().map(PagePool::successor).collect();
+        let scheduler = Scheduler::new(&config, &self.page_pools, self.stats);
         self.actors = Some(EpochActors {
             epoch,
             scheduler: Driver::new(scheduler, network, move || Mail::Group(id, ToGroup::TickScheduler(epoch))),
@@ -213,8 +218,8 @@ impl Group {
                     });
                     continue;
                 }
-                scheduler::Effect::ToRanks(command) => {
-                    self.command_all(epoch, &command, network);
+                scheduler::Effect::ToRank { rank, command } => {
+                    self.command(rank, epoch, command, network);
                     continue;
                 }
                 scheduler::Effect::ToKv(instruction) => ToGroup::Kv(epoch, kv::Event::Scheduler(instruction)),

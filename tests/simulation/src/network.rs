@@ -65,6 +65,7 @@ pub enum ToRank {
     Part {
         epoch: Epoch,
         step: StepId,
+        rank: usize,
         readings: Vec<Vec<u64>>,
     },
     Chunk {

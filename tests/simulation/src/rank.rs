@@ -11,9 +11,9 @@ use std::time::Duration;
 use bulkhead_core::protocol::{
     Activity, Chunk, Command, Heartbeat, Mask, MaskedSample, Plan, Produced, RankHeads, StepResult, TransferNote, Work,
 };
-use bulkhead_core::rank::{Inbox, Sequences};
+use bulkhead_core::rank::{Inbox, PagePart, Sequences};
 use bulkhead_core::scheduler::{CostModel, Load};
-use bulkhead_core::{AttemptId, Epoch, GroupId, PageId, StepId, Token, kv, scheduler, supervision};
+use bulkhead_core::{AttemptId, Epoch, GroupId, PageId, Parallelism, StepId, Token, kv, scheduler, supervision};
 
 use crate::network::{Lane, Mail, Network, ToGroup, ToRank};
 use crate::setup::{GroupSetup, Speed};
@@ -28,6 +28,9 @@ pub(crate) struct Crashed;
 
 /// Each slot's cells.
 pub(crate) type HostTier = Rc<RefCell<HashMap<u32, Vec<u64>>>>;
+
+/// For each piece of work.
+type Readings = Vec<Vec<u64>>;
 
 /// Its targets are garbage from when it starts until it is over.
 struct Task {
@@ -44,10 +47,12 @@ pub(crate) struct Rank {
     pub is_stuck: bool,
     group: GroupId,
     index: usize,
-    ranks: usize,
-    heads: Range<u32>,
+    parallelism: Parallelism,
+    /// Its heads and its layers.
+    part: [Range<u32>; 2],
+    columns: usize,
     cost: CostModel,
-    /// For each page, for each head, for each token.
+    /// For each page, for each head, for each layer, for each token.
     cells: Vec<u64>,
     page_tokens: usize,
     host_tier: HostTier,
@@ -56,10 +61,11 @@ pub(crate) struct Rank {
     sequences: Sequences,
     inbox: Inbox,
     plans: VecDeque<Plan>,
-    masks: Option<Vec<Mask>>,
+    masks: VecDeque<Vec<Mask>>,
     doing: Doing,
     progress: u64,
-    parts: BTreeMap<(Epoch, StepId), Vec<Vec<Vec<u64>>>>,
+    /// What each rank has read, of those that have computed a step.
+    parts: BTreeMap<(Epoch, StepId), BTreeMap<usize, Readings>>,
     /// Chunks that have no answer yet, with the send that each is part of.
     puts: BTreeMap<u64, (Epoch, AttemptId, u32)>,
 }
@@ -89,7 +95,8 @@ impl Rank {
         network: &mut Network,
     ) -> Self {
         let pid = network.unique();
-        let heads = toy::kv_heads(index, setup.ranks);
+        let part = toy::part(index, setup.parallelism);
+        let columns = toy::columns(&part).count();
         let page_tokens = setup.layout.page_tokens as usize;
         let load = speed.load.mul_f64(1.0 + JITTER * network.random.f64());
         network.after(load, Mail::Rank(group, index, ToRank::Loaded { pid }));
@@ -99,22 +106,23 @@ impl Rank {
             is_stuck: false,
             group,
             index,
-            ranks: setup.ranks,
+            parallelism: setup.parallelism,
             cost: speed.cost(),
-            cells: vec![0; setup.cache().device_pages as usize * heads.len() * page_tokens],
+            cells: vec![0; setup.cache().device_pages as usize * columns * page_tokens],
             page_tokens,
             host_tier,
             tasks: VecDeque::new(),
             epoch: None,
             sequences: Sequences::default(),
-            inbox: Inbox::new(heads.clone()),
+            inbox: Inbox::new(part[0].clone(), part[1].clone()),
             plans: VecDeque::new(),
-            masks: None,
+            masks: VecDeque::new(),
             doing: Doing::Loading,
             progress: 0,
             parts: BTreeMap::new(),
             puts: BTreeMap::new(),
-            heads,
+            part,
+            columns,
         }
     }
 
@@ -133,7 +141,9 @@ impl Rank {
                 self.compute(epoch, network)?;
             }
             ToRank::Copied { pid, epoch } if pid == self.pid && self.epoch == Some(epoch) => self.copy(epoch, network),
-            ToRank::Part { epoch, step, readings } => self.parts.entry((epoch, step)).or_default().push(readings),
+            ToRank::Part { epoch, step, rank, readings } => {
+                _ = self.parts.entry((epoch, step)).or_default().insert(rank, readings)
+            }
             ToRank::Chunk { from, put, chunk, cells } => {
                 answer_put(from, put, self.take(&chunk, &cells, network).err(), network)
             }
@@ -159,7 +169,7 @@ impl Rank {
             Command::Leave {} => {
                 self.epoch = None;
                 self.plans.clear();
-                self.masks = None;
+                self.masks.clear();
                 self.tasks.clear();
                 self.inbox.close_all();
                 if !(self.is_stuck && matches!(self.doing, Doing::Computing(..))) {
@@ -167,12 +177,10 @@ impl Rank {
                 }
             }
             Command::Step { plan } => self.plans.push_back(plan),
-            Command::Masks { masks } => {
-                assert!(self.masks.replace(masks).is_none(), "a step has had two sets of masks")
-            }
+            Command::Masks { masks } => self.masks.push_back(masks),
             Command::ReleaseMemory { pages } => {
                 self.sequences = Sequences::default();
-                pages.into_iter().for_each(|page| self.page(page, 0..self.heads.len()).fill(0));
+                pages.into_iter().for_each(|page| self.page(page).fill(0));
             }
             Command::Expect { attempt, pages } => {
                 self.inbox.expect(attempt, pages);
@@ -182,10 +190,8 @@ impl Rank {
                 let pairs: Vec<_> = pages.into_iter().zip(slots).collect();
                 for &(page, slot) in &pairs {
                     match to_host {
-                        true => {
-                            _ = self.host_tier.borrow_mut().insert(slot, vec![0; self.heads.len() * self.page_tokens])
-                        }
-                        false => self.page(page, 0..self.heads.len()).fill(0),
+                        true => _ = self.host_tier.borrow_mut().insert(slot, vec![0; self.columns * self.page_tokens]),
+                        false => self.page(page).fill(0),
                     }
                 }
                 self.tasks.push_back(Task { copy_id, to_host, pairs });
@@ -202,7 +208,8 @@ impl Rank {
 
     fn heartbeat(&mut self) -> Heartbeat {
         let activity = match self.doing {
-            Doing::Nothing => Activity::Idle,
+            Doing::Nothing if self.plans.is_empty() => Activity::Idle,
+            Doing::Nothing => Activity::WaitingForPeers,
             Doing::Loading | Doing::Computing(..) => Activity::Computing,
             Doing::Gathering(..) => Activity::WaitingForPeers,
         };
@@ -210,17 +217,27 @@ impl Rank {
         Heartbeat { progress: self.progress, activity }
     }
 
+    /// Whether every rank of the first stages has computed a step.
+    fn have_computed(&self, stages: usize, key: (Epoch, StepId)) -> bool {
+        (0..stages * self.parallelism.tp)
+            .all(|rank| self.parts.get(&key).is_some_and(|parts| parts.contains_key(&rank)))
+    }
+
     /// Ends the step if every part of its collective is in, and then begins the next.
     fn go_on(&mut self, network: &mut Network) {
         let Some(epoch) = self.epoch else { return };
+        let (stage, samples) = (self.parallelism.stage_of(self.index), self.parallelism.samples(self.index));
+        let is_masked = |work: &[Work]| samples && work.iter().any(|work| work.is_masked);
         if let Doing::Gathering(step, work) = &self.doing
-            && self.parts[&(epoch, *step)].len() == self.ranks
-            && (self.masks.is_some() || work.iter().all(|work| !work.is_masked))
+            && self.have_computed(stage + 1, (epoch, *step))
+            && !(self.masks.is_empty() && is_masked(work))
         {
-            let masks = self.masks.take().unwrap_or_default();
+            let masks = self.masks.pop_front_if(|_| is_masked(work)).unwrap_or_default();
             let (step, parts) = (*step, self.parts.remove(&(epoch, *step)).unwrap_or_default());
+            let own_pool = self.parallelism.ranks_of(self.parallelism.pool_of(self.index));
+            let parts = Vec::from_iter(own_pool.filter_map(|rank| parts.get(&rank)));
             let mut produced = vec![Produced::default(); work.len()];
-            for (index, work) in work.iter().enumerate() {
+            for (index, work) in work.iter().enumerate().filter(|_| samples) {
                 let sequence = self.sequences.get_mut(work.sequence);
                 let rows = if work.end as usize == sequence.tokens.len() { 1 + work.draft_tokens.len() } else { 0 };
                 for row in 0..rows {
@@ -245,11 +262,15 @@ impl Rank {
             self.doing = Doing::Nothing;
         }
         if matches!(self.doing, Doing::Nothing)
+            && self.plans.front().is_some_and(|plan| self.have_computed(stage, (epoch, plan.step)))
             && let Some(plan) = self.plans.pop_front()
         {
+            let rows: u32 = plan.work.iter().map(Work::rows).sum();
+            assert!(plan.joint.map_or(self.parallelism.pools() == 1, |joint| rows <= joint.rows), "{plan:?}");
             let (step, work, mut load) = (plan.step, self.sequences.apply(plan), Load::step());
             work.iter().for_each(|work| load += Load::span(work.start..work.end + work.draft_tokens.len() as u32, 1));
-            let seconds = self.cost.seconds(load) * (1.0 + JITTER * (2.0 * network.random.f64() - 1.0));
+            let seconds = self.cost.seconds(load) / self.parallelism.pp as f64
+                * (1.0 + JITTER * (2.0 * network.random.f64() - 1.0));
             let computed = ToRank::Computed { pid: self.pid, epoch };
             network.after(Duration::from_secs_f64(seconds), Mail::Rank(self.group, self.index, computed));
             self.doing = Doing::Computing(step, work);
@@ -271,10 +292,10 @@ impl Rank {
                 let is_whole = image.positions.start <= work.start && work.end == image.positions.end;
                 assert!(work.has_image && (is_whole || !image.is_bidirectional), "{work:?} cuts {image:?}");
             }
-            for (local, head) in self.heads.clone().enumerate() {
+            for (local, head) in toy::columns(&self.part).enumerate() {
                 let size = self.page_tokens;
                 let cells = &mut self.cells;
-                let start = |page: &PageId| (page.0 as usize * self.heads.len() + local) * size;
+                let start = |page: &PageId| (page.0 as usize * self.columns + local) * size;
                 let at = |position: usize| start(&sequence.pages[position / size]) + position % size;
                 let state: Vec<_> = sequence.state.iter().map(start).collect();
                 work.restore.iter().zip(&state).for_each(|(from, &to)| cells[to] = cells[start(from)]);
@@ -299,11 +320,12 @@ impl Rank {
                 }
             }
         }
-        for peer in (0..self.ranks).filter(|peer| *peer != self.index) {
-            let part = ToRank::Part { epoch, step, readings: readings.clone() };
+        let first = self.index - self.index % self.parallelism.tp;
+        for peer in (first..self.parallelism.ranks()).filter(|peer| *peer != self.index) {
+            let part = ToRank::Part { epoch, step, rank: self.index, readings: readings.clone() };
             network.after(Duration::ZERO, Mail::Rank(self.group, peer, part));
         }
-        self.parts.entry((epoch, step)).or_default().push(readings);
+        self.parts.entry((epoch, step)).or_default().insert(self.index, readings);
         self.progress += 1;
         self.doing = Doing::Gathering(step, work);
         Ok(())
@@ -313,7 +335,7 @@ impl Rank {
         let Task { copy_id, to_host, pairs } = self.tasks.pop_front().expect("each task has one timer");
         let host_tier = Rc::clone(&self.host_tier);
         for (page, slot) in pairs {
-            let page = self.page(page, 0..self.heads.len());
+            let page = self.page(page);
             match to_host {
                 true => _ = host_tier.borrow_mut().insert(slot, page.to_vec()),
                 false => page.copy_from_slice(&host_tier.borrow()[&slot]),
@@ -323,9 +345,10 @@ impl Rank {
     }
 
     fn put(&mut self, send: (Epoch, AttemptId, u32), pages: &[PageId], route: &RankHeads, network: &mut Network) {
-        let local = (route.heads.start - self.heads.start) as usize..(route.heads.end - self.heads.start) as usize;
-        let cells: Vec<_> = pages.iter().flat_map(|&page| self.page(page, local.clone()).to_vec()).collect();
-        let chunk = Chunk { attempt: send.1, pages: send.2..send.2 + pages.len() as u32, heads: route.heads.clone() };
+        let RankHeads { heads, bytes, .. } = route.clone();
+        let part = self.inbox.locate(&heads, &bytes).expect("a rank sends what it has");
+        let cells = Vec::from_iter(self.places(pages, &part).into_iter().map(|place| self.cells[place]));
+        let chunk = Chunk { attempt: send.1, pages: send.2..send.2 + pages.len() as u32, heads, bytes };
         let (group, rank) = route.address.split_once('/').expect("`address` wrote it");
         let group = GroupId(group.parse().expect("a number"));
         let rank = rank.parse().expect("a number");
@@ -348,18 +371,27 @@ impl Rank {
 
     fn take(&mut self, chunk: &Chunk, cells: &[u64], network: &mut Network) -> Result<(), String> {
         let delivery = self.inbox.accept(chunk).map_err(|why| why.to_string())?;
-        for (&page, cells) in delivery.pages.iter().zip(cells.chunks(delivery.heads.len() * self.page_tokens)) {
-            self.page(page, delivery.heads.clone()).copy_from_slice(cells);
-        }
+        self.places(&delivery.pages, &delivery.part)
+            .into_iter()
+            .zip(cells)
+            .for_each(|(at, cell)| self.cells[at] = *cell);
         if let Some(epoch) = self.epoch.filter(|_| delivery.completes) {
             self.note(epoch, TransferNote::Received { attempt: chunk.attempt }, network);
         }
         Ok(())
     }
 
-    fn page(&mut self, page: PageId, heads: Range<usize>) -> &mut [u64] {
-        let size = self.page_tokens;
-        &mut self.cells[(page.0 as usize * self.heads.len() + heads.start) * size..][..heads.len() * size]
+    fn page(&mut self, page: PageId) -> &mut [u64] {
+        let size = self.columns * self.page_tokens;
+        &mut self.cells[page.0 as usize * size..][..size]
+    }
+
+    fn places(&self, pages: &[PageId], PagePart { heads, bytes }: &PagePart) -> Vec<usize> {
+        let first = |page: &PageId, head: usize| page.0 as usize * self.columns + head * self.part[1].len();
+        let firsts = pages.iter().flat_map(|page| heads.clone().map(|head| first(page, head)));
+        firsts
+            .flat_map(|first| (first + bytes.start) * self.page_tokens..(first + bytes.end) * self.page_tokens)
+            .collect()
     }
 
     fn note(&self, epoch: Epoch, note: TransferNote, network: &mut Network) {

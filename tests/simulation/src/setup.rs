@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use bulkhead_core::Role;
 use bulkhead_core::kv::{CacheConfig, CacheLayout};
 use bulkhead_core::router::Routing;
 use bulkhead_core::scheduler::{CostModel, CostShape, Speculation};
+use bulkhead_core::{Parallelism, Role};
 
 #[derive(Clone, Debug)]
 pub struct Setup {
@@ -28,7 +28,8 @@ pub struct Setup {
 #[derive(Clone, Copy, Debug)]
 pub struct GroupSetup {
     pub role: Role,
-    pub ranks: usize,
+    pub parallelism: Parallelism,
+    /// These four are for each pool.
     pub kv_tokens: u32,
     pub max_running: u32,
     pub max_chunk_tokens: u32,
@@ -74,7 +75,7 @@ impl GroupSetup {
     pub fn new(role: Role, ranks: usize, kv_tokens: u32) -> Self {
         Self {
             role,
-            ranks,
+            parallelism: Parallelism::tensors(ranks),
             kv_tokens,
             max_running: 256,
             max_chunk_tokens: 2048,

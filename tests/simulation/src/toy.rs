@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_core::{Generation, Image};
+use bulkhead_core::{Generation, Image, Parallelism};
 
 const QUERY_HEADS: usize = 9;
 /// As in SmolLM2, so that ranks share heads at most degrees of tensor parallelism.
@@ -11,10 +11,22 @@ pub const VOCABULARY: u32 = 1000;
 /// A rank that computes this token crashes. It is never sampled.
 pub const POISON: u32 = VOCABULARY;
 
-pub fn kv_heads(rank: usize, ranks: usize) -> Range<u32> {
-    let queries = rank * QUERY_HEADS / ranks..(rank + 1) * QUERY_HEADS / ranks;
+/// Each has cells of its own, and stands for one byte of a head's share of a page.
+const LAYERS: usize = 3;
+pub const MOST_STAGES: usize = LAYERS;
+
+/// The heads and the layers that a rank has.
+pub fn part(rank: usize, parallelism: Parallelism) -> [Range<u32>; 2] {
+    let (ranks, stage) = (parallelism.tp / parallelism.pools(), parallelism.stage_of(rank));
+    let queries = rank % ranks * QUERY_HEADS / ranks..(rank % ranks + 1) * QUERY_HEADS / ranks;
     let per_kv = QUERY_HEADS / KV_HEADS;
-    (queries.start / per_kv) as u32..queries.end.div_ceil(per_kv) as u32
+    let edge = |stage| (stage * LAYERS / parallelism.pp) as u32;
+    [(queries.start / per_kv) as u32..queries.end.div_ceil(per_kv) as u32, edge(stage)..edge(stage + 1)]
+}
+
+/// A number for each layer of each of these heads, which no other has.
+pub fn columns([heads, layers]: &[Range<u32>; 2]) -> impl Iterator<Item = u32> {
+    heads.clone().flat_map(|head| layers.clone().map(move |layer| head * LAYERS as u32 + layer))
 }
 
 /// What the model is given at a position: its token, and the pixel of any image there.
@@ -68,7 +80,7 @@ pub fn mask(output: &[u32]) -> u32 {
 
 /// The output of a run with no pages, no ranks and no faults.
 pub fn undisturbed(mut generation: Generation) -> Vec<u32> {
-    let mut heads: [Vec<u64>; KV_HEADS] = Default::default();
+    let mut heads: [Vec<u64>; KV_HEADS * LAYERS] = Default::default();
     while generation.finish().is_none() {
         for (head, cells) in (0..).zip(&mut heads) {
             for &token in &generation.tokens[cells.len()..] {

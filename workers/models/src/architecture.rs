@@ -15,6 +15,16 @@ pub trait Architecture {
     /// The most ranks that it can be divided among, and what it has that many of.
     fn most_ranks(&self) -> (usize, &'static str);
 
+    /// Each layer at which a stage of a pipeline may start, and then the number of layers.
+    fn stage_edges(&self) -> Vec<usize>;
+
+    fn layers_of(&self, shard: Shard) -> Range<usize> {
+        shard.layers(&self.stage_edges())
+    }
+
+    /// The width of its experts' rows and how many each token chooses, if it has any.
+    fn expert_rows(&self) -> Option<(usize, usize)>;
+
     /// A head's size, and every matrix's inputs.
     fn widths(&self) -> Vec<usize>;
 

@@ -62,7 +62,14 @@ impl EmbeddingAndHeadShape {
         let offsets =
             self.draft_vocabulary.map(|tokens| Spec { name: DRAFT_TO_TARGET.into(), shape: vec![tokens], kind });
         let norm = Spec::vector(self.norm.into(), &[self.hidden]);
-        [table(self.embedding), norm].into_iter().chain(self.head.map(table)).chain(offsets).collect()
+        let [embedding, head] = self.tables(shard).map(|name| name.map(table));
+        embedding.into_iter().chain([norm]).chain(head).chain(offsets).collect()
+    }
+
+    /// The embedding and the head, as far as this rank's stage needs them.
+    fn tables(&self, shard: Shard) -> [Option<&'static str>; 2] {
+        let has_embedding = shard.is_first_stage() || shard.is_last_stage() && self.head.is_none();
+        [has_embedding.then_some(self.embedding), self.head.filter(|_| shard.is_last_stage())]
     }
 
     fn rows_of(&self, table: &str) -> usize {
@@ -77,7 +84,8 @@ impl EmbeddingAndHeadShape {
 pub struct EmbeddingAndHead<B: DraftHeads> {
     shape: EmbeddingAndHeadShape,
     vocabulary: Shares,
-    embedding: B::Matrix,
+    embedding: Option<B::Matrix>,
+    is_last_stage: bool,
     norm: B::Vector,
     head: Option<B::Matrix>,
     normed: B::Tensor,
@@ -103,11 +111,13 @@ impl<B: DraftHeads> EmbeddingAndHead<B> {
             }
             io::Result::Ok((backend.tensor(1, tokens, Use::Exact)?, backend.load_vector(sources)?))
         };
+        let [embedding, head] = shape.tables(shard);
         Ok(Self {
             shape: shape.clone(),
-            embedding: load_table(shape.embedding)?,
+            embedding: embedding.map(load_table).transpose()?,
+            is_last_stage: shard.is_last_stage(),
             norm: backend.load_vector(shape.norm_weights(loader.checkpoint)?)?,
-            head: shape.head.map(load_table).transpose()?,
+            head: head.map(load_table).transpose()?,
             normed: backend.tensor(1, shape.hidden, Use::Operand)?,
             sliced: backend.tensor(1, shape.hidden, Use::Operand)?,
             few_logits: shape.draft_vocabulary.map(load_few_logits).transpose()?,
@@ -117,7 +127,8 @@ impl<B: DraftHeads> EmbeddingAndHead<B> {
     }
 
     pub fn embed(&self, backend: &B, step: &B::Step, out: &mut B::Tensor) -> Result<(), Aborted> {
-        backend.embed((&self.embedding, self.shape.embedding_scale), &self.vocabulary.all, step, out)
+        let table = self.embedding.as_ref().expect("only the first stage embeds");
+        backend.embed((table, self.shape.embedding_scale), &self.vocabulary.all, step, out)
     }
 
     /// Takes the last layer's wanted rows, to sample from.
@@ -137,7 +148,8 @@ impl<B: DraftHeads> EmbeddingAndHead<B> {
 
     /// For every row that `keep` was given, on a rank that is alone.
     pub fn all_logits(&self, backend: &B, out: &mut B::Tensor) {
-        backend.linear(&self.normed, self.head.as_ref().unwrap_or(&self.embedding), Output::Store(0), out);
+        let head = self.head.as_ref().or(self.embedding.as_ref()).expect("it has both ends");
+        backend.linear(&self.normed, head, Output::Store(0), out);
     }
 
     /// For logits that are made in some other way.
@@ -145,8 +157,11 @@ impl<B: DraftHeads> EmbeddingAndHead<B> {
         &mut self.logits
     }
 
+    /// An earlier stage makes none.
     pub fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
-        let head = self.head.as_ref().unwrap_or(&self.embedding);
+        let Some(head) = self.head.as_ref().or(self.embedding.as_ref()).filter(|_| self.is_last_stage) else {
+            return Ok(&self.logits);
+        };
         backend.slice_rows(&self.normed, rows, &mut self.sliced);
         if let Some((few, sources)) = &mut self.few_logits {
             backend.linear(&self.sliced, head, Output::Store(0), few);
@@ -156,7 +171,7 @@ impl<B: DraftHeads> EmbeddingAndHead<B> {
         let column = self.vocabulary.own().start;
         let output = self.shape.logit_cap.map_or(Output::Store(column), |limit| Output::Capped { column, limit });
         backend.linear(&self.sliced, head, output, &mut self.logits);
-        backend.gather_columns(&mut self.logits, &self.vocabulary.all)?;
+        backend.gather_logits(&mut self.logits, &self.vocabulary.all)?;
         Ok(&self.logits)
     }
 }

@@ -1,12 +1,14 @@
 //! A mixture of experts.
 //!
-//! Every rank has a share of every expert. So the ranks have equal work whichever experts are chosen, and what they
-//! exchange has a size that is known before the step.
+//! Either every rank has a share of every expert, and the ranks have equal work whichever are chosen. Or, with expert
+//! parallelism, each has some of them whole.
 
 use std::io;
+use std::ops::Range;
 
 use anyhow::ensure;
-use bulkhead_ops::{Aborted, Backend, Choice, ExpertCounts, ExpertRows, GatedResults, Output, Routing, Use};
+use bulkhead_core::Split;
+use bulkhead_ops::{Aborted, Backend, Choice, ExpertCounts, ExpertRows, GatedResults, Output, Routing, Step, Use};
 
 use crate::Shard;
 use crate::architecture::{Kind, Spec};
@@ -96,13 +98,19 @@ impl Experts {
             }
         }
         all.extend(self.factors.map(|factors| Spec::vector(name(factors), &[self.count])));
-        all.extend(self.shared.iter().flat_map(|shared| shared.mlp.tensors(&name(shared.name), 1.0, shard)));
-        all.extend(self.latent_projections(stem, shard).iter().flatten().flat_map(Projection::tensors));
+        for shard in [shard].into_iter().chain(for_few_rows(shard)) {
+            all.extend(self.shared.iter().flat_map(|shared| shared.mlp.tensors(&name(shared.name), 1.0, shard)));
+            all.extend(self.latent_projections(stem, shard).iter().flatten().flat_map(Projection::tensors));
+        }
         let traffic = self.chosen as f64 / self.count as f64;
-        all.extend(
-            (0..self.count).flat_map(|index| self.expert.tensors(&format!("{stem}.experts.{index}"), traffic, shard)),
-        );
+        let (own, of_each) = self.own(shard);
+        all.extend(own.flat_map(|index| self.expert.tensors(&format!("{stem}.experts.{index}"), traffic, of_each)));
         all
+    }
+
+    /// The routed experts that a rank has, and its share of each.
+    fn own(&self, shard: Shard) -> (Range<usize>, Shard) {
+        shard.whole_experts(self.count).map_or((0..self.count, shard), |own| (own, Shard::ALONE))
     }
 
     pub fn widths(&self) -> Vec<usize> {
@@ -121,35 +129,80 @@ impl Experts {
     }
 }
 
+/// Where experts are whole and all ranks have the same rows, a small step takes one collective in place of two or
+/// three: every rank gets whole results, and computes all that surrounds them.
+fn for_few_rows(shard: Shard) -> Option<Shard> {
+    (shard.parallelism.split == Split::Experts).then_some(Shard::ALONE)
+}
+
 pub struct Mixture<B: Backend> {
     router: Product<B>,
     routing: Routing<B::Vector>,
-    /// Unless it is among the others. If it has a gate, its results wait in the tensor.
-    shared: Option<(Mlps<B>, Option<Buffer<B>>)>,
-    latent: Option<Latent<B>>,
-    experts: Mlps<B>,
+    /// There may be more ranks than whole experts.
+    experts: Option<Mlps<B>>,
+    around: Surroundings<B>,
+    around_few_rows: Option<Surroundings<B>>,
     scores: Buffer<B>,
     routes: Shared<B::Routes>,
     results: Buffer<B>,
 }
 
+/// One rank's share of all but the routed experts.
+struct Surroundings<B: Backend> {
+    /// Unless it is among the others. If it has a gate, its results wait in the tensor.
+    shared: Option<(Mlps<B>, Option<Buffer<B>>)>,
+    latent: Option<Latent<B>>,
+    /// Of the experts' results.
+    mixed_columns: Shares,
+    hidden: Shares,
+    /// For the results of whole experts.
+    returned: Option<Buffer<B>>,
+}
+
 struct Latent<B: Backend> {
     inwards: Product<B>,
     outwards: Product<B>,
-    shares: Shares,
-    first_column: usize,
     narrow: Buffer<B>,
     mixed: Buffer<B>,
+}
+
+impl<B: Backend> Surroundings<B> {
+    fn load(shape: &Experts, counts: ExpertCounts, stem: &str, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
+        let workspace = &loader.workspace;
+        let columns = shard.columns(shape.expert.hidden).len();
+        let load_shared = |shared: SharedExpert| {
+            let results = shared.gate.map(|_| workspace.exact("shared results", columns)).transpose()?;
+            io::Result::Ok((Mlps::load_one(&shared.mlp, &format!("{stem}.{}", shared.name), loader, shard)?, results))
+        };
+        let load_latent = |[inwards, outwards]: [Projection; 2]| {
+            io::Result::Ok(Latent {
+                inwards: loader.product(&inwards)?,
+                outwards: loader.product(&outwards)?,
+                narrow: workspace.operand("experts' latent", shape.expert.hidden)?,
+                mixed: workspace.operand("experts' mixed latent", shape.expert.hidden)?,
+            })
+        };
+        let returned = |_| workspace.tensor("returned results", 0, columns, Use::Exact);
+        Ok(Self {
+            shared: shape.shared.filter(|_| !counts.has_shared).map(load_shared).transpose()?,
+            latent: shape.latent_projections(stem, shard).map(load_latent).transpose()?,
+            mixed_columns: Shares::even(shard, shape.expert.hidden),
+            hidden: Shares::even(shard, shape.hidden),
+            returned: counts.whole_width.map(returned).transpose()?,
+        })
+    }
 }
 
 impl<B: Backend> Mixture<B> {
     pub fn load(shape: &Experts, stem: &str, loader: &Loader<B>, shard: Shard) -> io::Result<Self> {
         let name = |part: &str| format!("{stem}.{part}");
         let workspace = &loader.workspace;
-        let mut all =
-            Vec::from_iter((0..shape.count).map(|index| shape.expert.modules(&format!("{stem}.experts.{index}"))));
+        let (own, of_each) = shape.own(shard);
+        let whole_width = shard.whole_experts(shape.count).map(|_| shape.expert.hidden);
+        let mut all = Vec::from_iter(own.clone().map(|index| shape.expert.modules(&format!("{stem}.experts.{index}"))));
         if let Some(factors) = shape.factors {
-            all.iter_mut().zip(loader.values(&name(factors))?).for_each(|(expert, factor)| expert.factor = factor);
+            let factors = &loader.values(&name(factors))?[own];
+            all.iter_mut().zip(factors).for_each(|(expert, factor)| expert.factor = *factor);
         }
         // A shared expert that is like the others shares their launches and their collective. The bits are the same.
         let encodings =
@@ -157,38 +210,32 @@ impl<B: Backend> Mixture<B> {
         let is_like_the_others = |shared: &SharedExpert| {
             Mlp { usual: shape.expert.usual, ..shared.mlp } == shape.expert
                 && shape.latent.is_none()
+                && whole_width.is_none()
                 && encodings(&shared.mlp.modules(&name(shared.name))) == encodings(&all[0])
         };
         let among = shape.shared.filter(is_like_the_others);
         all.extend(among.map(|shared| shared.mlp.modules(&name(shared.name))));
-        let counts = ExpertCounts { routed: shape.count, chosen: shape.chosen, has_shared: among.is_some() };
-        let columns = shard.columns(shape.expert.hidden).len();
-        let load_shared = |shared: SharedExpert| {
-            let results = shared.gate.map(|_| workspace.exact("shared results", columns)).transpose()?;
-            io::Result::Ok((Mlps::load_one(&shared.mlp, &name(shared.name), loader, shard)?, results))
-        };
-        let load_latent = |[inwards, outwards]: [Projection; 2]| {
-            io::Result::Ok(Latent {
-                inwards: loader.product(&inwards)?,
-                outwards: loader.product(&outwards)?,
-                shares: Shares::even(shard, shape.expert.hidden),
-                first_column: shard.columns(shape.hidden).start,
-                narrow: workspace.operand("experts' latent", shape.expert.hidden)?,
-                mixed: workspace.operand("experts' mixed latent", shape.expert.hidden)?,
-            })
-        };
+        let counts =
+            ExpertCounts { routed: shape.count, chosen: shape.chosen, has_shared: among.is_some(), whole_width };
         let scores = shape.scores(stem);
-        let activated =
-            workspace.tensor("experts' activated", counts.per_token(), shape.expert.intermediate, Use::Operand)?;
+        let rows = counts.per_token() * shard.place().senders();
+        let activated = workspace.tensor("experts' activated", rows, shape.expert.intermediate, Use::Operand)?;
+        let load_experts = || Mlps::load(&shape.expert, &all, activated, loader, of_each);
+        let load_around = |shard| Surroundings::load(shape, counts, stem, loader, shard);
         Ok(Self {
             router: loader.product(&scores)?,
             routing: load_routing(&shape.routing, stem, loader)?,
-            shared: shape.shared.filter(|_| among.is_none()).map(load_shared).transpose()?,
-            latent: shape.latent_projections(stem, shard).map(load_latent).transpose()?,
-            experts: Mlps::load(&shape.expert, &all, activated, loader, shard)?,
+            around: load_around(shard)?,
+            around_few_rows: for_few_rows(shard).filter(|_| B::FEW_ROWS > 0).map(load_around).transpose()?,
+            experts: (!all.is_empty()).then(load_experts).transpose()?,
             scores: workspace.exact("scores", scores.width())?,
             routes: workspace.routes(counts)?,
-            results: workspace.tensor("experts' results", counts.per_token(), columns, Use::Exact)?,
+            results: workspace.tensor(
+                "experts' results",
+                rows,
+                of_each.columns(shape.expert.hidden).len(),
+                Use::Exact,
+            )?,
         })
     }
 
@@ -198,56 +245,70 @@ impl<B: Backend> Mixture<B> {
         backend.route(scores, &self.routing, step, &mut self.routes.borrow_mut());
     }
 
-    /// Computes this rank's columns of `out`, for rows that have been routed.
+    /// Computes all of `out`, for rows that have been routed.
     pub fn run(
         &self,
         backend: &B,
-        x: &B::Tensor,
+        (x, step): (&B::Tensor, &B::Step),
         mut output: fn(usize) -> Output,
         out: &mut B::Tensor,
     ) -> Result<(), Aborted> {
-        let shared = self.shared.as_ref().map(|(mlp, _)| mlp);
+        let around = self.around_few_rows.as_ref().filter(|_| step.rows() <= B::FEW_ROWS).unwrap_or(&self.around);
+        let columns = &around.mixed_columns;
+        let shared = around.shared.as_ref().map(|(mlp, _)| mlp);
         let mut shared_activated = shared.map(|mlp| mlp.activated.borrow_mut());
         let mut shared = shared.zip(shared_activated.as_deref_mut());
         if let Some((mlp, activated)) = &mut shared {
             backend.linear(x, &mlp.up, mlp.activation, activated);
         }
-        let mut narrow = self.latent.as_ref().map(|latent| latent.narrow.borrow_mut());
-        if let Some((latent, narrow)) = self.latent.as_ref().zip(narrow.as_deref_mut()) {
-            latent.inwards.write(backend, x, Output::Store, latent.shares.own().start, narrow);
-            backend.gather_columns(narrow, &latent.shares.all)?;
+        let mut narrow = around.latent.as_ref().map(|latent| latent.narrow.borrow_mut());
+        if let Some((latent, narrow)) = around.latent.as_ref().zip(narrow.as_deref_mut()) {
+            latent.inwards.write(backend, x, Output::Store, columns.own().start, narrow);
+            backend.gather_columns(narrow, &columns.all)?;
         }
 
-        let (experts, routes) = (&self.experts, &*self.routes.borrow());
-        let (activated, results) = (&mut *experts.activated.borrow_mut(), &mut *self.results.borrow_mut());
+        let (routes, results) = (&mut *self.routes.borrow_mut(), &mut *self.results.borrow_mut());
         let input = narrow.as_deref().unwrap_or(x);
-        backend.linear_by_expert((input, ExpertRows::Tokens), &experts.up, routes, experts.activation, activated);
-        let mut gated = self.shared.as_ref().and_then(|(_, results)| Some(results.as_ref()?.borrow_mut()));
-        match shared {
-            None => backend.gather_columns(activated, &experts.features.all)?,
-            Some((mlp, own)) => {
-                backend.gather_both([(activated, &experts.features.all), (own, &mlp.features.all)])?;
-                if let Some(gated) = &mut gated {
-                    backend.linear(own, &mlp.down, Output::Store(0), gated);
-                } else {
-                    backend.linear(own, &mlp.down, output(mlp.first_column), out);
-                    output = Output::Add;
-                }
+        if around.returned.is_some() {
+            backend.send_to_experts(input, routes)?;
+        }
+        let mut activated = self.experts.as_ref().map(|experts| experts.activated.borrow_mut());
+        let mut experts = self.experts.as_ref().zip(activated.as_deref_mut());
+        if let Some((own, activated)) = &mut experts {
+            backend.linear_by_expert((input, ExpertRows::Tokens), &own.up, routes, own.activation, activated);
+        }
+        match [&mut experts, &mut shared].map(|it| it.as_mut().map(|(mlp, x)| (&mut **x, &*mlp.features.all))) {
+            [Some(routed), Some(shared)] => backend.gather_both([routed, shared])?,
+            one => one.into_iter().flatten().try_for_each(|(x, shares)| backend.gather_columns(x, shares))?,
+        }
+        let mut gated = around.shared.as_ref().and_then(|(_, results)| Some(results.as_ref()?.borrow_mut()));
+        match (shared, &mut gated) {
+            (None, _) => {}
+            (Some((mlp, own)), Some(gated)) => backend.linear(own, &mlp.down, Output::Store(0), gated),
+            (Some((mlp, own)), None) => {
+                backend.linear(own, &mlp.down, output(mlp.first_column), out);
+                output = Output::Add;
             }
         }
-        backend.linear_by_expert((activated, ExpertRows::Grouped), &experts.down, routes, Output::Store(0), results);
+        if let Some((own, activated)) = experts {
+            backend.linear_by_expert((activated, ExpertRows::Grouped), &own.down, routes, Output::Store(0), results);
+        }
+        let mut returned = around.returned.as_ref().map(|returned| returned.borrow_mut());
+        if let Some(returned) = &mut returned {
+            backend.return_from_experts(results, routes, &columns.all, returned)?;
+        }
 
-        let scores = &*self.scores.borrow();
+        let (results, scores) = (returned.as_deref().unwrap_or(results), &*self.scores.borrow());
         let gated = gated.as_deref().map(|results| GatedResults { results, scores });
-        let Some(latent) = &self.latent else {
-            backend.mix_experts(results, routes, gated, output(experts.first_column), out);
-            return Ok(());
-        };
-        let mixed = &mut *latent.mixed.borrow_mut();
-        backend.mix_experts(results, routes, gated, Output::Store(experts.first_column), mixed);
-        backend.gather_columns(mixed, &latent.shares.all)?;
-        latent.outwards.write(backend, mixed, output, latent.first_column, out);
-        Ok(())
+        if let Some(latent) = &around.latent {
+            let mixed = &mut *latent.mixed.borrow_mut();
+            backend.mix_experts(results, routes, gated, Output::Store(columns.own().start), mixed);
+            backend.gather_columns(mixed, &columns.all)?;
+            latent.outwards.write(backend, mixed, output, around.hidden.own().start, out);
+        } else {
+            backend.mix_experts(results, routes, gated, output(columns.own().start), out);
+        }
+        backend.gather_columns(out, &around.hidden.all)
     }
 }
 

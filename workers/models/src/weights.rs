@@ -17,6 +17,7 @@ pub struct Loader<'a, B: Backend> {
     pub checkpoint: &'a Checkpoint,
     pub progress: Arc<AtomicU64>,
     pub is_int8: bool,
+    pub has_fp8_activations: bool,
     pub workspace: Workspace<'a, B>,
 }
 
@@ -127,6 +128,9 @@ impl<'a, B: Backend> Loader<'a, B> {
             progress.fetch_add(1, Ordering::Relaxed);
             Ok(())
         })?;
+        if self.has_fp8_activations && encoding.can_take_fp8_inputs() {
+            self.backend.take_fp8_inputs(&mut matrix);
+        }
         if parts.iter().any(|part| part.bias.is_some() || part.factor != 1.0 || part.weights.has_factors()) {
             let mut features = Vec::with_capacity(outputs);
             for (part, start) in parts.iter().zip(starts) {

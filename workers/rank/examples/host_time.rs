@@ -36,7 +36,7 @@ fn main() -> anyhow::Result<()> {
     let mut model = model_config.load(&cuda, shard, Arc::default())?;
     cuda.preload(&mut *model)?;
     let mut runner = Runner::new(cuda, model, None);
-    runner.join(Box::new(Alone))?;
+    runner.join(Box::new(Alone), None)?;
 
     let mut times = Vec::new();
     runner.submit(plan(0, streams))?;

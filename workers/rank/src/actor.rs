@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
 use bulkhead_core::protocol::{Chunk, Command, RankHeads, TransferNote};
-use bulkhead_core::rank::{Delivery, Inbox};
+use bulkhead_core::rank::Delivery;
 use bulkhead_core::{AttemptId, Epoch, PageId};
-use bulkhead_ops::{Alone, Halt};
+use bulkhead_ops::{Alone, Collective, Halt};
 use bulkhead_platform::SharedMemory;
 use bulkhead_proto::internal::from_rank::{Hello, Kind};
 use bulkhead_proto::internal::group_client::GroupClient;
@@ -18,8 +18,8 @@ use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::collective::{NetworkCollective, Parts, SharedCollective};
-use crate::compute::{ComputeEvent, ComputeJob, ComputeThread, Loaded};
+use crate::collective::{NetworkCollective, Parts, SharedCollective, StageLink, Streams};
+use crate::compute::{ComputeEvent, ComputeJob, ComputeThread};
 use crate::host_tier::HostCopy;
 use crate::link_retries::LinkRetries;
 use crate::message::{Cache, Message};
@@ -103,9 +103,8 @@ impl Actor for RankActor {
         peers::serve(&config.own_address, myself.clone(), Arc::clone(&parts))?;
         let link = group.clone();
         let compute = ComputeThread::start(config.clone(), Arc::clone(&status), move |event| match event {
-            ComputeEvent::Loaded(Loaded { fingerprint, pages, heads, host_tier, transfers }) => {
-                let cache = Cache { pages, inbox: Inbox::new(heads.clone()), heads, host_tier, transfers };
-                let _ = myself.cast(Message::Loaded(Box::new(cache)));
+            ComputeEvent::Loaded(fingerprint, cache) => {
+                let _ = myself.cast(Message::Loaded(cache));
                 link.send(Epoch::default(), Kind::Loaded(fingerprint.0));
             }
             ComputeEvent::CannotLoad(error) => link.send(Epoch::default(), Kind::CannotLoad(format!("{error:#}"))),
@@ -181,11 +180,11 @@ impl Rank {
             Command::Send { attempt, first, pages, routes } => self.read(attempt, first, pages, routes, myself),
             Command::Copy { copy_id, to_host, pages, slots } => {
                 let group = self.group.clone();
-                let give_up = self.config.give_up;
+                let failure = self.cache().failure.clone();
                 let done = Box::new(move |outcome| match outcome {
                     Ok(()) => group.note(epoch, TransferNote::Copied { copy_id }),
                     Err(Halt::Aborted) => {}
-                    Err(Halt::Device(cause)) => give_up(&cause),
+                    Err(Halt::Device(cause)) => failure.exit(&cause),
                 });
                 let host_copy = HostCopy {
                     epoch,
@@ -210,20 +209,31 @@ impl Rank {
             self.transfer_workers = Some(TransferWorkers::new(pages, gpu.watchdog, retries, report));
         }
         let shard = self.config.shard;
-        let status = Arc::clone(&self.status);
-        self.compute.give(ComputeJob::Join(
-            epoch,
-            match self.segment.clone() {
-                _ if shard.ranks == 1 => Box::new(|| Box::new(Alone)),
-                Some(memory) => Box::new(move || Box::new(SharedCollective::join(memory, shard, epoch, status))),
-                None => {
-                    let others = addresses.iter().filter(|address| **address != self.config.own_address);
-                    let streams = others.map(|peer| self.peers.gather(peer)).collect();
-                    let parts = Arc::clone(&self.parts);
-                    Box::new(move || Box::new(NetworkCollective { shard, epoch, streams, parts, status }))
-                }
-            },
-        ));
+        let (place, status) = (shard.place(), Arc::clone(&self.status));
+        let connect: Box<dyn FnOnce() -> Box<dyn Collective> + Send> = match self.segment.clone() {
+            _ if place.ranks == 1 => Box::new(|| Box::new(Alone)),
+            Some(memory) => Box::new(move || Box::new(SharedCollective::join(memory, place, epoch, status))),
+            None => {
+                let first_rank = shard.rank - place.rank;
+                let others = (first_rank..).take(place.ranks).filter(|peer| *peer != shard.rank);
+                let streams = self.streams(others, addresses);
+                Box::new(move || Box::new(NetworkCollective { streams, first_rank }))
+            }
+        };
+        let next = (!shard.is_last_stage()).then_some(shard.rank + place.ranks);
+        let stage_link =
+            (shard.parallelism.pp > 1).then(|| StageLink { shard, streams: self.streams(next.into_iter(), addresses) });
+        self.compute.give(ComputeJob::Join(epoch, connect, stage_link));
+    }
+
+    fn streams(&mut self, to: impl Iterator<Item = usize>, addresses: &[String]) -> Streams {
+        Streams {
+            rank: self.config.shard.rank,
+            epoch: self.epoch,
+            outgoing: to.map(|peer| (peer, self.peers.gather(&addresses[peer]))).collect(),
+            parts: Arc::clone(&self.parts),
+            status: Arc::clone(&self.status),
+        }
     }
 
     fn rest(&mut self, pages: &[PageId]) {
@@ -250,17 +260,17 @@ impl Rank {
         };
         let routes: Vec<_> = routes.into_iter().map(|route| (is_linked(&route.address), route)).collect();
         let epoch = self.epoch;
-        let give_up = self.config.give_up;
+        let failure = self.cache().failure.clone();
         let cache = self.cache();
         let pool = cache.pages.clone();
-        let first_head = cache.heads.start;
+        let locate = |route: &RankHeads| cache.inbox.locate(&route.heads, &route.bytes).expect("a rank sends its own");
+        let routes = Vec::from_iter(routes.into_iter().map(|(is_linked, route)| (is_linked, locate(&route), route)));
         cache.transfers.run(move || {
-            let read = |(is_linked, RankHeads { address, heads }): (bool, RankHeads)| {
-                let local = (heads.start - first_head) as usize..(heads.end - first_head) as usize;
+            let read = |(is_linked, part, RankHeads { address, heads, bytes })| {
                 // SAFETY: only finished pages are sent, and whatever reuses them comes after this copy.
-                let payload = unsafe { pool.read(&pages, local, is_linked) };
-                let chunk = Chunk { attempt, pages: first..first + pages.len() as u32, heads };
-                (address, chunk, payload.unwrap_or_else(|halt| give_up(&halt.to_string())))
+                let payload = unsafe { pool.read(&pages, &part, is_linked) };
+                let chunk = Chunk { attempt, pages: first..first + pages.len() as u32, heads, bytes };
+                (address, chunk, payload.unwrap_or_else(|halt| failure.exit(&halt)))
             };
             let _ =
                 myself.cast(Message::Read { epoch, attempt, first, chunks: routes.into_iter().map(read).collect() });
@@ -293,13 +303,12 @@ impl Rank {
         let group = self.group.clone();
         let epoch = self.epoch;
         let attempt = chunk.attempt;
-        let give_up = self.config.give_up;
+        let failure = self.cache().failure.clone();
         let pool = self.cache().pages.clone();
         self.cache().transfers.run(move || {
             // SAFETY: the pages of an open hand-off are held for it alone, and whatever follows its closing comes after
             // this copy.
-            unsafe { pool.write(&delivery.pages, delivery.heads, &payload) }
-                .unwrap_or_else(|halt| give_up(&halt.to_string()));
+            unsafe { pool.write(&delivery.pages, &delivery.part, &payload) }.unwrap_or_else(|halt| failure.exit(&halt));
             if delivery.completes {
                 group.note(epoch, TransferNote::Received { attempt });
             }
@@ -309,7 +318,7 @@ impl Rank {
 
     fn accept(&mut self, chunk: &Chunk, payload: &Payload) -> Result<Delivery, String> {
         let cache = self.cache.as_mut().ok_or("the receiving rank is still loading")?;
-        let page_bytes = chunk.heads.len() * cache.pages.shape().head_bytes;
+        let page_bytes = chunk.heads.len() * chunk.bytes.len();
         if page_bytes.checked_mul(chunk.pages.len()) != Some(payload.bytes()) {
             return Err("the chunk's size does not match its pages and heads".into());
         }

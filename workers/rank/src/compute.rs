@@ -6,43 +6,38 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use bulkhead_core::protocol::{Mask, Plan, StepResult, Work};
+use bulkhead_core::rank::Inbox;
 use bulkhead_core::{Epoch, Fingerprint};
-use bulkhead_cpu::{Cpu, KvPages, Pool};
-use bulkhead_models::{ModelConfig, Shard, Vision};
-use bulkhead_ops::{Collective, Executor, Halt};
-use bulkhead_platform::{CoreBoard, SharedMemory, usable_cores};
+use bulkhead_models::ModelConfig;
+use bulkhead_ops::{Collective, FullBackend, Halt};
+use bulkhead_platform::{CoreBoard, SharedMemory};
 use bulkhead_proto::internal::Remark;
 use bulkhead_telemetry::trace::Span;
 
 use crate::card::HeldWeights;
+use crate::collective::StageLink;
+use crate::failure::DeviceFailure;
 use crate::host_tier::HostTier;
+use crate::message::Cache;
 use crate::pages::Pages;
-use crate::runner::{Drafter, Runner};
+use crate::runner::Runner;
 use crate::status::RankStatus;
 use crate::transfers::{Fence, Transfers};
-use crate::{Device, RankConfig, card, cpu_arithmetic, fingerprint};
+use crate::{Device, RankConfig, card, cpu, cpu_arithmetic, fingerprint};
 
 /// A wait for masks looks this often at whether its epoch has ended.
 const EPOCH_POLL: Duration = Duration::from_millis(10);
 
 pub enum ComputeJob {
     /// Begins an epoch with the communicator that this makes.
-    Join(Epoch, Box<dyn FnOnce() -> Box<dyn Collective> + Send>),
+    Join(Epoch, Box<dyn FnOnce() -> Box<dyn Collective> + Send>, Option<StageLink>),
     Step(Epoch, Plan, Fence),
     Masks(Epoch, Vec<Mask>),
     ForgetSequences,
 }
 
-pub struct Loaded {
-    pub fingerprint: Fingerprint,
-    pub pages: Pages,
-    pub heads: std::ops::Range<u32>,
-    pub host_tier: Option<HostTier>,
-    pub transfers: Transfers,
-}
-
 pub enum ComputeEvent {
-    Loaded(Loaded),
+    Loaded(Fingerprint, Box<Cache>),
     CannotLoad(anyhow::Error),
     Remark(Remark),
     Stepped(Epoch, StepResult),
@@ -86,10 +81,10 @@ struct Worker {
 }
 
 /// What the thread has between two jobs.
-struct Serving<B: Executor> {
+struct Serving<B: FullBackend> {
     runner: Runner<B>,
     host_tier: Option<HostTier>,
-    held: Option<HeldWeights>,
+    held: Option<Arc<HeldWeights>>,
     /// That of the last job that was begun.
     epoch: Epoch,
     /// The traces of each step that has not been collected.
@@ -100,75 +95,46 @@ struct Serving<B: Executor> {
 
 impl Worker {
     fn load_and_serve(&self) -> anyhow::Result<()> {
-        let RankConfig { shard, pages, core_board: (_, slot), .. } = self.config;
-        let board = Arc::clone(&self.board);
-        let progress = &self.status.progress;
-        board.set_busy(slot, true);
-        let mut model_config = ModelConfig::open(&self.config.model, self.config.weights)?
-            .with_int8(self.config.is_int8)?
-            .with_fp8_kv(self.config.is_kv_fp8)?
-            .with_image_tokens(self.config.max_image_tokens)?;
-        let open_drafter = |source| model_config.open_drafter(source, &self.config.model, self.config.weights);
-        let drafter = self.config.drafter.as_ref().map(open_drafter).transpose()?.filter(|_| shard.rank == 0);
-        match &self.config.device {
+        let config @ RankConfig { shard, model, weights, .. } = &self.config;
+        self.board.set_busy(config.core_board.1, true);
+        let mut model_config = ModelConfig::open(model, *weights)?.with_options(config.options)?;
+        let open_drafter = |source| model_config.open_drafter(source, model, *weights);
+        let drafter = config.drafter.as_ref().map(open_drafter).transpose()?;
+        let drafter = drafter.as_ref().filter(|_| shard.parallelism.reports(shard.rank));
+        match &config.device {
             &Device::Cpu(kernels) => {
-                let pages = Arc::new(KvPages::new(model_config.cache_shape(shard), pages as usize)?);
-                let cpu = |pages, rank| {
-                    let board = Arc::clone(&board);
-                    Cpu::new(
-                        kernels,
-                        Pool::new(usable_cores(), move || board.share(slot), Arc::clone(progress)),
-                        pages,
-                        rank,
-                    )
-                };
-                let for_tower = |vision: &Vision| {
-                    let (shape, count) = vision.pool(model_config.tower_precision().values);
-                    Ok(cpu(Arc::new(KvPages::new(shape, count)?), 0)?)
-                };
-                let tower = model_config.load_tower(for_tower, Arc::clone(progress))?;
-                let load_drafter = |own: ModelConfig| {
-                    let cpu = cpu(Arc::new(KvPages::new(own.cache_shape(Shard::ALONE), own.drafter_pages())?), 0)?;
-                    let model = own.load(&cpu, Shard::ALONE, Arc::clone(progress))?;
-                    anyhow::Ok(Drafter::new(cpu, model, &own, &model_config)?)
-                };
-                let drafter = drafter.map(load_drafter).transpose()?;
-                let cpu = cpu(Arc::clone(&pages), shard.rank)?;
-                let model = model_config.load(&cpu, shard, Arc::clone(progress))?;
-                let runner =
-                    Runner::new(cpu, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter);
-                self.serve(&model_config, runner, Pages::Cpu(pages), &cpu_arithmetic(kernels), None)
+                let (runner, pages) = cpu::load(config, (kernels, &self.board), &model_config, drafter, &self.status)?;
+                self.serve(&model_config, runner, pages, &cpu_arithmetic(kernels), None)
             }
             Device::Cuda(gpu) => {
-                let card::Loaded { cuda, model, tower, drafter, pages, arithmetic, held } =
-                    card::load(&self.config, gpu, &model_config, drafter.as_ref(), &self.status, &|remark| {
-                        (self.tell)(ComputeEvent::Remark(remark))
-                    })?;
-                let runner =
-                    Runner::new(cuda, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter);
-                self.serve(&model_config, runner, Pages::Cuda(pages), &arithmetic, Some(held))
+                let log = &|remark| (self.tell)(ComputeEvent::Remark(remark));
+                let card::Loaded { runner, pages, arithmetic, held } =
+                    card::load(config, gpu, &model_config, drafter, &self.status, log)?;
+                self.serve(&model_config, runner, Pages::Cuda(pages), &arithmetic, Some(Arc::new(held)))
             }
         }
     }
 
-    fn serve<B: Executor>(
+    fn serve<B: FullBackend>(
         &self,
         model_config: &ModelConfig,
         runner: Runner<B>,
         pages: Pages,
         arithmetic: &str,
-        held: Option<HeldWeights>,
+        held: Option<Arc<HeldWeights>>,
     ) -> anyhow::Result<()> {
         let RankConfig { shard, core_board: (_, slot), keeps_host_tier, .. } = self.config;
         let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.status));
         let host_tier = self.status.excuse(|| self.config.host_tier.map(start).transpose())?;
-        (self.tell)(ComputeEvent::Loaded(Loaded {
-            fingerprint: fingerprint(model_config.numerics_digest(), arithmetic),
-            heads: model_config.cache_heads(shard),
+        let failure = DeviceFailure::new(&self.config, held.clone());
+        let cache = Cache {
+            inbox: Inbox::new(model_config.cache_heads(shard), model_config.cache_bytes(shard)),
             host_tier: host_tier.clone(),
             transfers: Transfers::start(&pages, Arc::clone(&self.status))?,
+            failure: failure.clone(),
             pages,
-        }));
+        };
+        (self.tell)(ComputeEvent::Loaded(fingerprint(model_config.numerics_digest(), arithmetic), Box::new(cache)));
         self.status.job_done();
         let mut serving =
             Serving { runner, host_tier, held, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
@@ -196,19 +162,13 @@ impl Worker {
                     self.status.wait_out(serving.epoch);
                     serving.under_way.drain(..).for_each(|_| self.status.job_done());
                 }
-                Err(Halt::Device(cause)) => {
-                    serving.held.iter().for_each(HeldWeights::discard);
-                    match &self.config.device {
-                        Device::Cuda(gpu) => (self.config.give_up)(&format!("on cuda:{}, {cause}", gpu.ordinal)),
-                        Device::Cpu(_) => (self.config.give_up)(&cause),
-                    }
-                }
+                Err(Halt::Device(cause)) => failure.exit(&cause),
             }
         }
     }
 
     /// A step is done only when it has been collected.
-    fn begin<B: Executor>(&self, serving: &mut Serving<B>, job: ComputeJob) -> Result<(), Halt> {
+    fn begin<B: FullBackend>(&self, serving: &mut Serving<B>, job: ComputeJob) -> Result<(), Halt> {
         let outcome = match job {
             ComputeJob::Step(epoch, plan, fence) if self.status.check_epoch(epoch).is_ok() => {
                 serving.under_way.push_back(self.spans(&plan, &serving.runner));
@@ -217,10 +177,13 @@ impl Worker {
             }
             ComputeJob::Masks(epoch, masks) if epoch == serving.epoch => serving.runner.sample(&masks),
             ComputeJob::Step(..) | ComputeJob::Masks(..) => Ok(()),
-            ComputeJob::Join(epoch, connect) => {
+            ComputeJob::Join(epoch, connect, stage_link) => {
                 serving.epoch = epoch;
                 serving.host_tier.iter().for_each(HostTier::drain);
-                serving.runner.join(connect())
+                serving
+                    .runner
+                    .join(connect(), stage_link)
+                    .map(|warning| warning.into_iter().for_each(|it| self.warn(it)))
             }
             ComputeJob::ForgetSequences => {
                 serving.runner.forget();
@@ -232,7 +195,7 @@ impl Worker {
     }
 
     /// They are the next job, unless the epoch ends first.
-    fn wait_for_masks<B: Executor>(&self, serving: &mut Serving<B>) -> Result<(), Halt> {
+    fn wait_for_masks<B: FullBackend>(&self, serving: &mut Serving<B>) -> Result<(), Halt> {
         loop {
             self.status.check_epoch(serving.epoch)?;
             match serving.next.take().or_else(|| self.queue.recv_timeout(EPOCH_POLL).ok()) {
@@ -248,7 +211,7 @@ impl Worker {
     }
 
     /// Ends the oldest step, unless the next one comes first and can be queued behind it.
-    fn collect_or_submit<B: Executor>(&self, serving: &mut Serving<B>) -> Result<(), Halt> {
+    fn collect_or_submit<B: FullBackend>(&self, serving: &mut Serving<B>) -> Result<(), Halt> {
         let Serving { runner, next, .. } = serving;
         let collected = runner.collect(|can_follow| {
             if next.is_none() {
@@ -261,11 +224,10 @@ impl Worker {
             return self.begin(serving, job);
         };
         serving.under_way.pop_front();
-        if let Some(Err(error)) = serving.held.as_ref().map(HeldWeights::confirm) {
-            let text = format!("its weights cannot be held for a restart: {error}");
-            (self.tell)(ComputeEvent::Remark(Remark { text, is_warning: true }));
+        if let Some(Err(error)) = serving.held.as_deref().map(HeldWeights::confirm) {
+            self.warn(format!("its weights cannot be held for a restart: {error}"));
         }
-        if self.config.shard.rank != 0 {
+        if !self.config.shard.parallelism.reports(self.config.shard.rank) {
             result.produced.clear();
         }
         (self.tell)(ComputeEvent::Stepped(serving.epoch, result));
@@ -273,8 +235,12 @@ impl Worker {
         Ok(())
     }
 
+    fn warn(&self, text: String) {
+        (self.tell)(ComputeEvent::Remark(Remark { text, is_warning: true }));
+    }
+
     /// For each traced sequence's first step, and for each chunk of its prompt. One for every token would be a flood.
-    fn spans<B: Executor>(&self, plan: &Plan, runner: &Runner<B>) -> Vec<Span> {
+    fn spans<B: FullBackend>(&self, plan: &Plan, runner: &Runner<B>) -> Vec<Span> {
         let span = |work: &Work| {
             let parent = match plan.begin.iter().find(|begin| begin.sequence == work.sequence) {
                 Some(begin) => &begin.trace,

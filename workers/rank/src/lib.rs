@@ -7,6 +7,8 @@ mod actor;
 mod card;
 mod collective;
 mod compute;
+mod cpu;
+mod failure;
 mod host_tier;
 mod link_retries;
 mod message;
@@ -24,7 +26,7 @@ use std::time::Duration;
 pub use actor::run;
 use bulkhead_core::{Fingerprint, GroupId};
 pub use bulkhead_cpu::Path as Kernels;
-use bulkhead_models::{DrafterSource, Shard, Weights};
+use bulkhead_models::{DrafterSource, ModelOptions, Shard, Weights};
 pub use card::{CheckOutcome, Checks, TuningJob, TuningSupervisor, serve_tuning_request};
 pub use collective::segment_bytes;
 pub use runner::Runner;
@@ -39,18 +41,16 @@ pub struct RankConfig {
     pub life: u64,
     pub model: PathBuf,
     pub weights: Weights,
-    /// Its group's. Only the first rank loads it.
+    /// Its group's. Only a rank that reports tokens loads it.
     pub drafter: Option<DrafterSource>,
-    pub is_int8: bool,
-    pub is_kv_fp8: bool,
-    pub max_image_tokens: Option<u32>,
+    pub options: ModelOptions,
     pub device: Device,
     pub pages: u32,
     pub node_address: String,
     pub own_address: String,
     /// The node's [`bulkhead_platform::CoreBoard`], and this rank's slot on it.
     pub core_board: (RawFd, usize),
-    /// The group's shared segment for collectives. Without one they use the network.
+    /// Its stage's shared segment for collectives. Without one they use the network.
     pub segment: Option<RawFd>,
     /// The segment for this rank's heads of the host tier, if its group has one.
     pub host_tier: Option<RawFd>,

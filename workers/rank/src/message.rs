@@ -1,13 +1,12 @@
 //! What the rank actor can be told.
 
-use std::ops::Range;
-
 use bulkhead_core::protocol::{Chunk, Command};
 use bulkhead_core::rank::Inbox;
 use bulkhead_core::{AttemptId, Epoch};
 use bulkhead_proto::internal::{Announcement, Receipt};
 use tokio::sync::oneshot;
 
+use crate::failure::DeviceFailure;
 use crate::host_tier::HostTier;
 use crate::pages::{Pages, Payload};
 use crate::transfer_worker::ControlStream;
@@ -31,8 +30,8 @@ pub enum Message {
 /// The rank's KV, once its model has loaded.
 pub struct Cache {
     pub pages: Pages,
-    pub heads: Range<u32>,
     pub inbox: Inbox,
     pub host_tier: Option<HostTier>,
     pub transfers: Transfers,
+    pub failure: DeviceFailure,
 }

@@ -1,9 +1,9 @@
 //! A rank's KV cache, on whichever device, as a hand-off sees it.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use bulkhead_core::PageId;
+use bulkhead_core::rank::PagePart;
 use bulkhead_cpu::KvPages;
 use bulkhead_cuda::{DevicePages, TransferBuffer};
 use bulkhead_ops::{CacheShape, Halt};
@@ -42,38 +42,39 @@ impl Pages {
     ///
     /// # Safety
     /// Nothing may be writing to the pages.
-    pub unsafe fn read(&self, pages: &[PageId], heads: Range<usize>, wanted: bool) -> Result<Payload, Halt> {
-        let bytes = pages.len() * heads.len() * self.shape().head_bytes;
+    pub unsafe fn read(&self, pages: &[PageId], part: &PagePart, wanted: bool) -> Result<Payload, Halt> {
+        let bytes = pages.len() * part.size();
         match self {
             Self::Cpu(pool) => {
                 let mut data = Vec::with_capacity(bytes);
                 // SAFETY: the caller rules out a writer.
-                pages.iter().for_each(|page| unsafe { pool.read(page.0, heads.clone(), &mut data) });
+                heads_of(pages, part)
+                    .for_each(|(page, head)| unsafe { pool.read(page, head, part.bytes.clone(), &mut data) });
                 Ok(Payload::Bytes(data.into()))
             }
             Self::Cuda(pool) => match pool.transfer_buffer(bytes).filter(|_| wanted) {
                 Some(transfer_buffer) => pool
-                    .gather(&numbers(pages), heads, &transfer_buffer)
+                    .gather(&numbers(pages), ranges(part), &transfer_buffer)
                     .map(|()| Payload::TransferBuffer(transfer_buffer)),
-                None => pool.read(&numbers(pages), heads).map(|data| Payload::Bytes(data.into())),
+                None => pool.read(&numbers(pages), ranges(part)).map(|data| Payload::Bytes(data.into())),
             },
         }
     }
 
     /// # Safety
     /// Nothing else may be using the pages.
-    pub unsafe fn write(&self, pages: &[PageId], heads: Range<usize>, payload: &Payload) -> Result<(), Halt> {
+    pub unsafe fn write(&self, pages: &[PageId], part: &PagePart, payload: &Payload) -> Result<(), Halt> {
         match (self, payload) {
             (Self::Cpu(pool), Payload::Bytes(data)) => {
-                for (page, bytes) in pages.iter().zip(data.chunks_exact(heads.len() * pool.shape().head_bytes)) {
+                for ((page, head), bytes) in heads_of(pages, part).zip(data.chunks_exact(part.bytes.len())) {
                     // SAFETY: the caller has the pages alone.
-                    unsafe { pool.write(page.0, heads.clone(), bytes) };
+                    unsafe { pool.write(page, head, part.bytes.start, bytes) };
                 }
                 Ok(())
             }
-            (Self::Cuda(pool), Payload::Bytes(data)) => pool.write(&numbers(pages), heads, data),
+            (Self::Cuda(pool), Payload::Bytes(data)) => pool.write(&numbers(pages), ranges(part), data),
             (Self::Cuda(pool), Payload::TransferBuffer(transfer_buffer)) => {
-                pool.scatter(&numbers(pages), heads, transfer_buffer)
+                pool.scatter(&numbers(pages), ranges(part), transfer_buffer)
             }
             (Self::Cpu(_), Payload::TransferBuffer(_)) => {
                 unreachable!("a transfer buffer comes from the pool that it is for")
@@ -105,4 +106,12 @@ impl Pages {
 
 fn numbers(pages: &[PageId]) -> Vec<u32> {
     pages.iter().map(|page| page.0).collect()
+}
+
+fn heads_of(pages: &[PageId], part: &PagePart) -> impl Iterator<Item = (u32, usize)> {
+    pages.iter().flat_map(|page| part.heads.clone().map(|head| (page.0, head)))
+}
+
+fn ranges(part: &PagePart) -> [std::ops::Range<usize>; 2] {
+    [part.heads.clone(), part.bytes.clone()]
 }

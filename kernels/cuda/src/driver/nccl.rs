@@ -57,6 +57,7 @@ impl NcclId {
 pub struct Communicator {
     handle: Handle<sys::ncclComm>,
     rank: usize,
+    ranks: usize,
     device: Device,
     guard: RefCell<Option<NcclGuard>>,
 }
@@ -104,7 +105,7 @@ impl Communicator {
         })?;
         // Connecting takes seconds, on a thread of NCCL's own, and launches nothing.
         drop(guard);
-        let communicator = Self { handle, rank, device, guard: RefCell::new(None) };
+        let communicator = Self { handle, rank, ranks, device, guard: RefCell::new(None) };
         poll(wait, || communicator.is_ready())?;
         Ok(communicator)
     }
@@ -138,6 +139,22 @@ impl Communicator {
         // SAFETY: the handles are alive, and the last call on this communicator is over.
         let started = unsafe { sys::ncclAllGather(own, pointer(buffer), bytes, ncclUint8, self.locked(), stream) };
         self.await_launch("ncclAllGather", started, wait)
+    }
+
+    /// Both buffers have a slot of `bytes` for each rank. The first call connects the ranks, so it is not captured.
+    pub fn all_to_all(&self, [from, to]: [u64; 2], bytes: usize, stream: &Stream, wait: Wait) -> Result<()> {
+        let (stream, own) = (stream.bound()?.cast(), self.locked());
+        // SAFETY: as for `all_gather`. The group is ended whatever happens in it.
+        let (added, started) = unsafe {
+            check("ncclGroupStart", sys::ncclGroupStart())?;
+            let added = (0..self.ranks).try_for_each(|peer| {
+                let slot = |buffer| pointer(buffer + (peer * bytes) as u64);
+                check("ncclSend", sys::ncclSend(slot(from), bytes, ncclUint8, peer as i32, own, stream))?;
+                check("ncclRecv", sys::ncclRecv(slot(to), bytes, ncclUint8, peer as i32, own, stream)).map(drop)
+            });
+            (added, sys::ncclGroupEnd())
+        };
+        added.and_then(|()| self.await_launch("ncclGroupEnd", started, wait))
     }
 
     pub fn send(&self, from: u64, bytes: usize, peer: usize, stream: &Stream, wait: Wait) -> Result<()> {

@@ -14,7 +14,7 @@ use std::{fs, io};
 use bulkhead_ops::Halt;
 pub use copy::QUAD_BYTES;
 pub use declare::{Arguments, Quad};
-pub use source::{File, HOPPER, Unit, digest as source_digest};
+pub use source::{ADA, File, HOPPER, Unit, digest as source_digest, scales_blocks};
 use xxhash_rust::xxh3::{Xxh3DefaultBuilder, xxh3_64};
 
 use crate::Result;

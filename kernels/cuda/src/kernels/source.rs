@@ -8,6 +8,13 @@ use crate::driver;
 
 /// The only one with `wgmma`.
 pub const HOPPER: u32 = 90;
+/// The first with `mma` in fp8.
+pub const ADA: u32 = 89;
+
+/// Whether `mma` takes fp4 with a scale for each slab.
+pub fn scales_blocks(architecture: u32) -> bool {
+    architecture / 10 == 12
+}
 
 macro_rules! text_of {
     ($($file:literal),+) => {
@@ -36,10 +43,11 @@ files! {
     Norm: "norm.cu";
     Encoder: "encoder.cu";
     Pack: "codes.cuh", "pack.cu";
-    Linear: "codes.cuh", "linear.cu";
+    Linear: "codes.cuh", "fp8_inputs.cuh", "linear.cu";
     Rotary: "cache.cuh", "rotary.cu";
     Attention: "cache.cuh", "splits.cuh", "attention.cu";
     Experts: "experts.cu";
+    Exchange: "exchange.cu";
     Sample: "sample.cu";
     Streams: "streams.cu";
     Entries: "pool.cuh", "entries.cu";
@@ -115,7 +123,8 @@ fn prelude() -> String {
 }
 
 pub fn options(architecture: u32) -> Vec<String> {
-    let target = format!("--gpu-architecture=sm_{architecture}{}", if architecture == HOPPER { "a" } else { "" });
+    let has_own_instructions = architecture == HOPPER || scales_blocks(architecture);
+    let target = format!("--gpu-architecture=sm_{architecture}{}", if has_own_instructions { "a" } else { "" });
     let options = [&target, "--std=c++17", "--fmad=false", "--ptxas-options=-v", "--device-as-default-execution-space"];
     options.map(String::from).into()
 }

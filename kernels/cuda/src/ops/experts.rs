@@ -16,38 +16,89 @@ use crate::tensor::Tensor;
 use crate::variants::{Experts, size_class};
 
 pub struct Routes {
+    pub(crate) counts: ExpertCounts,
+    pub(crate) max_rows: usize,
+    pub(crate) choices: Memory,
+    pub(crate) rows: usize,
+    pub(crate) live_rows: Pointer<i32>,
+    pub(crate) groups: Groups,
+}
+
+/// The choices of this rank's experts, listed expert by expert.
+pub struct Groups {
     /// With any that is shared.
     experts: Experts,
-    has_shared: bool,
-    max_rows: usize,
-    choices: Memory,
     sources: Memory,
     tiles: Memory,
-    rows: usize,
-    live_rows: Pointer<i32>,
+    /// The size class of the tokens, and the most grouped rows that they can make.
+    class: usize,
+    pub rows: usize,
     /// A product has waited for the tiles since they were listed.
     are_tiles_ready: Cell<bool>,
 }
 
-impl Routes {
-    pub(crate) fn new(device: Device, max_rows: usize, counts: ExpertCounts) -> Result<Self> {
-        let experts = Experts { count: counts.all(), chosen: counts.per_token() };
-        let most = max_rows * experts.chosen;
+impl Groups {
+    pub(crate) fn new(device: Device, experts: Experts, most_rows: usize) -> Result<Self> {
         Ok(Self {
-            choices: Memory::array::<Choice>(device, most, "routes")?,
-            sources: Memory::array::<i32>(device, most, "routes")?,
-            tiles: Memory::array::<ExpertTile>(device, most, "routes")?,
-            rows: 0,
-            live_rows: Pointer::NULL,
-            are_tiles_ready: Cell::new(false),
             experts,
-            has_shared: counts.has_shared,
-            max_rows,
+            sources: Memory::array::<i32>(device, most_rows, "routes")?,
+            tiles: Memory::array::<ExpertTile>(device, most_rows, "routes")?,
+            class: 0,
+            rows: 0,
+            are_tiles_ready: Cell::new(false),
         })
     }
 
-    pub(crate) fn grouped_rows(&self) -> usize {
-        self.rows * self.experts.chosen
+    pub(crate) fn list(&mut self, recorder: &Recorder, (routes, rows): (Choices, usize), class: usize, most: usize) {
+        (self.class, self.rows) = (class, most);
+        if self.experts.count == 0 {
+            return;
+        }
+        let arguments = GroupChoices {
+            routes,
+            rows: rows as i32,
+            tile_rows: self.experts.tile_rows(class) as i32,
+            tile_count: self.tile_count() as i32,
+            sources: self.sources.pointer(),
+            tiles: self.tiles.pointer(),
+        };
+        recorder.launch(&unit(self.experts.count), [self.experts.count, 1, 1], arguments);
+        self.are_tiles_ready.set(false);
+    }
+
+    /// For a product that is recorded next.
+    pub(crate) fn grouping(&self, rows: ExpertRows) -> Grouping {
+        Grouping {
+            experts: self.experts,
+            class: self.class,
+            tiles: self.tiles.pointer(),
+            tile_count: self.tile_count(),
+            are_tiles_ready: self.are_tiles_ready.replace(true),
+            sources: if rows == ExpertRows::Tokens { self.sources.pointer() } else { Pointer::NULL },
+        }
+    }
+
+    /// The most that any routing needs.
+    fn tile_count(&self) -> usize {
+        self.rows.min(self.rows / self.experts.tile_rows(self.class) + self.experts.count)
+    }
+}
+
+fn unit(experts: usize) -> Unit {
+    File::Experts.with(&[("EXPERTS", experts)])
+}
+
+impl Routes {
+    pub(crate) fn new(device: Device, max_rows: usize, counts: ExpertCounts) -> Result<Self> {
+        let most = max_rows * counts.per_token();
+        Ok(Self {
+            counts,
+            max_rows,
+            choices: Memory::array::<Choice>(device, most, "routes")?,
+            rows: 0,
+            live_rows: Pointer::NULL,
+            groups: Groups::new(device, Experts { count: counts.all(), chosen: counts.per_token() }, most)?,
+        })
     }
 
     pub(crate) fn choose(
@@ -64,7 +115,7 @@ impl Routes {
         let grid = [self.rows, 1, 1];
         match *routing {
             Routing::Softmax { weights_sum_to_one } => {
-                recorder.launch(&self.unit(), grid, ChooseBySoftmax { routes, scores, weights_sum_to_one });
+                recorder.launch(&unit(self.counts.all()), grid, ChooseBySoftmax { routes, scores, weights_sum_to_one });
             }
             Routing::Separate { affinity, ref choice, weights_sum_to_one, factor } => {
                 let (biases, groups, by_token) = match choice {
@@ -83,21 +134,12 @@ impl Routes {
                     weights_sum_to_one,
                     factor,
                 };
-                recorder.launch(&self.unit(), grid, arguments);
+                recorder.launch(&unit(self.counts.all()), grid, arguments);
             }
         }
-        self.group(recorder);
-    }
-
-    /// For a product that is recorded next.
-    pub(crate) fn grouping(&self, rows: ExpertRows) -> Grouping {
-        Grouping {
-            experts: self.experts,
-            class: self.class(),
-            tiles: self.tiles.pointer(),
-            tile_count: self.tile_count(),
-            are_tiles_ready: self.are_tiles_ready.replace(true),
-            sources: if rows == ExpertRows::Tokens { self.sources.pointer() } else { Pointer::NULL },
+        if self.counts.whole_width.is_none() {
+            let class = size_class(self.rows, self.max_rows);
+            self.groups.list(recorder, (routes, self.rows), class, self.rows * self.counts.per_token());
         }
     }
 
@@ -113,54 +155,30 @@ impl Routes {
         assert!(results.usage == Use::Exact && (out.usage == Use::Exact || !adds), "experts are mixed in f32");
         out.set_rows(self.rows, self.live_rows);
         let quads = results.columns / 4;
+        let (returned, stride) = results.strided();
         let arguments = MixExperts {
             routes: self.choices(),
-            results: results.start(),
-            stride: results.stride::<[f32; 4]>(),
+            results: returned,
+            stride,
             quads: quads as i32,
             shared: shared.as_ref().map_or(Pointer::NULL, |shared| shared.results.start()),
+            shared_stride: results.stride::<[f32; 4]>(),
             scores: self.scores(shared.map_or(results, |shared| shared.scores)),
             adds,
             rounds: out.usage == Use::Operand,
             out: out.at(0, output.column()),
             out_stride: (out.width() / 4) as i32,
         };
-        recorder.launch(&self.unit(), [self.rows, quads.div_ceil(MIX_QUADS), 1], arguments);
+        recorder.launch(&unit(self.counts.all()), [self.rows, quads.div_ceil(MIX_QUADS), 1], arguments);
     }
 
     fn scores(&self, scores: &Tensor) -> Scores {
         assert_eq!(scores.usage, Use::Exact, "experts are chosen in f32");
-        let last = scores.columns as i32 - 1;
-        Scores { values: scores.start(), stride: scores.stride::<f32>(), last, has_shared: self.has_shared }
+        let ((values, stride), last) = (scores.strided(), scores.columns as i32 - 1);
+        Scores { values, stride, last, has_shared: self.counts.has_shared }
     }
 
-    fn group(&self, recorder: &Recorder) {
-        let arguments = GroupChoices {
-            routes: self.choices(),
-            rows: self.rows as i32,
-            tile_rows: self.experts.tile_rows(self.class()) as i32,
-            tile_count: self.tile_count() as i32,
-            sources: self.sources.pointer(),
-            tiles: self.tiles.pointer(),
-        };
-        recorder.launch(&self.unit(), [self.experts.count, 1, 1], arguments);
-        self.are_tiles_ready.set(false);
-    }
-
-    fn class(&self) -> usize {
-        size_class(self.rows, self.max_rows)
-    }
-
-    /// The most that any routing needs.
-    fn tile_count(&self) -> usize {
-        self.grouped_rows().min(self.grouped_rows() / self.experts.tile_rows(self.class()) + self.experts.count)
-    }
-
-    fn choices(&self) -> Choices {
-        Choices { choices: self.choices.pointer(), chosen: self.experts.chosen as i32, live_rows: self.live_rows }
-    }
-
-    fn unit(&self) -> Unit {
-        File::Experts.with(&[("EXPERTS", self.experts.count)])
+    pub(crate) fn choices(&self) -> Choices {
+        Choices { choices: self.choices.pointer(), chosen: self.counts.per_token() as i32, live_rows: self.live_rows }
     }
 }

@@ -3,8 +3,9 @@
 use bulkhead_ops::{self as ops, COLUMN_UNIT, Output, Use};
 
 use super::weights::Matrix;
-use crate::driver::{Matmul, Pointer};
-use crate::kernels::arguments::{ExpertTile, Gating, Linear};
+use crate::driver::{Matmul, Memory, Pointer};
+use crate::kernels::arguments::{BLOCK_COLUMNS, ExpertTile, Gating, Linear, QuantizeInputs};
+use crate::kernels::{File, Quad};
 use crate::recorder::{Item, Recorder};
 use crate::tensor::{Tensor, WIDTH_UNIT};
 use crate::variants::{Case, Epilogue, Experts, Product, Tile, Variant, size_class};
@@ -56,7 +57,7 @@ impl Multiplication<'_> {
             _ => ops::Gating::SILU,
         };
         let arguments = Linear {
-            x: x.start(),
+            x: if weights.has_fp8_inputs { quantize(recorder, x) } else { x.start() },
             rows: x.rows as i32,
             live_rows: x.live_rows,
             weights: weights.memory.pointer(),
@@ -73,7 +74,7 @@ impl Multiplication<'_> {
         };
         let row_tiles = grouping.map_or(x.rows.div_ceil(tile.rows()), |grouping| grouping.tile_count);
         let grid = [row_tiles, product.outputs.div_ceil(tile.features()), product.parts];
-        recorder.launch(&tile.unit(weights.encoding), grid, arguments);
+        recorder.launch(&tile.unit(&recorder.kernels.card, weights.encoding, weights.has_fp8_inputs), grid, arguments);
     }
 
     pub fn matmul(&self) -> Matmul {
@@ -102,6 +103,7 @@ impl Multiplication<'_> {
         Product {
             encoding: weights.encoding,
             is_affine: weights.affine.is_some(),
+            has_fp8_inputs: weights.has_fp8_inputs,
             outputs: weights.outputs / (parts * experts.map_or(1, |experts| experts.count)),
             inputs: weights.inputs,
             parts,
@@ -118,4 +120,18 @@ impl Multiplication<'_> {
             rows: grouping.map_or_else(|| size_class(x.rows, x.max_rows.min(out.max_rows)), |grouping| grouping.class),
         }
     }
+}
+
+/// Its room is made when a product first asks for it, which is before any step runs.
+fn quantize(recorder: &Recorder, x: &Tensor) -> Pointer<Quad> {
+    if x.quantized.get().is_none() {
+        match Memory::new(recorder.kernels.device, x.memory.bytes, "activations") {
+            Ok(memory) => _ = x.quantized.set(memory),
+            Err(halt) => recorder.push(Err(halt)),
+        }
+    }
+    let (slabs, out) = (x.columns / WIDTH_UNIT, Pointer::to(x.quantized.get()));
+    let arguments = QuantizeInputs { x: x.start(), live_rows: x.live_rows, slabs: slabs as i32, out };
+    recorder.launch(&File::Pack.unit(), [x.rows, slabs.div_ceil(BLOCK_COLUMNS), 1], arguments);
+    out
 }

@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod compressed;
 pub mod encoder;
+pub mod exchange;
 pub mod experts;
 pub mod gather;
 pub mod linear;
@@ -12,3 +13,4 @@ pub mod recurrence;
 pub mod sample;
 pub mod streams;
 pub mod weights;
+pub mod whole_experts;

@@ -24,6 +24,7 @@ pub struct Matrix {
     pub(crate) affine: Option<Memory>,
     /// Every scale is small enough for the tiles that fold a factor into it.
     pub(crate) has_small_scales: bool,
+    pub(crate) has_fp8_inputs: bool,
 }
 
 impl Matrix {
@@ -39,7 +40,7 @@ impl Matrix {
     ) -> Result<Self> {
         assert!(inputs.is_multiple_of(WIDTH_UNIT), "the launcher checked the model's sizes");
         let memory = allocate(outputs.div_ceil(COLUMN_UNIT) * inputs / WIDTH_UNIT * slab_bytes(encoding))?;
-        Ok(Self { memory, outputs, inputs, encoding, affine: None, has_small_scales: true })
+        Ok(Self { memory, outputs, inputs, encoding, affine: None, has_small_scales: true, has_fp8_inputs: false })
     }
 }
 

@@ -25,6 +25,10 @@ pub struct Step {
     pub(crate) rows: usize,
     pub(crate) wanted: usize,
     pub(crate) spans: usize,
+    /// No rank has more rows, and all have the same number here.
+    pub(crate) capacity: usize,
+    /// Other ranks have rows of their own.
+    pub(crate) is_joint: bool,
     pub(crate) is_narrow: bool,
     /// No context is longer.
     pub(crate) longest: usize,
@@ -38,7 +42,11 @@ pub struct Step {
 
 impl bulkhead_ops::Step for Step {
     fn wants_logits(&self) -> bool {
-        self.wanted > 0
+        self.wanted > 0 || self.is_joint
+    }
+
+    fn rows(&self) -> usize {
+        self.rows
     }
 }
 
@@ -50,15 +58,16 @@ impl Bucket {
         both.filter(|bucket| bucket.is_narrow || bucket.rows > SHORT_SPAN_TOKENS).collect()
     }
 
-    /// `None` for a step that is larger than any, or that has an image.
+    /// `None` for a step that is larger than any, or that has an image. NCCL needs every rank to take the same.
     pub fn of(batch: &Batch, max_rows: usize) -> Option<Self> {
-        let rows = BUCKET_ROWS.into_iter().find(|rows| batch.tokens.len() <= *rows)?.min(max_rows);
-        batch.features.is_empty().then(|| Self { rows, is_narrow: is_narrow(batch) })
+        let largest = batch.largest();
+        let rows = BUCKET_ROWS.into_iter().find(|rows| largest.rows <= *rows)?.min(max_rows);
+        (!largest.has_image).then(|| Self { rows, is_narrow: is_narrow(batch) })
     }
 }
 
 pub fn is_narrow(batch: &Batch) -> bool {
-    batch.spans.iter().all(|span| span.positions.len() <= SHORT_SPAN_TOKENS)
+    batch.largest().span_tokens <= SHORT_SPAN_TOKENS
 }
 
 pub fn attention_block(recorder: &Recorder, heads: &Heads, rows: usize, is_narrow: bool) -> AttentionBlock {

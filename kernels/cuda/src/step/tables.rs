@@ -12,7 +12,8 @@ use crate::Result;
 use crate::driver::{Memory, Pointer, Stream};
 use crate::kernels::File;
 use crate::kernels::arguments::{
-    AttentionItem, LayOutStep, RESULT_PLACES, Row, SPLIT_TOKENS, Scored, StagedItems, StagedSpan, StepCounts,
+    AttentionItem, LayOutStep, MOST_RANKS, RESULT_PLACES, Row, SPLIT_TOKENS, Scored, StagedItems, StagedSpan,
+    StepCounts,
 };
 use crate::pages::DevicePages;
 use crate::recorder::Recorder;
@@ -39,7 +40,7 @@ pub struct StepTables {
     pub overflow: Memory,
     pub partials: Memory,
     pub arrivals: Memory,
-    /// Each sample's result, until the next step's samples.
+    /// Each sample's result, until the next step's samples. Ranks that share the samples pad them to equal parts.
     pub sampled: Memory,
 }
 
@@ -80,7 +81,7 @@ impl StepTables {
             overflow: Memory::array::<u16>(device, max_rows.div_ceil(SUBPAGE_TOKENS) * slot_values, "attention")?,
             partials: Memory::new(device, PARTIALS_BYTES, "attention")?,
             arrivals: Memory::array::<i32>(device, arrivals, "attention")?,
-            sampled: Memory::array::<Scored>(device, max_rows * RESULT_PLACES, "tokens")?,
+            sampled: Memory::array::<Scored>(device, (max_rows + MOST_RANKS) * RESULT_PLACES, "tokens")?,
             heads,
         };
         let stream = Stream::new(device, false)?;

@@ -128,7 +128,9 @@ impl Tuner<'_> {
     fn units(&self, case: Case) -> Vec<Unit> {
         let card = &self.cuda.recorder.kernels.card;
         match case {
-            Case::Product(product) => products::tiles(card, product).map(|tile| tile.unit(product.encoding)).collect(),
+            Case::Product(product) => products::tiles(card, product)
+                .map(|tile| tile.unit(card, product.encoding, product.has_fp8_inputs))
+                .collect(),
             Case::Attention(case) => attention::blocks(card, case).map(|block| block.unit(case.is_fp8)).collect(),
             Case::Step { .. } => Vec::new(),
         }

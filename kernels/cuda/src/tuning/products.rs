@@ -44,7 +44,9 @@ struct Sums {
 /// The plain one first.
 pub fn tiles(card: &Card, product: Product) -> impl Iterator<Item = Tile> {
     let rows = product.experts.map_or(product.rows, |experts| experts.tile_rows(product.rows));
-    [Tile::PLAIN].into_iter().chain(Tile::all(card, product.encoding).filter(move |tile| tile.suits(rows)))
+    [Tile::PLAIN]
+        .into_iter()
+        .chain(Tile::all(card, product.encoding, product.has_fp8_inputs).filter(move |tile| tile.suits(rows)))
 }
 
 impl ProductBench {
@@ -77,7 +79,7 @@ impl ProductBench {
             Epilogue::SquaredRelu => Output::SquaredRelu(0),
             Epilogue::Capped => Output::Capped { column: 0, limit: 30.0 },
         };
-        let grouping = inputs.routes.as_ref().map(|routes| routes.grouping(expert_rows(self.product)));
+        let grouping = inputs.routes.as_ref().map(|routes| routes.groups.grouping(expert_rows(self.product)));
         Multiplication {
             x: &inputs.x,
             weights: &inputs.weights[copy % inputs.weights.len()],
@@ -92,7 +94,7 @@ impl ProductBench {
         cuda.recorder.copy(blank.rows_from(0, 0).copy_to(out.rows_from(0, 0), out.row_bytes()), out.max_rows);
         let seconds =
             instruments.time(cuda, 1, |_| self.multiplication(inputs, 0).record_as(&cuda.recorder, variant))?;
-        let rows = inputs.routes.as_ref().map_or(inputs.x.rows, Routes::grouped_rows);
+        let rows = inputs.routes.as_ref().map_or(inputs.x.rows, |routes| routes.groups.rows);
         let of_results = instruments.checksum(cuda, out, rows, out_columns(self.product))?;
         Ok((Sums { of_results, of_all: instruments.checksum(cuda, out, out.max_rows, out.columns)? }, seconds))
     }
@@ -150,6 +152,7 @@ impl Inputs {
         // A packed matrix lies panel by panel.
         let row_bytes = inputs * encoding.bits() / 8 * if encoding.is_packed() { COLUMN_UNIT / 2 } else { 1 };
         for matrix in &mut weights {
+            matrix.has_fp8_inputs = product.has_fp8_inputs;
             instruments.fill(cuda, &matrix.memory, (Some(encoding), row_bytes), noise, 2);
             if product.is_affine {
                 let affine = Memory::array::<[f32; 2]>(device, matrix.outputs.next_multiple_of(COLUMN_UNIT), "tuning")?;
@@ -159,7 +162,8 @@ impl Inputs {
 
         let Some(experts) = experts else { return Ok(Self { x, weights, routes: None }) };
         let mut scores = Tensor::new(device, product.rows, experts.count, Use::Exact)?;
-        let counts = ExpertCounts { routed: experts.count, chosen: experts.chosen, has_shared: false };
+        let counts =
+            ExpertCounts { routed: experts.count, chosen: experts.chosen, has_shared: false, whole_width: None };
         let mut routes = Routes::new(device, product.rows, counts)?;
         scores.set_rows(rows, no_padding);
         instruments.fill_tensor(cuda, &scores, noise, 3);
@@ -201,6 +205,7 @@ mod tests {
                 let product = Product {
                     encoding,
                     is_affine: false,
+                    has_fp8_inputs: false,
                     outputs,
                     inputs,
                     parts: 1,

@@ -26,6 +26,7 @@ pub struct Share {
 pub struct Product {
     pub encoding: Encoding,
     pub is_affine: bool,
+    pub has_fp8_inputs: bool,
     /// Of one part or expert.
     pub outputs: usize,
     pub inputs: usize,
@@ -120,12 +121,23 @@ impl Experts {
 impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match *self {
-            Self::Product(Product { encoding, is_affine, outputs, inputs, parts, epilogue, experts, rows }) => {
+            Self::Product(Product {
+                encoding,
+                is_affine,
+                has_fp8_inputs,
+                outputs,
+                inputs,
+                parts,
+                epilogue,
+                experts,
+                rows,
+            }) => {
                 let affine = if is_affine { " affine" } else { "" };
+                let by = if has_fp8_inputs { " by fp8" } else { "" };
                 let parts = if parts > 1 { format!("{parts}x") } else { String::new() };
                 let experts = experts.map(|it| format!(", {} of {} experts", it.chosen, it.count)).unwrap_or_default();
                 let epilogue = format!("{epilogue:?}").to_lowercase();
-                write!(out, "{encoding} {parts}{outputs}x{inputs}{affine} {epilogue}{experts}, {rows} rows")
+                write!(out, "{encoding}{by} {parts}{outputs}x{inputs}{affine} {epilogue}{experts}, {rows} rows")
             }
             Self::Attention(AttentionCase { head_size, queries, kv_heads, window, is_fp8, load }) => {
                 let precision = if is_fp8 { " in fp8" } else { "" };

@@ -4,7 +4,7 @@ use bulkhead_ops::{COLUMN_UNIT, Encoding, SLAB_INPUTS};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Card;
-use crate::kernels::{File, HOPPER, Unit};
+use crate::kernels::{File, HOPPER, Unit, scales_blocks};
 
 /// linear.cu says what the fields mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -60,11 +60,11 @@ impl Tile {
     pub const PLAIN: Self = mma(128, [2, 2], [2, 4], 2, 4);
 
     /// Those besides the plain one that a card can run.
-    pub fn all(card: &Card, encoding: Encoding) -> impl Iterator<Item = Self> {
+    pub fn all(card: &Card, encoding: Encoding, has_fp8_inputs: bool) -> impl Iterator<Item = Self> {
         TILES.into_iter().filter(move |tile| {
             // Where there is wgmma, it takes the place of the largest others.
-            let is_of_use =
-                if card.architecture == HOPPER { tile.by_warpgroup || tile.rows() < 128 } else { !tile.by_warpgroup };
+            let has_wgmma = card.architecture == HOPPER && !has_fp8_inputs;
+            let is_of_use = if has_wgmma { tile.by_warpgroup || tile.rows() < 128 } else { !tile.by_warpgroup };
             is_of_use && tile.shared_bytes(encoding) <= card.shared_bytes
         })
     }
@@ -89,10 +89,12 @@ impl Tile {
         (self.stages * stage).max(if self.panels == 1 { passed_ups } else { 0 })
     }
 
-    pub fn unit(self, encoding: Encoding) -> Unit {
+    pub fn unit(self, card: &Card, encoding: Encoding, has_fp8_inputs: bool) -> Unit {
+        let is_block_scaled = has_fp8_inputs && encoding == Encoding::Fp4 && scales_blocks(card.architecture);
         File::Linear
             .with(&[
                 ("ENCODING", encoding as usize),
+                ("INPUTS", usize::from(has_fp8_inputs) + usize::from(is_block_scaled)),
                 ("THREADS", self.threads),
                 ("ACROSS", self.across),
                 ("DOWN", self.down),

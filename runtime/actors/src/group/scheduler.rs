@@ -121,7 +121,7 @@ impl State {
                     let _ = router.send(Reports { reports: reports.to_wire() });
                 }
             }
-            Effect::ToRanks(command) => ranks.iter().for_each(|rank| rank.send(*epoch, command.clone())),
+            Effect::ToRank { rank, command } => ranks[rank].send(*epoch, command),
             Effect::ToKv(instruction) => {
                 let kv = self.kv.as_ref().expect("`Start` is the first message");
                 let _ = kv.cast(KvMessage::Event(kv::Event::Scheduler(instruction)));

@@ -42,8 +42,8 @@ pub struct Group {
     myself: ActorRef<SupervisorMessage>,
     driver: Driver<Supervisor>,
     ranks: Vec<Option<Rank>>,
-    /// The last epoch's. It is what knows the host tier's contents.
-    page_pool: PagePool,
+    /// The last epoch's. They are what knows the host tier's contents.
+    page_pools: Vec<PagePool>,
     thread: GroupThread,
     announced: (Snapshot, Vec<u32>),
     is_shutting_down: bool,
@@ -72,7 +72,7 @@ impl Actor for GroupSupervisor {
         Ok(Group {
             driver: Driver::new(Supervisor::new(spec.supervision), myself.clone(), || SupervisorMessage::Tick),
             ranks: spec.hosts.iter().map(|_| None).collect(),
-            page_pool: PagePool::new(spec.cache),
+            page_pools: (0..spec.kv.parallelism.pools()).map(|index| PagePool::new(spec.cache, index)).collect(),
             thread: GroupThread::start()?,
             announced: Default::default(),
             is_shutting_down: false,
@@ -255,9 +255,9 @@ impl Group {
             grammar_workers: self.context.factory.grammar_workers(),
             node_runtime: tokio::runtime::Handle::current(),
         };
-        let start = start_actors(self.spec.clone(), self.page_pool.clone(), wiring);
-        let (EpochActors { scheduler, kv, .. }, page_pool) = self.thread.runtime.spawn(start).await??;
-        self.page_pool = page_pool;
+        let start = start_actors(self.spec.clone(), self.page_pools.clone(), wiring);
+        let (EpochActors { scheduler, kv, .. }, page_pools) = self.thread.runtime.spawn(start).await??;
+        self.page_pools = page_pools;
         self.context.actors.send_replace(Some(EpochActors { epoch, scheduler: scheduler.clone(), kv: kv.clone() }));
         Ok(scheduler.cast(SchedulerMessage::Start(kv))?)
     }
@@ -307,17 +307,17 @@ impl Group {
 /// It runs on the group's thread, so the last epoch's scheduler is never halfway through a message meanwhile.
 async fn start_actors(
     spec: GroupSpec,
-    last_page_pool: PagePool,
+    last_page_pools: Vec<PagePool>,
     wiring: scheduler::Wiring,
-) -> Result<(EpochActors, PagePool), ActorProcessingErr> {
+) -> Result<(EpochActors, Vec<PagePool>), ActorProcessingErr> {
     let scheduler::Wiring { group, epoch, .. } = wiring;
     let ranks = wiring.ranks.clone();
     let board = wiring.board.clone();
     let parent = wiring.supervisor.get_cell();
-    let page_pool = last_page_pool.successor();
-    let machine = Scheduler::new(spec.scheduler, page_pool.clone(), board.work(group).stats);
+    let page_pools = Vec::from_iter(last_page_pools.iter().map(PagePool::successor));
+    let machine = Scheduler::new(&spec.scheduler, &page_pools, board.work(group).stats);
     let (scheduler, _) = Actor::spawn_linked(None, SchedulerActor, (machine, wiring), parent.clone()).await?;
     let wiring = kv::Wiring { group, epoch, ranks, scheduler: scheduler.clone(), peers: Default::default(), board };
     let (kv, _) = Actor::spawn_linked(None, KvActor, (KvManager::new(spec.kv), wiring), parent).await?;
-    Ok((EpochActors { epoch, scheduler, kv }, page_pool))
+    Ok((EpochActors { epoch, scheduler, kv }, page_pools))
 }

@@ -8,29 +8,42 @@ use std::sync::{Arc, Mutex, Weak};
 use bulkhead_actors::Launch;
 use bulkhead_core::GroupId;
 use bulkhead_grammar::Workers;
-use bulkhead_models::Shard;
 use bulkhead_platform::{CoreBoard, DescriptorHolder, SharedMemory};
 
 use super::AgentState;
 use super::plan_store::PlanStore;
 use crate::children::{Child, RankOrders, RouterOrders, grammar_workers};
 use crate::peers::VersionedPlan;
-use bulkhead_config::Collectives;
 use bulkhead_planner::plan::{Deployment, Plan};
 
 pub(super) struct ChildFactory {
     state: Weak<AgentState>,
     plan_store: PlanStore,
     grammar_workers: Workers,
-    segments: Mutex<BTreeMap<(u32, Purpose), SharedMemory>>,
-    /// By group and rank, for those on cards.
-    weight_holders: Mutex<BTreeMap<(u32, usize), DescriptorHolder>>,
+    segments: Kept<Purpose, SharedMemory>,
+    /// By rank, for those on cards.
+    weight_holders: Kept<usize, DescriptorHolder>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Purpose {
-    Collectives,
-    HostTier { plan_store: usize },
+    Collectives { stage: usize },
+    HostTier { writer: usize },
+}
+
+/// Things that last for as long as their group is in the plan.
+struct Kept<Key, T>(Mutex<BTreeMap<(u32, Key), T>>);
+
+impl<Key: Ord + Copy, T> Kept<Key, T> {
+    fn get<R>(&self, key: (u32, Key), make: impl FnOnce() -> io::Result<T>, read: fn(&T) -> R) -> io::Result<R> {
+        let mut all = self.0.lock().expect("nothing panics under this lock");
+        let kept = all.remove(&key).map_or_else(make, Ok)?;
+        Ok(read(all.entry(key).or_insert(kept)))
+    }
+
+    fn tidy(&self, plan: &Plan) {
+        self.0.lock().expect("nothing panics under this lock").retain(|(group, _), _| plan.group(*group).is_some());
+    }
 }
 
 /// A rank's place on the core board, for as long as its process lives.
@@ -49,21 +62,15 @@ impl ChildFactory {
             state: Arc::downgrade(state),
             plan_store,
             grammar_workers,
-            segments: Mutex::default(),
-            weight_holders: Mutex::default(),
+            segments: Kept(Mutex::default()),
+            weight_holders: Kept(Mutex::default()),
         }
     }
 
     /// Lets go of the memory of groups that have left the plan.
     pub fn tidy(&self, plan: &Plan) {
-        self.segments
-            .lock()
-            .expect("nothing panics under this lock")
-            .retain(|(group, _), _| plan.group(*group).is_some());
-        self.weight_holders
-            .lock()
-            .expect("nothing panics under this lock")
-            .retain(|(group, _), _| plan.group(*group).is_some());
+        self.segments.tidy(plan);
+        self.weight_holders.tidy(plan);
     }
 
     fn present(&self) -> io::Result<(Arc<AgentState>, Arc<VersionedPlan>)> {
@@ -71,15 +78,7 @@ impl ChildFactory {
     }
 
     fn segment(&self, group: &Deployment, purpose: Purpose, bytes: usize) -> io::Result<RawFd> {
-        let mut segments = self.segments.lock().expect("nothing panics under this lock");
-        let segment = segments.remove(&(group.id, purpose)).map_or_else(|| SharedMemory::create(bytes), Ok)?;
-        Ok(segments.entry((group.id, purpose)).or_insert(segment).fd())
-    }
-
-    fn weight_holder(&self, place: (u32, usize)) -> io::Result<[RawFd; 2]> {
-        let mut holders = self.weight_holders.lock().expect("nothing panics under this lock");
-        let holder = holders.remove(&place).map_or_else(DescriptorHolder::create, Ok)?;
-        Ok(holders.entry(place).or_insert(holder).fds())
+        self.segments.get((group.id, purpose), || SharedMemory::create(bytes), SharedMemory::fd)
     }
 }
 
@@ -108,29 +107,27 @@ impl bulkhead_actors::ChildFactory for ChildFactory {
         let group =
             plan.group(id).filter(|group| group.ranks.get(rank).is_some_and(|placement| placement.agent == own.id));
         let group = group.ok_or(io::Error::other(format!("the plan of node {} has no such rank", own.node.name)))?;
-        let shard = Shard { rank, ranks: group.ranks.len() };
-        let placement = group.ranks[rank];
-        let shares_memory = shard.ranks > 1
-            && group.config.collectives == Collectives::SharedMemory
-            && group.ranks.iter().all(|other| other.agent == own.id);
-        let collectives = || self.segment(group, Purpose::Collectives, bulkhead_rank::segment_bytes(shard.ranks));
+        let (shard, placement) = (group.shard(rank), group.ranks[rank]);
+        let stage_bytes = bulkhead_rank::segment_bytes(group.parallelism.tp);
+        let collectives = || self.segment(group, Purpose::Collectives { stage: shard.stage() }, stage_bytes);
+        let weight_holder = |_| self.weight_holders.get((id, rank), DescriptorHolder::create, DescriptorHolder::fds);
         let host_bytes = group.host_pages as usize * state.model_config.cache_shape(shard).page_bytes();
-        let host_tier = || self.segment(group, Purpose::HostTier { plan_store: placement.host_writer }, host_bytes);
+        let host_tier = || self.segment(group, Purpose::HostTier { writer: placement.host_writer }, host_bytes);
         let core_slot = state.cores.take_slot().ok_or(io::Error::other("the node has too many ranks"))?;
         let kept = CoreSlot(Arc::clone(&state.cores), core_slot);
         let child = Child::Rank(Box::new(RankOrders {
             id,
             group: group.config.clone(),
-            rank,
+            shard,
             life,
             placement,
             pages: group.pages,
             supervisor: plan.supervisor_of(group).address(),
             own_address: plan.rank_address(group, rank),
             core_board: (state.cores.fd(), core_slot),
-            segment: shares_memory.then(collectives).transpose()?,
+            segment: group.shares_memory(rank).then(collectives).transpose()?,
             host_tier: (host_bytes > 0).then(host_tier).transpose()?,
-            weight_holder: placement.card.map(|_| self.weight_holder((id, rank))).transpose()?,
+            weight_holder: placement.card.map(weight_holder).transpose()?,
         }));
         let mut command = child.command(&format!("{}/{rank}", group.config.name), &state.run_dir, own.id)?;
         if let Some(gpus) = own.inventory.hardware.gpus() {

@@ -158,7 +158,7 @@ impl AgentState {
             ..Agent::new(&config, entry, inventory)
         };
         let vocabulary = model_config.vocabulary();
-        let page_tokens = model_config.layout().page_tokens;
+        let page_tokens = model_config.layout(bulkhead_core::Parallelism::ALONE).page_tokens;
         let agent_spec =
             AgentSpec { send_bytes: agent.send_bytes(&model_config), config: bound, agent, vocabulary, page_tokens };
         write_private(&run_dir.0.join(AgentSpec::file(agent_spec.agent.id)), &serde_json::to_string(&agent_spec)?)?;

@@ -6,8 +6,9 @@ use indicatif::HumanBytes;
 
 use bulkhead_agent::say;
 use bulkhead_agent::task::{Task, TaskEvent};
-use bulkhead_config::{Config, Node, parse_size, role_name};
+use bulkhead_config::{Config, Group, Node, parse_size, role_name};
 use bulkhead_control::ssh;
+use bulkhead_core::Parallelism;
 use bulkhead_planner::budget::Budget;
 use bulkhead_planner::hardware::Gpus;
 use bulkhead_planner::inventory::{Drafter, Inventory};
@@ -30,10 +31,12 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
         Some((card_bytes, host_bytes)) => on_another_machine(config, card_bytes, host_bytes)?,
         None => on_its_nodes(config)?,
     };
-    let groups =
-        config.groups.iter().map(|group| format!("{} ({}, tp {})", group.name, role_name(group.role), group.tp));
-    say!("The cluster {:?} is valid.\nModel: {}", config.name, config.model.path)?;
-    Ok(say!("Groups: {}\n{findings}", groups.collect::<Vec<_>>().join(", "))?)
+    Ok(say!("The cluster {:?} is valid.\nModel: {}\n{findings}", config.name, config.model.path)?)
+}
+
+fn list_groups<'a>(groups: impl Iterator<Item = (&'a Group, Parallelism)>) -> String {
+    let groups = groups.map(|(group, layout)| format!("{} ({}, {layout})", group.name, role_name(group.role)));
+    format!("Groups: {}", Vec::from_iter(groups).join(", "))
 }
 
 fn plan(config: &Config, inventories: Vec<Inventory>, model_config: &ModelConfig) -> anyhow::Result<Plan> {
@@ -60,9 +63,8 @@ async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Inventory>
     let inventories: Option<Vec<_>> = try_join_all(config.nodes.iter().map(ask)).await?.into_iter().collect();
     inventories
         .map(|inventories| {
-            config
-                .model
-                .configure(ModelConfig::random(&inventories[0].model)?)
+            ModelConfig::random(&inventories[0].model)?
+                .with_options(config.model.options())
                 .map(|model_config| (inventories, model_config))
         })
         .transpose()
@@ -77,7 +79,10 @@ fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
             .map(|(inventory, model_config)| (vec![inventory], model_config))
     };
     let Some((inventories, model_config)) = found else {
-        return Ok("There is no such folder, and no such model has been downloaded, so it and the memory plan were not checked.".into());
+        let groups = list_groups(config.groups.iter().map(|group| (group, group.layouts()[0])));
+        return Ok(format!(
+            "{groups}\nThere is no such folder, and no such model has been downloaded, so it and the memory plan were not checked."
+        ));
     };
     let plan = plan(config, inventories, &model_config)?;
     let device = |agent: &Agent| {
@@ -103,10 +108,10 @@ fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyh
         Source::Hub(model) => model.fetch_config()?,
     };
     anyhow::ensure!(
-        !config.model.is_int8(),
+        !config.model.options().is_int8,
         "model.quantize = \"int8\" has only CPU kernels, so it cannot be planned for cards"
     );
-    let mut model_config = config.model.configure(ModelConfig::open(&folder, Weights::Random)?)?;
+    let mut model_config = ModelConfig::open(&folder, Weights::Random)?.with_options(config.model.options())?;
     let drafter = model::drafter_source(&config.model, |on_hub| on_hub.fetch_config().map(Some))?;
     let drafter = drafter.map(|it| Drafter::survey(it, &mut model_config, &folder, Weights::Random)).transpose()?;
     let imagine = |node: &Node| {
@@ -134,7 +139,8 @@ fn report(model_config: &ModelConfig, machine: &str, plan: &Plan) -> anyhow::Res
     let token_bytes = cache.page_bytes() / cache.page_tokens;
     let speculation = plan.config.model.speculation.map(|it| format!("{it:?}").to_lowercase());
     let speculation = speculation.map_or(String::new(), |name| format!("Speculation: {name}\n"));
+    let groups = list_groups(plan.groups.iter().map(|group| (&group.config, group.parallelism)));
     Ok(format!(
-        "{caveats}{machine}\n{speculation}{steps}KV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}"
+        "{groups}\n{caveats}{machine}\n{speculation}{steps}KV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}"
     ))
 }

@@ -200,7 +200,7 @@ fn requests(config: &Config, node: &Node, options: &Options) -> Value {
         let ranks = group.ranks_on(&node.name).count() as u32;
         processes += ranks;
         if let HostCache::Bytes(bytes) = group.host_cache {
-            host_cache += bytes / u64::from(group.tp) * u64::from(ranks);
+            host_cache += bytes / group.ranks() as u64 * u64::from(ranks);
         }
     }
     let memory = options.memory.unwrap_or(u64::from(processes) * BYTES_EACH + host_cache);

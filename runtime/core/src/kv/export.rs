@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Context, Effect, Ending, Pages};
+use super::{Context, Effect, Ending, KvConfig, Pages};
 use crate::protocol::{Command, PeerMessage, RankHeads};
 use crate::{AttemptId, GroupId, Time};
 
@@ -22,7 +22,7 @@ pub(super) struct Export {
     /// The pages that the destination has already.
     skipped: u32,
     /// For each of our ranks, who gets which of its heads. It is known once the destination is ready.
-    routes: Option<Vec<Vec<RankHeads>>>,
+    routes: Option<BTreeMap<usize, Vec<RankHeads>>>,
     /// The pages before this are on their way or delivered.
     next_page: u32,
     /// The ranks that have yet to finish each send, by its first page in the hand-off.
@@ -81,7 +81,7 @@ impl Export {
             _ if self.error.is_some() => self.error.take().map(Ending::Failed),
             PeerMessage::Ready { shards, held_pages } => {
                 if self.routes.is_none() {
-                    self.routes = Some(routes(&context.config.shards, &shards));
+                    self.routes = Some(routes(context.config.shards_of(self.pages.pool()), &shards));
                     self.skipped = held_pages;
                     self.next_page = held_pages;
                 }
@@ -128,7 +128,8 @@ impl Export {
 
     fn offer(&mut self, context: &mut Context) {
         self.offered_at = context.now;
-        let message = PeerMessage::Offer { fingerprint: context.config.fingerprint, cached_pages: self.cached };
+        let &KvConfig { fingerprint, state_stages, .. } = context.config;
+        let message = PeerMessage::Offer { fingerprint, state_stages, cached_pages: self.cached };
         context.effects.push(Effect::ToPeer { to: self.to, attempt: self.attempt, message });
     }
 
@@ -143,7 +144,7 @@ impl Export {
             let first = self.next_page - self.skipped;
             let end = self.computed.min(self.next_page + context.config.pages_per_send);
             let pages = &self.pages.ids()[std::mem::replace(&mut self.next_page, end) as usize..end as usize];
-            for (rank, routes) in all_routes.iter().enumerate().filter(|(_, routes)| !routes.is_empty()) {
+            for (&rank, routes) in all_routes {
                 self.sends.entry(first).or_default().insert(rank);
                 let command = Command::Send { attempt, first, pages: pages.to_vec(), routes: routes.clone() };
                 context.effects.push(Effect::ToRank { rank, command });
@@ -166,15 +167,24 @@ pub(super) fn send_more(exports: &mut BTreeMap<AttemptId, Export>, context: &mut
 
 /// Re-shards. Ranks' heads may overlap on either side: a head goes to all who need it, and those who have it take
 /// turns at sending it.
-fn routes(sources: &[RankHeads], targets: &[RankHeads]) -> Vec<Vec<RankHeads>> {
-    let mut routes = vec![Vec::<RankHeads>::new(); sources.len()];
-    for (turn, RankHeads { address, heads }) in targets.iter().enumerate() {
-        for head in heads.clone() {
-            let holders: Vec<_> = (0..sources.len()).filter(|&rank| sources[rank].heads.contains(&head)).collect();
-            let own = &mut routes[holders[turn % holders.len()]];
-            match own.last_mut().filter(|last| last.address == *address && last.heads.end == head) {
-                Some(last) => last.heads.end += 1,
-                None => own.push(RankHeads { address: address.clone(), heads: head..head + 1 }),
+fn routes<'a>(
+    sources: impl Iterator<Item = (usize, &'a RankHeads)>,
+    targets: &[RankHeads],
+) -> BTreeMap<usize, Vec<RankHeads>> {
+    let sources = Vec::from_iter(sources);
+    let mut routes = BTreeMap::<_, Vec<RankHeads>>::new();
+    for stage in sources.chunk_by(|(_, one), (_, next)| one.bytes == next.bytes) {
+        for (turn, RankHeads { address, heads, bytes }) in targets.iter().enumerate() {
+            let bytes = bytes.start.max(stage[0].1.bytes.start)..bytes.end.min(stage[0].1.bytes.end);
+            for head in heads.clone().filter(|_| !bytes.is_empty()) {
+                let holders = Vec::from_iter(stage.iter().filter(|(_, source)| source.heads.contains(&head)));
+                let own = routes.entry(holders[turn % holders.len()].0).or_default();
+                match own.last_mut().filter(|last| last.address == *address && last.heads.end == head) {
+                    Some(last) => last.heads.end += 1,
+                    None => {
+                        own.push(RankHeads { address: address.clone(), heads: head..head + 1, bytes: bytes.clone() })
+                    }
+                }
             }
         }
     }

@@ -40,14 +40,14 @@ impl Import {
     }
 
     pub fn reserved(&mut self, pages: Pages, held_pages: u32, context: &mut Context) {
-        context.command_all(&Command::Expect { attempt: self.attempt, pages: pages.ids().to_vec() });
+        context.command_pool(pages.pool(), &Command::Expect { attempt: self.attempt, pages: pages.ids().to_vec() });
         self.stage = Stage::Open { pages, held_pages, expecting: BTreeSet::new(), received: BTreeSet::new() };
     }
 
     pub fn expecting(&mut self, rank: usize, context: &mut Context) {
         if let Stage::Open { expecting, .. } = &mut self.stage
             && expecting.insert(rank)
-            && expecting.len() == context.config.shards.len()
+            && expecting.len() == context.config.ranks_in_a_pool()
         {
             self.tell_source(context);
         }
@@ -56,7 +56,7 @@ impl Import {
     pub fn received(&mut self, rank: usize, context: &mut Context) {
         if let Stage::Open { received, .. } = &mut self.stage
             && received.insert(rank)
-            && received.len() == context.config.shards.len()
+            && received.len() == context.config.ranks_in_a_pool()
         {
             // The ranks closed it themselves, and the scheduler has its own hold on the pages.
             self.stage = Stage::Committed;
@@ -73,15 +73,18 @@ impl Import {
     /// Shuts the ranks' doors, and only then lets the pages go.
     pub fn close(&mut self, context: &mut Context) {
         if let Stage::Open { pages, .. } = std::mem::replace(&mut self.stage, Stage::WaitingForRoom) {
-            context.command_all(&Command::Close { attempt: self.attempt });
+            context.command_pool(pages.pool(), &Command::Close { attempt: self.attempt });
             context.release(pages);
         }
     }
 
     fn answer(&self, context: &Context) -> PeerMessage {
         match &self.stage {
-            &Stage::Open { ref expecting, held_pages, .. } if expecting.len() == context.config.shards.len() => {
-                PeerMessage::Ready { shards: context.config.shards.clone(), held_pages }
+            &Stage::Open { ref pages, ref expecting, held_pages, .. }
+                if expecting.len() == context.config.ranks_in_a_pool() =>
+            {
+                let shards = context.config.shards_of(pages.pool()).map(|(_, shard)| shard.clone()).collect();
+                PeerMessage::Ready { shards, held_pages }
             }
             Stage::WaitingForRoom | Stage::Open { .. } => PeerMessage::Wait {},
             Stage::Committed => PeerMessage::Committed {},

@@ -22,11 +22,14 @@ pub use page_pool::{CacheConfig, Found, PagePool, Pages, Usage};
 pub use prefix::Prefix;
 
 use crate::protocol::{Command, PeerMessage, RankHeads, TransferNote};
-use crate::{AttemptId, Fingerprint, GroupId, Machine, Time};
+use crate::{AttemptId, Fingerprint, GroupId, Machine, Parallelism, Time};
 
 #[derive(Clone, Debug)]
 pub struct KvConfig {
     pub fingerprint: Fingerprint,
+    pub parallelism: Parallelism,
+    /// The stages that a sequence's state is laid out for, or 0 if it has none. A hand-off needs the same at both ends.
+    pub state_stages: u32,
     /// This group's ranks, in order, with the heads that each holds.
     pub shards: Vec<RankHeads>,
     pub pages_per_send: u32,
@@ -34,6 +37,16 @@ pub struct KvConfig {
     pub sends_at_once: usize,
     /// How long a peer or a send may go unanswered.
     pub timeout: Duration,
+}
+
+impl KvConfig {
+    fn shards_of(&self, pool: usize) -> impl Iterator<Item = (usize, &RankHeads)> {
+        self.parallelism.ranks_of(pool).map(|rank| (rank, &self.shards[rank]))
+    }
+
+    fn ranks_in_a_pool(&self) -> usize {
+        self.parallelism.ranks() / self.parallelism.pools()
+    }
 }
 
 #[derive(Debug)]
@@ -88,6 +101,20 @@ pub enum Notice {
         attempt: AttemptId,
     },
     PagesReleased,
+}
+
+impl Notice {
+    pub fn attempt(&self) -> Option<AttemptId> {
+        match *self {
+            Self::Offered { attempt, .. }
+            | Self::Loaded { attempt }
+            | Self::Imported { attempt }
+            | Self::Exported { attempt, .. }
+            | Self::Failed { attempt, .. }
+            | Self::Unwanted { attempt } => Some(attempt),
+            Self::PagesReleased => None,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -172,12 +199,12 @@ impl Machine for KvManager {
             }
             Event::Scheduler(Instruction::Copy { attempt, swap }) => {
                 *copy_ids += 1;
-                context.command_all(&swap.command(*copy_ids));
+                context.command_pool(swap.pool(), &swap.command(*copy_ids));
                 copies.insert(*copy_ids, (swap, attempt, BTreeSet::new()));
             }
             Event::Rank { rank, note: TransferNote::Copied { copy_id } } => {
                 let is_over =
-                    |(.., done): &mut (_, _, BTreeSet<_>)| done.insert(rank) && done.len() == config.shards.len();
+                    |(.., done): &mut (_, _, BTreeSet<_>)| done.insert(rank) && done.len() == config.ranks_in_a_pool();
                 if copies.get_mut(&copy_id).is_some_and(is_over)
                     && let Some((swap, attempt, _)) = copies.remove(&copy_id)
                 {
@@ -185,12 +212,15 @@ impl Machine for KvManager {
                     context.notify(attempt.map_or(Notice::PagesReleased, |attempt| Notice::Loaded { attempt }));
                 }
             }
-            Event::Peer { from, attempt, message: PeerMessage::Offer { fingerprint, cached_pages } } => {
+            Event::Peer { from, attempt, message: PeerMessage::Offer { fingerprint, state_stages, cached_pages } } => {
                 let message = match imports.get_mut(&attempt) {
-                    Some(import) if fingerprint == context.config.fingerprint => {
-                        import.offered(from, cached_pages, context)
+                    Some(_) if fingerprint != config.fingerprint => {
+                        PeerMessage::Declined { cause: "the groups' numerics fingerprints differ".into() }
                     }
-                    Some(_) => PeerMessage::Declined { cause: "the groups' numerics fingerprints differ".into() },
+                    Some(_) if state_stages != config.state_stages => {
+                        PeerMessage::Declined { cause: "the model has a state, and the groups' pp differ".into() }
+                    }
+                    Some(import) => import.offered(from, cached_pages, context),
                     None => PeerMessage::Gone {},
                 };
                 context.effects.push(Effect::ToPeer { to: from, attempt, message });
@@ -263,8 +293,8 @@ impl Context<'_> {
         self.notify(Notice::PagesReleased);
     }
 
-    fn command_all(&mut self, command: &Command) {
-        let ranks = 0..self.config.shards.len();
+    fn command_pool(&mut self, pool: usize, command: &Command) {
+        let ranks = self.config.parallelism.ranks_of(pool);
         self.effects.extend(ranks.map(|rank| Effect::ToRank { rank, command: command.clone() }));
     }
 }

@@ -10,6 +10,8 @@ use crate::{AttemptId, Fingerprint};
 pub enum PeerMessage {
     Offer {
         fingerprint: Fingerprint,
+        /// See [`crate::kv::KvConfig::state_stages`].
+        state_stages: u32,
         /// Those that the source did not have to compute.
         cached_pages: u32,
     },
@@ -35,6 +37,8 @@ pub enum PeerMessage {
 pub struct RankHeads {
     pub address: String,
     pub heads: Range<u32>,
+    /// Of each head's share of a page. A stage of a pipeline has only those of its own layers.
+    pub bytes: Range<u32>,
 }
 
 /// Labels KV bytes on their way from one rank to another: these heads of these pages of a hand-off.
@@ -43,4 +47,5 @@ pub struct Chunk {
     pub attempt: AttemptId,
     pub pages: Range<u32>,
     pub heads: Range<u32>,
+    pub bytes: Range<u32>,
 }

@@ -56,6 +56,16 @@ pub struct Plan {
     pub forget: Vec<SequenceId>,
     pub begin: Vec<Begin>,
     pub work: Vec<Work>,
+    /// With data-parallel attention. Each rank then gets a plan of its own, which may have no work.
+    pub joint: Option<JointStep>,
+}
+
+/// The most that any rank has in a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct JointStep {
+    pub rows: u32,
+    pub span_tokens: u32,
+    pub has_image: bool,
 }
 
 /// Tells a rank of a sequence. From here on the rank appends what it samples, so a plan can run ahead of results.
@@ -93,9 +103,11 @@ pub struct Work {
     /// Some of its tokens are an image's.
     pub has_image: bool,
     pub drafting: Option<Drafting>,
+    /// In a pipeline, the tokens that the last stage has sampled and the others have not been told of.
+    pub sampled: Vec<u32>,
 }
 
-/// What the first rank's drafter does for a sequence, once the step is over. No later step is sent before its result.
+/// What the rank's drafter does for a sequence, once the step is over. No later step is sent before its result.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Drafting {
     /// It reads the known tokens, but none from this position on.
@@ -119,6 +131,10 @@ pub struct MaskedSample {
 }
 
 impl Work {
+    pub fn rows(&self) -> u32 {
+        self.end - self.start + self.draft_tokens.len() as u32
+    }
+
     /// Whether the token that was sampled after these counts.
     pub fn goes_on_after(&self, sampled: &[Token]) -> bool {
         sampled.iter().map(|token| &token.id).eq(self.draft_tokens.iter().take(sampled.len()))
@@ -128,7 +144,7 @@ impl Work {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StepResult {
     pub step: StepId,
-    /// One for each piece of work, from rank 0. The others compute the same, and leave it out.
+    /// One for each piece of work, from the rank that [reports](crate::Parallelism::reports).
     pub produced: Vec<Produced>,
 }
 

@@ -3,5 +3,5 @@
 mod inbox;
 mod sequences;
 
-pub use inbox::{Delivery, Inbox, Rejected};
+pub use inbox::{Delivery, Inbox, PagePart, Rejected};
 pub use sequences::{Sequence, Sequences};

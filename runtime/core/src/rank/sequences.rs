@@ -47,7 +47,12 @@ impl Sequences {
             );
         }
         for work in &plan.work {
-            self.get_mut(work.sequence).pages.extend(&work.new_pages);
+            let Sequence { pages, tokens, .. } = self.get_mut(work.sequence);
+            pages.extend(&work.new_pages);
+            if !work.sampled.is_empty() {
+                tokens.truncate(work.end as usize - work.sampled.len());
+                tokens.extend(&work.sampled);
+            }
         }
         plan.work
     }

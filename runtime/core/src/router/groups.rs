@@ -6,13 +6,12 @@ use std::time::Duration;
 use super::hints::{Digests, Hints};
 use crate::kv::CacheLayout;
 use crate::protocol::{Refusal, RefusalReason};
+use crate::scheduler::UNCACHED_WEIGHT;
 use crate::{AttemptId, Fingerprint, Generation, GroupId, PAGE_TOKENS, Role};
 
 /// A decode group that has more of a prompt than prefill does, such as its own last answer, computes up to this much
 /// of the rest itself.
 const NEXT_TURN_TOKENS: u32 = 512;
-/// A token that must be computed weighs this many of a group's load, most of which is context that streams only read.
-const UNCACHED_WEIGHT: u64 = 8;
 /// Over all groups. It comes to some 40 MB.
 const MAX_HINTED_PAGES: usize = 1 << 21;
 

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Scheduler;
+use super::PoolScheduler;
 use super::sub_request::{QueueTerms, SubRequest};
 use crate::protocol::{AdmissionMode, Refusal, RefusalReason};
 use crate::{AttemptId, Tenant, Time};
@@ -24,6 +24,8 @@ const SLICE: f64 = 0.25;
 /// A client that was refused is expected back within twice its patience, which counts as this at the most.
 const LONGEST_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED_TENANTS: usize = 1024;
+/// A token that must be computed weighs this many of those that are there, most of which streams only read.
+pub const UNCACHED_WEIGHT: u64 = 8;
 
 pub(super) struct QueuePosition {
     pub index: usize,
@@ -33,7 +35,14 @@ pub(super) struct QueuePosition {
 /// Why not, and in how many seconds that should have changed.
 struct Rejection(RefusalReason, f64, String);
 
-impl Scheduler {
+impl PoolScheduler {
+    /// A group offers a sub-request to its pools in this order.
+    pub(super) fn burden(&self, sub_request: &SubRequest) -> impl Ord + use<> {
+        let tokens: u64 = self.sub_requests.values().map(|other| u64::from(other.generation.length())).sum();
+        let uncached = sub_request.generation.length() - self.expected_hit(sub_request);
+        (self.sub_requests.len() as u32 >= self.config.max_running, tokens + UNCACHED_WEIGHT * u64::from(uncached))
+    }
+
     pub(super) fn admit(
         &mut self,
         sub_request: &mut SubRequest,

@@ -3,7 +3,7 @@
 //! Every step that ends on a page's edge leaves one, if there is room, so a preempted, cancelled or crashed request
 //! loses little. Each takes the place of the one before, unless that lasts: at a fork, and at regular intervals.
 
-use super::Scheduler;
+use super::PoolScheduler;
 use super::sub_request::SubRequest;
 use crate::AttemptId;
 use crate::kv::Pages;
@@ -20,7 +20,7 @@ impl SubRequest {
     }
 }
 
-impl Scheduler {
+impl PoolScheduler {
     pub(super) fn leaves_checkpoints(&self) -> bool {
         self.cache.keeps_prefixes && self.cache.layout.has_state()
     }

@@ -1,9 +1,9 @@
-//! Decides when the first rank's drafter runs. It is idle where it would not pay, but for a few trials.
+//! Decides when the rank's drafter runs. It is idle where it would not pay, but for a few trials.
 
 use super::cost::worthwhile_tokens;
 use super::speculation::DraftSource;
 use super::sub_request::SubRequest;
-use super::{Load, Scheduler};
+use super::{Load, PoolScheduler};
 use crate::AttemptId;
 use crate::protocol::Drafting;
 
@@ -49,7 +49,7 @@ pub(super) struct Wish {
     is_trial: bool,
 }
 
-impl Scheduler {
+impl PoolScheduler {
     fn draft_source(&self) -> Option<DraftSource> {
         self.config.speculation.map(|speculation| speculation.source).filter(|source| *source != DraftSource::Ngram)
     }

@@ -7,11 +7,11 @@ use std::collections::BinaryHeap;
 
 use super::plan::chunk_seconds;
 use super::sub_request::{QueueTerms, Stage, SubRequest};
-use super::{Load, Scheduler};
+use super::{Load, PoolScheduler};
 use crate::Time;
 
 struct Forecast<'a> {
-    scheduler: &'a Scheduler,
+    scheduler: &'a PoolScheduler,
     now: Time,
     seconds: f64,
     steps: f64,
@@ -22,7 +22,7 @@ struct Forecast<'a> {
     streams_s: f64,
 }
 
-impl Scheduler {
+impl PoolScheduler {
     /// For each of `queue`, the seconds from now to the end of its turn: infinite if no room can be foreseen.
     pub(super) fn forecast(&self, queue: &[&SubRequest], now: Time) -> Vec<f64> {
         let under_way_s: f64 = self.under_way.iter().map(|step| self.cost().seconds(step.load)).sum();

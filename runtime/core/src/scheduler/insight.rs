@@ -1,11 +1,12 @@
 //! What a scheduler tells of itself: its figures, where each sub-request stands, and the first signs of trouble.
 
+use std::ops::Add;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::sub_request::{QueueTerms, Stage, SubRequest};
-use super::{CostModel, Effect, Scheduler};
+use super::{CostModel, Effect, PoolScheduler, Scheduler};
 use crate::kv::Usage;
 use crate::protocol::SubRequestRole;
 use crate::{AttemptId, LinkId, Tag, Time};
@@ -57,7 +58,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    pub(super) fn add(&mut self, value: f64) {
+    pub(super) fn record(&mut self, value: f64) {
         let count = &mut self.counts[(value.log2().ceil() as usize).min(15)];
         *count = count.saturating_add(1);
         self.sum += value;
@@ -145,12 +146,65 @@ impl Phase {
     }
 }
 
+/// The first's fields stand, but for those that are listed.
+macro_rules! added {
+    ($first:ident + $second:ident in $type:ident: $($field:ident)+) => {
+        $type { $($field: $first.$field + $second.$field,)+ ..$first }
+    };
+}
+
+impl Add for Histogram {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let counts = std::array::from_fn(|bucket| self.counts[bucket].saturating_add(other.counts[bucket]));
+        Self { counts, sum: self.sum + other.sum }
+    }
+}
+
+impl Add for GroupStats {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let first = Self { hand_off_tail_s: self.hand_off_tail_s.max(other.hand_off_tail_s), ..self };
+        added!(first + other in Self: preemptions hand_offs failed_hand_offs generated_tokens draft_tokens
+            accepted_draft_tokens started_tokens hit_tokens sent_tokens sending_s hand_off_tails_ms hand_off_speeds)
+    }
+}
+
+impl Add for Snapshot {
+    type Output = Self;
+
+    /// A new request goes to the pool with the least to wait for.
+    fn add(self, other: Self) -> Self {
+        let first = Self { predicted_wait_s: self.predicted_wait_s.min(other.predicted_wait_s), ..self };
+        added!(first + other in Self: queued running to_export to_import exporting importing pending_tokens used_tokens
+            cached_tokens host_tokens stats)
+    }
+}
+
 impl Scheduler {
     /// Unlike a snapshot, this is safe to ask after a panic.
     pub fn host_tokens(&self) -> u64 {
-        self.cache.layout.tokens(self.page_pool.usage().on_host)
+        self.pools.iter().map(|pool| pool.cache.layout.tokens(pool.page_pool.usage().on_host)).sum()
     }
 
+    pub fn snapshot(&self) -> Snapshot {
+        self.pools.iter().map(PoolScheduler::snapshot).reduce(Add::add).expect("there is a pool")
+    }
+
+    pub fn sub_requests(&self) -> impl Iterator<Item = SubRequestView<'_>> {
+        self.pools.iter().flat_map(PoolScheduler::views)
+    }
+
+    /// In words that follow "it waits for".
+    pub fn obstacle(&self, attempt: AttemptId) -> String {
+        let pool = self.pools.iter().find(|pool| pool.sub_requests.contains_key(&attempt));
+        pool.map(|pool| pool.obstacle(attempt)).unwrap_or_default()
+    }
+}
+
+impl PoolScheduler {
     pub fn snapshot(&self) -> Snapshot {
         let Usage { used, cached, on_host, .. } = self.page_pool.usage();
         let tokens = |pages| self.cache.layout.tokens(pages);
@@ -175,7 +229,7 @@ impl Scheduler {
         Snapshot { running: self.sub_requests.len() as u32 - snapshot.queued, ..snapshot }
     }
 
-    pub fn sub_requests(&self) -> impl Iterator<Item = SubRequestView<'_>> {
+    fn views(&self) -> impl Iterator<Item = SubRequestView<'_>> {
         self.sub_requests.iter().map(|(&attempt, sub_request)| SubRequestView {
             attempt,
             link: sub_request.link,
@@ -186,8 +240,7 @@ impl Scheduler {
         })
     }
 
-    /// In words that follow "it waits for".
-    pub fn obstacle(&self, attempt: AttemptId) -> String {
+    fn obstacle(&self, attempt: AttemptId) -> String {
         let sub_request = &self.sub_requests[&attempt];
         let ahead = || self.queue.iter().take_while(|other| **other != attempt).map(|other| &self.sub_requests[other]);
         match Phase::of(sub_request) {

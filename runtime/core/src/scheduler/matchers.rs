@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::results::Task;
 use super::sub_request::{MatcherState, SubRequest};
-use super::{Effect, Scheduler};
+use super::{Effect, PoolScheduler};
 use crate::protocol::{Command, Mask, MaskedSample, Output, Report};
 use crate::{AttemptId, Finish, StepId, Tenant, Time};
 
@@ -55,7 +55,7 @@ impl SubRequest {
     }
 }
 
-impl Scheduler {
+impl PoolScheduler {
     pub(super) fn open_matcher(&mut self, attempt: AttemptId, sub_request: &mut SubRequest, now: Time) {
         let Some(grammar) = sub_request.generation.sampling.grammar.take().filter(|_| !sub_request.exports()) else {
             return;
@@ -102,9 +102,11 @@ impl Scheduler {
         }
     }
 
-    /// Sends the oldest step's masks if all are there, or if it is the one that is `overdue`.
+    /// Sends a step's masks if all are there, or if it is the one that is `overdue`. They follow from the tokens of the
+    /// step before, except in a pipeline, where a stream is in only one step at a time.
     pub(super) fn send_masks(&mut self, overdue: Option<StepId>, now: Time) {
-        let Some(step) = self.under_way.front().filter(|step| step.awaits_masks) else { return };
+        let index = if self.is_pipeline() { self.under_way.len().saturating_sub(1) } else { 0 };
+        let Some(step) = self.under_way.get(index).filter(|step| step.awaits_masks) else { return };
         let is_wanted = |task: &&Task| {
             let sequence =
                 self.sub_requests.get(&task.attempt).and_then(|sub_request| sub_request.resident()?.sequence);
@@ -115,7 +117,7 @@ impl Scheduler {
         let wanted = step.tasks.iter().filter(is_wanted);
         if overdue != Some(id) && wanted.clone().any(|task| self.sub_requests[&task.attempt].lacks_mask()) {
             let after = patience(step_s).saturating_sub(now - step.began);
-            if !std::mem::replace(&mut self.under_way[0].has_mask_timer, true) {
+            if !std::mem::replace(&mut self.under_way[index].has_mask_timer, true) {
                 self.effects.push(Effect::MaskTimer { step: id, after });
             }
             return;
@@ -133,12 +135,12 @@ impl Scheduler {
                 None => late.push(task.attempt),
             }
         }
-        let masks = alike.into_iter().map(|(allowed, samples)| Mask { allowed: allowed.to_vec(), samples });
-        self.effects.push(Effect::ToRanks(Command::Masks { masks: masks.collect() }));
+        let masks = alike.into_iter().map(|(allowed, samples)| Mask { allowed: allowed.to_vec(), samples }).collect();
+        self.command(&Command::Masks { masks });
         for attempt in late {
             self.sub_request_mut(attempt).matcher.iter_mut().for_each(|matcher| matcher.probation = PROBATION);
         }
-        let step = &mut self.under_way[0];
+        let step = &mut self.under_way[index];
         step.awaits_masks = false;
         step.is_timed = (now - step.began).as_secs_f64() <= step_s;
     }

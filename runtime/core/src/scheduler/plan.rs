@@ -6,7 +6,7 @@
 
 use super::results::{StepUnderWay, Task};
 use super::sub_request::{Stage, SubRequest};
-use super::{CostModel, Effect, Load, Scheduler};
+use super::{CostModel, Load, PoolScheduler};
 use crate::kv::Pages;
 use crate::protocol::{Begin, Command, Plan, Work};
 use crate::{AttemptId, Image, Time};
@@ -47,45 +47,78 @@ struct NextStep {
     draft_passes: u32,
 }
 
-impl Scheduler {
-    pub(super) fn plan_steps(&mut self, now: Time) {
-        loop {
-            self.send_masks(None, now);
-            let streams_have_room = self.make_room_for_streams();
-            if streams_have_room {
-                self.give_pages_to_queue(now);
-                self.write_back_ahead_of_streams();
-            }
-            if !self.may_send_step() || !(streams_have_room || self.may_preempt()) {
-                return;
-            }
-            let Some(NextStep { plan, tasks, mut load, draft_passes, .. }) = self.plan_work(now) else { return };
-            load += Load::step();
-            load += Load::drafting(draft_passes, 0);
-            self.last_step_s = self.cost().seconds(load);
-            self.send_step(plan, tasks, load, now);
+/// The pools take every step together, and its slowest part decides how long it takes.
+pub(super) fn plan_steps(pools: &mut [PoolScheduler], now: Time) {
+    loop {
+        let mut are_ready = true;
+        pools.iter_mut().for_each(|pool| are_ready &= pool.prepare_step(now));
+        let Some(mut parts) = are_ready.then(|| plan_parts(pools, now)).flatten() else { return };
+        for part in &mut parts {
+            part.load += Load::step();
+            part.load += Load::drafting(part.draft_passes, 0);
         }
+        let seconds = |load: &Load| pools[0].cost().seconds(*load);
+        let slowest = parts.iter().map(|part| part.load).max_by(|a, b| seconds(a).total_cmp(&seconds(b)));
+        let load = slowest.expect("there is a pool");
+        for (pool, NextStep { plan, tasks, .. }) in pools.iter_mut().zip(parts) {
+            pool.last_step_s = pool.cost().seconds(load);
+            pool.send_step(plan, tasks, load, now);
+        }
+    }
+}
+
+/// Suspects take turns with everyone else, in steps of their own.
+fn plan_parts(pools: &mut [PoolScheduler], now: Time) -> Option<Vec<NextStep>> {
+    let mut parts = Vec::from_iter(pools.iter().map(|_| NextStep::default()));
+    let has_work = |parts: &[NextStep]| parts.iter().any(|part| !part.tasks.is_empty());
+    if pools[0].last_step_was_solo || pools.iter().all(|pool| pool.next_suspect().is_none()) {
+        for (pool, part) in pools.iter_mut().zip(&mut parts) {
+            pool.add_streams(part);
+            let others = pool.queue.iter().copied().filter(|attempt| !pool.sub_requests[attempt].solo).collect();
+            pool.add_chunks(part, others, now);
+        }
+    }
+    pools[0].last_step_was_solo = !has_work(&parts);
+    for (index, pool) in pools.iter_mut().enumerate() {
+        if !has_work(&parts) {
+            pool.add_chunks(&mut parts[index], Vec::from_iter(pool.next_suspect()), now);
+        }
+    }
+    has_work(&parts).then_some(parts)
+}
+
+impl PoolScheduler {
+    /// Returns whether a step may be sent now.
+    fn prepare_step(&mut self, now: Time) -> bool {
+        self.send_masks(None, now);
+        let streams_have_room = self.make_room_for_streams();
+        if streams_have_room {
+            self.give_pages_to_queue(now);
+            self.write_back_ahead_of_streams();
+        }
+        self.may_send_step() && (streams_have_room || self.may_preempt())
     }
 
     pub(super) fn send_step(&mut self, mut plan: Plan, tasks: Vec<Task>, load: Load, now: Time) {
         plan.step = self.next_step.take_next();
         plan.forget = std::mem::take(&mut self.forgotten);
-        self.under_way.push_back(StepUnderWay::new(plan.step, tasks, load, self.config.ranks, now));
-        self.effects.push(Effect::ToRanks(Command::Step { plan }));
+        self.under_way.push_back(StepUnderWay::new(plan.step, tasks, load, self.config.parallelism.ranks(), now));
+        self.command(&Command::Step { plan });
     }
 
+    pub(super) fn is_pipeline(&self) -> bool {
+        self.config.parallelism.pp > 1
+    }
+
+    /// There is one for each stage, and one more behind a short one.
     fn may_send_step(&self) -> bool {
-        match (self.under_way.front(), self.under_way.len()) {
-            (None, _) => true,
-            (Some(step), 1) => {
-                self.cost().seconds(step.load) < RUN_AHEAD_UNDER_S
-                    && !step.awaits_masks
-                    && self.claimant.is_none()
-                    && self.next_suspect().is_none()
-                    && !self.is_speculating()
-            }
-            _ => false,
-        }
+        let Some(step) = self.under_way.back() else { return true };
+        let is_short = self.cost().seconds(step.load) < RUN_AHEAD_UNDER_S;
+        self.under_way.len() < self.config.parallelism.pp + usize::from(is_short)
+            && !step.awaits_masks
+            && self.claimant.is_none()
+            && self.next_suspect().is_none()
+            && !self.is_speculating()
     }
 
     /// Gives each stream the page for its next token, and returns whether all have it.
@@ -125,27 +158,23 @@ impl Scheduler {
         self.queue.iter().copied().find(|attempt| is_suspect(&self.sub_requests[attempt]))
     }
 
-    /// Suspects take turns with everyone else, in steps of their own.
-    fn plan_work(&mut self, now: Time) -> Option<NextStep> {
-        let suspect = self.next_suspect();
-        let mut next = NextStep::default();
-        if suspect.is_none() || self.last_step_was_solo {
-            self.add_streams(&mut next);
-            let others = self.queue.iter().copied().filter(|attempt| !self.sub_requests[attempt].solo).collect();
-            self.add_chunks(&mut next, others, now);
+    /// In a pipeline a token comes only from the last stage, so the streams take turns, some in each step.
+    fn streams_in_turn(&self) -> Vec<AttemptId> {
+        let mut streams = self.streams.clone();
+        if self.is_pipeline() {
+            let resident = |attempt: &AttemptId| self.sub_requests[attempt].resident();
+            streams.retain(|attempt| resident(attempt).is_some_and(|resident| resident.sampling == 0));
+            streams.sort_by_key(|attempt| resident(attempt).map(|resident| resident.last_step));
         }
-        self.last_step_was_solo = next.tasks.is_empty();
-        if next.tasks.is_empty() {
-            self.add_chunks(&mut next, Vec::from_iter(suspect), now);
-        }
-        (!next.tasks.is_empty()).then_some(next)
+        streams
     }
 
     fn add_streams(&mut self, next: &mut NextStep) {
-        for index in 0..self.streams.len() {
-            let attempt = self.streams[index];
-            let sub_request = &self.sub_requests[&self.streams[index]];
-            if !sub_request.is_paused()
+        let steps = if self.is_pipeline() && !self.is_speculating() { self.config.parallelism.pp } else { 1 };
+        for attempt in self.streams_in_turn() {
+            let sub_request = &self.sub_requests[&attempt];
+            if next.tasks.len() < self.streams.len().div_ceil(steps)
+                && !sub_request.is_paused()
                 && !sub_request.waits_for_mask()
                 && sub_request.wants_more()
                 && sub_request.pages_held() >= sub_request.pages_needed()
@@ -225,6 +254,7 @@ impl Scheduler {
         };
         let sequence = *resident.sequence.get_or_insert_with(|| {
             let sequence = self.next_sequence.take_next();
+            resident.tokens_announced = generation.tokens.len();
             next.plan.begin.push(Begin {
                 sequence,
                 tokens: generation.tokens.clone(),
@@ -240,6 +270,9 @@ impl Scheduler {
         });
         let new_pages = resident.pages.ids()[resident.pages_announced..].to_vec();
         resident.pages_announced += new_pages.len();
+        let sampled = generation.tokens[resident.tokens_announced..].to_vec();
+        resident.tokens_announced = generation.tokens.len();
+        resident.last_step = self.next_step;
         resident.planned = end;
         resident.sampling += u32::from(samples);
         let restore = resident.pages.origin().to_vec();
@@ -256,6 +289,7 @@ impl Scheduler {
             is_masked,
             has_image,
             drafting,
+            sampled: if self.config.parallelism.pp > 1 { sampled } else { Vec::new() },
         });
         let _origin = resident.pages.take_origin();
         next.tasks.push(Task {

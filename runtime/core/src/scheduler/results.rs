@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use super::sub_request::{Stage, SubRequest};
-use super::{Effect, Load, Scheduler, WarmUpProgress};
+use super::{Effect, Load, PoolScheduler, WarmUpProgress};
 use crate::kv::{Instruction, Pages};
-use crate::protocol::{Output, Produced, Report, StepResult};
+use crate::protocol::{Output, Produced, Report};
 use crate::{AttemptId, Finish, SequenceId, StepId, Time};
 
 #[derive(Debug)]
@@ -63,12 +63,19 @@ impl StepUnderWay {
     }
 }
 
-impl Scheduler {
+impl PoolScheduler {
     /// A step is over when every rank has answered: only then are all its pages written.
-    pub(super) fn collect(&mut self, rank: usize, result: StepResult, now: Time) {
-        let Some(step) = self.under_way.iter_mut().find(|step| step.step == result.step) else { return };
-        if std::mem::take(&mut step.unanswered[rank]) && rank == 0 {
-            step.produced = result.produced;
+    pub(super) fn collect(
+        &mut self,
+        (rank, id): (usize, StepId),
+        produced: Option<Vec<Produced>>,
+        is_timed: bool,
+        now: Time,
+    ) {
+        let Some(step) = self.under_way.iter_mut().find(|step| step.step == id) else { return };
+        step.is_timed = is_timed;
+        if std::mem::take(&mut step.unanswered[rank]) {
+            step.produced.extend(produced.into_iter().flatten());
         }
         let mut timed = true;
         while let Some(step) = self.under_way.pop_front_if(|step| !step.unanswered.contains(&true)) {
@@ -76,7 +83,7 @@ impl Scheduler {
             if let Some(next) = self.under_way.front_mut() {
                 next.began = now;
             }
-            self.stats.steps += 1;
+            self.stats.steps += u64::from(self.page_pool.index() == 0);
             if self.warm_up.is_some() {
                 return self.continue_warm_up(Some(took_s), now);
             }
@@ -84,7 +91,7 @@ impl Scheduler {
                 cost.learn(step.load, took_s);
             }
             self.draft_record.note_step(took_s);
-            assert_eq!(step.tasks.len(), step.produced.len(), "rank 0 answers every piece of work");
+            assert_eq!(step.tasks.len(), step.produced.len(), "a rank answers every piece of work");
             for (task, produced) in step.tasks.into_iter().zip(step.produced) {
                 self.process_result(task, produced, now);
             }
@@ -97,7 +104,7 @@ impl Scheduler {
             Some(WarmUpProgress::Done(cost)) => {
                 self.warm_up = None;
                 self.stats.cost = Some(cost);
-                self.effects.push(Effect::Warm);
+                self.effects.extend((self.page_pool.index() == 0).then_some(Effect::Warm));
             }
             None => {}
         }

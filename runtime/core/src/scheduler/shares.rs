@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Scheduler;
+use super::PoolScheduler;
 use super::sub_request::SubRequest;
 use crate::{AttemptId, Tenant};
 
@@ -90,7 +90,7 @@ impl Shares {
     }
 }
 
-impl Scheduler {
+impl PoolScheduler {
     /// `queue` may have a sub-request that is not admitted yet.
     pub(super) fn shares<'a>(&'a self, queue: impl Iterator<Item = &'a SubRequest>) -> Shares {
         let mut held = BTreeMap::<Tenant, Holding>::new();

@@ -1,8 +1,8 @@
-//! Decides which draft tokens a step checks. They come from a stream's own text, or from a drafter on the first rank.
+//! Decides which draft tokens a step checks. They come from a stream's own text, or from a drafter on a rank.
 
 use super::ngram::NgramDrafter;
 use super::sub_request::SubRequest;
-use super::{Load, Scheduler};
+use super::{Load, PoolScheduler};
 use crate::{AttemptId, Token};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub enum DraftSource {
     Head,
 }
 
-impl Scheduler {
+impl PoolScheduler {
     pub(super) fn recomputes_drafts(&self) -> bool {
         self.config.speculation.is_some_and(|speculation| speculation.recomputes)
     }

@@ -3,7 +3,7 @@
 use super::plan::chunk_seconds;
 use super::shares::{Scarce, Shares};
 use super::sub_request::{QueueTerms, Resident, Stage, SubRequest};
-use super::{Effect, Scheduler};
+use super::{Effect, PoolScheduler};
 use crate::kv::{Instruction, Pages, Swap};
 use crate::protocol::SubRequestRole;
 use crate::{AttemptId, Time};
@@ -11,7 +11,7 @@ use crate::{AttemptId, Time};
 /// Beyond two for each stream, this many pages are kept ready to be evicted with no loss.
 const WRITTEN_BACK_AHEAD: u32 = 4;
 
-impl Scheduler {
+impl PoolScheduler {
     /// Starts waiting sub-requests in order. One that does not fit stops those behind it, or it might never fit. Only
     /// those that are within their tenant's share go on past it.
     pub(super) fn give_pages_to_queue(&mut self, now: Time) {

@@ -8,7 +8,7 @@ use super::cost::Load;
 use super::ngram::NgramDrafter;
 use crate::kv::{CacheLayout, Pages, Prefix};
 use crate::protocol::{Dispatch, SubRequestRole};
-use crate::{Generation, LinkId, SequenceId, Tag, Tenant, Time, Token};
+use crate::{Generation, LinkId, SequenceId, StepId, Tag, Tenant, Time, Token};
 
 #[derive(Debug)]
 pub(super) struct SubRequest {
@@ -68,6 +68,9 @@ pub(super) struct Resident {
     /// Set once the ranks know of it.
     pub sequence: Option<SequenceId>,
     pub pages_announced: usize,
+    /// Those that every stage of a pipeline has been told of.
+    pub tokens_announced: usize,
+    pub last_step: StepId,
     /// The tokens before this position are computed, or are in a step that is under way.
     pub planned: u32,
     /// The drafter has been given those before this one.
@@ -108,6 +111,8 @@ impl Resident {
             pages,
             sequence: None,
             pages_announced: 0,
+            tokens_announced: 0,
+            last_step: StepId(0),
             planned: computed,
             followed: 0,
             computed_at: None,

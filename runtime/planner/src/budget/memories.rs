@@ -1,5 +1,6 @@
 //! A cluster's memories, and what each group's ranks need of each.
 
+use bulkhead_core::Split;
 use bulkhead_cuda::Cuda;
 use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_ops::Backend;
@@ -60,10 +61,14 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
         let demand = |(index, group): (usize, &Deployment)| {
             let is_here =
                 |placement: &RankPlacement| plan.agent(placement.agent).node.name == node.name && is_here(placement);
-            let places: Vec<_> = Shard::all(group.ranks.len()).filter(|it| is_here(&group.ranks[it.rank])).collect();
+            let places: Vec<_> = Shard::all(group.parallelism).filter(|it| is_here(&group.ranks[it.rank])).collect();
             let computes_here = is_card == gpus.is_some();
-            let activations =
-                group.config.max_step_tokens(model_config) as u64 * model_config.activation_bytes_per_token();
+            let parallelism = group.parallelism;
+            // Every pool's rows may choose one rank's experts.
+            let tokens = (parallelism.pools() * group.config.max_step_tokens(model_config, parallelism)) as u64;
+            let exchanged =
+                if parallelism.split == Split::Tensors { 0 } else { model_config.exchange_bytes_per_token() };
+            let activations = tokens * (model_config.activation_bytes_per_token() + exchanged);
             let operand_bytes = if gpus.is_some() { 2 } else { 4 };
             let tower = model_config.vision().map(|vision| vision.workspace_bytes(operand_bytes) + BACKEND_BYTES);
             let activations = activations + tower.unwrap_or(0);
@@ -73,13 +78,15 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
                 None => RANK_BYTES + activations,
             };
             let page_bytes = places.iter().map(|shard| model_config.cache_shape(*shard).page_bytes() as u64).sum();
-            let has_drafter = computes_here && places.first().is_some_and(|shard| shard.rank == 0);
-            let drafter = inventory.drafter_of(&group.config).filter(|_| has_drafter);
+            let drafters =
+                places.iter().filter(|shard| computes_here && parallelism.reports(shard.rank)).count() as u64;
+            let drafter = inventory.drafter_of(&group.config);
             let own_weights = places.iter().filter(|_| computes_here).map(|shard| model_config.weight_bytes(*shard));
             (!places.is_empty()).then(|| Demand {
                 group: index,
-                weights: own_weights.chain(drafter.map(|drafter| drafter.weight_bytes)).sum(),
-                workspace: places.len() as u64 * workspace + drafter.map_or(0, |it| it.workspace_bytes + BACKEND_BYTES),
+                weights: own_weights.chain(drafter.map(|drafter| drafters * drafter.weight_bytes)).sum(),
+                workspace: places.len() as u64 * workspace
+                    + drafter.map_or(0, |it| drafters * (it.workspace_bytes + BACKEND_BYTES)),
                 page_bytes: if computes_here { page_bytes } else { 0 },
                 host_page_bytes: places
                     .iter()
@@ -115,9 +122,15 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
 
 fn card_workspace(plan: &Plan, gpus: &Gpus, own: &Group, model_config: &ModelConfig) -> u64 {
     let peers = plan.config.groups.iter().filter(|other| gpus.hands_off_by_nccl(other) != gpus.hands_off_by_nccl(own));
-    // A rank's heads overlap those of at most this many of another group's.
-    let links: u32 = peers.map(|other| other.tp.div_ceil(own.tp) + 1).sum();
-    // The sampler has a list as large as the logits.
-    let logits = 2 * 4 * Cuda::SAMPLE_ROWS as u64 * u64::from(model_config.vocabulary());
+    // A rank's pages overlap those of at most this many of another group's.
+    let may_attend_alone = |group: &Group| model_config.has_experts() && group.data_parallel_attention != Some(false);
+    let links_to = |other: &Group| {
+        let is_any = may_attend_alone(own) || may_attend_alone(other);
+        (if is_any { other.tp } else { other.tp.div_ceil(own.tp) + 1 }) * other.pp.min(other.pp.div_ceil(own.pp) + 1)
+    };
+    let links: u32 = peers.map(links_to).sum();
+    // The sampler has a list as large as the logits, and ranks that share the samples send and receive their parts.
+    let whole = 4 * Cuda::SAMPLE_ROWS as u64 * u64::from(model_config.vocabulary());
+    let logits = 2 * whole + if own.tp > 1 { 2 * whole / u64::from(own.tp) } else { 0 };
     GPU_RANK_CARD_BYTES + logits + LINK_BYTES * u64::from(links)
 }

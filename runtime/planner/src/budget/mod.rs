@@ -21,23 +21,24 @@ const MAX_DEFAULT_PAGES: u32 = 1 << 20;
 pub struct Budget {
     memories: Vec<Memory>,
     groups: Vec<Group>,
-    layout: CacheLayout,
+    /// What each group's longest requests could fill of a pool.
+    usable_pages: Vec<u32>,
     /// See [`ModelConfig::sizing_layout`].
-    sizing: CacheLayout,
+    sizing: Vec<CacheLayout>,
     /// One page of each group on the host, over all its ranks.
     page_bytes: Vec<u64>,
-    /// The size of each group's pool.
+    /// The size of each of a group's pools.
     pages: Vec<u32>,
 }
 
 /// Sizes the caches of the groups from `first_new` on, in what the earlier ones leave.
 pub fn size_pools(plan: &mut Plan, first_new: usize, model_config: &ModelConfig) -> anyhow::Result<()> {
-    let layout = model_config.sizing_layout();
     for group in &mut plan.groups[first_new..] {
-        group.pages = layout.pool_for(group.config.kv_tokens.unwrap_or(MIN_KV_TOKENS));
+        group.pages =
+            model_config.sizing_layout(group.parallelism).pool_for(group.config.kv_tokens.unwrap_or(MIN_KV_TOKENS));
     }
     let mut budget = Budget::of(plan, model_config);
-    budget.grow_default_pools(first_new, crate::model::context(&plan.config.model, model_config)?);
+    budget.grow_default_pools(first_new);
     budget.check()?;
     for (index, group) in plan.groups.iter_mut().enumerate().skip(first_new) {
         let Group { name, host_cache, .. } = &group.config;
@@ -45,7 +46,7 @@ pub fn size_pools(plan: &mut Plan, first_new: usize, model_config: &ModelConfig)
         ensure!(
             *host_cache == HostCache::None || (1..=MAX_PAGES.into()).contains(&host_pages),
             "the host cache of {name} must hold from 1 to {MAX_PAGES} pages of {} tokens",
-            layout.page_tokens
+            budget.sizing[index].page_tokens
         );
         group.pages = budget.pages[index];
         group.host_pages = host_pages as u32;
@@ -56,12 +57,16 @@ pub fn size_pools(plan: &mut Plan, first_new: usize, model_config: &ModelConfig)
 impl Budget {
     pub fn of(plan: &Plan, model_config: &ModelConfig) -> Self {
         let page_bytes =
-            |group: &Deployment| Shard::all(group.ranks.len()).map(|it| host_page_bytes(group, it, model_config)).sum();
+            |group: &Deployment| Shard::all(group.parallelism).map(|it| host_page_bytes(group, it, model_config)).sum();
+        let context = plan.config.model.max_context.unwrap_or(model_config.max_context());
+        let usable = |Deployment { config, parallelism, .. }: &Deployment| {
+            model_config.layout(*parallelism).pool_for(context).saturating_mul(config.running_in_a_pool(*parallelism))
+        };
         Self {
             memories: plan.present_agents().iter().flat_map(|it| memories::of_node(plan, it, model_config)).collect(),
             groups: plan.groups.iter().map(|group| group.config.clone()).collect(),
-            layout: model_config.layout(),
-            sizing: model_config.sizing_layout(),
+            usable_pages: plan.groups.iter().map(usable).collect(),
+            sizing: plan.groups.iter().map(|group| model_config.sizing_layout(group.parallelism)).collect(),
             page_bytes: plan.groups.iter().map(page_bytes).collect(),
             pages: plan.groups.iter().map(|group| group.pages).collect(),
         }
@@ -84,9 +89,8 @@ impl Budget {
     }
 
     /// Pools with no stated size share what is left wherever they lie. A card's never shrinks for its host cache.
-    fn grow_default_pools(&mut self, first_new: usize, context: u32) {
-        let usable = |group: &Group| self.layout.pool_for(context).saturating_mul(group.max_running_requests);
-        let mut most: Vec<_> = self.groups.iter().map(|group| usable(group).min(MAX_DEFAULT_PAGES)).collect();
+    fn grow_default_pools(&mut self, first_new: usize) {
+        let mut most: Vec<_> = self.usable_pages.iter().map(|pages| MAX_DEFAULT_PAGES.min(*pages)).collect();
         let is_default = |group: usize| group >= first_new && self.groups[group].kv_tokens.is_none();
         for memory in &self.memories {
             let pools = || memory.demands.iter().filter(|demand| demand.page_bytes > 0 && is_default(demand.group));
@@ -160,7 +164,8 @@ impl Budget {
                 return self.host_cache_remedy();
             }
             let pages = self.pool_bytes(demand).checked_sub(excess)?.checked_div(demand.page_bytes)?;
-            let tokens = Some(self.sizing.longest(pages as u32)).filter(|tokens| *tokens >= MIN_KV_TOKENS)?;
+            let tokens =
+                Some(self.sizing[demand.group].longest(pages as u32)).filter(|tokens| *tokens >= MIN_KV_TOKENS)?;
             Some(format!("the most kv_tokens that {name} can have is {tokens}"))
         });
         advice.unwrap_or_else(|| "use fewer groups, smaller caches or a smaller model".into())
@@ -175,13 +180,13 @@ impl fmt::Display for Budget {
             let available = HumanBytes(memory.available);
             lines.push(format!("  on {}: {total}, of {available} available", memory.name));
             for demand in &memory.demands {
-                let tokens = |pages: u64| pages * u64::from(self.sizing.page_tokens);
+                let tokens = |pages: u64| pages * u64::from(self.sizing[demand.group].page_tokens);
                 let parts = [
                     (demand.weights, "of weights".into()),
                     (demand.workspace, "to work in".into()),
                     (
                         self.pool_bytes(demand),
-                        format!("of KV cache ({} tokens)", self.sizing.longest(self.pages[demand.group])),
+                        format!("of KV cache ({} tokens)", self.sizing[demand.group].longest(self.pages[demand.group])),
                     ),
                     (
                         self.host_cache_bytes(demand),

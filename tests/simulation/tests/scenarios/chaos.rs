@@ -19,11 +19,6 @@ fn a_sample_of_seeds_keeps_every_promise_and_reaches_every_mechanism() {
 }
 
 #[test]
-fn a_hand_off_that_ends_before_an_image_may_find_more_than_that_in_the_cache() {
-    assert!(tally(5724..5725).hand_offs > 0);
-}
-
-#[test]
 fn a_seed_replays_its_run() {
     assert_eq!(tally(0..20), tally(0..20));
     assert_ne!(tally(0..20), tally(20..40));

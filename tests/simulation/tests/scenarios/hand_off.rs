@@ -1,3 +1,4 @@
+use bulkhead_core::Image;
 use bulkhead_core::protocol::{Order, PeerMessage, Report};
 use bulkhead_simulation::{Cluster, Conditions, Fate, Fault, Mail, Outcome, Setup, ToGroup, ToRank, ToRouter};
 
@@ -238,4 +239,20 @@ fn many_hand_offs_to_one_group_have_no_more_in_flight_than_one_has() {
         held
     });
     assert!(held[0] > 0 && held[0] == held[1], "{held:?}");
+}
+
+#[test]
+fn a_hand_off_that_ends_before_an_image_may_find_more_than_that_in_the_cache() {
+    let mut cluster = Cluster::start(&split(256), 1);
+    // With one token to make, it leaves its pages on the prefill group alone.
+    let mut request = cluster.request(60, 1);
+    let image = Image { positions: 30..50, pixels: vec![1].into(), is_bidirectional: true, ..Image::default() };
+    request.generation.images.push(image);
+    cluster.submit(request.clone());
+    cluster.settle();
+    request.generation.tokens.truncate(50);
+    (request.generation.prompt_length, request.generation.max_tokens) = (50, 8);
+    cluster.submit(request);
+    assert_all_served(&mut cluster);
+    assert_eq!(hand_offs(&cluster), (1, 0));
 }

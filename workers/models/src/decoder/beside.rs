@@ -82,8 +82,7 @@ impl<B: AllOperations> Beside<B> {
         backend.rms_norm(residual, &self.before_router, epsilon, normed);
         self.experts.route(backend, normed, step);
         backend.rms_norm(residual, &self.before_experts, epsilon, normed);
-        self.experts.run(backend, normed, Output::Store, result)?;
-        backend.gather_columns(result, &self.hidden.all)?;
+        self.experts.run(backend, (normed, step), Output::Store, result)?;
         backend.post_norm(result, &self.after_experts, out, None);
         Ok(())
     }

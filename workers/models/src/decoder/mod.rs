@@ -32,15 +32,20 @@ use crate::experts::Mixture;
 use crate::linear::Product;
 use crate::mlp::Mlps;
 use crate::shard::Shares;
+use crate::stage::StageEdge;
 use crate::weights::Loader;
 use crate::workspace::{Buffer, Shared};
 
 pub struct Decoder<B: AllOperations> {
     embedding_and_head: EmbeddingAndHead<B>,
     blocks: Vec<LoadedBlock<B>>,
+    /// Those of earlier stages.
+    blocks_before: usize,
+    is_last_stage: bool,
+    edge: Option<StageEdge<B>>,
     join: Option<LoadedJoin<B>>,
     /// Once this block's cache is written, only the rows that will give logits still matter. It is past the last block
-    /// if a head needs every row.
+    /// if a head or a later stage needs every row.
     last_mixer: usize,
     /// With the blocks before which each part of it is taken. With none, it is the residual itself.
     hidden_states: Option<(Buffer<B>, Vec<usize>)>,
@@ -135,7 +140,7 @@ impl<B: AllOperations> Decoder<B> {
         let is_mixer = |block: &LoadedBlock<B>| matches!(block.body, LoadedBody::Mixer(_));
         let residual = loader.workspace.exact("residual", hidden)?;
         let first_block = |layer: &usize| shape.layers[..*layer].iter().map(Vec::len).sum();
-        let hidden_states = match &shape.exposed {
+        let hidden_states = match shape.exposed.as_ref().filter(|_| shard.is_last_stage()) {
             None => None,
             Some(Exposed::Final) => Some((residual.clone(), Vec::new())),
             Some(Exposed::Before(layers)) => Some((
@@ -146,10 +151,13 @@ impl<B: AllOperations> Decoder<B> {
         Ok(Self {
             embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
             join: shape.join.map(|join| LoadedJoin::load(join, &shape.site(shard), loader)).transpose()?,
-            last_mixer: match shape.exposed {
-                Some(_) => blocks.len(),
-                None => blocks.iter().rposition(is_mixer).expect("a shape has a mixer"),
+            last_mixer: match shape.exposed.is_some() || !shard.is_last_stage() {
+                true => blocks.len(),
+                false => blocks.iter().rposition(is_mixer).expect("a stage has a mixer"),
             },
+            blocks_before: first_block(&shape.layers_of(shard).start),
+            is_last_stage: shard.is_last_stage(),
+            edge: StageEdge::new(loader.backend, shard, hidden)?,
             hidden_states,
             blocks,
             rotations: block_loader.rotations.iter().map(|it| loader.rotation(it)).collect::<io::Result<_>>()?,
@@ -169,12 +177,17 @@ impl<B: AllOperations> Model<B> for Decoder<B> {
         let first_column = self.hidden.own().start;
         let normed = &mut *self.normed.borrow_mut();
         let mut residual = &self.residual;
-        self.embedding_and_head.embed(backend, step, &mut residual.borrow_mut())?;
-        backend.add_features(step, 0, false, &mut residual.borrow_mut());
+        if let Some(edge) = self.edge.as_mut().filter(|_| self.blocks_before > 0) {
+            edge.enter(backend, step, &mut residual.borrow_mut())?;
+        } else {
+            self.embedding_and_head.embed(backend, step, &mut residual.borrow_mut())?;
+            backend.add_features(step, 0, false, &mut residual.borrow_mut());
+        }
         let mut joined = self.join.as_mut().and_then(|join| join.run(backend, step, &mut residual.borrow_mut()));
         for (index, block) in self.blocks.iter().enumerate() {
+            let in_model = self.blocks_before + index;
             if let Some((states, blocks)) = &self.hidden_states {
-                for (part, _) in blocks.iter().enumerate().filter(|(_, block)| **block == index) {
+                for (part, _) in blocks.iter().enumerate().filter(|(_, block)| **block == in_model) {
                     let hidden = self.hidden.width();
                     backend.copy_columns(&residual.borrow(), 0..hidden, part * hidden, &mut states.borrow_mut());
                 }
@@ -218,20 +231,24 @@ impl<B: AllOperations> Model<B> for Decoder<B> {
                 LoadedBody::Mlp(mlp) => mlp.run(backend, normed, output(first_column), out)?,
                 LoadedBody::Experts(experts) => {
                     experts.route(backend, normed, step);
-                    experts.run(backend, normed, output, out)?;
+                    experts.run(backend, (normed, step), output, out)?;
                 }
                 LoadedBody::Beside(both) => both.run(backend, step, &residual.borrow(), normed, out)?,
             }
-            if !matches!(block.body, LoadedBody::Beside(_)) {
+            if matches!(block.body, LoadedBody::Mixer(_) | LoadedBody::Mlp(_)) {
                 backend.gather_columns(out, &self.hidden.all)?;
             }
             if let Some((norm, _)) = &block.post_norm {
                 let next = self.blocks.get(index + 1).map(|next| (&next.norm, &mut *normed));
                 backend.post_norm(out, norm, &mut residual.borrow_mut(), next);
-            } else if index % 2 == 1 {
+            } else if in_model % 2 == 1 {
                 // Only families with two plain blocks in each layer have further levels.
-                backend.add_features(step, index.div_ceil(2), index >= self.last_mixer, out);
+                backend.add_features(step, in_model.div_ceil(2), index >= self.last_mixer, out);
             }
+        }
+        if let Some(edge) = self.edge.as_mut().filter(|_| !self.is_last_stage) {
+            edge.leave(backend, &residual.borrow());
+            return Ok(());
         }
         if self.last_mixer == self.blocks.len() {
             backend.select_wanted(&residual.borrow(), step, &mut self.residual_kept.borrow_mut());
@@ -242,7 +259,7 @@ impl<B: AllOperations> Model<B> for Decoder<B> {
     }
 
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {
-        if self.embedding_and_head.is_pooled() {
+        if self.embedding_and_head.is_pooled() && self.is_last_stage {
             return Ok(self.embedding_and_head.states(backend, &self.residual_kept.borrow(), rows));
         }
         self.embedding_and_head.logits(backend, rows)
@@ -250,6 +267,10 @@ impl<B: AllOperations> Model<B> for Decoder<B> {
 
     fn hidden_states(&self) -> Option<Ref<'_, B::Tensor>> {
         self.hidden_states.as_ref().map(|(states, _)| states.borrow())
+    }
+
+    fn stage_tensors(&mut self) -> Vec<&mut B::Tensor> {
+        self.edge.iter_mut().map(|edge| &mut edge.carried).collect()
     }
 
     fn follow(&mut self, backend: &B, input: HeadInput<B::Tensor>) {

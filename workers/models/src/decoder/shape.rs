@@ -6,7 +6,7 @@ use bulkhead_ops::{CacheSpec, Heads};
 use num_integer::gcd;
 
 use super::mixer::{MixerShape, Site};
-use super::{Attention, Exposed, Join, Latent, MlpBesideExperts, Recurrent};
+use super::{Attention, Exposed, Join, Latent, MlpBesideExperts, Recurrent, Selection};
 use crate::Shard;
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Spec};
 use crate::embedding_and_head::{EmbeddingAndHeadShape, HEAD};
@@ -139,14 +139,11 @@ impl Block {
 }
 
 impl Shape {
-    /// Each with its layer's site.
+    /// Those of a rank's stage, each with its layer's site.
     pub(super) fn blocks(&self, shard: Shard) -> impl Iterator<Item = (Site, &Block)> {
         let model = self.site(shard);
-        let layers = self
-            .layers
-            .iter()
-            .enumerate()
-            .map(move |(index, blocks)| (model.within(&format!("layers.{index}")), blocks));
+        let layer = move |index: usize| (model.within(&format!("layers.{index}")), &self.layers[index]);
+        let layers = self.layers_of(shard).map(layer);
         layers.flat_map(|(site, blocks)| blocks.iter().map(move |block| (site.clone(), block)))
     }
 
@@ -205,6 +202,21 @@ impl Architecture for Shape {
         (self.query_heads, "query heads")
     }
 
+    /// Each stage has a cache, and makes any selection that it reads.
+    fn stage_edges(&self) -> Vec<usize> {
+        let stands_alone = |block: &Block| match &block.body {
+            Body::Latent(latent) => !matches!(latent.selection, Selection::Earlier { .. }),
+            body => body.is_mixer(),
+        };
+        let starts = (0..self.layers.len()).filter(|layer| self.layers[*layer].iter().any(stands_alone));
+        [0].into_iter().chain(starts.skip(1)).chain([self.layers.len()]).collect()
+    }
+
+    fn expert_rows(&self) -> Option<(usize, usize)> {
+        let experts = self.layers.iter().flatten().find_map(|block| block.body.feed_forward().1)?;
+        Some((experts.expert.hidden, experts.chosen))
+    }
+
     fn widths(&self) -> Vec<usize> {
         let mut all = vec![self.embedding_and_head.hidden];
         for body in self.kinds() {
@@ -238,11 +250,9 @@ impl Architecture for Shape {
 
     fn cache(&self, shard: Shard, precision: CachePrecision) -> CacheSpec {
         let site = &self.site(shard);
-        CacheSpec::new(
-            site.own_cache_heads().len(),
-            precision.values,
-            self.mixers().map(|it| it.cache(site, precision)).collect(),
-        )
+        let of = |mixer: &dyn MixerShape| mixer.cache(site, precision);
+        let whole = CacheSpec::new(site.own_cache_heads().len(), precision.values, self.mixers().map(of).collect());
+        CacheSpec { layers: self.blocks(shard).filter_map(|(_, block)| block.body.mixer()).map(of).collect(), ..whole }
     }
 
     fn activations(&self) -> usize {

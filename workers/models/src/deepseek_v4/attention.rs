@@ -52,7 +52,7 @@ pub struct Attention<B: CompressedAttention> {
     normalises_queries: bool,
     rotaries: [Rotation<B::Vector>; 2],
     projected_shares: Shares,
-    first_column: usize,
+    hidden: Shares,
     low_rank: Staged<B>,
     queries: Staged<B>,
     latest: Staged<B>,
@@ -85,7 +85,7 @@ impl<B: CompressedAttention + DraftHeads> Attention<B> {
             projected_shares: Shares::new(shard, |shard| {
                 shape.groups(shard).start * rank..shape.groups(shard).end * rank
             }),
-            first_column: shard.columns(shape.hidden).start,
+            hidden: Shares::even(shard, shape.hidden),
             low_rank: staged(shape.query_rank)?,
             queries: staged(own_heads)?,
             latest: staged(shape.head_size)?,
@@ -95,7 +95,7 @@ impl<B: CompressedAttention + DraftHeads> Attention<B> {
         })
     }
 
-    /// Computes this rank's columns of `out`. With a `context`, only draft tokens' rows come from `x`, and each sees all.
+    /// Computes all of `out`. With a `context`, only draft tokens' rows come from `x`, and each sees all.
     pub fn run(
         &mut self,
         backend: &B,
@@ -146,7 +146,7 @@ impl<B: CompressedAttention + DraftHeads> Attention<B> {
         let own_start = self.projected_shares.own().start;
         backend.linear(&self.attended, &layer.output_down, Output::Store(own_start), &mut self.projected);
         backend.gather_columns(&mut self.projected, &self.projected_shares.all)?;
-        backend.linear(&self.projected, &layer.output_up, Output::Store(self.first_column), out);
-        Ok(())
+        backend.linear(&self.projected, &layer.output_up, Output::Store(self.hidden.own().start), out);
+        backend.gather_columns(out, &self.hidden.all)
     }
 }

@@ -1,5 +1,7 @@
 //! What each layer keeps: a window, and perhaps entries, index keys, their unfinished tails and its tokens' classes.
 
+use std::ops::Range;
+
 use bulkhead_core::scheduler::MAX_DRAFT_TOKENS;
 use bulkhead_ops::{CacheGroup, CacheSpec, Entries, Precision, Region, Retention, Ring};
 
@@ -46,12 +48,12 @@ fn groups(shape: &Shape, layer: usize, precision: CachePrecision) -> [Option<Cac
     ]
 }
 
-pub fn declare(shape: &Shape, precision: CachePrecision) -> CacheSpec {
-    let layers = (0..shape.layers.len()).map(|layer| groups(shape, layer, precision).into_iter().flatten().collect());
+pub fn declare(shape: &Shape, layers: Range<usize>, precision: CachePrecision) -> CacheSpec {
+    let layers = layers.map(|layer| groups(shape, layer, precision).into_iter().flatten().collect());
     CacheSpec { page_tokens: PAGE_TOKENS, heads: 1, precision: precision.values, layers: layers.collect() }
 }
 
-pub fn locate(shape: &Shape, precision: CachePrecision) -> Vec<LayerCache> {
+pub fn locate(shape: &Shape, layers: Range<usize>, precision: CachePrecision) -> Vec<LayerCache> {
     let mut latest = (None, None);
     let of_layer = |(layer, regions): (usize, Vec<_>)| {
         let mut regions = regions.into_iter();
@@ -70,5 +72,5 @@ pub fn locate(shape: &Shape, precision: CachePrecision) -> Vec<LayerCache> {
             classes: classes.map(Region::entries),
         }
     };
-    declare(shape, precision).map().layers.into_iter().enumerate().map(of_layer).collect()
+    layers.clone().zip(declare(shape, layers, precision).map().layers).map(of_layer).collect()
 }

@@ -27,10 +27,10 @@ pub use layers::LayerKind;
 pub use shape::{KEYS, Shape, V4_KEYS, V41_KEYS, Version};
 
 use crate::Shard;
-use crate::architecture::CachePrecision;
+use crate::architecture::{Architecture, CachePrecision};
 use crate::embedding_and_head::EmbeddingAndHead;
 use crate::experts::Mixture;
-use crate::shard::Shares;
+use crate::stage::StageEdge;
 use crate::weights::Loader;
 
 /// V4's later checkpoints, which have a `dspark` drafter, know one more level of reasoning effort.
@@ -43,6 +43,10 @@ pub fn chat_template(config: &serde_json::Value) -> String {
 pub struct DeepSeekV4<B: AllOperations> {
     embedding_and_head: EmbeddingAndHead<B>,
     layers: Vec<Layer<B>>,
+    /// Those of earlier stages.
+    layers_before: usize,
+    is_last_stage: bool,
+    edge: Option<StageEdge<B>>,
     last_connection: Option<Connection<B::Vector>>,
     attention: Attention<B>,
     engram: Option<Engram<B>>,
@@ -66,7 +70,6 @@ struct Inlet<B: AllOperations> {
 }
 
 struct Residual<B: AllOperations> {
-    hidden: Shares,
     epsilon: f32,
     streams: B::Tensor,
     /// The wanted rows of the streams in V4, and of their mixture in V4.1.
@@ -113,16 +116,21 @@ impl<B: AllOperations> DeepSeekV4<B> {
                 experts: Mixture::load(&shape.experts_of(layer), &name("ffn"), loader, shard)?,
             })
         };
+        let own = shape.layers_of(shard);
+        let caches = cache::locate(shape, own.clone(), precision);
+        let exposed = shape.exposed.as_ref().filter(|_| shard.is_last_stage());
         Ok(Self {
             embedding_and_head: EmbeddingAndHead::load(&shape.embedding_and_head, loader, shard)?,
-            layers: cache::locate(shape, precision).iter().enumerate().map(load_layer).collect::<io::Result<_>>()?,
+            layers: own.clone().zip(&caches).map(load_layer).collect::<io::Result<_>>()?,
+            layers_before: own.start,
+            is_last_stage: shard.is_last_stage(),
+            edge: StageEdge::new(backend, shard, shape.streams * shape.hidden)?,
             last_connection: is_v4.then(|| connection("hc_head")).transpose()?,
             attention: Attention::new(loader, shape, shard)?,
             engram: shape.engram.as_ref().map(|own| Engram::new(backend, own, shape.epsilon, shard)).transpose()?,
             head: shape.head.map(|head| Head::load(head, shape.epsilon, loader)).transpose()?,
-            exposure: shape.exposed.as_ref().map(|exposed| Exposure::new(backend, shape, exposed)).transpose()?,
+            exposure: exposed.map(|exposed| Exposure::new(backend, shape, exposed)).transpose()?,
             residual: Residual {
-                hidden: Shares::even(shard, shape.hidden),
                 epsilon: shape.epsilon,
                 streams: backend.tensor(1, shape.streams * shape.hidden, Use::Exact)?,
                 kept: backend.tensor(1, if is_v4 { shape.streams } else { 1 } * shape.hidden, Use::Exact)?,
@@ -138,7 +146,7 @@ impl<B: AllOperations> DeepSeekV4<B> {
 }
 
 impl<B: AllOperations> Residual<B> {
-    /// Runs half a layer, which makes this rank's columns of its second tensor from its first.
+    /// Runs half a layer, which makes its second tensor from its first.
     fn through(
         &mut self,
         backend: &B,
@@ -157,9 +165,8 @@ impl<B: AllOperations> Residual<B> {
         };
         backend.pass_streams(&mut self.streams, &inlet.connection, &mut self.gates, passage);
         std::mem::swap(&mut self.last_gates, &mut self.gates);
-        half(&self.normed, &mut self.single)?;
         self.is_unwritten = true;
-        backend.gather_columns(&mut self.single, &self.hidden.all)
+        half(&self.normed, &mut self.single)
     }
 
     fn written_streams(&mut self, backend: &B) -> &mut B::Tensor {
@@ -189,20 +196,23 @@ impl<B: AllOperations> Model<B> for DeepSeekV4<B> {
         let Self { embedding_and_head, residual, .. } = self;
         let batch = backend.locate(step);
         residual.is_unwritten = false;
-        embedding_and_head.embed(backend, step, &mut residual.single)?;
-        let context = match &mut self.head {
-            Some(head) => head.begin(backend, step, &residual.single, &mut residual.streams),
-            None => {
-                backend.write_streams(&residual.single, None, &mut residual.streams);
-                None
+        let mut context = None;
+        if let Some(edge) = self.edge.as_mut().filter(|_| self.layers_before > 0) {
+            edge.enter(backend, step, &mut residual.streams)?;
+            backend.fit_to_step(step, &mut residual.last_gates);
+        } else {
+            embedding_and_head.embed(backend, step, &mut residual.single)?;
+            match &mut self.head {
+                Some(head) => context = head.begin(backend, step, &residual.single, &mut residual.streams),
+                None => backend.write_streams(&residual.single, None, &mut residual.streams),
             }
-        };
+        }
         let mut expose = |layer, residual: &mut Residual<B>| {
             if let Some(exposure) = self.exposure.as_mut().filter(|exposure| exposure.reads_before(layer)) {
                 exposure.before(backend, layer, residual.written_streams(backend));
             }
         };
-        for (index, layer) in self.layers.iter().enumerate() {
+        for (index, layer) in (self.layers_before..).zip(&self.layers) {
             if let Some((engram, own)) = self.engram.as_mut().zip(layer.engram.as_ref()) {
                 engram.run(backend, own, step, residual.written_streams(backend))?;
             }
@@ -212,11 +222,13 @@ impl<B: AllOperations> Model<B> for DeepSeekV4<B> {
             })?;
             residual.through(backend, &layer.to_experts, false, |x, out| {
                 layer.experts.route(backend, x, step);
-                layer.experts.run(backend, x, Output::Store, out)
+                layer.experts.run(backend, (x, step), Output::Store, out)
             })?;
         }
-        expose(self.layers.len(), residual);
-        if step.wants_logits() {
+        expose(self.layers_before + self.layers.len(), residual);
+        if let Some(edge) = self.edge.as_mut().filter(|_| !self.is_last_stage) {
+            edge.leave(backend, residual.written_streams(backend));
+        } else if step.wants_logits() {
             embedding_and_head.keep(backend, residual.finish(backend, self.last_connection.as_ref(), step));
             self.head.iter_mut().for_each(|head| head.finish(backend, embedding_and_head));
         }
@@ -234,6 +246,10 @@ impl<B: AllOperations> Model<B> for DeepSeekV4<B> {
 
     fn hidden_states(&self) -> Option<Ref<'_, B::Tensor>> {
         self.exposure.as_ref().map(Exposure::states)
+    }
+
+    fn stage_tensors(&mut self) -> Vec<&mut B::Tensor> {
+        self.edge.as_mut().map(|edge| vec![&mut edge.carried, &mut self.residual.last_gates]).unwrap_or_default()
     }
 
     fn follow(&mut self, backend: &B, input: HeadInput<B::Tensor>) {

@@ -146,6 +146,23 @@ impl Architecture for Shape {
         (self.output_groups, "groups of heads (o_groups)")
     }
 
+    /// No layer is parted from one whose entries, selection or shortlist it reads.
+    fn stage_edges(&self) -> Vec<usize> {
+        let reaches = |layers: Range<usize>| layers.filter_map(|layer| self.layers[layer].reach);
+        let may_start = |first: &usize| {
+            let later = || reaches(*first..self.layers.len());
+            let is_made = reaches(0..*first).any(|reach| reach.reads == Reads::Selected(Shortlisting::Makes));
+            // A layer with a compressor makes a selection too, if any later one reads that.
+            later().next().is_none_or(|reach| reach.compressor.is_some())
+                && !(is_made && later().any(|reach| reach.reads == Reads::Selected(Shortlisting::Uses)))
+        };
+        (0..=self.layers.len()).filter(may_start).collect()
+    }
+
+    fn expert_rows(&self) -> Option<(usize, usize)> {
+        Some((self.hidden, self.experts.chosen))
+    }
+
     fn widths(&self) -> Vec<usize> {
         vec![
             self.head_size,
@@ -163,7 +180,7 @@ impl Architecture for Shape {
         if self.version == Version::V4 {
             all.extend(self.connection_tensors("hc_head", self.streams, 1));
         }
-        all.extend((0..self.layers.len()).flat_map(|layer| self.layer_tensors(layer, shard)));
+        all.extend(self.layers_of(shard).flat_map(|layer| self.layer_tensors(layer, shard)));
         all
     }
 
@@ -178,8 +195,8 @@ impl Architecture for Shape {
         0..1
     }
 
-    fn cache(&self, _: Shard, precision: CachePrecision) -> CacheSpec {
-        cache::declare(self, precision)
+    fn cache(&self, shard: Shard, precision: CachePrecision) -> CacheSpec {
+        cache::declare(self, self.layers_of(shard), precision)
     }
 
     fn activations(&self) -> usize {

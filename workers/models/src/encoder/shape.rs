@@ -118,6 +118,14 @@ impl Architecture for Shape {
         (self.heads, "heads")
     }
 
+    fn stage_edges(&self) -> Vec<usize> {
+        vec![0, self.layers]
+    }
+
+    fn expert_rows(&self) -> Option<(usize, usize)> {
+        None
+    }
+
     fn widths(&self) -> Vec<usize> {
         vec![self.head_size, self.hidden, self.intermediate]
     }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use bulkhead_core::Parallelism;
 use bulkhead_ops::Use;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -10,7 +11,7 @@ use serde_json::Value;
 use super::ModelConfig;
 use crate::checkpoint::Checkpoint;
 use crate::config::read_json;
-use crate::decoder::{self, Body};
+use crate::decoder::{self, Body, Exposed};
 use crate::embedding_and_head::{DRAFT_TO_TARGET, EMBEDDING};
 use crate::families::Shape;
 use crate::heads::{Head, UNUSED, deepseek_v4, eagle3, mtp};
@@ -115,7 +116,27 @@ impl ModelConfig {
         }
         let is_int8 = self.is_int8 && checkpoint.encodings().is_empty();
         let precision = CachePrecision::default();
-        Ok(Self { checkpoint, config, shape, pooling: None, vision: None, precision, is_int8, has_hints: false })
+        Ok(Self {
+            checkpoint,
+            config,
+            shape,
+            pooling: None,
+            vision: None,
+            precision,
+            is_int8,
+            has_fp8_activations: false,
+            has_hints: false,
+        })
+    }
+
+    /// For a model that a head drafts for: the first layer whose input that reads, if it reads any.
+    pub fn first_exposed_layer(&self) -> Option<usize> {
+        let exposed = match &self.shape {
+            Shape::Decoder(shape) => &shape.exposed,
+            Shape::DeepSeekV4(shape) => &shape.exposed,
+            Shape::Encoder(_) => &None,
+        };
+        if let Some(Exposed::Before(layers)) = exposed { layers.iter().copied().min() } else { None }
     }
 
     /// For a head: the width and the use of the hidden states that it takes.
@@ -149,7 +170,7 @@ impl ModelConfig {
 
     /// The size of its pool, as a drafter.
     pub fn drafter_pages(&self) -> usize {
-        let for_contexts = MOST_POOL_CONTEXTS * self.layout().pages(self.max_context()) as usize;
+        let for_contexts = MOST_POOL_CONTEXTS * self.layout(Parallelism::ALONE).pages(self.max_context()) as usize;
         for_contexts.min(MOST_POOL_BYTES / self.cache_shape(Shard::ALONE).page_bytes())
     }
 

@@ -1,17 +1,16 @@
 //! A checkpoint that has been checked in full, with none of its weights read yet.
 
 mod drafter;
+mod layout;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, ensure};
-use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::scheduler::CostShape;
-use bulkhead_ops::{Affine, AllOperations, CacheShape, Encoding, FullBackend, Heads, Model, Precision, SUBPAGE_TOKENS};
+use bulkhead_ops::{Affine, AllOperations, Encoding, FullBackend, Heads, Model, Precision};
 pub use drafter::{DRAFTER_ROWS, DrafterSource};
 
 use crate::architecture::{Architecture, AttentionCost, CachePrecision, Kind, Spec};
@@ -34,7 +33,17 @@ pub struct ModelConfig {
     vision: Option<Vision>,
     pub precision: CachePrecision,
     is_int8: bool,
+    has_fp8_activations: bool,
     has_hints: bool,
+}
+
+/// The keys of `[model]` that change how a checkpoint is computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct ModelOptions {
+    pub is_int8: bool,
+    pub is_kv_fp8: bool,
+    pub has_fp8_activations: bool,
+    pub max_image_tokens: Option<u32>,
 }
 
 impl ModelConfig {
@@ -89,6 +98,7 @@ impl ModelConfig {
             vision,
             precision: CachePrecision::default(),
             is_int8: false,
+            has_fp8_activations: false,
             has_hints: quantization.has_hints,
         })
     }
@@ -110,6 +120,7 @@ impl ModelConfig {
             vision,
             precision,
             is_int8: false,
+            has_fp8_activations: false,
             has_hints: quantization.has_hints,
         })
     }
@@ -119,6 +130,13 @@ impl ModelConfig {
         &self.config
     }
 
+    pub fn with_options(self, options: ModelOptions) -> anyhow::Result<Self> {
+        self.with_int8(options.is_int8)?
+            .with_fp8_activations(options.has_fp8_activations)?
+            .with_fp8_kv(options.is_kv_fp8)?
+            .with_image_tokens(options.max_image_tokens)
+    }
+
     /// Its matrices are then quantized as they are loaded.
     pub fn with_int8(self, is_int8: bool) -> anyhow::Result<Self> {
         ensure!(
@@ -126,6 +144,19 @@ impl ModelConfig {
             "model.quantize is \"int8\", and the checkpoint is quantized already"
         );
         Ok(Self { is_int8, ..self })
+    }
+
+    /// `model.activations`.
+    pub fn with_fp8_activations(self, has_fp8_activations: bool) -> anyhow::Result<Self> {
+        ensure!(
+            !has_fp8_activations || self.encodings().into_iter().any(Encoding::can_take_fp8_inputs),
+            "model.activations is \"fp8\", which needs a checkpoint in fp8 or MXFP4"
+        );
+        Ok(Self { has_fp8_activations, ..self })
+    }
+
+    pub fn has_fp8_activations(&self) -> bool {
+        self.has_fp8_activations
     }
 
     /// `model.kv_dtype`. Index keys and states stay as they are.
@@ -177,7 +208,8 @@ impl ModelConfig {
     pub fn numerics_digest(&self) -> u64 {
         // Releases that cut the context to a window laid out the same checkpoint's cache otherwise.
         let has_windows = self.plain_heads(Shard::ALONE).iter().any(|heads| heads.window().is_some());
-        self.digest() ^ u64::from(self.is_int8) ^ u64::from(has_windows) << 1 ^ u64::from(self.has_fp8_kv()) << 2
+        let options = [self.is_int8, has_windows, self.has_fp8_kv(), self.has_fp8_activations];
+        self.digest() ^ options.into_iter().rfold(0, |bits, is_on| bits << 1 | u64::from(is_on))
     }
 
     /// The config.json of a tiny model that takes the same kernels.
@@ -259,6 +291,9 @@ impl ModelConfig {
     /// Where it is served otherwise than its files say.
     pub fn caveats(&self) -> Vec<String> {
         let hints = self.has_hints.then(|| match self.has_fp8_kv() {
+            _ if self.has_fp8_activations => {
+                "any scales that it has for its activations or its KV cache are not used".into()
+            }
             true => "its activations stay in bf16, and any scales that it has for its KV cache are not used".into(),
             false => "its activations and its KV cache stay in bf16, though it would have them quantized".into(),
         });
@@ -300,12 +335,6 @@ impl ModelConfig {
         }
     }
 
-    pub fn check_ranks(&self, ranks: usize) -> anyhow::Result<()> {
-        let (most, what) = self.architecture().most_ranks();
-        ensure!(ranks <= most, "tp = {ranks} is more than the model's {most} {what}");
-        Ok(())
-    }
-
     /// Whether that is so of a head's size and of every matrix's inputs.
     pub fn has_widths_in_units_of(&self, unit: usize) -> bool {
         self.architecture()
@@ -338,30 +367,6 @@ impl ModelConfig {
             }
             Shape::Encoder(shape) => (shape.head_size, 0),
             Shape::DeepSeekV4(shape) => (shape.head_size, 0),
-        }
-    }
-
-    pub fn cache_heads(&self, shard: Shard) -> Range<u32> {
-        let heads = self.architecture().cache_heads(shard);
-        heads.start as u32..heads.end as u32
-    }
-
-    pub fn cache_shape(&self, shard: Shard) -> CacheShape {
-        self.architecture().cache(shard, self.precision).map().shape
-    }
-
-    pub fn layout(&self) -> CacheLayout {
-        let CacheShape { page_tokens, state_pages, .. } = self.cache_shape(Shard::ALONE);
-        CacheLayout { page_tokens: page_tokens as u32, state_pages: state_pages as u32 }
-    }
-
-    /// What `kv_tokens` is counted in. Where no layer keeps every token, a page counts for the tokens that it could
-    /// hold, and not for the more that it stands for.
-    pub fn sizing_layout(&self) -> CacheLayout {
-        let is_all_state = self.architecture().cache(Shard::ALONE, self.precision).is_all_state();
-        CacheLayout {
-            page_tokens: if is_all_state { SUBPAGE_TOKENS as u32 } else { self.layout().page_tokens },
-            ..self.layout()
         }
     }
 
@@ -400,6 +405,7 @@ impl ModelConfig {
             checkpoint: &self.checkpoint,
             progress,
             is_int8: self.is_int8,
+            has_fp8_activations: self.has_fp8_activations,
             workspace: Workspace::new(backend),
         };
         let model: std::io::Result<Box<dyn Model<B>>> = match &self.shape {

@@ -38,8 +38,14 @@ impl<B: FullBackend> Tower<B> {
         backend: B,
         progress: Arc<AtomicU64>,
     ) -> io::Result<Self> {
-        let loader =
-            &Loader { backend: &backend, checkpoint, progress, is_int8: false, workspace: Workspace::new(&backend) };
+        let loader = &Loader {
+            backend: &backend,
+            checkpoint,
+            progress,
+            is_int8: false,
+            has_fp8_activations: false,
+            workspace: Workspace::new(&backend),
+        };
         let heads = vision.attention_heads();
         let cache = vision.cache(precision.values).map().layers[0][0];
         let layers: Box<dyn Layers<B>> = match &vision.family {

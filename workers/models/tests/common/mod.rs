@@ -29,11 +29,12 @@ pub fn on_cpu<'a>(
 ) -> (Trial<'a>, Cpu, Box<dyn Model<Cpu>>) {
     let trial = Trial { tokens, cache: model_config.cache_shape(Shard::ALONE) };
     let pool = Arc::new(KvPages::new(trial.cache, trial.pages()).unwrap());
-    for page in 0..trial.pages() as u32 {
+    for (page, head) in (0..trial.pages() as u32).flat_map(|page| (0..trial.cache.heads).map(move |head| (page, head)))
+    {
         // SAFETY: nothing else has the pool yet. These are NaNs, which show if a stale slot is ever used.
-        unsafe { pool.write(page, 0..trial.cache.heads, &vec![0xff; trial.cache.page_bytes()]) };
+        unsafe { pool.write(page, head, 0, &vec![0xff; trial.cache.head_bytes]) };
     }
-    let cpu = Cpu::new(path, Pool::fixed(threads), pool, 0).unwrap();
+    let cpu = Cpu::new(path, Pool::fixed(threads), pool, bulkhead_ops::Place::ALONE).unwrap();
     let model = model_config.load(&cpu, Shard::ALONE, Arc::default()).unwrap();
     (trial, cpu, model)
 }

@@ -25,6 +25,7 @@ pub struct TuningJob {
     /// With one, the job is for that, and not for the model.
     drafter: Option<DrafterSource>,
     is_kv_fp8: bool,
+    has_fp8_activations: bool,
     shard: Shard,
     max_rows: usize,
     graphs: bool,
@@ -79,10 +80,11 @@ impl TuningJob {
         shard: Shard,
         (max_rows, graphs): (usize, bool),
     ) -> Self {
+        let shard = shard.of_all_layers();
         let queries = model_config.plain_heads(shard).first().map(|heads| heads.query.len());
-        let share = (shard.ranks, model_config.weight_bytes(shard), model_config.cache_shape(shard), queries);
-        let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", model_config.digest()).as_bytes());
-        let key = Share { ranks: shard.ranks, digest };
+        let share = (shard.parallelism, model_config.weight_bytes(shard), model_config.cache_shape(shard), queries);
+        let digest = xxh3_64(format!("{} {share:?} {max_rows} {graphs}", model_config.numerics_digest()).as_bytes());
+        let key = Share { ranks: shard.parallelism.tp, digest };
         Self {
             ordinal,
             cache: cache.into(),
@@ -90,6 +92,7 @@ impl TuningJob {
             weights,
             drafter: None,
             is_kv_fp8: model_config.has_fp8_kv(),
+            has_fp8_activations: model_config.has_fp8_activations(),
             shard,
             max_rows,
             graphs,
@@ -107,14 +110,14 @@ impl TuningJob {
         if let Some(source) = &self.drafter {
             model_config = model_config.open_drafter(source, &self.model, self.weights)?;
         }
-        let model_config = model_config.with_fp8_kv(self.is_kv_fp8)?.abridged();
-        let Shard { rank, ranks } = self.shard;
+        let model_config =
+            model_config.with_fp8_kv(self.is_kv_fp8)?.with_fp8_activations(self.has_fp8_activations)?.abridged();
         let kernels = Kernels::open(self.ordinal, &self.cache)?;
         let shape = model_config.cache_shape(self.shard);
         let pages = DevicePages::new(&kernels, shape, pages_needed(&kernels.card, shape), 0)?;
         let alone =
             Settings::alone(model_config.plain_heads(self.shard), self.max_rows, pages.count() * shape.page_tokens);
-        let settings = Settings { rank, ranks, peers: Peers::Emulated, graphs: self.graphs, ..alone };
+        let settings = Settings { place: self.shard.place(), peers: Peers::Emulated, graphs: self.graphs, ..alone };
         let cuda = Cuda::new(&kernels, Arc::new(pages), settings, Choices::default())?;
         Ok((model_config, kernels, cuda))
     }
@@ -134,7 +137,7 @@ impl TuningJob {
         let ceilings = measure_ceilings(&cuda)?;
         drop(cuda);
         let mut outcomes = Vec::new();
-        for check in op_checks::all() {
+        for check in op_checks::all(kernels.card.architecture) {
             outcomes.push(CheckOutcome::new(&check.name, check.run(&kernels)));
             report(TuningEvent::Preparing);
         }

@@ -3,20 +3,23 @@
 //! It holds only weights that have served a step, and none after an error of the card. So a card that may have failed
 //! is checked and loaded afresh.
 
-use std::cell::Cell;
 use std::os::fd::{OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard};
 
 use bulkhead_cuda::{Kernels, WeightLayout, WeightStore};
 use bulkhead_platform::DescriptorHolder;
 
 pub struct HeldWeights {
     holder: DescriptorHolder,
-    loaded: Cell<Option<(WeightLayout, Vec<OwnedFd>)>>,
+    /// Until they have served a step.
+    loaded: Mutex<Option<Sealed>>,
 }
+
+type Sealed = (WeightLayout, Vec<OwnedFd>);
 
 impl HeldWeights {
     pub fn inherit(fds: [RawFd; 2]) -> std::io::Result<Self> {
-        Ok(Self { holder: DescriptorHolder::inherit(fds)?, loaded: Cell::default() })
+        Ok(Self { holder: DescriptorHolder::inherit(fds)?, loaded: Mutex::default() })
     }
 
     /// Those of the last rank. If this fails, the next rank finds none.
@@ -26,17 +29,23 @@ impl HeldWeights {
     }
 
     pub(super) fn loaded(&self, store: &WeightStore) -> anyhow::Result<()> {
-        self.loaded.set(Some(store.seal()?));
+        *self.lock() = Some(store.seal()?);
         Ok(())
     }
 
     /// After each step. Only the first does anything.
     pub fn confirm(&self) -> std::io::Result<()> {
-        let Some((layout, blocks)) = self.loaded.take() else { return Ok(()) };
+        let mut loaded = self.lock();
+        let Some((layout, blocks)) = loaded.take() else { return Ok(()) };
         self.holder.put(&serde_json::to_vec(&layout)?, &blocks)
     }
 
     pub fn discard(&self) {
+        self.lock().take();
         self.holder.take();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Sealed>> {
+        self.loaded.lock().expect("a panic ends the process")
     }
 }

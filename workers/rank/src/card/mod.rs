@@ -11,23 +11,19 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Context;
 use bulkhead_cuda::{Choices, Cuda, DevicePages, Kernels, Peers, Settings, WeightStore};
-use bulkhead_models::{DRAFTER_ROWS, ImageEncoder, ModelConfig, Shard, Vision};
-use bulkhead_ops::Model;
+use bulkhead_models::{DRAFTER_ROWS, ModelConfig, Shard, Vision};
 use bulkhead_proto::internal::Remark;
 pub use child::{CheckOutcome, Checks, TuningJob, serve_tuning_request};
 pub use held_weights::HeldWeights;
 use tuning::Observer;
 pub use tuning::TuningSupervisor;
 
-use crate::runner::Drafter;
+use crate::runner::{Drafter, Runner};
 use crate::status::RankStatus;
 use crate::{Gpu, RankConfig};
 
 pub struct Loaded {
-    pub cuda: Cuda,
-    pub model: Box<dyn Model<Cuda>>,
-    pub tower: Option<Box<dyn ImageEncoder>>,
-    pub drafter: Option<Drafter<Cuda>>,
+    pub runner: Runner<Cuda>,
     pub pages: Arc<DevicePages>,
     pub arithmetic: String,
     pub held: HeldWeights,
@@ -87,9 +83,8 @@ pub fn load<'a>(
     };
     let drafter = status.excuse(|| drafter.map(load_drafter).transpose())?;
     let settings = Settings {
-        rank: shard.rank,
-        ranks: shard.ranks,
-        peers: Peers::Nccl,
+        place: shard.place(),
+        peers: if config.segment.is_some() { Peers::OnThisHost } else { Peers::Nccl },
         heads: model_config.plain_heads(shard),
         max_rows: gpu.max_rows,
         max_context: (model_config.max_context() as usize).min(config.pages as usize * shape.page_tokens),
@@ -113,10 +108,7 @@ pub fn load<'a>(
     store.iter().try_for_each(|store| held.loaded(store))?;
     Ok(Loaded {
         held,
-        cuda,
-        model,
-        tower,
-        drafter,
+        runner: Runner::new(cuda, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter),
         pages,
         arithmetic: bulkhead_cuda::arithmetic(kernels.card.architecture, kernels.nvrtc),
     })

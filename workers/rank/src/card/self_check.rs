@@ -31,7 +31,8 @@ pub fn run(kernels: &Kernels, real: &ModelConfig) -> anyhow::Result<String> {
     let shape = trial.cache;
     let pages = trial.pages();
 
-    let mut cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), 0)?;
+    let mut cpu =
+        Cpu::new(Path::best(), Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), bulkhead_ops::Place::ALONE)?;
     let expected = trial.samples(&mut *model_config.load(&cpu, shard, Arc::default())?, &mut cpu, &[TOKENS])?;
 
     let settings = Settings::alone(model_config.plain_heads(shard), TOKENS, TOKENS);

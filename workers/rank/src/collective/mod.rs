@@ -3,11 +3,13 @@
 
 mod network;
 mod shared;
+mod stages;
 
 use std::time::Duration;
 
-pub use network::{NetworkCollective, Parts};
+pub use network::{NetworkCollective, Parts, Streams};
 pub use shared::{SharedCollective, segment_bytes};
+pub use stages::StageLink;
 
 /// How often a rank that is asleep in a collective looks at its epoch.
 const ABORT_POLL: Duration = Duration::from_millis(10);

@@ -9,8 +9,7 @@ use std::sync::atomic::{AtomicU32, fence};
 use std::time::{Duration, Instant};
 
 use bulkhead_core::Epoch;
-use bulkhead_models::Shard;
-use bulkhead_ops::{Aborted, Collective};
+use bulkhead_ops::{Aborted, Collective, Place};
 use bulkhead_platform::{SharedMemory, wait_while_equal, wake_all};
 
 use super::ABORT_POLL;
@@ -27,14 +26,14 @@ const EPOCH: usize = 0;
 const ROUND: usize = 1;
 const SLEEPERS: usize = 2;
 
-/// The size of the segment that a group of this many ranks needs.
+/// The size of the segment that a stage of this many ranks needs.
 pub fn segment_bytes(ranks: usize) -> usize {
     ranks * RANK_BYTES
 }
 
 pub struct SharedCollective {
     memory: Arc<SharedMemory>,
-    shard: Shard,
+    place: Place,
     epoch: Epoch,
     round: u32,
     status: Arc<RankStatus>,
@@ -42,11 +41,11 @@ pub struct SharedCollective {
 
 impl SharedCollective {
     /// Make it on the compute thread, after the last epoch's work there has ended.
-    pub fn join(memory: Arc<SharedMemory>, shard: Shard, epoch: Epoch, status: Arc<RankStatus>) -> Self {
-        let collective = Self { memory, shard, epoch, round: 0, status };
-        collective.word(shard.rank, ROUND).store(0, SeqCst);
-        collective.word(shard.rank, SLEEPERS).store(0, SeqCst);
-        collective.word(shard.rank, EPOCH).store(epoch.0 as u32, SeqCst);
+    pub fn join(memory: Arc<SharedMemory>, place: Place, epoch: Epoch, status: Arc<RankStatus>) -> Self {
+        let collective = Self { memory, place, epoch, round: 0, status };
+        collective.word(place.rank, ROUND).store(0, SeqCst);
+        collective.word(place.rank, SLEEPERS).store(0, SeqCst);
+        collective.word(place.rank, EPOCH).store(epoch.0 as u32, SeqCst);
         collective
     }
 
@@ -61,15 +60,16 @@ impl SharedCollective {
     fn publish(&mut self, piece: &[u8]) {
         self.round = self.round.wrapping_add(1);
         // SAFETY: the slot is inside the segment, only this rank writes it, and no peer of this epoch reads it now.
-        unsafe { self.slot(self.shard.rank, piece.len()).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
-        let stamp = self.word(self.shard.rank, ROUND);
+        unsafe { self.slot(self.place.rank, piece.len()).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+        let stamp = self.word(self.place.rank, ROUND);
         stamp.store(self.round, SeqCst);
-        if self.word(self.shard.rank, SLEEPERS).swap(0, SeqCst) != 0 {
+        if self.word(self.place.rank, SLEEPERS).swap(0, SeqCst) != 0 {
             wake_all(stamp);
         }
     }
 
-    fn collect(&self, peer: usize, piece: &mut [u8]) -> Result<(), Aborted> {
+    /// Waits for the peer's slot of this round, and copies `piece` from its byte `first` on.
+    fn collect(&self, peer: usize, first: usize, piece: &mut [u8]) -> Result<(), Aborted> {
         let in_epoch = || self.word(peer, EPOCH).load(Acquire) == self.epoch.0 as u32;
         let stamp = self.word(peer, ROUND);
         let mut since = None;
@@ -88,7 +88,9 @@ impl SharedCollective {
             None
         })?;
         // SAFETY: the slot is inside the segment, and its owner leaves it alone until this rank's next round.
-        unsafe { self.slot(peer, piece.len()).copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len()) };
+        unsafe {
+            self.slot(peer, first + piece.len()).add(first).copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len())
+        };
         // Unless the peer has moved on to a later epoch, in which case those bytes must not be used.
         fence(Acquire);
         if self.word(peer, EPOCH).load(Relaxed) == self.epoch.0 as u32 { Ok(()) } else { Err(Aborted) }
@@ -101,10 +103,38 @@ impl Collective for SharedCollective {
         for start in (0..longest).step_by(SLOT_BYTES) {
             let piece = |length: usize| start.min(length)..(start + SLOT_BYTES).min(length);
             self.publish(&mine[piece(mine.len())]);
-            for (peer, part) in parts.iter_mut().enumerate().filter(|(peer, _)| *peer != self.shard.rank) {
+            for (peer, part) in parts.iter_mut().enumerate().filter(|(peer, _)| *peer != self.place.rank) {
                 let piece = piece(part.len());
-                self.collect(peer, &mut part[piece])?;
+                self.collect(peer, 0, &mut part[piece])?;
             }
+        }
+        Ok(())
+    }
+
+    /// Each rank publishes where its parts start and end, and then the parts. A peer copies only its own.
+    fn all_to_all(&mut self, parts: &mut [Vec<u8>]) -> Result<(), Aborted> {
+        let Place { rank: own, ranks, .. } = self.place;
+        let others = || (0..ranks).filter(move |peer| *peer != own);
+        let mut edges = vec![(ranks + 1) * size_of::<usize>()];
+        (0..ranks).for_each(|peer| edges.push(edges[peer] + if peer == own { 0 } else { parts[peer].len() }));
+        let pieces = [bytemuck::cast_slice(&edges)].into_iter().chain(others().map(|peer| &parts[peer][..]));
+        let mine = Vec::from_iter(pieces).concat();
+        let mut wanted = vec![0..0; ranks];
+        let (mut start, mut longest) = (0, mine.len());
+        while start < longest {
+            self.publish(&mine[start.min(mine.len())..(start + SLOT_BYTES).min(mine.len())]);
+            for peer in others() {
+                if start == 0 {
+                    self.collect(peer, 0, bytemuck::cast_slice_mut(&mut edges))?;
+                    wanted[peer] = edges[own]..edges[own + 1];
+                    parts[peer].resize(wanted[peer].len(), 0);
+                    longest = longest.max(edges[ranks]);
+                }
+                let within = |byte: usize| byte.clamp(wanted[peer].start, wanted[peer].end) - wanted[peer].start;
+                let first = wanted[peer].start.clamp(start, start + SLOT_BYTES) - start;
+                self.collect(peer, first, &mut parts[peer][within(start)..within(start + SLOT_BYTES)])?;
+            }
+            start += SLOT_BYTES;
         }
         Ok(())
     }

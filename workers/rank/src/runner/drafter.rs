@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::protocol::Drafting;
 use bulkhead_core::rank::Sequences;
-use bulkhead_core::{SequenceId, Token};
+use bulkhead_core::{Parallelism, SequenceId, Token};
 use bulkhead_models::{DRAFTER_ROWS, DraftBlock, ModelConfig};
 use bulkhead_ops::{Alone, Batch, Executor, Halt, HeadInput, Model, PageTable, SampleSpec, Span};
 
@@ -76,7 +76,7 @@ impl<B: Executor> Drafter<B> {
             block: own.draft_block(),
             window: own.head_window().unwrap_or(usize::MAX),
             has_irreversible_state: own.has_irreversible_state(),
-            layout: own.layout(),
+            layout: own.layout(Parallelism::ALONE),
             context: own.max_context() as usize,
             vocabulary: own.vocabulary(),
             known_tokens: drafted.vocabulary(),

@@ -49,19 +49,19 @@ impl Stream {
     fn new(model: &str, source: &DrafterSource, tokens: &[u32], prompt_length: usize, sampling: Sampling) -> Self {
         let mut drafted = ModelConfig::open(&reference(model), Weights::Checkpoint).unwrap();
         let mut own = drafted.open_drafter(source, &reference(model), Weights::Checkpoint).unwrap();
-        let pages = drafted.layout().pages(700);
+        let pages = drafted.layout(bulkhead_core::Parallelism::ALONE).pages(700);
         let [(cpu, model), (draft_cpu, draft_model)] =
             [(&mut drafted, false), (&mut own, true)].map(|(it, is_drafter)| {
                 it.precision = CachePrecision { values: F32, index_keys: F32 };
                 let count = if is_drafter { it.drafter_pages() } else { pages as usize };
                 let pool = Arc::new(KvPages::new(it.cache_shape(Shard::ALONE), count).unwrap());
-                let cpu = Cpu::new(like_portable(), Pool::fixed(1), pool, 0).unwrap();
+                let cpu = Cpu::new(like_portable(), Pool::fixed(1), pool, bulkhead_ops::Place::ALONE).unwrap();
                 let model = it.load(&cpu, Shard::ALONE, Arc::default()).unwrap();
                 (cpu, model)
             });
         let drafter = Drafter::new(draft_cpu, draft_model, &own, &drafted).unwrap();
         let mut state = Vec::from_iter((0..pages).map(PageId));
-        let pages = state.split_off(drafted.layout().state_pages as usize);
+        let pages = state.split_off(drafted.layout(bulkhead_core::Parallelism::ALONE).state_pages as usize);
         let sampling = Sampling { logprobs: Some(0), ..sampling };
         let prompt_length = prompt_length as u32;
         Self {

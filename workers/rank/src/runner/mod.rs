@@ -21,8 +21,12 @@ use bulkhead_core::protocol::{Mask, MaskedSample, Plan, Produced, StepResult, Wo
 use bulkhead_core::rank::{Sequence, Sequences};
 use bulkhead_core::{SequenceId, StepId, Token};
 use bulkhead_models::{ImageEncoder, Pooled, Pooler};
-use bulkhead_ops::{Batch, Collective, Executor, Halt, Model, PageTable, Sampled, Span, TokenSet};
+use bulkhead_ops::{
+    Batch, Collective, Executor, FullBackend, Halt, JointStep, Model, PageTable, Sampled, Span, TokenSet,
+};
 pub use drafter::Drafter;
+
+use crate::collective::StageLink;
 
 pub struct Runner<B: Executor> {
     /// Before the model, so that a collective is aborted before any memory is freed.
@@ -32,6 +36,7 @@ pub struct Runner<B: Executor> {
     pooler: Option<Pooler>,
     tower: Option<Box<dyn ImageEncoder>>,
     drafter: Option<Drafter<B>>,
+    stage_link: Option<StageLink>,
     sequences: Sequences,
     residents: HashMap<SequenceId, Resident>,
     /// Submitted and not collected, the oldest first. There are at most two.
@@ -68,7 +73,7 @@ struct Task {
     first_row: usize,
 }
 
-impl<B: Executor> Runner<B> {
+impl<B: FullBackend> Runner<B> {
     pub fn new(device: B, model: Box<dyn Model<B>>, pooler: Option<Pooler>) -> Self {
         Self {
             device,
@@ -76,6 +81,7 @@ impl<B: Executor> Runner<B> {
             pooler,
             tower: None,
             drafter: None,
+            stage_link: None,
             sequences: Sequences::default(),
             residents: HashMap::new(),
             steps: VecDeque::new(),
@@ -90,9 +96,14 @@ impl<B: Executor> Runner<B> {
         Self { drafter, ..self }
     }
 
-    /// Begins an epoch.
-    pub fn join(&mut self, collective: Box<dyn Collective>) -> Result<(), Halt> {
+    /// Begins an epoch. It may return a warning for the log.
+    pub fn join(
+        &mut self,
+        collective: Box<dyn Collective>,
+        stage_link: Option<StageLink>,
+    ) -> Result<Option<String>, Halt> {
         self.forget();
+        self.stage_link = stage_link;
         self.device.join(&mut *self.model, collective)
     }
 
@@ -108,17 +119,24 @@ impl<B: Executor> Runner<B> {
         self.sequences.get(id)
     }
 
+    /// Otherwise a later stage samples.
+    fn is_last_stage(&self) -> bool {
+        self.stage_link.as_ref().is_none_or(|link| link.shard.is_last_stage())
+    }
+
     /// A test of whether a plan can be submitted before the step that is under way is collected.
     fn can_follow(&self) -> impl Fn(&Plan) -> bool + use<B> {
-        // How many draft tokens were right decides where a sequence goes on. States to pool would be overwritten.
+        // How many draft tokens were right decides where a sequence goes on. States to pool, or for another
+        // stage, would be overwritten.
         let is_plain = |task: &Task| task.work.draft_tokens.is_empty() && task.work.drafting.is_none();
         let is_known = self.steps.len() == 1 && self.steps[0].tasks.iter().all(is_plain);
-        let most_rows = self.device.most_queued_rows().filter(|_| is_known && self.pooler.is_none());
-        let rows = |work: &Work| (work.end - work.start) as usize + work.draft_tokens.len();
+        let most_rows =
+            self.device.most_queued_rows().filter(|_| is_known && self.pooler.is_none() && self.stage_link.is_none());
         // The host waits for an image's features.
         move |plan| {
-            most_rows.is_some_and(|most| plan.work.iter().map(rows).sum::<usize>() <= most)
-                && !plan.work.iter().any(|work| work.has_image)
+            let rows = plan.joint.map_or_else(|| plan.work.iter().map(Work::rows).sum(), |joint| joint.rows);
+            let has_image = plan.joint.map_or_else(|| plan.work.iter().any(|it| it.has_image), |it| it.has_image);
+            most_rows.is_some_and(|most| rows as usize <= most) && !has_image
         }
     }
 
@@ -137,10 +155,20 @@ impl<B: Executor> Runner<B> {
                 Resident { table, pending: None, pooled: Pooled::default(), image: Default::default() },
             );
         }
+        let joint = plan.joint.map(|it| JointStep {
+            rows: it.rows as usize,
+            span_tokens: it.span_tokens as usize,
+            has_image: it.has_image,
+        });
         let work = self.sequences.apply(plan);
-        let mut batch = Batch::default();
+        let mut batch = Batch { joint, ..Batch::default() };
         let tasks = work.into_iter().map(|work| self.add_work(&mut batch, id, work)).collect::<Result<_, _>>()?;
         self.steps.push_back(Step { id, tasks, is_sampled: false });
+        if let Some(link) = &self.stage_link {
+            for tensor in self.model.stage_tensors() {
+                link.receive()?.map(|values| self.device.fill(&values, tensor)).transpose()?;
+            }
+        }
         self.device.forward(&mut *self.model, batch)
     }
 
@@ -154,6 +182,13 @@ impl<B: Executor> Runner<B> {
         let can_follow = self.can_follow();
         let Some(sampled) = self.device.collect(&mut || has_next(&can_follow))? else { return Ok(None) };
         let Step { id, tasks, .. } = self.steps.pop_front().expect("a step is under way");
+        if let Some(link) = self.stage_link.as_ref().filter(|_| !self.is_last_stage()) {
+            let rows = tasks.iter().map(|task| task.work.rows() as usize).sum();
+            for tensor in self.model.stage_tensors() {
+                link.send(&self.device.values(tensor, rows)?);
+            }
+            return Ok(Some(StepResult { step: id, produced: Vec::new() }));
+        }
         let mut produced = vec![Produced::default(); tasks.len()];
         let mut sampled = sampled.into_iter();
         tasks.iter().zip(&mut produced).for_each(|(task, produced)| self.finish_task(id, task, &mut sampled, produced));
@@ -191,6 +226,7 @@ impl<B: Executor> Runner<B> {
     }
 
     fn add_work(&mut self, batch: &mut Batch, step: StepId, work: Work) -> Result<Task, Halt> {
+        let samples = self.is_last_stage();
         let sequence = self.sequences.get(work.sequence);
         let resident = self.residents.get_mut(&work.sequence).expect("it has begun");
         if !work.new_pages.is_empty() {
@@ -208,9 +244,10 @@ impl<B: Executor> Runner<B> {
         assert_eq!(batch.tokens.len() - first_row, end - start, "a token that is not known yet comes alone");
         batch.tokens.extend(&work.draft_tokens);
 
-        let scored = start + 1..if sequence.score_prompt { sequence.prompt_length.min(end + 1) } else { 0 };
-        let sample_count = if end == known && self.pooler.is_none() { 1 + work.draft_tokens.len() } else { 0 };
-        let pooled = self.pooler.as_ref().map_or(0..0, |pooler| pooler.wanted(start..end, known));
+        let scored = start + 1..if sequence.score_prompt && samples { sequence.prompt_length.min(end + 1) } else { 0 };
+        let sample_count =
+            if samples && end == known && self.pooler.is_none() { 1 + work.draft_tokens.len() } else { 0 };
+        let pooled = self.pooler.as_ref().filter(|_| samples).map_or(0..0, |pooler| pooler.wanted(start..end, known));
         batch.wanted.extend(pooled.clone().map(|position| first_row + position - start));
         batch.wanted.extend(first_row..first_row + scored.len());
         batch.wanted.extend(batch.tokens.len() - sample_count..batch.tokens.len());
@@ -234,7 +271,8 @@ impl<B: Executor> Runner<B> {
 
     /// While this is so, the next call must be `sample`.
     pub fn awaits_masks(&self) -> bool {
-        self.steps.front().is_some_and(|step| !step.is_sampled && step.tasks.iter().any(|task| task.work.is_masked))
+        let is_masked = |step: &Step| !step.is_sampled && step.tasks.iter().any(|task| task.work.is_masked);
+        self.is_last_stage() && self.steps.front().is_some_and(is_masked)
     }
 
     /// Queues the oldest step's samples, unless that has been done.

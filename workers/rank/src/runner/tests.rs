@@ -19,7 +19,7 @@ fn runner() -> Runner<Cpu> {
     });
     let model_config = ModelConfig::random(&config).unwrap();
     let pages = KvPages::new(model_config.cache_shape(Shard::ALONE), 8).unwrap();
-    let cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(pages), 0).unwrap();
+    let cpu = Cpu::new(Path::best(), Pool::fixed(1), Arc::new(pages), bulkhead_ops::Place::ALONE).unwrap();
     let model = model_config.load(&cpu, Shard::ALONE, Arc::default()).unwrap();
     Runner::new(cpu, model, None)
 }
@@ -69,6 +69,7 @@ fn plans() -> Vec<Plan> {
         (vec![], vec![], vec![work(2, 2, 3)]),
     ];
     let plan = |(step, (forget, begin, work)): (u64, (Vec<u64>, _, _))| Plan {
+        joint: None,
         step: StepId(step),
         forget: forget.into_iter().map(SequenceId).collect(),
         begin,
@@ -122,9 +123,11 @@ fn with_f32_arithmetic_a_prompt_with_images_scores_as_in_transformers() {
             expected["parts"].as_array().unwrap().iter().filter_map(|it| serde_json::from_value(it.clone()).ok());
         let images = Vec::from_iter(sizes.zip(starts).map(|(size, start)| picture(processor, size, start)));
 
-        let cpu = |(shape, pages)| Cpu::new(Path::Portable, Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), 0);
+        let cpu = |(shape, pages)| {
+            Cpu::new(Path::Portable, Pool::fixed(1), Arc::new(KvPages::new(shape, pages)?), bulkhead_ops::Place::ALONE)
+        };
         let tower = config.load_tower(|vision| Ok(cpu(vision.pool(Precision::F32))?), Arc::default()).unwrap();
-        let state_pages = config.layout().state_pages;
+        let state_pages = config.layout(bulkhead_core::Parallelism::ALONE).state_pages;
         let device = cpu((config.cache_shape(Shard::ALONE), 64 + state_pages as usize)).unwrap();
         let loaded = config.load(&device, Shard::ALONE, Arc::default()).unwrap();
         let mut runner = Runner::new(device, loaded, None).with_tower(tower);

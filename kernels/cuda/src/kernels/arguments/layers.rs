@@ -70,8 +70,9 @@ declare! {
         results: Pointer<[f32; 4]>,
         stride: i32,
         quads: i32,
-        /// It may be null, and has the stride of `results`.
+        /// It may be null.
         shared: Pointer<[f32; 4]>,
+        shared_stride: i32,
         scores: Scores,
         adds: bool,
         /// Then `out` is bf16. Its stride counts fours of values either way.

@@ -3,12 +3,14 @@
 //! A stride counts the elements of the pointer that it goes with, unless its comment says otherwise. `live_rows` points
 //! to the number of rows that are not padding.
 
+mod exchange;
 mod layers;
 mod pool;
 mod sample;
 
 use bulkhead_ops::{self as ops, MAX_TOP_LOGPROBS};
 use bytemuck::{Pod, Zeroable};
+pub use exchange::*;
 pub use layers::*;
 pub use pool::*;
 pub use sample::*;
@@ -236,6 +238,8 @@ declare! {
         out: Pointer<[u32; 2]>,
     }
 
+    struct QuantizeInputs for quantize_inputs { x: Pointer<Quad>, live_rows: Pointer<i32>, slabs: i32, out: Pointer<Quad>, }
+
     struct PackCodes for pack_codes {
         rows: Pointer<u32>,
         first_feature: i32,
@@ -292,5 +296,6 @@ declare! {
 
 /// Their C++, with each struct after those that it holds.
 pub(super) fn all_declarations() -> String {
-    [declarations(), layers::declarations(), sample::declarations(), pool::declarations()].concat()
+    [declarations(), layers::declarations(), sample::declarations(), pool::declarations(), exchange::declarations()]
+        .concat()
 }

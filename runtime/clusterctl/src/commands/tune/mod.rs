@@ -37,7 +37,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     ensure!(names.contains(&&**node), "the file has no node {node:?}; there is {}", names.join(", "));
     let cache = cache_folder()?;
     let (name, folder, weights) = choose_model(config, &cache)?;
-    let model_config = ModelConfig::open(&folder, weights)?.with_fp8_kv(config.model.is_kv_fp8())?;
+    let model_config = ModelConfig::open(&folder, weights)?.with_options(config.model.options())?;
     let gpus = match Hardware::choose(config, node, &model_config)? {
         Hardware::Cuda(gpus) => gpus,
         Hardware::Cpu { why, .. } => bail!("there is nothing to tune: this cluster would run on the CPU, since {why}"),
@@ -52,12 +52,16 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     let mut jobs = BTreeMap::<_, Vec<TuningJob>>::new();
     for ((group, rank), ordinal) in gpus.place(&groups, node, Vec::new())? {
         let group = groups.iter().find(|known| known.name == group).expect("it was placed");
-        model_config.check_ranks(group.tp as usize)?;
-        let shard = Shard { rank, ranks: group.tp as usize };
         let own = jobs.entry(&gpus.card(ordinal)?.name).or_default();
         let ordinal = own.first().map_or(ordinal, |first| first.ordinal);
-        let sizes = (group.max_step_tokens(&model_config), group.cuda_graphs);
-        own.push(TuningJob::new(ordinal, &cache, (&folder, weights), &model_config, shard, sizes));
+        let layouts = group.layouts();
+        model_config.check_parallelism(layouts[0])?;
+        // Which of them the group gets depends on the memory that is free at its launch.
+        for parallelism in layouts.into_iter().filter(|layout| model_config.check_parallelism(*layout).is_ok()) {
+            let (shard, sizes) =
+                (Shard { rank, parallelism }, (group.max_step_tokens(&model_config, parallelism), group.cuda_graphs));
+            own.push(TuningJob::new(ordinal, &cache, (&folder, weights), &model_config, shard, sizes));
+        }
     }
     ensure!(!jobs.is_empty(), "node {node} has no rank, so there is nothing to tune for");
 

@@ -32,7 +32,11 @@ pub struct CacheConfig {
 /// The scheduler calls it directly, so that planning a step never waits for a message. Pages return to it from wherever
 /// they are dropped.
 #[derive(Clone, Debug)]
-pub struct PagePool(Arc<Mutex<PoolState>>);
+pub struct PagePool {
+    state: Arc<Mutex<PoolState>>,
+    /// Among its group's.
+    index: usize,
+}
 
 #[derive(Debug)]
 pub(super) struct PoolState {
@@ -81,25 +85,33 @@ struct Hit {
 }
 
 impl PagePool {
-    pub fn new(config: CacheConfig) -> Self {
-        Self::with_host(config, Tree::default(), Tier::new(config.host_pages))
+    pub fn new(config: CacheConfig, index: usize) -> Self {
+        Self::with_host(config, index, Tree::default(), Tier::new(config.host_pages))
     }
 
     /// The next epoch's page pool. It has what is whole on the host, and nothing else.
     pub fn successor(&self) -> Self {
-        match self.0.lock() {
-            Ok(pool_state) => {
-                Self::with_host(pool_state.config, pool_state.tree.host_part(), pool_state.host.without_holds())
-            }
+        match self.state.lock() {
+            Ok(pool_state) => Self::with_host(
+                pool_state.config,
+                self.index,
+                pool_state.tree.host_part(),
+                pool_state.host.without_holds(),
+            ),
             // A panic came in the middle of a change.
-            Err(poisoned) => Self::new(poisoned.into_inner().config),
+            Err(poisoned) => Self::new(poisoned.into_inner().config, self.index),
         }
     }
 
-    fn with_host(config: CacheConfig, tree: Tree, host: Tier) -> Self {
+    fn with_host(config: CacheConfig, index: usize, tree: Tree, host: Tier) -> Self {
         let device = Tier::new(config.device_pages);
         let written = vec![false; config.device_pages as usize];
-        Self(Arc::new(Mutex::new(PoolState { config, tree, device, host, written, swaps: 0, write_backs: 0 })))
+        let state = PoolState { config, tree, device, host, written, swaps: 0, write_backs: 0 };
+        Self { state: Arc::new(Mutex::new(state)), index }
+    }
+
+    pub fn index(&self) -> usize {
+        self.index
     }
 
     pub fn config(&self) -> CacheConfig {
@@ -215,7 +227,7 @@ impl PagePool {
 
     pub(super) fn pool_state(&self) -> MutexGuard<'_, PoolState> {
         // A panic ends the epoch and this page pool with it, but unwinding still drops pages.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -37,6 +37,10 @@ impl Pages {
         Self { ids, state, origin, published: 0, tip: None, checkpoints, page_pool }
     }
 
+    pub fn pool(&self) -> usize {
+        self.page_pool.index
+    }
+
     pub fn ids(&self) -> &[PageId] {
         &self.ids
     }

@@ -60,6 +60,10 @@ impl Swap {
         Self::new(page_pool, pool_state, purpose, pairs)
     }
 
+    pub fn pool(&self) -> usize {
+        self.page_pool.index
+    }
+
     pub fn command(&self, copy_id: u64) -> Command {
         let (pages, slots) = self.pairs.iter().copied().unzip();
         Command::Copy { copy_id, to_host: self.purpose != Purpose::Load, pages, slots }

@@ -18,13 +18,16 @@ fn the_cache_finds_exactly_what_a_naive_list_would() {
     for seed in 0..50 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let device_pages = random.u32(5..40);
-        let page_pool = PagePool::new(CacheConfig {
-            layout: CacheLayout::PLAIN,
-            device_pages,
-            host_pages: 0,
-            keeps_prefixes: true,
-            writes_through: true,
-        });
+        let page_pool = PagePool::new(
+            CacheConfig {
+                layout: CacheLayout::PLAIN,
+                device_pages,
+                host_pages: 0,
+                keeps_prefixes: true,
+                writes_through: true,
+            },
+            0,
+        );
         let mut list = Vec::<(Salt, Vec<u32>)>::new();
         for _ in 0..300 {
             let (salt, tokens) = random_prompt(random);
@@ -50,13 +53,16 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
         let random = &mut fastrand::Rng::with_seed(seed);
         let device_pages = random.u32(6..20);
         let host_pages = random.u32(1..40);
-        let mut page_pool = PagePool::new(CacheConfig {
-            layout: CacheLayout::PLAIN,
-            device_pages,
-            host_pages,
-            keeps_prefixes: true,
-            writes_through: random.bool(),
-        });
+        let mut page_pool = PagePool::new(
+            CacheConfig {
+                layout: CacheLayout::PLAIN,
+                device_pages,
+                host_pages,
+                keeps_prefixes: true,
+                writes_through: random.bool(),
+            },
+            0,
+        );
         let mut device = BTreeMap::<PageId, _>::new();
         let mut host = BTreeMap::<u32, _>::new();
         let mut held = Vec::<Pages>::new();
@@ -114,13 +120,16 @@ fn whatever_is_found_on_either_tier_holds_its_own_prefix_through_copies_flushes_
 
 #[test]
 fn only_free_pages_that_were_used_are_rested() {
-    let page_pool = PagePool::new(CacheConfig {
-        layout: CacheLayout::PLAIN,
-        device_pages: 9,
-        host_pages: 0,
-        keeps_prefixes: true,
-        writes_through: false,
-    });
+    let page_pool = PagePool::new(
+        CacheConfig {
+            layout: CacheLayout::PLAIN,
+            device_pages: 9,
+            host_pages: 0,
+            keeps_prefixes: true,
+            writes_through: false,
+        },
+        0,
+    );
     let prefix = Prefix { salt: Salt(0), tokens: &[7; PAGE], images: &[] };
     page_pool.admission_mode(prefix, false, 3).0.publish(prefix);
     assert_eq!(page_pool.release_memory(), [PageId(1), PageId(2)]);

@@ -55,7 +55,7 @@ macro_rules! check {
     };
 }
 
-pub fn all() -> Vec<Check> {
+pub fn all(architecture: u32) -> Vec<Check> {
     let bf16 = (Encoding::Bf16, 1.0);
     let gated = Output::Gated { column: 0, gating: Gating { limit: 1.5, ..Gating::SILU } };
     let mut checks = vec![
@@ -86,6 +86,7 @@ pub fn all() -> Vec<Check> {
     ];
     checks.extend(plain.into_iter().chain(others).map(|heads| for_heads(heads, Precision::Bf16)));
     checks.extend(for_fp8_kv());
+    checks.extend(for_fp8_activations().into_iter().filter(|_| architecture >= bulkhead_cuda::ADA));
     checks.extend(beyond_the_miniature());
     checks.extend(for_ngrams_and_shared_entries());
     checks.extend([
@@ -118,6 +119,9 @@ pub fn needed_by(model_config: &ModelConfig) -> Vec<Check> {
     let mut checks = Vec::from_iter(heads.map(|heads| for_heads(fewer(heads), Precision::Bf16)));
     if model_config.has_fp8_kv() {
         checks.extend(for_fp8_kv());
+    }
+    if model_config.has_fp8_activations() {
+        checks.extend(for_fp8_activations());
     }
     checks.extend(model_config.encodings().into_iter().filter(|it| *it != Encoding::Fp8).flat_map(for_encoding));
     if model_config.outgrows_its_miniature() {
@@ -157,6 +161,13 @@ fn for_heads(heads: Heads, precision: Precision) -> Check {
     let on_cpu = Box::new(move |it: &mut Cpu| attention::attention(it, &own, precision));
     let on_card = Box::new(move |it: &mut Cuda| attention::attention(it, &other, precision));
     Check { name, tolerance: ROUNDED, cache, heads: vec![heads], on_cpu, on_card }
+}
+
+/// A card's sums of fp8 products may keep as few as 14 bits.
+fn for_fp8_activations() -> [Check; 2] {
+    [(Encoding::Fp8, 1.003e-3), (Encoding::Fp4, 0.25)].map(|weights| {
+        check!(format!("{} product, with activations in fp8", weights.0), ROUNDED, products::product_in_fp8(weights))
+    })
 }
 
 fn for_fp8_kv() -> [Check; 2] {
@@ -205,7 +216,12 @@ fn for_ngrams_and_shared_entries() -> Vec<Check> {
 
 impl Check {
     pub fn run(&self, kernels: &Kernels) -> anyhow::Result<String> {
-        let mut cpu = Cpu::new(Path::Portable, Pool::fixed(1), Arc::new(KvPages::new(self.cache, POOL_PAGES)?), 0)?;
+        let mut cpu = Cpu::new(
+            Path::Portable,
+            Pool::fixed(1),
+            Arc::new(KvPages::new(self.cache, POOL_PAGES)?),
+            bulkhead_ops::Place::ALONE,
+        )?;
         let pages = Arc::new(DevicePages::new(kernels, self.cache, POOL_PAGES, 0)?);
         let alone = Settings::alone(self.heads.clone(), MAX_ROWS, POOL_PAGES * self.cache.page_tokens);
         let settings = Settings { feature_values: 2 * tokens::WIDTH, ..alone };

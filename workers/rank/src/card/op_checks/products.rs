@@ -28,6 +28,20 @@ pub fn product<B: FullBackend>(
     Ok(backend.values(&out, ROWS)?)
 }
 
+pub fn product_in_fp8<B: FullBackend>(backend: &mut B, weights: (Encoding, f32)) -> Values {
+    const INPUTS: usize = 160;
+    const OUTPUTS: usize = 96;
+    // Each slab has a scale of its own. The values are bf16's, so both devices round the same.
+    let scaled = noise(1, ROWS * INPUTS).into_iter().enumerate().map(|(at, value)| value * (1 << (at / 32 % 7)) as f32);
+    let mut x = backend.tensor(1, INPUTS, Use::Operand)?;
+    backend.fill(&Vec::from_iter(scaled.map(|value| f32::from_bits(value.to_bits() >> 16 << 16))), &mut x)?;
+    let mut weights = matrix(backend, OUTPUTS, INPUTS, weights)?;
+    backend.take_fp8_inputs(&mut weights);
+    let mut out = backend.tensor(1, OUTPUTS, Use::Exact)?;
+    run(backend, one_span(ROWS), |backend, _| backend.linear(&x, &weights, Output::Store(0), &mut out))?;
+    Ok(backend.values(&out, ROWS)?)
+}
+
 pub fn epilogues<B: FullBackend>(backend: &mut B) -> Values {
     const INPUTS: usize = 96;
     const OUTPUTS: usize = 160;
@@ -65,7 +79,8 @@ pub fn experts<B: FullBackend>(backend: &mut B, router: Router) -> Values {
     const CHOSEN: usize = 3;
     const HIDDEN: usize = 64;
     const INNER: usize = 96;
-    let counts = ExpertCounts { routed: ROUTED, chosen: CHOSEN, has_shared: router == Router::Sigmoid };
+    let counts =
+        ExpertCounts { routed: ROUTED, chosen: CHOSEN, has_shared: router == Router::Sigmoid, whole_width: None };
     let x = filled(backend, ROWS, HIDDEN, Use::Operand, 1)?;
     let scores = filled(backend, ROWS, counts.all(), Use::Exact, 2)?;
     let shared = filled(backend, ROWS, HIDDEN, Use::Exact, 5)?;

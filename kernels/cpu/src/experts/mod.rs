@@ -1,10 +1,12 @@
 //! Sends each row to its experts, and mixes what they make of it.
 
+mod exchange;
+
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use bulkhead_ops::{self as ops, Affinity, ExpertCounts, ExpertGroups, GatedResults, Output, Routing, Use};
+use bulkhead_ops::{self as ops, Affinity, ExpertCounts, ExpertGroups, GatedResults, Output, Place, Routing, Use};
 
 use crate::pool::Pool;
 use crate::simd::math::{exponentiate, scalar_sigmoid, scalar_softplus};
@@ -13,14 +15,19 @@ use crate::tensor::{Tensor, Vector};
 
 pub struct Routes {
     counts: ExpertCounts,
+    place: Place,
     /// Each row's, in the order of their choice.
     choices: Vec<Choice>,
     /// For each grouped row, the row that it is a copy of.
     pub(crate) sources: Vec<usize>,
-    /// For each expert, its grouped rows.
+    /// For each of this rank's experts, its grouped rows.
     pub(crate) groups: Vec<Range<usize>>,
     /// Room for those rows.
     pub(crate) grouped: RefCell<Tensor>,
+    /// With data-parallel attention, the rows that every rank has sent. The sources are then among these.
+    pub(crate) arrived: Option<Tensor>,
+    /// With whole experts: for each rank that has rows, the grouped rows of its choices, in its order.
+    served: Vec<Vec<usize>>,
 }
 
 #[derive(Clone, Copy)]
@@ -31,9 +38,18 @@ struct Choice {
 }
 
 impl Routes {
-    pub(crate) fn new(counts: ExpertCounts) -> Self {
-        let grouped = RefCell::new(Tensor::new(0, Use::Operand));
-        Self { counts, choices: Vec::new(), sources: Vec::new(), groups: vec![0..0; counts.all()], grouped }
+    pub(crate) fn new(counts: ExpertCounts, place: Place) -> Self {
+        let own = if counts.whole_width.is_some() { place.share(counts.routed).len() } else { counts.all() };
+        Self {
+            counts,
+            place,
+            choices: Vec::new(),
+            sources: Vec::new(),
+            groups: vec![0..0; own],
+            grouped: RefCell::new(Tensor::new(0, Use::Operand)),
+            arrived: counts.whole_width.filter(|_| place.attends_alone).map(|width| Tensor::new(width, Use::Operand)),
+            served: Vec::new(),
+        }
     }
 
     pub(crate) fn choose(
@@ -44,7 +60,7 @@ impl Routes {
         routing: &Routing<Vec<f32>>,
         tokens: &[u32],
     ) {
-        let ExpertCounts { routed, chosen, has_shared } = self.counts;
+        let ExpertCounts { routed, chosen, has_shared, .. } = self.counts;
         let choose = |row| {
             let (scores, rest) = scores.row(row).split_at(routed);
             let weights = match *routing {
@@ -70,14 +86,26 @@ impl Routes {
             }))
         };
         self.choices = pool.map((0..scores.rows()).collect(), choose).concat();
-        let mut order = Vec::from_iter(0..self.choices.len());
-        order.sort_by_key(|&index| self.choices[index].expert);
+        if self.counts.whole_width.is_none() {
+            let each = self.counts.per_token();
+            let wanted = Vec::from_iter(self.choices.iter().enumerate().map(|(index, it)| [index / each, it.expert]));
+            let rows = self.group(&wanted);
+            self.choices.iter_mut().zip(rows).for_each(|(choice, row)| choice.grouped_row = row);
+        }
+    }
+
+    /// Gives a grouped row to each pair of a source and one of this rank's experts, and returns those.
+    fn group(&mut self, wanted: &[[usize; 2]]) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..wanted.len());
+        order.sort_by_key(|&index| wanted[index][1]);
         for (expert, group) in self.groups.iter_mut().enumerate() {
-            let start_of = |expert| order.partition_point(|&index| self.choices[index].expert < expert);
+            let start_of = |expert| order.partition_point(|&index| wanted[index][1] < expert);
             *group = start_of(expert)..start_of(expert + 1);
         }
-        order.iter().enumerate().for_each(|(place, &index)| self.choices[index].grouped_row = place);
-        self.sources = order.into_iter().map(|index| index / self.counts.per_token()).collect();
+        let mut rows = vec![0; wanted.len()];
+        order.iter().enumerate().for_each(|(row, &index)| rows[index] = row);
+        self.sources = order.into_iter().map(|index| wanted[index][0]).collect();
+        rows
     }
 
     pub(crate) fn mix(
