@@ -44,7 +44,7 @@ POLICY_BUGS = [
     Bug(
         "A page is served from the host before every rank has copied it",
         "kv/mod.rs",
-        "done.len() == config.shards.len()",
+        "done.len() == config.ranks_in_a_pool()",
         "true",
     ),
     Bug(

@@ -13,13 +13,6 @@ pub const PROTOCOL_VERSION: u32 = 2;
 pub mod internal {
     tonic::include_proto!("bulkhead.internal.v1");
 
-    impl Terms {
-        /// The one that limits the longest request.
-        pub fn limiting_key(&self) -> &'static str {
-            if self.is_limited_by_pool { "group.kv_tokens" } else { "model.max_context" }
-        }
-    }
-
     impl GroupView {
         pub fn state_name(&self) -> &'static str {
             match self.state() {

@@ -3,9 +3,10 @@
 //! Both sides are taken apart and built in full, so a field that only one of them has does not compile.
 
 use bulkhead_core::protocol::*;
+use bulkhead_core::router::{Hold, HoldMode};
 use bulkhead_core::scheduler::{GroupStats, Histogram, Snapshot};
 use bulkhead_core::supervision::GroupState;
-use bulkhead_core::{BadWord, Bias, Candidate, Finish, Generation, Image, Role, Sampling, Tag, Token};
+use bulkhead_core::{BadWord, Bias, Candidate, Entitlement, Finish, Generation, Image, Role, Sampling, Tag, Token};
 
 use crate::internal as pb;
 use crate::wire::{Malformed, Wire};
@@ -93,7 +94,7 @@ impl Wire<Option<Box<pb::Dispatch>>> for Dispatch {
 }
 
 structs! {
-    Generation { tokens, prompt_length, max_tokens, stop_tokens, sampling, score_prompt, salt, images }
+    Generation { tokens, prompt_length, max_tokens, stop_tokens, sampling, score_prompt, salt, images, adapter }
     Image { positions, width, height, pixels, digest, is_bidirectional }
     Sampling {
         temperature, top_k, top_p, min_p, seed, presence_penalty, frequency_penalty, repetition_penalty, logit_bias,
@@ -103,15 +104,21 @@ structs! {
     Bias { token, bias }
     Token { id, logprob, top }
     Candidate { id, logprob }
-    Dispatch { serial, attempt, generation, role, admission_mode, priority, tenant, has_multiple_keys, solo, tag }
-    Tag { id, trace }
+    Dispatch {
+        serial, attempt, generation, role, admission_mode, priority, tenant, entitlement, has_multiple_keys, solo, tag
+    }
+    Entitlement { weight, precedence }
+    Hold { mode, model }
+    Tag { id, trace, tenant }
     Output { position, tokens, prompt_scores, finish, cached_tokens, pooled }
     Presence { attempt, paused }
     Refusal { reason, retry_after, message }
     Plan { step, forget, begin, work, joint }
-    JointStep { rows, span_tokens, has_image }
-    Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state, images }
-    Work { sequence, start, end, new_pages, restore, save, draft_tokens, is_masked, has_image, drafting, sampled }
+    JointStep { rows, span_tokens, has_image, has_adapter }
+    Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state, images, adapter }
+    Work {
+        sequence, start, end, new_pages, restore, save, draft_tokens, is_masked, has_image, has_adapter, drafting, sampled
+    }
     Drafting { until, tokens }
     Mask { allowed, samples }
     MaskedSample { sequence, depth }
@@ -126,7 +133,8 @@ structs! {
     }
     GroupStats {
         steps, preemptions, hand_offs, failed_hand_offs, generated_tokens, draft_tokens, accepted_draft_tokens,
-        started_tokens, hit_tokens, sent_tokens, sending_s, hand_off_tail_s, hand_off_tails_ms, hand_off_speeds;
+        started_tokens, hit_tokens, sent_tokens, sending_s, hand_off_tail_s, hand_off_tails_ms, hand_off_speeds,
+        disk_hit_tokens;
         except cost, typical_output
     }
     Histogram { counts, sum }
@@ -156,12 +164,18 @@ oneofs! {
         Close { attempt }
         Send { attempt, first, pages, routes }
         Copy { copy_id, to_host, pages, slots }
+        Store { copy_id, keys, pages, state }
+        Fetch { copy_id, keys, pages, state, patience }
+        ClearDisk {}
+        Reload { loadout }
+        Exit {}
     }
     TransferNote in transfer_note {
         Expecting { attempt }
         Received { attempt }
         Sent { attempt, first, error }
         Copied { copy_id }
+        Fetched { copy_id, pages }
     }
     PeerMessage in peer_message {
         Offer { fingerprint, state_stages, cached_pages }
@@ -175,6 +189,7 @@ oneofs! {
 
 enums! {
     Finish { Stop, Length, Stuck, TooCostly, MatcherLost }
+    HoldMode { Finish, Retract, Abort }
     Blame { Outside, Fault }
     RefusalReason { Backlog, KvFull, Deadline, LongLane, FairShare, QueueCap, Unavailable, Draining }
     Activity { Idle, Computing, WaitingForPeers }

@@ -4,7 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_core::{AttemptId, Epoch, Fingerprint, GroupId, PageId, Salt, SequenceId, StepId, Tenant};
+use bulkhead_core::protocol::DiskKey;
+use bulkhead_core::{
+    AdapterId, AttemptId, Epoch, Fingerprint, GroupId, ModelId, PageId, Salt, SequenceId, StepId, Tenant,
+};
 
 use crate::internal;
 
@@ -45,10 +48,12 @@ plain!(bool, i32, u32, u64, f32, f64, String, prost::bytes::Bytes);
 plain! {
     Duration as u64: |duration: Duration| duration.as_micros().try_into().unwrap_or(u64::MAX), Duration::from_micros;
     Arc<str> as String: |text: Arc<str>| text.to_string(), Arc::from;
+    AdapterId as u64: |id: AdapterId| id.0, AdapterId;
     AttemptId as u64: |id: AttemptId| id.0, AttemptId;
     Epoch as u64: |id: Epoch| id.0, Epoch;
     Fingerprint as u64: |id: Fingerprint| id.0, Fingerprint;
     GroupId as u32: |id: GroupId| id.0, GroupId;
+    ModelId as u64: |id: ModelId| id.0, ModelId;
     PageId as u32: |id: PageId| id.0, PageId;
     Salt as u64: |id: Salt| id.0, Salt;
     SequenceId as u64: |id: SequenceId| id.0, SequenceId;
@@ -103,5 +108,15 @@ impl Wire<Option<internal::Range>> for Range<u32> {
 
     fn from_wire(wire: Option<internal::Range>) -> Result<Self, Malformed> {
         wire.map(|range| range.start..range.end).ok_or(Malformed("Range"))
+    }
+}
+
+impl Wire<prost::bytes::Bytes> for DiskKey {
+    fn to_wire(self) -> prost::bytes::Bytes {
+        self.0.to_vec().into()
+    }
+
+    fn from_wire(wire: prost::bytes::Bytes) -> Result<Self, Malformed> {
+        wire[..].try_into().map(Self).map_err(|_| Malformed("DiskKey"))
     }
 }

@@ -72,7 +72,7 @@ def test_nodes_that_start_from_their_units_in_any_order_find_each_other_and_noti
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("{", "is not a bundle"), ("{}", "is not a bundle"), ('{"bulkhead_bundle": 2}', "has format 2")]
+    ("text", "cause"), [("{", "is not a bundle"), ("{}", "is not a bundle"), ('{"bulkhead_bundle": 3}', "has format 3")]
 )
 def test_a_bad_bundle_is_named(configure, text, cause):
     cluster = configure()

@@ -137,7 +137,8 @@ class Cluster:
         self.program = program
         self.folder = Path(self.temporary.name)
         self.env = {**os.environ, "BULKHEAD_RUN_DIR": str(self.folder), "XDG_STATE_HOME": str(self.folder), **env}
-        tables["model"] = {"path": path, **tables.get("model", {})}
+        if not isinstance(tables.get("model"), list):
+            tables["model"] = {"path": path, **tables.get("model", {})}
         tables["router"] = {"http": "127.0.0.1:0", "grpc": "127.0.0.1:0", **tables.get("router", {})}
         self.settings: Json = {}
         self.edit(**tables, group=groups)
@@ -274,12 +275,12 @@ class Cluster:
         form["logprobs"], route = (True, "/v1/chat/completions") if "messages" in request else (1, "/v1/completions")
         return Stream(self.send("POST", route, {"ignore_eos": True, **form, **request}, headers))
 
-    def answer(self, request: Json) -> Answer:
-        return self.stream(request).finish()
+    def answer(self, request: Json, headers: Mapping[str, str] = {}) -> Answer:
+        return self.stream(request, headers).finish()
 
-    def answer_from_cache(self, request: Json) -> tuple[Answer, int]:
+    def answer_from_cache(self, request: Json, headers: Mapping[str, str] = {}) -> tuple[Answer, int]:
         """With its `cached_tokens`."""
-        stream = self.stream({"cache_salt": "", **request})
+        stream = self.stream({"cache_salt": "", **request}, headers)
         return stream.finish(), stream.events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     def flush_cache(self) -> None:

@@ -268,6 +268,11 @@ CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
     return pinned[(CUdeviceptr)start] = bytes, witness("pin"), CUDA_SUCCESS;
 }
 
+CUresult cuMemHostUnregister(void* start) {
+    std::lock_guard lock(mutex);
+    return pinned.erase((CUdeviceptr)start) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
     if (is_idle || !bytes) return CUDA_SUCCESS;
     if (!lies_in(allocations, to, bytes)) return CUDA_ERROR_INVALID_VALUE;

@@ -55,7 +55,7 @@ impl Cpu {
     }
 
     /// Has an operand rounded as it is made, where its products would round it anyway.
-    fn for_products<'a>(&self, out: &'a mut Tensor) -> &'a mut Tensor {
+    pub(crate) fn for_products<'a>(&self, out: &'a mut Tensor) -> &'a mut Tensor {
         let rounds = out.usage == Use::Operand && self.path.rounds_activations() && !self.has_int8.get();
         out.form = if rounds { Form::Bf16 } else { Form::F32 };
         out

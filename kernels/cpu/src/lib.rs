@@ -4,6 +4,7 @@
 //! Both vectorise across output features and add along the inputs in order, so an element's sum is the same whatever
 //! else is in the batch.
 
+mod adapters;
 mod attention;
 mod backend;
 mod compressed;

@@ -19,30 +19,38 @@ const SLAB_BYTES: usize = 256 << 20;
 
 /// Hands out weight memory from large slabs, so that small matrices share huge pages.
 ///
-/// A rank keeps its weights until it exits, so slabs are never freed. What is not touched costs nothing.
+/// A slab is freed with its last matrix. What is not touched costs nothing.
 #[derive(Default)]
 pub struct Arena {
-    rest: Mutex<&'static mut [u8]>,
+    rest: Mutex<Option<(&'static mut [u8], Slab)>>,
     /// That of the last matrix.
     follower: Mutex<Follower>,
 }
+
+/// Whatever points into one must be kept beside it.
+type Slab = Arc<MmapMut>;
 
 /// The addresses of the matrix that was loaded after another. Models load nearly all in the order of their use.
 type Follower = Arc<OnceLock<Range<usize>>>;
 
 impl Arena {
     /// Zeroed words, aligned to a line, with readable bytes before them.
-    fn take(&self, lines: usize) -> io::Result<&'static mut [u32]> {
+    fn take(&self, lines: usize) -> io::Result<(&'static mut [u32], Slab)> {
         let bytes = (lines + 1) * LINE_BYTES;
-        let mut rest = self.rest.lock().expect("nothing panics under this lock");
-        if rest.len() < bytes {
-            let slab = MmapMut::map_anon(bytes.max(SLAB_BYTES) + HUGE_PAGE_BYTES)?;
-            bulkhead_platform::prefer_huge_pages(&slab);
-            let slab = &mut Box::leak(Box::new(slab))[..];
-            let unaligned = slab.as_ptr().align_offset(HUGE_PAGE_BYTES);
-            *rest = &mut slab[unaligned..];
-        }
-        Ok(bytemuck::cast_slice_mut(rest.split_off_mut(..bytes).expect("the slab was just checked for room")))
+        let mut last = self.rest.lock().expect("nothing panics under this lock");
+        let (rest, slab) = match &mut *last {
+            Some(last) if last.0.len() >= bytes => last,
+            last => {
+                let mut slab = MmapMut::map_anon(bytes.max(SLAB_BYTES) + HUGE_PAGE_BYTES)?;
+                bulkhead_platform::prefer_huge_pages(&slab);
+                // SAFETY: the mapping is only ever reached through parts of this, each of which is kept with the slab.
+                let all = unsafe { std::slice::from_raw_parts_mut(slab.as_mut_ptr(), slab.len()) };
+                let unaligned = all.as_ptr().align_offset(HUGE_PAGE_BYTES);
+                last.insert((&mut all[unaligned..], Arc::new(slab)))
+            }
+        };
+        let taken = rest.split_off_mut(..bytes).expect("the slab was just checked for room");
+        Ok((bytemuck::cast_slice_mut(taken), Arc::clone(slab)))
     }
 
     /// Makes these panels the last matrix's follower, and returns the place for their own.
@@ -56,6 +64,7 @@ impl Arena {
 pub struct Matrix {
     /// A line of padding, which [`Panels`] asks for, then the panels.
     words: &'static [u32],
+    _slab: Slab,
     outputs: usize,
     inputs: usize,
     encoding: Encoding,
@@ -82,7 +91,7 @@ impl Matrix {
         };
         assert!(inputs > 0 && inputs.is_multiple_of(unit), "inputs come whole");
         let panels = outputs.div_ceil(LANES);
-        let words = arena.take((panels * panel_words).div_ceil(LANES))?;
+        let (words, _slab) = arena.take((panels * panel_words).div_ceil(LANES))?;
         let results = pool.map(words[LANES..].chunks_mut(panel_words).zip(0..panels).collect(), |(panel, index)| {
             let features = index * LANES..outputs.min((index + 1) * LANES);
             let mut rows = vec![0_u32; LANES * row_words];
@@ -97,6 +106,7 @@ impl Matrix {
         results.into_iter().collect::<io::Result<()>>()?;
         Ok(Self {
             words,
+            _slab,
             outputs,
             inputs,
             encoding,

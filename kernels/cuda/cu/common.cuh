@@ -45,6 +45,13 @@ DEVICE float add_squares(float4 own, float sum) {
 
 DEVICE float sigmoid(float value) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * value)); }
 
+DEVICE float gated(float gate, float up, const Gating& gating) {
+    float limit = gating.limit;
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return gate * sigmoid(gate * fmaf(gate * gating.curve, gate, gating.slope)) * (up + gating.offset);
+}
+
 DEVICE float softplus(float value) { return fmaxf(value, 0.0f) + log1pf(expf(-fabsf(value))); }
 
 // The first line of a kernel that has nothing to do before its inputs are there.

@@ -228,13 +228,6 @@ struct Warp {
     }
 };
 
-DEVICE float gated(float gate, float up, const Gating& gating) {
-    float limit = gating.limit;
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up < -limit ? -limit : up;
-    return gate * sigmoid(gate * fmaf(gate * gating.curve, gate, gating.slope)) * (up + gating.offset);
-}
-
 // With one panel to a warp, a gate's up features are in the next warp, which passes them on here.
 DEVICE float2& passed_up(int slot) {
     return ((float2*)dynamic_shared())[slot * THREADS / 2 + threadIdx.x / 64 * 32 + threadIdx.x % 32];

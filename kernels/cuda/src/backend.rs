@@ -13,6 +13,7 @@ use bulkhead_ops::{
     Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
+use crate::adapters::AdapterScratch;
 use crate::driver::{Memory, Pointer};
 use crate::kernels::arguments::{AddFeatures, CopyRows, Rotary};
 use crate::kernels::{File, Kernels};
@@ -71,6 +72,7 @@ pub struct Cuda {
     pub(crate) gatherer: Gatherer,
     /// For a model with whole experts, once that is loaded.
     pub(crate) exchanger: OnceCell<Exchanger>,
+    pub(crate) adapter_scratch: OnceCell<AdapterScratch>,
 }
 
 impl Settings {
@@ -106,6 +108,7 @@ impl Cuda {
             features: Memory::array::<f32>(device, settings.max_rows * settings.feature_values, "images")?,
             gatherer: Gatherer::new(device, settings.place, settings.peers)?,
             exchanger: OnceCell::new(),
+            adapter_scratch: OnceCell::new(),
             settings,
             pages,
         })

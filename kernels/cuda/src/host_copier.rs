@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::driver::{Stream, pin};
+use crate::driver::{Stream, pin, unpin};
 use crate::{DevicePages, Result};
 
 pub struct HostCopier {
@@ -13,7 +13,7 @@ pub struct HostCopier {
 }
 
 impl HostCopier {
-    /// Pins the memory, for as long as the process lives.
+    /// Pins the memory, until it is dropped.
     ///
     /// # Safety
     /// It must stay mapped, and nothing else in this process may use it.
@@ -39,5 +39,11 @@ impl HostCopier {
             }?;
         }
         self.stream.finish()
+    }
+}
+
+impl Drop for HostCopier {
+    fn drop(&mut self) {
+        let _ = unpin(self.pages.device(), std::ptr::with_exposed_provenance_mut(self.host.0));
     }
 }

@@ -4,6 +4,7 @@
 //! recorded as launches (`recorder`), which the `executor` puts on the card's `queue`, as graphs for small steps. Most
 //! operations have `variants` that give the same bits, and `tuning` finds the fastest.
 
+mod adapters;
 mod backend;
 mod draft_heads;
 mod driver;
@@ -86,6 +87,7 @@ pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> V
             File::Ngrams,
             File::Measure,
             File::Exchange,
+            File::Adapters,
         ]
         .map(File::unit),
     );

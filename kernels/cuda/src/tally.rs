@@ -5,12 +5,14 @@
 use std::cell::Cell;
 use std::io;
 use std::ops::Range;
+use std::rc::Rc;
 
 use bulkhead_ops::{
-    Aborted, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection, Context, DraftHeads,
-    Embeddings, EncoderLayers, Encoding, ExpertCounts, ExpertRows, Fill, GatedResults, Gelu, Halt, HeadPreparation,
-    HyperConnections, Latent, LayerNorm, Model, NgramHashes, NgramLookup, NgramMemory, Output, Passage, Place,
-    PostNorm, ReadRows, Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
+    Aborted, AdaptedRows, Adapters, Affine, AttentionLayer, Backend, CompressedAttention, Compressor, Connection,
+    Context, DraftHeads, Embeddings, EncoderLayers, Encoding, ExpertCounts, ExpertRows, Fill, GatedResults, Gating,
+    Gelu, Halt, HeadPreparation, HyperConnections, Latent, LayerNorm, LowRank, Model, NgramHashes, NgramLookup,
+    NgramMemory, Output, Passage, Place, PostNorm, ReadRows, Recurrence, RecurrentLayers, RecurrentScratch, Rotation,
+    Routing, Scoring, Shortlist, Use,
 };
 
 use crate::Cuda;
@@ -262,6 +264,23 @@ impl Backend for Tally {
             Some(slot_bytes) => self.exchange(2, slot_bytes),
             None => both.into_iter().try_for_each(|(x, shares)| self.gather_columns(x, shares))?,
         }
+        Ok(())
+    }
+}
+
+impl Adapters for Tally {
+    type Adapter = ();
+
+    counted! {
+        add_low_rank(&Tensor, &[AdaptedRows<Rc<()>>], usize, bool, &mut Tensor) = 2;
+        gate(&Tensor, Gating, usize, &mut Tensor) = 1;
+    }
+
+    fn load_adapter(&self, _: &[LowRank]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn assign_adapters(&self, _: &[AdaptedRows<Rc<()>>]) -> Result<(), Halt> {
         Ok(())
     }
 }

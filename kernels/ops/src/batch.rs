@@ -21,6 +21,8 @@ pub struct Batch {
     pub coordinates: Vec<Coordinates>,
     /// What its images add to the rows, at each of the model's levels. Each ends with the last row of an image.
     pub features: Vec<Vec<f32>>,
+    /// See [`crate::Model::use_adapters`].
+    pub has_adapter: bool,
     /// With data-parallel attention. This rank's batch may then be empty.
     pub joint: Option<JointStep>,
 }
@@ -31,6 +33,7 @@ pub struct JointStep {
     pub rows: usize,
     pub span_tokens: usize,
     pub has_image: bool,
+    pub has_adapter: bool,
 }
 
 impl Batch {
@@ -40,6 +43,7 @@ impl Batch {
             rows: self.tokens.len(),
             span_tokens: self.spans.iter().map(|span| span.positions.len()).max().unwrap_or(0),
             has_image: !self.features.is_empty(),
+            has_adapter: self.has_adapter,
         })
     }
 

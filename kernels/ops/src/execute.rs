@@ -3,7 +3,7 @@
 use std::cell::Ref;
 use std::ops::Range;
 
-use crate::{Aborted, Backend, Batch, Collective, Halt, HeadInput, SampleSpec, Sampled};
+use crate::{Aborted, AdaptedRows, Backend, Batch, Collective, Halt, HeadInput, SampleSpec, Sampled};
 
 /// All that a model may know of a step. The rest reaches only the operations, so a device can record a forward pass
 /// once and replay it for other tokens.
@@ -43,6 +43,11 @@ pub trait Model<B: Backend> {
     /// the next stage's.
     fn stage_tensors(&mut self) -> Vec<&mut B::Tensor> {
         Vec::new()
+    }
+
+    /// For the next forward pass alone. Each adapter is named by its file, which is read when it is first used.
+    fn use_adapters(&mut self, _: &B, _: Vec<AdaptedRows>) -> std::io::Result<()> {
+        Err(std::io::Error::other("this model takes no adapters"))
     }
 
     /// For a head that drafts, before each forward pass.

@@ -3,6 +3,7 @@
 //! The contract is the same bits: a row of any result depends on that row's inputs and position alone. It does not
 //! depend on the other rows, the number of threads, or how output columns are divided among ranks.
 
+mod adapters;
 mod batch;
 mod cache;
 mod cache_groups;
@@ -24,6 +25,7 @@ mod streams;
 use std::io;
 use std::ops::Range;
 
+pub use adapters::{AdaptedRows, Adapters, LowRank, LowRankPanel, MAX_ADAPTER_RANK, MAX_HIDDEN_VALUES};
 pub use batch::{Batch, JointStep, PageTable, Span};
 pub use cache::{CacheShape, Entries, Precision, Region, Ring, SUBPAGE_TOKENS};
 pub use cache_groups::{CacheGroup, CacheMap, CacheSpec, Retention};
@@ -230,12 +232,21 @@ pub trait Backend {
 
 /// What every architecture can be loaded on.
 pub trait AllOperations:
-    CompressedAttention + DraftHeads + EncoderLayers + Fill + HyperConnections + NgramMemory + RecurrentLayers + 'static
+    Adapters
+    + CompressedAttention
+    + DraftHeads
+    + EncoderLayers
+    + Fill
+    + HyperConnections
+    + NgramMemory
+    + RecurrentLayers
+    + 'static
 {
 }
 
 impl<
-    B: CompressedAttention
+    B: Adapters
+        + CompressedAttention
         + DraftHeads
         + EncoderLayers
         + Fill

@@ -29,7 +29,7 @@ impl StatusBoard {
         self.work.send_modify(|work| work.retain(|id, _| ids.contains(id)));
         self.announce(|view| {
             let known = |new: &GroupView| view.groups.iter().find(|old| old.id == new.id).unwrap_or(new).clone();
-            let groups = topology.groups.iter().map(|it| GroupView { terms: it.view.terms.clone(), ..known(&it.view) });
+            let groups = topology.groups.iter().map(|it| as_planned(known(&it.view), &it.view));
             view.groups = groups.collect();
             view.terms = Some(topology.terms);
             view.retiring = topology.is_retiring;
@@ -60,6 +60,7 @@ impl StatusBoard {
             id: view.id,
             is_elsewhere: !is_at(view, &self.own_address),
             name: view.name.clone(),
+            model: view.terms.as_ref().map(|terms| terms.model_name.clone()).unwrap_or_default(),
             role: view.role_name().into(),
             state: view.state_name().into(),
             restarts: view.restarts,
@@ -97,11 +98,11 @@ impl StatusBoard {
     pub fn hear_from(&self, address: &str, theirs: ClusterView) {
         for mut heard in theirs.groups.into_iter().filter(|heard| is_at(heard, address)) {
             let group = GroupId(heard.id);
-            let gist = |it: &GroupView| (it.state, it.epoch, it.restarts, it.stalled, it.unreachable);
+            let gist = |it: &GroupView| (it.state, it.epoch, it.restarts, it.stalled, it.unreachable, it.loadout);
             self.post_work(group, Snapshot::from_wire(heard.work.take()).unwrap_or_default());
             if self.read(group, |known| gist(known) != gist(&heard) || known.rank_pids != heard.rank_pids) == Some(true)
             {
-                self.announce_of(group, |known| *known = GroupView { terms: known.terms.take(), ..heard });
+                self.announce_of(group, |known| *known = as_planned(heard, known));
             }
         }
     }
@@ -143,6 +144,11 @@ impl StatusBoard {
     fn read<T>(&self, group: GroupId, read: impl FnOnce(&GroupView) -> T) -> Option<T> {
         self.view.borrow().groups.iter().find(|view| view.id == group.0).map(read)
     }
+}
+
+/// With what the plan decides taken from `planned`.
+fn as_planned(view: GroupView, planned: &GroupView) -> GroupView {
+    GroupView { terms: planned.terms.clone(), role: planned.role, total_tokens: planned.total_tokens, ..view }
 }
 
 fn is_at(view: &GroupView, address: &str) -> bool {

@@ -163,6 +163,10 @@ impl Actor for NodeSupervisor {
                     state.tell_router(router_supervisor::Message::Drain);
                 }
                 state.stops_after_router = state.stops_after_router || topology.is_retiring;
+                for (id, group) in state.groups.borrow().iter() {
+                    let spec = topology.member(*id).and_then(|member| member.spec.clone());
+                    spec.map(|spec| group.supervisor.cast(SupervisorMessage::Follow(Box::new(spec))));
+                }
                 state.spec.topology = *topology;
             }
             NodeMessage::Drain { then_stop } => {

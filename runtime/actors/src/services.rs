@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bulkhead_core::protocol::Blame;
-use bulkhead_core::{AttemptId, Fingerprint, GroupId, LinkId, kv, scheduler};
+use bulkhead_core::{AttemptId, GroupId, LinkId, kv, scheduler};
 use bulkhead_proto::internal::from_rank::{Hello, Kind};
 use bulkhead_proto::internal::group_server::{Group, GroupServer};
 use bulkhead_proto::internal::kv_cache_server::{KvCache, KvCacheServer};
@@ -142,7 +142,7 @@ fn relay(group: &GroupHandle, sender: Hello, FromRank { epoch, kind }: FromRank)
         }
         (Kind::Links(links), Some(_)) => tell_supervisor(group, sender, RankReport::Links(links)),
         (Kind::Stepped(_) | Kind::Transfer(_) | Kind::Links(_), None) | (Kind::Hello(_), _) => {}
-        (Kind::Loaded(fingerprint), _) => tell_supervisor(group, sender, RankReport::Loaded(Fingerprint(fingerprint))),
+        (Kind::Loaded(loaded), _) => tell_supervisor(group, sender, RankReport::Loaded(loaded)),
         (Kind::Remark(remark), _) => tell_supervisor(group, sender, RankReport::Remark(remark)),
         (Kind::CannotLoad(cause), _) => tell_supervisor(group, sender, RankReport::CannotLoad(cause)),
         (Kind::Heartbeat(heartbeat), _) => {

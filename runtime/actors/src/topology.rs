@@ -28,12 +28,17 @@ pub struct Member {
 #[derive(Clone)]
 pub struct GroupSpec {
     pub name: String,
+    pub model_key: u64,
     pub scheduler: bulkhead_core::scheduler::SchedulerConfig,
     pub kv: bulkhead_core::kv::KvConfig,
     pub cache: bulkhead_core::kv::CacheConfig,
     pub supervision: bulkhead_core::supervision::SupervisionConfig,
     /// For each rank that is on another node, that node supervisor's address.
     pub hosts: Vec<Option<String>>,
+    /// It changes with the weights and with the pool's size, and the ranks then load again in their processes.
+    pub loadout: u64,
+    /// What each rank is told for that.
+    pub rank_loadouts: Vec<String>,
 }
 
 /// Another of the cluster's node supervisors.
@@ -48,8 +53,8 @@ pub struct Neighbour {
 pub trait ChildFactory: Send + Sync {
     fn router(&self) -> Launch;
 
-    /// All the node's groups share them.
-    fn grammar_workers(&self) -> Workers;
+    /// All the node's groups of one model share them.
+    fn grammar_workers(&self, model_key: u64) -> Workers;
 
     fn rank(&self, group: GroupId, rank: usize, life: u64) -> Launch;
 }

@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use crate::run_dir::RunDir;
 use bulkhead_config::Config;
-use bulkhead_models::Pooling;
 use bulkhead_planner::plan::{Agent, Plan};
 
 pub fn greeting(plan: &Plan, took: Duration) -> String {
     let config = &plan.config;
     let main = plan.main_agent();
     let agents = plan.present_agents();
-    let model = &config.model.path;
+    let model = Vec::from_iter(config.models.iter().map(|model| &*model.path)).join(" and ");
     let kernels = main.inventory.hardware.kernels();
     let hardware = plan.describe_hardware(main);
     let mut text = format!("Ready in {:.1}s: {model}, with {kernels} kernels on {hardware}.\n", took.as_secs_f64());
@@ -24,8 +23,8 @@ pub fn greeting(plan: &Plan, took: Duration) -> String {
     text.extend(admin_key_notice(config).map(|notice| notice + "\n"));
     let Some((agent, [http, _])) = routers.first() else { return text };
     let url = format!("{}://{}", if config.router.tls.is_some() { "https" } else { "http" }, reachable(agent, http));
-    let key = if config.router.api_keys.is_some() { " -H \"Authorization: Bearer $API_KEY\"" } else { "" };
-    let (route, body) = match Pooling::of(&main.inventory.model).ok().flatten() {
+    let key = if config.router.has_keys() { " -H \"Authorization: Bearer $API_KEY\"" } else { "" };
+    let (route, body) = match plan.default_model().shape.pooling() {
         None => (
             "chat/completions",
             r#"{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100, "stream": true}"#,

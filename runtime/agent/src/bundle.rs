@@ -13,7 +13,7 @@ use crate::run_dir::RunDir;
 use bulkhead_config::folders::{create_private, state_folder, write_private};
 use bulkhead_config::{Config, Keys, Node, make_key};
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bundle {
@@ -58,7 +58,7 @@ impl Identity {
     }
 
     pub fn give_to(&self, bundle: &mut Bundle) {
-        bundle.credentials.iter_mut().for_each(|credentials| credentials.clone_from(&self.credentials));
+        bundle.credentials = bundle.config.has_nodes().then(|| self.credentials.clone());
         bundle.config.router.made_admin_key = Some(self.admin_key.clone());
         if bundle.has_made_api_key {
             bundle.config.router.api_keys = Some(Keys::Given(vec![self.api_key.clone()]));

@@ -6,11 +6,12 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use bulkhead_grammar::Workers;
-use bulkhead_models::Shard;
+use bulkhead_models::{DrafterSource, ModelOptions, Shard, Weights};
+use bulkhead_rank::Loadout;
 use serde::{Deserialize, Serialize};
 
 use crate::run_dir::RunDir;
-use bulkhead_config::Group;
+use bulkhead_config::{Group, Tuning};
 use bulkhead_planner::plan::RankPlacement;
 
 /// It holds the child's orders, which would crowd the list of processes.
@@ -30,7 +31,6 @@ pub struct RouterOrders {
     pub http: RawFd,
     pub grpc: RawFd,
     pub has_predecessor: bool,
-    pub server_info: serde_json::Value,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,7 +40,13 @@ pub struct RankOrders {
     pub shard: Shard,
     pub life: u64,
     pub placement: RankPlacement,
-    pub pages: u32,
+    pub loadout: Loadout,
+    pub weights: Weights,
+    pub options: ModelOptions,
+    pub drafter: Option<DrafterSource>,
+    pub tuning: Tuning,
+    pub max_rows: usize,
+    pub send_bytes: usize,
     pub supervisor: String,
     pub own_address: String,
     pub core_board: (RawFd, usize),
@@ -64,11 +70,11 @@ impl Child {
     }
 }
 
-pub fn grammar_workers(run_dir: &RunDir, agent: u32) -> Workers {
+pub fn grammar_workers(run_dir: &RunDir, model_key: u64) -> Workers {
     let folder = run_dir.0.clone();
     Workers::new(move || {
         let mut command = bulkhead_platform::child_command(Vec::new())?;
-        command.arg("grammar-workers").arg(&folder).arg(agent.to_string());
+        command.arg("grammar-workers").arg(&folder).arg(model_key.to_string());
         Ok(command)
     })
 }

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bulkhead_telemetry::recorder;
+use bulkhead_telemetry::{recorder, usage};
 
 use crate::children::{Child, LAST_WORDS, VARIABLE, give_up};
 use crate::run_dir::RunDir;
 use crate::spec::AgentSpec;
 use crate::task::{Task, TaskEvent, tell};
 use crate::{node, rank_process, router_process};
-use bulkhead_planner::inventory::Inventory;
+use bulkhead_planner::survey::Survey;
 
 /// They are hidden subcommands.
 #[derive(clap::Subcommand)]
@@ -29,7 +29,7 @@ pub enum InternalCommand {
     #[command(hide = true)]
     Tuner,
     #[command(hide = true)]
-    GrammarWorkers { run_dir: PathBuf, agent: u32 },
+    GrammarWorkers { run_dir: PathBuf, model_key: u64 },
 }
 
 impl InternalCommand {
@@ -39,7 +39,7 @@ impl InternalCommand {
             Self::Child { run_dir, .. } => run_child(&RunDir(run_dir)),
             Self::GpuProbe { question } => bulkhead_planner::gpu_probe::answer(&question),
             Self::Tuner => bulkhead_rank::serve_tuning_request(),
-            Self::GrammarWorkers { run_dir, agent } => fork_grammar_workers(&RunDir(run_dir), agent),
+            Self::GrammarWorkers { run_dir, model_key } => fork_grammar_workers(&RunDir(run_dir), model_key),
         }
     }
 }
@@ -50,9 +50,12 @@ fn run_task() -> anyhow::Result<()> {
     let outcome =
         serde_json::from_str(&line).context("this release cannot read the task").and_then(|task| match task {
             Task::Serve(task) => node::run(*task, Some(tell)),
-            Task::Survey { config, node } => Inventory::survey_if_downloaded(&config, &node).map(|found| {
-                tell(&TaskEvent::Inventory(found.map(|(inventory, _)| Box::new(inventory))));
-            }),
+            Task::Survey { config, node } => {
+                Survey::if_downloaded(&config, &node).map(|found| tell(&TaskEvent::Inventory(found.map(Box::new))))
+            }
+            Task::Usage { config, period_us } => {
+                usage::read(&config.recorder_folder(), &period_us).map(|all| tell(&TaskEvent::Usage(all)))
+            }
             Task::History { config, question } => {
                 recorder::read(&config.recorder_folder(), &question.series, question.since_us)
                     .map(|all| tell(&TaskEvent::Records(all)))
@@ -68,12 +71,12 @@ fn run_child(run_dir: &RunDir) -> anyhow::Result<()> {
     let agent_spec = run_dir.move_in().and_then(|()| run_dir.read(&AgentSpec::file(agent)));
     let outcome = agent_spec.and_then(|agent_spec| match child {
         Child::Router(task) => router_process::run(run_dir, &agent_spec, task),
-        Child::Rank(task) => rank_process::run(&agent_spec, *task),
+        Child::Rank(task) => rank_process::run(run_dir, &agent_spec, *task),
     });
     outcome.or_else(|error| give_up(&format!("{error:#}")))
 }
 
-fn fork_grammar_workers(run_dir: &RunDir, agent: u32) -> anyhow::Result<()> {
+fn fork_grammar_workers(run_dir: &RunDir, model_key: u64) -> anyhow::Result<()> {
     run_dir.wait_for_repair();
-    bulkhead_grammar::serve(&run_dir.vocabulary(agent))
+    bulkhead_grammar::serve(&run_dir.vocabulary(model_key))
 }

@@ -1,11 +1,13 @@
 //! The node agent: the process that users know as the node agent, and the router and rank processes that it
 //! starts.
 
+pub mod amendment;
 pub mod banner;
 pub mod binary;
 pub mod bundle;
 mod children;
 pub mod entry;
+mod languages;
 pub mod node;
 pub mod peers;
 mod ports;

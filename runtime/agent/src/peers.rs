@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
+use bulkhead_gateway::Holdings;
+use bulkhead_proto::internal::gateway_client::GatewayClient;
 use bulkhead_proto::internal::keeper_client::KeeperClient;
 use bulkhead_proto::internal::node_client::NodeClient;
+use bulkhead_proto::internal::router_client::RouterClient;
 use bulkhead_proto::internal::{ClusterView, Empty, PlanVersion, Text};
 use bulkhead_proto::transport::{self, MAX_MESSAGE_BYTES};
 use futures::future::join_all;
@@ -13,7 +16,7 @@ use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use bulkhead_config::Node;
-use bulkhead_planner::plan::{Agent, Plan};
+use bulkhead_planner::plan::{Agent, Changer, Plan};
 
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Whichever supervisor a node has answers to this name, even before there is a plan.
@@ -76,6 +79,29 @@ impl Peers {
         Ok(NodeClient::new(self.channel(agent.address())?))
     }
 
+    pub fn router(&self, agent: &Agent) -> anyhow::Result<RouterClient<Channel>> {
+        Ok(RouterClient::new(self.channel(agent.address_of("router"))?).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    }
+
+    pub fn gateway(&self, agent: &Agent) -> anyhow::Result<GatewayClient<Channel>> {
+        Ok(GatewayClient::new(self.channel(agent.address_of("api"))?))
+    }
+
+    pub async fn holdings(&self, agent: &Agent) -> anyhow::Result<Holdings> {
+        Ok(serde_json::from_str(&answer(self.gateway(agent)?.holdings(Empty {})).await?.text)?)
+    }
+
+    /// Whether anyone but the agent `own` is still at work on a change.
+    pub async fn is_changing(&self, plan: &Plan, own: u32) -> bool {
+        match plan.changed_by {
+            Some(Changer::Agent(id)) => match plan.find_agent(id).filter(|_| id != own) {
+                Some(agent) => self.view(agent).await.is_ok(),
+                None => false,
+            },
+            changer => changer.is_some(),
+        }
+    }
+
     pub async fn view(&self, agent: &Agent) -> anyhow::Result<ClusterView> {
         answer(self.node(agent)?.status(Empty {})).await
     }
@@ -124,6 +150,25 @@ impl Peers {
         let answers = join_all(addresses.map(|address| self.recall_from(address, known))).await.into_iter().flatten();
         let editions = answers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten();
         Ok(editions.reduce(|best, other| if other.plan.is_later_than(best.plan.edition()) { other } else { best }))
+    }
+
+    /// Publishes one small edit of the latest plan, and makes it again if something else comes first. An edit that gives
+    /// no plan has nothing to do.
+    pub async fn edit(&self, mut plan: Plan, edit: impl Fn(&Plan) -> Option<Plan>) -> anyhow::Result<Plan> {
+        loop {
+            let Some(next) = edit(&plan) else { return Ok(plan) };
+            let agents = next.agents.clone();
+            match self.publish(next, &agents).await {
+                Err(error) if error.is::<Overtaken>() => {
+                    tokio::time::sleep(Duration::from_millis(fastrand::u64(10..100))).await
+                }
+                outcome => return outcome.map(|published| published.plan),
+            }
+            plan = self
+                .latest_at(plan.agents.iter().map(Agent::address), plan.edition())
+                .await?
+                .map_or(plan, |it| it.plan);
+        }
     }
 
     /// Makes it the next version. The first of `agents` that answers decides between rival changes, and those that

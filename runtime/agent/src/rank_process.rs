@@ -5,25 +5,23 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use bulkhead_core::GroupId;
-use bulkhead_models::ModelConfig;
 use bulkhead_rank::{Device, Gpu, TuningSupervisor};
 use bulkhead_telemetry::log;
 
 use crate::children::{RankOrders, give_up};
+use crate::run_dir::RunDir;
 use crate::spec::AgentSpec;
 use bulkhead_config::{Group, Tuning};
 use bulkhead_planner::cuda_environment::cache_folder;
 use bulkhead_planner::hardware::{Hardware, cpu_kernels};
-use bulkhead_planner::model;
 use bulkhead_planner::numa::SYSFS;
 use bulkhead_planner::plan::RankPlacement;
 
-pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
+pub fn run(run_dir: &RunDir, agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
     // A rank with a dead thread is of no use, and is better restarted.
     std::panic::set_hook(Box::new(|panic| give_up(&panic.to_string().replace('\n', " "))));
     let AgentSpec { config, agent, .. } = agent_spec;
-    let RankOrders { group, placement, shard, .. } = &task;
-    model::check_unchanged(&agent.inventory.folder, &agent.inventory.stamps)?;
+    let RankOrders { group, placement, .. } = &task;
     bind(group, placement)?;
     let _traces = config.traces().map(|traces| log::start("rank", Some(&traces), drop)).transpose()?;
     let device = match &agent.inventory.hardware {
@@ -31,27 +29,27 @@ pub fn run(agent_spec: &AgentSpec, task: RankOrders) -> anyhow::Result<()> {
         Hardware::Cuda(gpus) => Device::Cuda(Gpu {
             ordinal: placement.card.context("it has no card")?,
             weight_holder: task.weight_holder.context("nothing holds its weights")?,
-            max_rows: group.max_step_tokens(&ModelConfig::random(&agent.inventory.model)?, shard.parallelism),
-            transfer_buffer_bytes: agent_spec.send_bytes,
+            max_rows: task.max_rows,
+            transfer_buffer_bytes: task.send_bytes,
             graphs: group.cuda_graphs,
             cache: cache_folder()?,
             watchdog: config.supervision.watchdog,
-            tuning: (config.model.tuning == Tuning::Auto)
+            tuning: (task.tuning == Tuning::Auto)
                 .then(|| TuningSupervisor { command: Arc::new(tuner), watchdog: config.supervision.watchdog }),
             hands_off_by_nccl: gpus.hands_off_by_nccl(group),
         }),
     };
     crate::block_on(bulkhead_rank::run(bulkhead_rank::RankConfig {
         group: GroupId(task.id),
-        shard: *shard,
+        shard: task.shard,
         life: task.life,
-        weights: config.model.weights,
-        drafter: agent.inventory.drafter_of(group).map(|drafter| drafter.source.clone()),
-        options: config.model.options(),
+        weights: task.weights,
+        drafter: task.drafter,
+        options: task.options,
         device,
-        pages: task.pages,
-        model: agent.inventory.folder.clone(),
-        keeps_host_tier: placement.host_writer == shard.rank,
+        loadout: task.loadout,
+        run_dir: run_dir.0.clone(),
+        keeps_host_tier: task.placement.host_writer == task.shard.rank,
         node_address: task.supervisor,
         own_address: task.own_address,
         core_board: task.core_board,

@@ -1,28 +1,29 @@
 //! The router's process.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bulkhead_actors::router::{RouterHandle, Wiring};
-use bulkhead_core::Split;
 use bulkhead_core::{AttemptId, router};
-use bulkhead_gateway::{Access, FAILURES, REFUSALS};
-use bulkhead_models::{ModelConfig, Pooling, Vision};
+use bulkhead_gateway::{Access, Catalog, FAILURES, Quotas, REFUSALS};
 use bulkhead_proto::internal::Terms;
+use bulkhead_telemetry::usage::Ledger;
 use bulkhead_telemetry::{Meters, Reporter, log};
-use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::children::{RouterOrders, grammar_workers};
+use crate::children::RouterOrders;
+use crate::languages::CatalogReader;
 use crate::run_dir::RunDir;
 use crate::spec::AgentSpec;
-use bulkhead_config::{Config, HostCache, Secrets, Supervision};
-use bulkhead_planner::plan::Plan;
+use bulkhead_config::{Config, Secrets, Supervision};
 
 /// Sockets and files that a router has open beside its clients' connections.
 const SPARE_DESCRIPTORS: u64 = 320;
 const MAX_THREADS: usize = 8;
+const CATALOG_RETRY: Duration = Duration::from_secs(1);
 
 pub fn run(run_dir: &RunDir, agent_spec: &AgentSpec, task: RouterOrders) -> anyhow::Result<()> {
     let AgentSpec { config, agent, .. } = agent_spec;
@@ -38,7 +39,10 @@ pub fn run(run_dir: &RunDir, agent_spec: &AgentSpec, task: RouterOrders) -> anyh
     let file = RunDir::secrets_file(agent.id);
     let read_secrets = move || folder.read::<Secrets>(&file)?.open();
     let (post_secrets, secrets) = watch::channel(read_secrets()?);
-    let gateway = gateway(agent_spec, run_dir, &task, (terms.clone(), secrets))?;
+    let mut reader = CatalogReader { run_dir: run_dir.clone(), agent: agent.clone(), loaded: BTreeMap::new() };
+    let (post_catalog, catalog) = watch::channel(name_series(reader.read()?, &reporter.meters));
+    runtime.spawn(follow_catalog(reader, terms.clone(), post_catalog, Arc::clone(&reporter.meters)));
+    let gateway = gateway(agent_spec, run_dir, &task, (terms.clone(), secrets, catalog))?;
     // It must not go on with a key that has been revoked.
     let take_secrets =
         Box::new(move || _ = post_secrets.send_replace(read_secrets().expect("the node has written them")));
@@ -59,11 +63,49 @@ pub fn run(run_dir: &RunDir, agent_spec: &AgentSpec, task: RouterOrders) -> anyh
     outcome
 }
 
+fn name_series(catalog: Catalog, meters: &Meters) -> Arc<Catalog> {
+    let mut models = Vec::from_iter(&catalog.models);
+    models.sort_by_key(|model| !(model.is_default && model.is_wanted));
+    let mut names = Vec::from_iter(models.into_iter().map(|model| model.name.clone()));
+    let mut seen = std::collections::BTreeSet::new();
+    names.retain(|name| seen.insert(name.clone()));
+    if !names.is_empty() {
+        meters.set_models(names);
+    }
+    Arc::new(catalog)
+}
+
+/// A tokenizer takes a while to load, and meanwhile the last catalog serves.
+async fn follow_catalog(
+    mut reader: CatalogReader,
+    mut terms: watch::Receiver<Terms>,
+    post: watch::Sender<Arc<Catalog>>,
+    meters: Arc<Meters>,
+) {
+    while terms.changed().await.is_ok() {
+        if terms.borrow_and_update().catalog == post.borrow().digest {
+            continue;
+        }
+        match tokio::task::block_in_place(|| reader.read()) {
+            Ok(catalog) => _ = post.send_replace(name_series(catalog, &meters)),
+            Err(error) => {
+                tracing::error!("the router cannot take up its models: {error:#}");
+                tokio::time::sleep(CATALOG_RETRY).await;
+                terms.mark_changed();
+            }
+        }
+    }
+}
+
 fn gateway(
     agent_spec: &AgentSpec,
     run_dir: &RunDir,
     task: &RouterOrders,
-    (terms, secrets): (watch::Receiver<Terms>, watch::Receiver<bulkhead_gateway::Secrets>),
+    (terms, secrets, catalog): (
+        watch::Receiver<Terms>,
+        watch::Receiver<bulkhead_gateway::Secrets>,
+        watch::Receiver<Arc<Catalog>>,
+    ),
 ) -> anyhow::Result<bulkhead_gateway::GatewayConfig> {
     let AgentSpec { config, agent, .. } = agent_spec;
     let wanted = u64::from(config.router.max_connections);
@@ -73,8 +115,7 @@ fn gateway(
         tracing::warn!("the limit on open files ({descriptors}) lowers router.max_connections to {max_connections}");
     }
     Ok(bulkhead_gateway::GatewayConfig {
-        model_name: config.model.served_name().into(),
-        language: agent_spec.language(run_dir)?,
+        catalog,
         terms,
         has_predecessor: task.has_predecessor,
         access: Access {
@@ -84,12 +125,10 @@ fn gateway(
             allowed_hosts: config.router.allowed_hosts.clone(),
         },
         image_hosts: config.router.image_hosts.clone(),
-        grammar_workers: grammar_workers(run_dir, agent.id),
+        quotas: Arc::new(Quotas::open(&run_dir.0.join("quotas"))?),
+        ledger: Ledger::start(&agent.recorder)?,
+        node_address: agent.address(),
         private_address: agent.address_of("api"),
-        model_info: model_info(config, &agent.inventory.model),
-        server_info: task.server_info.clone(),
-        page_tokens: agent_spec.page_tokens,
-        keeps_prefixes: config.groups.iter().any(|group| group.prefix_cache),
         max_connections: max_connections as usize,
         slow_client_timeout: config.router.slow_client_timeout,
         records_prompts: config.telemetry.record_prompts,
@@ -109,47 +148,4 @@ fn policy(Config { router, admission, supervision, .. }: &Config) -> router::Rou
         slow_client_timeout: router.slow_client_timeout,
         first_attempt: AttemptId(RandomState::new().hash_one(()) >> 1),
     }
-}
-
-/// Under SGLang's names, as is the next.
-fn model_info(config: &Config, checkpoint: &Value) -> Value {
-    json!({
-        "model_path": config.model.path,
-        "tokenizer_path": config.model.path,
-        "is_generation": matches!(Pooling::of(checkpoint), Ok(None)),
-        "has_image_understanding": Vision::of(checkpoint).is_ok(),
-        "has_audio_understanding": false,
-        "model_type": checkpoint["model_type"],
-        "architectures": checkpoint["architectures"],
-    })
-}
-
-/// SGLang has one group, so this tells of the first, as it is when the router starts.
-pub fn server_info(plan: &Plan, config: &Config, model_config: &ModelConfig) -> Value {
-    let first = plan.groups.first();
-    let group = first.map_or(&config.groups[0], |first| &first.config);
-    let parallelism = first.map_or(group.layouts()[0], |first| first.parallelism);
-    let layout = model_config.layout(parallelism);
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "model_path": config.model.path,
-        "tokenizer_path": config.model.path,
-        "served_model_name": config.model.served_name(),
-        "device": first.map(|first| first.device()),
-        "context_length": config.model.max_context.unwrap_or(model_config.max_context()),
-        "max_req_input_len": plan.terms(model_config).longest_request - 1,
-        "max_queued_requests": config.admission.max_queued_requests,
-        "watchdog_timeout": config.supervision.watchdog.as_secs_f64(),
-        "page_size": layout.page_tokens,
-        "tp_size": group.tp,
-        "pp_size": group.pp,
-        "ep_size": if parallelism.split == Split::Tensors { 1 } else { group.tp },
-        "dp_size": parallelism.pools(),
-        "enable_dp_attention": parallelism.split == Split::Requests,
-        "max_total_num_tokens": layout.longest(first.map_or(0, |first| first.pages)),
-        "max_running_requests": group.max_running_requests,
-        "chunked_prefill_size": group.chunk_tokens(model_config, parallelism),
-        "disable_radix_cache": !group.keeps_prefixes(model_config),
-        "enable_hierarchical_cache": group.host_cache != HostCache::None,
-    })
 }

@@ -87,8 +87,17 @@ impl RunDir {
         self.read::<(Option<String>, _)>("home.json").map(|(_, credentials)| credentials)
     }
 
-    pub fn vocabulary(&self, agent: u32) -> PathBuf {
-        self.0.join(format!("spellings-{agent}.json"))
+    pub fn vocabulary(&self, model_key: u64) -> PathBuf {
+        bulkhead_planner::model::copy_of(&self.0, model_key, "spellings.json")
+    }
+
+    pub fn catalog_file(agent: u32) -> String {
+        format!("catalog-{agent}.json")
+    }
+
+    pub fn save_catalog(&self, agent: u32, plan: &Plan) -> anyhow::Result<()> {
+        create_private(&run_root().map(|_| self.0.clone())?)?;
+        write_private(&self.0.join(Self::catalog_file(agent)), serde_json::to_string(&plan.catalog())?)
     }
 
     pub fn secrets_file(agent: u32) -> String {
@@ -121,9 +130,7 @@ impl RunDir {
     pub fn sweep(&self, is_gone: impl Fn(&str, &str) -> bool) {
         for path in fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path()) {
             if path.file_stem().and_then(|stem| stem.to_str()?.split_once('-')).is_some_and(|(a, b)| is_gone(a, b)) {
-                // Emptied first, so that it is not put back.
-                let _ = File::options().write(true).truncate(true).open(&path);
-                let _ = fs::remove_file(path);
+                delete(&path);
             }
         }
     }
@@ -134,6 +141,12 @@ impl Drop for Claim {
     fn drop(&mut self) {
         empty(&self.folder);
     }
+}
+
+/// It is emptied first, so that it is not put back.
+pub(crate) fn delete(path: &Path) {
+    let _ = File::options().write(true).truncate(true).open(path);
+    let _ = fs::remove_file(path);
 }
 
 fn empty(folder: &Path) {

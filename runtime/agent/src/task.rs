@@ -3,14 +3,18 @@
 //! The task is the first line of standard input, so nothing from cluster.toml is ever on a command line. Events come
 //! back on standard output. A node that loses its input before a second line commits it stops again.
 
+use std::collections::BTreeMap;
 use std::io::Write;
+use std::ops::Range;
 use std::os::fd::RawFd;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use bulkhead_telemetry::log::printable;
 use bulkhead_telemetry::record::{Record, Series};
+use bulkhead_telemetry::usage::Totals;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
@@ -29,6 +33,7 @@ pub enum Task {
     Serve(Box<ServeTask>),
     Survey { config: Box<Config>, node: String },
     History { config: Box<Config>, question: HistoryQuestion },
+    Usage { config: Box<Config>, period_us: Range<u64> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +43,16 @@ pub struct ServeTask {
     pub binary: Option<String>,
     /// For one that takes a running supervisor's place.
     pub inheritance: Option<Inheritance>,
+    /// For one that is in no file: the group that it is to be a replica of, and its address.
+    pub worker: Option<(String, String)>,
+    /// A bundle whose every change is applied to the cluster.
+    pub followed: Option<PathBuf>,
+}
+
+impl ServeTask {
+    pub fn new(bundle: Bundle, node: String) -> Self {
+        Self { bundle, node, binary: None, inheritance: None, worker: None, followed: None }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,6 +60,8 @@ pub struct Inheritance {
     pub(crate) ports: Ports<RawFd>,
     pub(crate) cores: RawFd,
     pub(crate) lifeline: RawFd,
+    /// The first process's standard output, if it runs in the foreground.
+    pub(crate) output: Option<RawFd>,
     #[serde(rename = "site")]
     pub(crate) inventory: Inventory,
 }
@@ -53,6 +70,8 @@ pub struct Inheritance {
 pub struct HistoryQuestion {
     pub series: Vec<Series>,
     pub since_us: u64,
+    /// The latest records will do, so no file is read.
+    pub is_from_memory: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +89,7 @@ pub enum TaskEvent {
     #[serde(rename = "Site")]
     Inventory(Option<Box<Inventory>>),
     Records(Vec<Record>),
+    Usage(BTreeMap<String, Totals>),
 }
 
 /// Whoever started this may be long gone. The first newline ends whatever a login script left unfinished.

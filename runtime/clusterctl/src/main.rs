@@ -14,7 +14,7 @@ use clap::error::ContextKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
     apply, bench, chat, check, dashboard, diagnose, down, drill, kubernetes, logs, requests, status, systemd, tune, up,
-    verify,
+    usage, verify,
 };
 
 /// Runs and operates a Bulkhead cluster.
@@ -43,6 +43,8 @@ enum Command {
     Apply(apply::Options),
     /// Restart one group, or upgrade the whole cluster to this binary, while it serves
     Restart(apply::Restart),
+    /// Give a group this many replicas, while it serves
+    Scale(apply::Scale),
     /// Show the state of each node, router and group
     Status(status::Options),
     /// Validate the file, the model and the memory plan, and start nothing
@@ -71,6 +73,8 @@ enum Command {
     Requests(requests::Options),
     /// Show every process's log in the order of time. It works when the cluster is down too
     Logs(logs::Options),
+    /// Show what each tenant has used. It works when the cluster is down too
+    Usage(usage::Options),
     /// Print a Grafana dashboard or Prometheus alert rules, or upload the dashboard
     Dashboard {
         #[command(flatten)]
@@ -91,6 +95,8 @@ enum Command {
     Kubernetes(kubernetes::Options),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Amend,
     #[command(flatten)]
     Internal(InternalCommand),
 }
@@ -124,6 +130,9 @@ fn run(Arguments { file, command }: Arguments) -> anyhow::Result<()> {
         Command::Up { options, flags } => up::run(|| config(flags.with_environment()), options),
         Command::Apply(options) => block_on(apply::apply(Config::load_existing(file.as_deref())?, &options)),
         Command::Restart(options) => block_on(apply::restart(&name()?, &options)),
+        Command::Scale(options) => block_on(apply::scale(&name()?, &options)),
+        Command::Usage(options) => block_on(usage::run(file.as_deref(), &options)),
+        Command::Amend => block_on(bulkhead_control::amend::run(serde_json::from_reader(std::io::stdin().lock())?)),
         Command::Systemd { options, flags } => systemd::run(config(flags)?, &options),
         Command::Kubernetes(options) => {
             kubernetes::run(config(Flags::default())?, &bulkhead_config::read_source(file.as_deref())?.1, &options)

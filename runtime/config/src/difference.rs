@@ -4,15 +4,12 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::{Config, Group, HostCache, Node, cuda_list, role_name};
+use crate::{Config, Group, HostCache, ReplicaSet, cuda_list, role_name};
 
-/// They decide a node's ports, its files or its model.
-const FIXED: [&str; 11] = [
-    "model.path",
-    "model.revision",
-    "model.weights",
+/// They decide a node's ports or its files.
+const FIXED: [&str; 8] = [
     "router.http",
     "router.grpc",
     "telemetry.node_metrics",
@@ -22,7 +19,8 @@ const FIXED: [&str; 11] = [
     "node.http",
     "node.grpc",
 ];
-const KEYS_OF_FIELDS: [(&str, &str); 5] = [
+const KEYS_OF_FIELDS: [(&str, &str); 6] = [
+    ("keys", "key_file"),
     ("api_keys", "api_key_file"),
     ("admin_keys", "admin_key_file"),
     ("tls", "tls_cert_file"),
@@ -38,15 +36,34 @@ pub fn between(running: &Config, wanted: &Config) -> anyhow::Result<Vec<String>>
     );
     let mut all = Lines::default();
     let both = [running, wanted];
-    all.compare("model", None, both.map(|it| fields(&it.model)))?;
+    if both.iter().all(|it| it.models.len() == 1) {
+        all.compare("model", None, both.map(|it| fields(&it.models[0])))?;
+    } else {
+        all.compare_lists("model", both.map(|it| &it.models[..]), |it| (it.served_name().into(), fields(it)))?;
+        all.compare(
+            "model",
+            None,
+            both.map(|it| Map::from_iter([("default".into(), it.models[0].served_name().into())])),
+        )?;
+    }
+    let adapter = |config: &Config, it: &crate::Adapter| {
+        (it.name.clone(), fields(&json!({"path": it.path, "model": config.model_named(&it.model).served_name()})))
+    };
+    let adapters = both.map(|config| Vec::from_iter(config.adapters.iter().map(|it| adapter(config, it))));
+    all.compare_lists("adapter", adapters.each_ref().map(Vec::as_slice), Clone::clone)?;
+    all.compare_lists("tenant", both.map(|it| &it.router.tenants[..]), |it| (it.rules.name.clone(), fields(it)))?;
     all.compare("router", None, both.map(|it| fields(&it.router)))?;
     all.compare("supervision", None, both.map(|it| fields(&it.supervision)))?;
     all.compare("telemetry", None, both.map(|it| fields(&it.telemetry)))?;
     all.compare("admission", None, both.map(|it| fields(&it.admission)))?;
-    let node = |node: &Node| (node.name.clone(), fields(node));
-    all.compare_lists("node", both.map(|it| it.nodes.iter().map(node).collect()))?;
-    let group = |group: &Group| (group.name.clone(), group_fields(group));
-    all.compare_lists("group", both.map(|it| it.groups.iter().map(group).collect()))?;
+    all.compare("scaling", None, both.map(|it| fields(&it.scaling)))?;
+    all.compare_lists("node", both.map(|it| &it.nodes[..]), |it| (it.name.clone(), fields(it)))?;
+    let groups =
+        both.map(|config| Vec::from_iter(config.groups.iter().map(|it| (it.name.clone(), group_fields(it, config)))));
+    all.compare_lists("group", groups.each_ref().map(Vec::as_slice), Clone::clone)?;
+    let sets = both
+        .map(|config| Vec::from_iter(config.replica_sets.iter().map(|it| (it.name().into(), set_fields(it, config)))));
+    all.compare_lists("replicas of", sets.each_ref().map(Vec::as_slice), Clone::clone)?;
     Ok(all.0)
 }
 
@@ -54,7 +71,13 @@ pub fn between(running: &Config, wanted: &Config) -> anyhow::Result<Vec<String>>
 struct Lines(Vec<String>);
 
 impl Lines {
-    fn compare_lists(&mut self, table: &str, [old, new]: [Vec<(String, Map<String, Value>)>; 2]) -> anyhow::Result<()> {
+    fn compare_lists<T>(
+        &mut self,
+        table: &str,
+        both: [&[T]; 2],
+        describe: fn(&T) -> (String, Map<String, Value>),
+    ) -> anyhow::Result<()> {
+        let [old, new] = both.map(|all| Vec::from_iter(all.iter().map(describe)));
         for (name, fields) in &new {
             match old.iter().find(|(other, _)| other == name) {
                 Some((_, before)) => self.compare(table, Some(name), [before.clone(), fields.clone()])?,
@@ -72,7 +95,7 @@ impl Lines {
             let what = name.map_or(format!("{table}.{key}"), |name| format!("{table} {name}: {key}"));
             let how = match key.ends_with("_file") || key == "chat_template" {
                 true => if after.is_null() { "is removed" } else { "has changed" }.into(),
-                false => format!("from {} to {}", show(&old[field]), show(after)),
+                false => format!("from {} to {}", show(old.get(field).unwrap_or(&Value::Null)), show(after)),
             };
             ensure!(!FIXED.contains(&&*format!("{table}.{key}")), "{what} would go {how}, which needs `down` and `up`");
             self.0.push(format!("~ {what} {how}"));
@@ -83,12 +106,24 @@ impl Lines {
 
 fn fields(table: &impl Serialize) -> Map<String, Value> {
     let Ok(Value::Object(mut fields)) = serde_json::to_value(table) else { return Map::new() };
-    // Neither is a key of the file.
-    fields.retain(|field, _| !["base", "made_admin_key"].contains(&field.as_str()));
+    // None is a key of its table.
+    fields.retain(|field, _| !["base", "update", "made_admin_key", "tenants", "line"].contains(&field.as_str()));
     fields
 }
 
-fn group_fields(group: &Group) -> Map<String, Value> {
+/// Workers to come have no group yet in which a change would show.
+fn set_fields(set: &ReplicaSet, config: &Config) -> Map<String, Value> {
+    let [least, most] = [0, 1].map(|side| set.bounds.map(|bounds| bounds[side]));
+    let own =
+        json!({"min_replicas": least, "max_replicas": most, "replica_nodes": set.nodes, "workers": set.is_of_workers});
+    let mut all = fields(&own);
+    if set.is_of_workers {
+        all.extend(group_fields(&set.template, config));
+    }
+    all
+}
+
+fn group_fields(group: &Group, config: &Config) -> Map<String, Value> {
     let mut all = fields(group);
     let (ratio, size) = match group.host_cache {
         HostCache::None => (None, None),
@@ -100,9 +135,14 @@ fn group_fields(group: &Group) -> Map<String, Value> {
     let device = group
         .cards()
         .map_or(format!("{:?}", group.device).to_lowercase().replace("(none)", ""), |it| cuda_list(it.into_iter()));
-    all.retain(|field, _| !["host_cache", "nccl_hand_off", "writes_through"].contains(&&**field));
-    let own_words: [(_, Value); 6] = [
-        ("role", role_name(group.role).into()),
+    let inner = ["host_cache", "nccl_hand_off", "writes_through", "disk_cache", "has_automatic_role", "replica_of"];
+    all.retain(|field, _| !inner.contains(&&**field));
+    let model = config.model_named(&group.model).served_name();
+    let own_words: [(_, Value); 9] = [
+        ("role", if group.has_automatic_role { "auto" } else { role_name(group.role) }.into()),
+        ("model", model.into()),
+        ("disk_cache_dir", json!(group.disk_cache.as_ref().map(|cache| &cache.folder))),
+        ("disk_cache_size", json!(group.disk_cache.as_ref().map(|cache| cache.bytes))),
         ("device", device.into()),
         ("hicache_ratio", ratio.into()),
         ("hicache_size", size.into()),

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use toml::de::{DeArray, DeTable, DeValue, Deserializer};
 
@@ -19,8 +20,27 @@ impl ConfigError {
     }
 
     pub fn locate(&self, source: &str) -> String {
-        let line = 1 + source.bytes().take(self.offset).filter(|byte| *byte == b'\n').count();
-        format!("line {line}: {}", self.message)
+        format!("line {}: {}", Line::at(self.offset, source).0, self.message)
+    }
+}
+
+/// Where a value is. Two files that differ only in that are the same.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Line(pub usize);
+
+impl Line {
+    pub fn of<T>(value: &Spanned<T>, source: &str) -> Self {
+        Self::at(value.span().start, source)
+    }
+
+    fn at(offset: usize, source: &str) -> Self {
+        Self(1 + source.bytes().take(offset).filter(|byte| *byte == b'\n').count())
+    }
+}
+
+impl PartialEq for Line {
+    fn eq(&self, _: &Self) -> bool {
+        true
     }
 }
 
@@ -46,7 +66,8 @@ pub fn deserialize<T: DeserializeOwned>(source: &str, lists: &[&str], known: &[S
                 format!("unknown key `{}`; the nearest known key is `{}`", key.escape_debug(), nearest(&key, known))
             }
             problem if problem.starts_with("invalid ") => {
-                let heading = if lists.contains(&&*key) { format!("[[{key}]]") } else { format!("[{key}]") };
+                let heading =
+                    if lists.contains(&&*key) && key != "model" { format!("[[{key}]]") } else { format!("[{key}]") };
                 format!("{key} must be a heading, {heading}, with keys under it")
             }
             problem => format!("{key} {problem}"),

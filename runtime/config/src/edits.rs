@@ -11,7 +11,7 @@ use super::Config;
 /// A digest of each value that a flag can override, by its table or group and its field, as the file had it at launch.
 pub type FileAtLaunch = BTreeMap<String, String>;
 
-const TABLES: [&str; 5] = ["model", "router", "admission", "supervision", "telemetry"];
+const TABLES: [&str; 4] = ["router", "admission", "supervision", "telemetry"];
 /// No digest equals it, so an edit stands even if it is later taken back.
 const EDITED: &str = "edited";
 
@@ -48,6 +48,16 @@ fn fields(config: &mut Value) -> impl Iterator<Item = (String, &mut Value)> {
     let tables = config.as_object_mut().into_iter().flatten().flat_map(|(name, table)| match name.as_str() {
         "groups" => {
             table.as_array_mut().into_iter().flatten().map(|it| (format!("group {}", it["name"]), it)).collect()
+        }
+        "replica_sets" => {
+            let templates = table.as_array_mut().into_iter().flatten().map(|set| &mut set["template"]);
+            templates.map(|it| (format!("replicas {}", it["name"]), it)).collect()
+        }
+        "models" => {
+            let numbered = table.as_array_mut().into_iter().flatten().enumerate();
+            numbered
+                .map(|(index, it)| (if index == 0 { "model".into() } else { format!("model {index}") }, it))
+                .collect()
         }
         _ => Vec::from_iter(TABLES.contains(&name.as_str()).then(|| (name.clone(), table))),
     });

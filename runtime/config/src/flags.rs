@@ -1,13 +1,12 @@
-//! SGLang's and vLLM's everyday flags. Each stands in for a key of the file, and one about a group applies to every group.
+//! SGLang's and vLLM's everyday flags. Each stands in for a key of the file, and applies to every model or group.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
-use crate::Config;
 use crate::admission::QUEUED;
 use crate::edits::{self, FileAtLaunch};
 use crate::folders;
@@ -19,6 +18,7 @@ use crate::router::{DEFAULT_GRPC, Keys};
 use crate::secrets::fits_a_header;
 use crate::supervision::watchdog;
 use crate::values::{choice, count, ratio, size, text};
+use crate::{Adapter, Config, Model};
 
 /// SGLang's.
 const DEFAULT_HICACHE_RATIO: f64 = 2.0;
@@ -63,6 +63,18 @@ pub struct Flags {
     /// The hub id or the folder of what drafts (model.draft_path)
     #[arg(long, value_name = "ID_OR_FOLDER")]
     speculative_draft_model_path: Option<String>,
+    /// Adapters, each as NAME=PATH ([[adapter]])
+    #[arg(long, visible_alias = "lora-modules", num_args = 1.., value_name = "NAME=PATH")]
+    lora_paths: Vec<String>,
+    /// Take adapters. It always does
+    #[arg(long)]
+    enable_lora: bool,
+    /// Print a JSON line for each request, even on a terminal (telemetry.log_requests)
+    #[arg(long, visible_alias = "enable-log-requests")]
+    log_requests: bool,
+    /// The folder that `up` was run in.
+    #[arg(skip)]
+    folder: PathBuf,
     /// Let the model choose whether to call a tool. It always may
     #[arg(long)]
     enable_auto_tool_choice: bool,
@@ -160,8 +172,9 @@ pub fn advice_on(flag: &str) -> Option<&'static str> {
         "--task" | "--runner" | "--is-embedding" => "the checkpoint's own files say what it is for, so leave it out",
         "--seed" => "give each request its own seed",
         "--swap-space" | "--kv-offloading-size" => "--hicache-size gives the size of the cache in host memory",
-        "--log-level" | "--log-requests" | "--enable-log-requests" => {
-            "`clusterctl logs` has every request, so leave it out"
+        "--log-level" => "`clusterctl logs` has every request, so leave it out",
+        "--max-loras-per-batch" | "--max-loras" | "--max-lora-rank" | "--max-cpu-loras" | "--lora-target-modules" => {
+            "a batch takes any adapters, of any rank up to 256, so leave it out"
         }
         "--mem-fraction-static" | "--gpu-memory-utilization" => {
             "the pool is sized from free memory, or by --max-total-tokens"
@@ -207,8 +220,11 @@ impl Flags {
 
     pub fn apply(self, file: Config) -> anyhow::Result<Config> {
         let chat_template_text = self.chat_template.as_ref().map(|it| chat_template(Path::new(""), it)).transpose()?;
-        let config =
-            Self { file_at_launch: edits::digests(&file), chat_template_text, ..self }.override_values(file)?;
+        let has_paths =
+            self.model.is_some() || self.speculative_draft_model_path.is_some() || !self.lora_paths.is_empty();
+        let folder = if has_paths { std::env::current_dir()? } else { PathBuf::new() };
+        let file_at_launch = edits::digests(&file);
+        let config = Self { file_at_launch, chat_template_text, folder, ..self }.override_values(file)?;
         config.groups.iter().try_for_each(check_group).map(|()| config)
     }
 
@@ -218,12 +234,10 @@ impl Flags {
         config.groups.iter().try_for_each(check_group).map(|()| config)
     }
 
-    fn override_values(self, mut config: Config) -> anyhow::Result<Config> {
-        let Config { model, router, admission, supervision, telemetry, groups, flags, .. } = &mut config;
-        *flags = self.clone();
+    fn override_model(self, model: &mut Model) -> anyhow::Result<()> {
         if let Some(path) = read("model", self.model, text)? {
             model.path = path;
-            model.base = std::env::current_dir()?;
+            model.base.clone_from(&self.folder);
         }
         let own_head = ["nextn", "eagle", "dspark"].map(|name| (name, Some(Speculation::Mtp)));
         let sglangs = [&[("standalone", Some(Speculation::Draft))], &own_head[..]].concat();
@@ -231,8 +245,7 @@ impl Flags {
             read("speculative-algorithm", self.speculative_algorithm, choice(&[&SPECULATIONS[..], &sglangs].concat()))?;
         replace(&mut model.speculation, algorithm);
         if let Some(path) = read("speculative-draft-model-path", self.speculative_draft_model_path, text)? {
-            let folder = folders::resolve(&std::env::current_dir()?, &path);
-            model.draft_path = Some(if folder.exists() { folder.display().to_string() } else { path });
+            model.draft_path = Some(folders::folder_or_id(&self.folder, &path));
         }
         let needs_path = model.speculation.is_some_and(Speculation::has_path);
         ensure!(
@@ -246,6 +259,29 @@ impl Flags {
         replace(&mut model.tool_format, read("tool-call-parser", self.tool_call_parser, tool_format)?);
         replace(&mut model.reasoning_format, read("reasoning-parser", self.reasoning_parser, reasoning_format)?);
         replace(&mut model.max_context, read("context-length", self.context_length, count(CONTEXT))?.map(Some));
+        Ok(())
+    }
+
+    fn override_values(self, mut config: Config) -> anyhow::Result<Config> {
+        let Config { models, adapters, router, admission, supervision, telemetry, groups, replica_sets, flags, .. } =
+            &mut config;
+        ensure!(
+            models.len() == 1 || self.model.is_none() && self.served_model_name.is_none() && self.revision.is_none(),
+            "--model, --revision and --served-model-name are for a file with one model, and this has several"
+        );
+        *flags = self.clone();
+        models.iter_mut().try_for_each(|model| self.clone().override_model(model))?;
+        for given in &self.lora_paths {
+            let (name, path) = given.split_once('=').unwrap_or((given, given));
+            let adapter =
+                Adapter { name: name.into(), path: folders::folder_or_id(&self.folder, path), model: None, load: None };
+            adapters.retain(|other| other.name != name);
+            adapter
+                .check(models, adapters)
+                .map_err(|problem| anyhow!("--lora-paths takes NAME=PATH, and {problem}"))?;
+            adapters.push(adapter);
+        }
+        replace(&mut telemetry.log_requests, self.log_requests.then_some(Some(true)));
         replace(
             &mut admission.max_queued_requests,
             read("max-queued-requests", self.max_queued_requests, count(QUEUED))?,
@@ -288,7 +324,7 @@ impl Flags {
         let by_size = read("hicache-size", self.hicache_size.filter(|size| size != "0"), size)?.map(HostCache::Bytes);
         let host_cache = by_size.or(read("hicache-ratio", self.hicache_ratio, ratio)?.map(HostCache::Ratio));
         let device = read("device", self.device, device)?;
-        for group in groups {
+        for group in groups.iter_mut().chain(replica_sets.iter_mut().map(|set| &mut set.template)) {
             replace(&mut group.device, device.clone());
             replace(&mut group.tp, tp);
             replace(&mut group.pp, pp);
@@ -324,7 +360,10 @@ fn check_group(group @ Group { name, .. }: &Group) -> anyhow::Result<()> {
         "--tp-size differs from the cards of {name}"
     );
     ensure!(group.nodes.len() <= group.ranks(), "--tp-size is less than the number of nodes of {name}");
-    let has_prefixes = group.prefix_cache || group.host_cache == HostCache::None;
-    ensure!(has_prefixes, "{name} has a host cache, which needs its prefix cache");
+    ensure!(
+        group.prefix_cache || group.host_cache == HostCache::None,
+        "{name} has a host cache, which needs its prefix cache"
+    );
+    ensure!(group.prefix_cache || group.disk_cache.is_none(), "{name} has a disk cache, which needs its prefix cache");
     Ok(())
 }

@@ -64,3 +64,8 @@ pub fn resolve(base: &Path, path: &str) -> PathBuf {
         _ => base.join(path),
     }
 }
+
+/// The full path, if there is anything there. Otherwise it may be a hub id.
+pub fn folder_or_id(base: &Path, path: &str) -> String {
+    Some(resolve(base, path)).filter(|folder| folder.exists()).map_or(path.into(), |it| it.display().to_string())
+}

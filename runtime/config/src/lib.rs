@@ -2,6 +2,7 @@
 //!
 //! These types are also stored in bundles and sent between releases, so a new field needs a serde default.
 
+mod adapter;
 mod admission;
 pub mod difference;
 mod document;
@@ -9,12 +10,16 @@ mod edits;
 mod flags;
 pub mod folders;
 mod group;
+mod group_table;
 mod model;
 mod node;
+mod replicas;
 mod router;
+mod scaling;
 mod secrets;
 mod supervision;
 mod telemetry;
+mod tenant;
 #[cfg(test)]
 mod tests;
 pub mod text_file;
@@ -22,27 +27,33 @@ mod values;
 
 use std::path::{Path, PathBuf};
 
+pub use adapter::Adapter;
+use adapter::{AdapterTable, MAX_ADAPTERS};
 pub use admission::Admission;
 use admission::AdmissionTable;
 use anyhow::anyhow;
+use bulkhead_core::scaling::ScalingConfig;
 use bulkhead_telemetry::{Naming, trace};
 use document::ConfigError;
 pub use flags::{Flags, advice_on};
-use group::GroupTable;
 pub use group::{Collectives, Device, Group, HostCache, MIN_KV_TOKENS, cuda_list, role_name};
+use group_table::GroupTable;
 use model::ModelTable;
-pub use model::{Model, Quantize, Speculation, Tuning};
+pub use model::{Model, Quantize, Speculation, Tuning, WeightUpdate};
 use node::NodeTable;
 pub use node::{GATE_PORT, Node};
+pub use replicas::ReplicaSet;
 use router::RouterTable;
 pub use router::{Keys, Router};
-pub use secrets::{Secrets, make_key};
+use scaling::ScalingTable;
+pub use secrets::{Secrets, digest_of, make_key};
 use serde::{Deserialize, Serialize};
 use serde_aux::serde_introspection::serde_introspect;
 pub use supervision::Supervision;
 use supervision::SupervisionTable;
 pub use telemetry::Telemetry;
 use telemetry::TelemetryTable;
+use tenant::TenantTable;
 use toml::Spanned;
 pub use values::parse_size;
 use values::{Name, count, value_types};
@@ -51,27 +62,46 @@ const DEFAULT_FILE: &str = "cluster.toml";
 const FORMAT_VERSION: u32 = 1;
 /// Of nodes, and of groups.
 const MAX_TABLES: usize = 256;
-const LISTS: [&str; 2] = ["node", "group"];
+const MAX_MODELS: usize = 64;
+const MAX_TENANTS: usize = 4096;
+const LISTS: [&str; 5] = ["model", "adapter", "tenant", "node", "group"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     pub name: String,
-    pub model: Model,
+    /// At least one. The first is the default.
+    #[serde(alias = "model", deserialize_with = "one_or_more")]
+    pub models: Vec<Model>,
+    #[serde(default)]
+    pub adapters: Vec<Adapter>,
     pub router: Router,
     pub admission: Admission,
+    #[serde(default)]
+    pub scaling: ScalingConfig,
     pub supervision: Supervision,
     pub telemetry: Telemetry,
     /// At least one.
     pub nodes: Vec<Node>,
+    /// One for each replica.
     pub groups: Vec<Group>,
+    #[serde(default)]
+    pub replica_sets: Vec<ReplicaSet>,
     /// Those that `up` was given. They go on overriding what has not been edited in the file.
     pub flags: Flags,
+}
+
+/// A bundle of format 1 has one model, and no list.
+fn one_or_more<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Model>, D::Error> {
+    let given = serde_json::Value::deserialize(deserializer)?;
+    serde_json::from_value(if given.is_array() { given } else { vec![given].into() }).map_err(serde::de::Error::custom)
 }
 
 /// What a process reads only when it starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    model: Model,
+    /// These two decide a node's device.
+    kernels: Option<String>,
+    has_int8: bool,
     router: Router,
     supervision: Supervision,
     telemetry: Telemetry,
@@ -83,7 +113,10 @@ struct File {
     #[serde(rename = "version")]
     _version: Option<Version>,
     name: Option<Name>,
-    model: ModelTable,
+    model: Vec<Spanned<ModelTable>>,
+    adapter: Vec<Spanned<AdapterTable>>,
+    tenant: Vec<Spanned<TenantTable>>,
+    scaling: ScalingTable,
     router: RouterTable,
     admission: AdmissionTable,
     supervision: SupervisionTable,
@@ -110,6 +143,9 @@ fn known_keys() -> Vec<String> {
     let tables = [
         ("", serde_introspect::<File>()),
         ("model.", serde_introspect::<ModelTable>()),
+        ("adapter.", serde_introspect::<AdapterTable>()),
+        ("tenant.", serde_introspect::<TenantTable>()),
+        ("scaling.", serde_introspect::<ScalingTable>()),
         ("router.", serde_introspect::<RouterTable>()),
         ("admission.", serde_introspect::<AdmissionTable>()),
         ("supervision.", serde_introspect::<SupervisionTable>()),
@@ -120,9 +156,9 @@ fn known_keys() -> Vec<String> {
     tables.iter().flat_map(|(table, keys)| keys.iter().map(move |key| format!("{table}{key}"))).collect()
 }
 
-fn check_count<T>(tables: &[Spanned<T>], key: &str) -> Result<(), ConfigError> {
-    let extra = tables.get(MAX_TABLES);
-    extra.map_or(Ok(()), |extra| Err(ConfigError::at(extra, format!("there may be at most {MAX_TABLES} of [[{key}]]"))))
+fn check_count<T>(tables: &[Spanned<T>], key: &str, most: usize) -> Result<(), ConfigError> {
+    let extra = tables.get(most);
+    extra.map_or(Ok(()), |extra| Err(ConfigError::at(extra, format!("there may be at most {most} of [[{key}]]"))))
 }
 
 pub fn read_source(file: Option<&Path>) -> anyhow::Result<(&Path, String)> {
@@ -139,9 +175,39 @@ impl Config {
     }
 
     pub fn settings(&self) -> Settings {
-        let Self { model, router, supervision, telemetry, .. } = self.clone();
-        let router = Router { api_keys: None, admin_keys: None, made_admin_key: None, tls: None, ..router };
-        Settings { model, router, supervision, telemetry }
+        let Self { router, supervision, telemetry, .. } = self.clone();
+        let (api_keys, admin_keys, made_admin_key, tenants, tls) = Default::default();
+        Settings {
+            kernels: self.models[0].kernels.clone(),
+            has_int8: self.models.iter().any(|model| model.options().is_int8),
+            router: Router { api_keys, admin_keys, made_admin_key, tenants, tls, ..router },
+            supervision,
+            telemetry: Telemetry { log_requests: None, ..telemetry },
+        }
+    }
+
+    /// Takes from the running cluster what no file says: the admin key that was made, updated weights, adapters that
+    /// came through the API, and the replicas that the load or the workers have decided.
+    pub fn carry_over(&mut self, running: &Self) -> anyhow::Result<()> {
+        self.router.made_admin_key = running.router.made_admin_key.clone().or(self.router.made_admin_key.take());
+        for model in &mut self.models {
+            if let Some(same) = running.models.iter().find(|it| it.source_digest() == model.source_digest()) {
+                model.update.clone_from(&same.update);
+                // The file may be a copy, in another folder.
+                if same.draft_path == model.draft_path {
+                    model.base.clone_from(&same.base);
+                }
+            }
+        }
+        for adapter in running.adapters.iter().filter(|adapter| adapter.load.is_some()) {
+            let base = running.model_named(&adapter.model);
+            let is_same = |model: &Model| model.source_digest() == base.source_digest();
+            if self.models.iter().any(is_same) && adapter.check(&self.models, &self.adapters).is_ok() {
+                self.adapters.push(Adapter { model: Some(base.served_name().into()), ..adapter.clone() });
+            }
+        }
+        self.carry_over_replicas(running);
+        self.router.keep_or_make_admin_key()
     }
 
     /// There are no defaults to fall back on.
@@ -158,20 +224,61 @@ impl Config {
     fn parse(source: &str, base: &Path) -> Result<Self, ConfigError> {
         document::deserialize::<Head>(source, &LISTS, &[])?;
         let file: File = document::deserialize(source, &LISTS, &known_keys())?;
-        check_count(&file.node, "node")?;
-        check_count(&file.group, "group")?;
+        check_count(&file.model, "model", MAX_MODELS)?;
+        check_count(&file.adapter, "adapter", MAX_ADAPTERS)?;
+        check_count(&file.tenant, "tenant", MAX_TENANTS)?;
+        check_count(&file.node, "node", MAX_TABLES)?;
+        check_count(&file.group, "group", MAX_TABLES)?;
+        let headings = Vec::from_iter(file.model.iter().map(|table| Spanned::new(table.span(), ())));
+        let models = model::resolve_all(file.model, base)?;
+        let adapters = adapter::resolve_all(file.adapter, &models, base)?;
+        let tenants = tenant::resolve_all(file.tenant, (&models, &adapters), (source, base))?;
         let nodes = node::resolve_all(file.node)?;
-        Ok(Self {
+        let (groups, replica_sets) = group_table::resolve_all(file.group, (&models, &nodes), base)?;
+        let mut config = Self {
             name: file.name.map_or("default".into(), |it| it.0),
-            model: file.model.resolve(base)?,
-            router: file.router.resolve(base)?,
+            models,
+            adapters,
+            router: file.router.resolve(base, tenants)?,
             admission: file.admission.resolve(),
+            scaling: file.scaling.resolve(),
             supervision: file.supervision.resolve(),
             telemetry: file.telemetry.resolve(base),
-            groups: group::resolve_all(file.group, &nodes)?,
             nodes,
+            groups,
+            replica_sets,
             flags: Flags::default(),
-        })
+        };
+        for (model, heading) in config.models.iter().zip(&headings) {
+            if config.groups_of(model).next().is_none() {
+                return Err(ConfigError::at(heading, format!("no [[group]] has model = {:?}", model.served_name())));
+            }
+        }
+        config.expand_replicas();
+        Ok(config)
+    }
+
+    /// `None` is the first.
+    pub fn model_named(&self, name: &Option<String>) -> &Model {
+        self.models.iter().find(|model| Some(model.served_name()) == name.as_deref()).unwrap_or(&self.models[0])
+    }
+
+    pub fn groups_of<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = &'a Group> {
+        self.groups.iter().filter(|group| self.model_named(&group.model).served_name() == model.served_name())
+    }
+
+    pub fn adapters_of<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = &'a Adapter> {
+        self.adapters.iter().filter(|adapter| self.model_named(&adapter.model).served_name() == model.served_name())
+    }
+
+    /// Those of its ranks, or all if it has a router.
+    pub fn models_on(&self, node: &str) -> Vec<&Model> {
+        let has_router = self.node(node).is_some_and(|node| node.router);
+        Vec::from_iter(self.models.iter().filter(|model| has_router || self.computes_on(model, node)))
+    }
+
+    pub fn computes_on(&self, model: &Model, node: &str) -> bool {
+        self.groups_of(model).any(|group| group.ranks_on(node).next().is_some())
     }
 
     pub fn has_nodes(&self) -> bool {
@@ -190,7 +297,7 @@ impl Config {
         Naming {
             prefix: self.telemetry.metric_prefix.clone(),
             cluster: self.name.clone(),
-            model: self.model.served_name().into(),
+            model: self.models[0].served_name().into(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The `[model]` table.
+//! The `[[model]]` tables. A lone `[model]` is one.
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
 
 use crate::document::ConfigError;
-use crate::values::{Text, choice, count, text, value_types};
+use crate::secrets::digest_of;
+use crate::values::{Text, choice, count, list, share, text, value_types};
 use crate::{folders, text_file};
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -57,6 +58,27 @@ pub struct Model {
     /// `None` takes what the checkpoint says.
     #[serde(default)]
     pub max_image_tokens: Option<u32>,
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    /// It gets `canary_share` of the requests for that model.
+    #[serde(default)]
+    pub canary_of: Option<String>,
+    #[serde(default)]
+    pub canary_share: Option<f64>,
+    /// It is no key of the file.
+    #[serde(default)]
+    pub update: Option<WeightUpdate>,
+}
+
+/// Weights that have taken the place of a model's own, in the processes that served it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WeightUpdate {
+    pub path: String,
+    pub version: Option<String>,
+    /// It tells this update from any other, since a trainer may write each to the same folder.
+    pub serial: u64,
+    /// The model keeps the one that it had.
+    pub model_id: u64,
 }
 
 /// Of the kernels on a card.
@@ -105,6 +127,9 @@ pub struct ModelTable {
     path: Option<Text>,
     revision: Option<Revision>,
     name: Option<Text>,
+    aliases: Option<Spanned<Aliases>>,
+    canary_of: Option<Spanned<Text>>,
+    canary_share: Option<Spanned<Share>>,
     weights: Option<WeightsName>,
     max_context: Option<Context>,
     kernels: Option<KernelsName>,
@@ -122,6 +147,8 @@ pub struct ModelTable {
 }
 
 value_types! {
+    Aliases(Vec<String>) = list(text);
+    Share(f64) = share;
     Revision(String) = revision;
     WeightsName(Weights) = choice(&[("checkpoint", Weights::Checkpoint), ("random", Weights::Random)]);
     Context(u32) = count(CONTEXT);
@@ -137,8 +164,55 @@ value_types! {
     TuningName(Tuning) = choice(&[("auto", Tuning::Auto), ("off", Tuning::Off)]);
 }
 
+/// With no table, there is one model that has every default.
+pub fn resolve_all(tables: Vec<Spanned<ModelTable>>, base: &Path) -> Result<Vec<Model>, ConfigError> {
+    let default = tables.is_empty().then(|| Spanned::new(0..0, ModelTable::default()));
+    let mut models = Vec::<Model>::new();
+    let mut canaries = Vec::new();
+    for table in tables.into_iter().chain(default) {
+        let heading = Spanned::new(table.span(), ());
+        let aliases = Spanned::new(table.get_ref().aliases.as_ref().map_or(table.span(), Spanned::span), ());
+        canaries.extend(table.get_ref().canary_of.as_ref().map(|of| (Spanned::new(of.span(), ()), models.len())));
+        let model = table.into_inner().resolve(base)?;
+        if let Some(name) = model.names().find(|name| models.iter().flat_map(Model::names).any(|it| it == *name)) {
+            let place = if name == model.served_name() { &heading } else { &aliases };
+            return Err(ConfigError::at(place, format!("two models answer to {name:?}; give each a name of its own")));
+        }
+        if models.first().is_some_and(|first| first.kernels != model.kernels) {
+            return Err(ConfigError::at(&heading, "model.kernels must be the same for every model"));
+        }
+        models.push(model);
+    }
+    for (place, index) in canaries {
+        let of = &models[index].canary_of;
+        let shares: f64 = models.iter().filter(|it| it.canary_of == *of).filter_map(|it| it.canary_share).sum();
+        let problem = match models.iter().find(|model| Some(model.served_name()) == of.as_deref()) {
+            _ if index == 0 => "cannot be in the first [[model]], which is the default",
+            None => "must be the name of another [[model]]",
+            Some(other) if other.canary_of.is_some() => "names a model that is a canary itself",
+            Some(_) if shares > 1.0 + 1e-9 => "names a model whose canaries' shares come to more than all of it",
+            Some(_) => continue,
+        };
+        return Err(ConfigError::at(&place, format!("model.canary_of {problem}")));
+    }
+    Ok(models)
+}
+
+/// A key that names a model. A lone model needs no name, so that a flag can give it another.
+pub fn reference(key: &str, given: Option<&Spanned<Text>>, models: &[Model]) -> Result<Option<String>, ConfigError> {
+    let Some(given) = given else { return Ok(None) };
+    let name = &given.get_ref().0;
+    match models.iter().find(|model| model.names().any(|own| own == name)) {
+        Some(model) => Ok((models.len() > 1).then(|| model.served_name().into())),
+        None => {
+            let names = Vec::from_iter(models.iter().map(Model::served_name));
+            Err(ConfigError::at(given, format!("{key} is {name:?}, and there is {names:?}")))
+        }
+    }
+}
+
 impl ModelTable {
-    pub fn resolve(self, base: &Path) -> Result<Model, ConfigError> {
+    fn resolve(self, base: &Path) -> Result<Model, ConfigError> {
         let template = |file: Spanned<Text>| {
             chat_template(base, &file.get_ref().0).map_err(|error| ConfigError::at(&file, format!("{error:#}")))
         };
@@ -150,6 +224,11 @@ impl ModelTable {
             (.., Some(given)) if speculation.is_none() => {
                 return Err(ConfigError::at(given, "model.draft_tokens needs model.speculation"));
             }
+            _ => {}
+        }
+        match (&self.canary_of, &self.canary_share) {
+            (Some(given), None) => return Err(ConfigError::at(given, "model.canary_of needs canary_share")),
+            (None, Some(given)) => return Err(ConfigError::at(given, "model.canary_share needs canary_of")),
             _ => {}
         }
         Ok(Model {
@@ -171,6 +250,10 @@ impl ModelTable {
             tool_format: self.tool_format.and_then(|it| it.0),
             reasoning_format: self.reasoning_format.and_then(|it| it.0),
             max_image_tokens: self.max_image_tokens.map(|it| it.0),
+            aliases: self.aliases.map_or(Vec::new(), |it| it.into_inner().0),
+            canary_of: self.canary_of.map(|it| it.into_inner().0),
+            canary_share: self.canary_share.map(|it| it.into_inner().0),
+            update: None,
         })
     }
 }
@@ -196,6 +279,34 @@ impl Model {
 
     pub fn served_name(&self) -> &str {
         self.name.as_ref().unwrap_or(&self.path)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.served_name()).chain(self.aliases.iter().map(String::as_str))
+    }
+
+    /// Of its name and of where its own weights come from.
+    pub fn source_digest(&self) -> u64 {
+        digest_of(&(self.served_name(), &self.path, &self.revision, self.weights))
+    }
+
+    /// Of all that its groups are started with.
+    pub fn settings_digest(&self) -> u64 {
+        let (aliases, canary_of, canary_share, update, base) = Default::default();
+        digest_of(&Self { aliases, canary_of, canary_share, update, base, ..self.clone() })
+    }
+
+    pub fn weights_serial(&self) -> u64 {
+        self.update.as_ref().map_or(0, |update| update.serial)
+    }
+
+    /// The hub id or the folder of the weights that it has now, for an operator.
+    pub fn origin(&self) -> String {
+        match (&self.update, &self.revision) {
+            (Some(update), _) => update.path.clone(),
+            (None, Some(revision)) => format!("{}@{revision}", self.path),
+            (None, None) => self.path.clone(),
+        }
     }
 }
 

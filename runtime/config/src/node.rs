@@ -17,6 +17,9 @@ pub struct Node {
     pub router: bool,
     pub http: Option<String>,
     pub grpc: Option<String>,
+    /// It is in no file: it has joined by itself, with one replica.
+    #[serde(default)]
+    pub is_worker: bool,
 }
 
 #[derive(Deserialize)]
@@ -45,6 +48,7 @@ pub fn resolve_all(tables: Vec<Spanned<NodeTable>>) -> Result<Vec<Node>, ConfigE
             router: true,
             http: None,
             grpc: None,
+            is_worker: false,
         }]);
     };
     let mut nodes = Vec::<Node>::new();
@@ -87,11 +91,27 @@ impl NodeTable {
         };
         let ssh = self.ssh.map_or(name.clone(), |it| it.0);
         let address = Some(self.address.map_or(with_port(ssh.rsplit('@').next().unwrap_or_default()), |it| it.0));
-        Ok(Node { name, ssh, address, router, http: self.http.map(|it| it.0), grpc: self.grpc.map(|it| it.0) })
+        let [http, grpc] = [self.http, self.grpc].map(|given| given.map(|it| it.0));
+        Ok(Node { name, ssh, address, router, http, grpc, is_worker: false })
     }
 }
 
 impl Node {
+    pub fn worker(name: &str, address: &str) -> anyhow::Result<Self> {
+        let is_plain = bulkhead_gateway::limits::is_plain_id(name);
+        anyhow::ensure!(is_plain, "--node is {name:?}, and must be letters, digits, `-`, `_` or `.`");
+        let address = Some(gate(&address.into()).map_err(|problem| anyhow::anyhow!("--address {problem}"))?);
+        Ok(Self {
+            name: name.into(),
+            ssh: String::new(),
+            address,
+            router: false,
+            http: None,
+            grpc: None,
+            is_worker: true,
+        })
+    }
+
     /// Of one of its listeners.
     pub fn reach(&self, name: &str) -> String {
         bulkhead_proto::transport::address(name, self.address.as_deref())

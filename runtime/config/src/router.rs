@@ -10,6 +10,7 @@ use toml::{Spanned, Value};
 
 use crate::document::ConfigError;
 use crate::folders::resolve;
+use crate::tenant::Tenant;
 use crate::values::{Address, Text, TimeSpan, choice, count, list, text, value_types};
 
 pub(super) const DEFAULT_GRPC: &str = "127.0.0.1:8001";
@@ -24,6 +25,8 @@ pub struct Router {
     /// Made at launch, since an API key is never an admin key.
     #[serde(default)]
     pub made_admin_key: Option<String>,
+    #[serde(default)]
+    pub tenants: Vec<Tenant>,
     /// The certificate and its key.
     pub tls: Option<[Pem; 2]>,
     pub allowed_origins: Vec<String>,
@@ -83,7 +86,7 @@ value_types! {
 }
 
 impl RouterTable {
-    pub fn resolve(self, base: &Path) -> Result<Router, ConfigError> {
+    pub fn resolve(self, base: &Path, tenants: Vec<Tenant>) -> Result<Router, ConfigError> {
         let path = |path: Text| resolve(base, &path.0);
         let http = self.http.map_or("127.0.0.1:8000".into(), |it| it.0);
         if let Some(grpc) = self.grpc.as_ref().filter(|grpc| grpc.get_ref().0 == http && !http.ends_with(":0")) {
@@ -103,6 +106,7 @@ impl RouterTable {
             api_keys: self.api_key_file.map(path).map(Keys::File),
             admin_keys: self.admin_key_file.map(path).map(Keys::File),
             made_admin_key: None,
+            tenants,
             tls,
             allowed_origins: self.allowed_origins.map_or(Vec::new(), |it| it.0),
             allowed_hosts: self.allowed_hosts.map_or(Vec::new(), |it| it.0),
@@ -115,6 +119,10 @@ impl RouterTable {
 }
 
 impl Router {
+    pub fn has_keys(&self) -> bool {
+        self.api_keys.is_some() || !self.tenants.is_empty()
+    }
+
     /// Of a running cluster, whose addresses are the ones that were bound.
     pub fn is_local(&self) -> bool {
         [&self.http, &self.grpc]

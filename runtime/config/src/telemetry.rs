@@ -17,6 +17,9 @@ pub struct Telemetry {
     pub otlp: Option<String>,
     pub sample_ratio: f64,
     pub record_prompts: bool,
+    /// `None` does so unless standard output is a terminal.
+    #[serde(default)]
+    pub log_requests: Option<bool>,
     pub metric_prefix: String,
     pub node_metrics: Option<String>,
     pub recorder_dir: Option<PathBuf>,
@@ -29,6 +32,7 @@ pub struct TelemetryTable {
     otlp: Option<Collector>,
     sample_ratio: Option<Share>,
     record_prompts: Option<Flag>,
+    log_requests: Option<Flag>,
     metric_prefix: Option<Prefix>,
     node_metrics: Option<Address>,
     recorder_dir: Option<Text>,
@@ -48,6 +52,7 @@ impl TelemetryTable {
             otlp: self.otlp.map(|it| it.0),
             sample_ratio: self.sample_ratio.map_or(1.0, |it| it.0),
             record_prompts: self.record_prompts.is_some_and(|it| it.0),
+            log_requests: self.log_requests.map(|it| it.0),
             metric_prefix: self.metric_prefix.map_or(DEFAULT_PREFIX.into(), |it| it.0),
             node_metrics: self.node_metrics.map(|it| it.0),
             recorder_dir: self.recorder_dir.map(|path| resolve(base, &path.0)),

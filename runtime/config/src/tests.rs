@@ -23,7 +23,7 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
     let path = folder.path().join("cluster.toml");
     std::fs::write(&path, bytes).unwrap();
     let mut config = Config::load(Some(&path)).map_err(|error| error.to_string())?;
-    config.model.base.clear();
+    config.models.iter_mut().for_each(|model| model.base.clear());
     Ok(config)
 }
 
@@ -93,6 +93,26 @@ fn a_node_needs_only_its_name_and_ranks_are_divided_among_nodes_in_order() {
 }
 
 #[test]
+fn replicas_are_dealt_over_nodes_and_a_later_file_keeps_what_the_load_decided() {
+    let file =
+        |keys| load(format!("[[node]]\nname = 'a'\n[[node]]\nname = 'b'\n[[group]]\nname = 'g'\n{keys}")).unwrap();
+    let gist = |config: &Config| {
+        Vec::from_iter(config.groups.iter().map(|it| format!("{} {} {}", it.name, role_name(it.role), it.nodes[0])))
+    };
+    let mut running = file("role = 'auto'\nmax_replicas = 4\nreplica_nodes = ['b', 'a']");
+    assert_eq!(gist(&running), ["g decode b", "g.1 prefill a"]);
+    running.scale("g", 4).unwrap();
+    assert!(running.scale("g", 5).unwrap_err().to_string().contains("from 2 to 4 replicas"));
+
+    let mut narrower = file("role = 'auto'\nmax_replicas = 3\nreplica_nodes = ['b', 'a']");
+    narrower.carry_over(&running).unwrap();
+    assert_eq!(gist(&narrower), ["g decode b", "g.1 prefill a", "g.2 decode b"]);
+    let mut fixed = file("replicas = 2");
+    fixed.carry_over(&running).unwrap();
+    assert_eq!(gist(&fixed), ["g both a", "g.1 both a"]);
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     for (source, expected) in [
         (
@@ -106,7 +126,7 @@ fn a_mistake_is_named_with_its_line() {
         ("[[groups]]", "line 1: unknown key `groups`; the nearest known key is `group`"),
         (
             "[[group]]\nrole = \"prefil\"",
-            "line 2: group.role is \"prefil\", and must be one of \"prefill\", \"decode\", \"both\"",
+            "line 2: group.role is \"prefil\", and must be one of \"prefill\", \"decode\", \"both\", \"auto\"",
         ),
         ("[[group]]\ntp = 0", "line 2: group.tp is 0, and must be a whole number from 1 to 256"),
         ("[[group]]\ntp = 1\nTP = 2", "group.tp is given twice"),
@@ -141,6 +161,27 @@ fn a_mistake_is_named_with_its_line() {
         ("[[node]]\naddress = '0.0.0.0'", "line 2: node.address must be a host that the other nodes can reach"),
         ("[[node]]\nssh = 'a'\n[[node]]\naddress = 'A:8002'", "node node-0 and node node-1 have the same address"),
         ("[[node]]\nrouter = false", "needs router = true"),
+        ("[[model]]\n[[model]]", "line 2: two models answer to"),
+        ("[[model]]\nname = 'a'\n[[model]]\nname = 'b'\naliases = ['a']", "line 5: two models answer to \"a\""),
+        ("[[model]]\nname = 'a'\n[[model]]\nname = 'b'\n[[group]]", "line 3: no [[group]] has model = \"b\""),
+        ("[[group]]\nmodel = 'b'", "line 2: group.model is \"b\", and there is"),
+        ("[[model]]\nname = 'a'\n[[model]]\ncanary_of = 'c'\ncanary_share = '5%'", "line 4: model.canary_of must be"),
+        ("[[model]]\nname = 'a'\n[[model]]\ncanary_of = 'a'", "line 4: model.canary_of needs canary_share"),
+        ("\n[[tenant]]\nname = 'a'", "line 2: each [[tenant]] needs a name and a key_file"),
+        ("[[tenant]]\nname = 'a'\nkey_file = 'k'\nmodels = ['x']", "line 4: tenant.models has \"x\""),
+        ("[[tenant]]\nname = 'a'\nkey_file = 'k'\nweight = 0", "line 4: tenant.weight is 0"),
+        ("[[tenant]]\nname = 'default'\nkey_file = 'k'", "line 2: tenant.name is \"default\""),
+        (
+            "[[tenant]]\ntokens_per_min = 1",
+            "line 2: unknown key `tenant.tokens_per_min`; the nearest known key is `tenant.tokens_per_minute`",
+        ),
+        ("[[adapter]]\nname = 'a:b'\npath = 'x'", "line 2: an adapter's name must be"),
+        ("[[group]]\nmin_replicas = 3\nmax_replicas = 2", "line 3: group.max_replicas must be at least min_replicas"),
+        ("[[group]]\nmin_replicas = 3", "line 2: group.min_replicas needs max_replicas"),
+        ("[[group]]\nrole = 'auto'\nreplicas = 1", "line 3: role = \"auto\" needs at least 2 replicas"),
+        ("[[group]]\ndevice = 'cuda:0'\nreplicas = 2", "line 3: replicas on one node cannot share the cards"),
+        ("[[group]]\nworkers = true", "line 2: group.workers needs a [[node]]"),
+        ("[[group]]\ndisk_cache_size = '1GB'", "line 2: group.disk_cache_size needs disk_cache_dir"),
         ("\nname = “a”", "use straight quotes"),
     ] {
         let message = load(source).unwrap_err();
@@ -154,7 +195,7 @@ fn a_file_of_version_1_means_what_it_meant_to_the_first_release() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/released");
     let mut config = Config::load(Some(&folder.join("cluster.toml"))).unwrap();
     config.router.read_secrets().unwrap();
-    config.model.base.clear();
+    config.models.iter_mut().for_each(|model| model.base.clear());
     let released: Config = serde_json::from_slice(&std::fs::read(folder.join("cluster.json")).unwrap()).unwrap();
     assert_eq!(config, released);
 }

@@ -54,10 +54,8 @@ impl Launch<'_> {
 
     async fn start(&self, node: &Node) -> anyhow::Result<TaskProcess> {
         let task = |binary: Option<&str>| {
-            let bundle = self.bundle.clone();
-            let node = node.name.clone();
             let binary = binary.map(String::from);
-            Task::Serve(Box::new(ServeTask { bundle, node, binary, inheritance: None }))
+            Task::Serve(Box::new(ServeTask { binary, ..ServeTask::new(self.bundle.clone(), node.name.clone()) }))
         };
         if node.address.is_none() {
             let command = bulkhead_platform::detached_command(&bulkhead_platform::own_executable()?, Vec::new());

@@ -29,6 +29,12 @@ impl Running {
         }
     }
 
+    /// With the latest plan that any of its nodes has.
+    pub async fn find_latest(name: &str) -> anyhow::Result<Self> {
+        let mut cluster = Self::find(name).await?;
+        cluster.refresh().await.map(|()| cluster)
+    }
+
     /// If it is not found: each of its last nodes that may only be out of reach, and why.
     pub async fn look_for(name: &str) -> anyhow::Result<Result<Self, Vec<String>>> {
         let run_dir = RunDir::of(name)?;
@@ -125,8 +131,8 @@ impl Running {
         let mut channels = channels.into_iter();
         let client =
             Client::with_channels(channels.next().context("no router is running")?, channels).retries(CLIENT_RETRIES);
-        Ok(match self.plan.config.router.secrets()?.api_keys.unwrap_or_default().pop() {
-            Some(key) => client.api_key(&key)?,
+        Ok(match self.plan.config.router.secrets()?.key_for_commands() {
+            Some(key) => client.api_key(key)?,
             None => client,
         })
     }

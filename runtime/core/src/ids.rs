@@ -38,10 +38,14 @@ ids! {
     SequenceId(u64);
     StepId(u64);
     PageId(u32);
-    /// Whose traffic a request is, for fairness: a digest of its API key.
+    /// Whose traffic a request is, for fairness: a digest of its tenant's name, or else of its API key.
     Tenant(u64);
     /// A digest of a request's `cache_salt`. Requests share cached pages only with those of the same one.
     Salt(u64);
+    /// A model's name and the source of its weights. A request is served only by groups with the one that it asks for.
+    ModelId(u64);
+    /// A digest of an adapter's weights.
+    AdapterId(u64);
     /// A digest of the weights and the kernels' arithmetic. Ranks with the same one give the same bits.
     Fingerprint(u64);
 }
@@ -49,5 +53,12 @@ ids! {
 impl GroupId {
     pub fn index(self) -> usize {
         self.0 as usize
+    }
+}
+
+impl AdapterId {
+    /// In a node's run folder.
+    pub fn file(self) -> String {
+        format!("adapter-{:016x}.safetensors", self.0)
     }
 }

@@ -11,16 +11,18 @@ pub mod protocol;
 pub mod rank;
 mod request;
 pub mod router;
+pub mod scaling;
 pub mod scheduler;
 pub mod supervision;
 mod time;
 
 pub use ids::{
-    AgentId, AttemptId, Epoch, Fingerprint, GroupId, LinkId, PageId, RequestId, Salt, SequenceId, StepId, Tenant,
+    AdapterId, AgentId, AttemptId, Epoch, Fingerprint, GroupId, LinkId, ModelId, PageId, RequestId, Salt, SequenceId,
+    StepId, Tenant,
 };
 pub use image::Image;
 pub use parallelism::{Parallelism, Split};
-pub use request::{BadWord, Bias, Candidate, Finish, Generation, Role, Sampling, Tag, Token};
+pub use request::{BadWord, Bias, Candidate, Entitlement, Finish, Generation, Role, Sampling, Tag, Token};
 pub use time::{AwakeClock, TICK, Time};
 
 /// The smallest page, which is the unit in which KV is held, cached and moved.

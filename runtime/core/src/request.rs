@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Image, Salt};
+use crate::{AdapterId, Image, Salt};
 
 /// Everything that decides a request's output, and nothing about where or when it runs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,7 +16,9 @@ pub struct Generation {
     pub sampling: Sampling,
     /// The prompt's own log-probabilities are still wanted. They come with the next output.
     pub score_prompt: bool,
+    /// It covers the adapter too.
     pub salt: Salt,
+    pub adapter: Option<AdapterId>,
     /// Those of the prompt, in order.
     pub images: Vec<Image>,
 }
@@ -48,12 +50,33 @@ impl Generation {
     }
 }
 
+/// What an operator has granted a request, beside other tenants'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entitlement {
+    /// Tenants that compete get shares in proportion to it.
+    pub weight: u32,
+    /// Higher goes first in a queue, whoever's the other request is.
+    pub precedence: i32,
+}
+
+impl Entitlement {
+    pub const USUAL_WEIGHT: u32 = 100;
+}
+
+impl Default for Entitlement {
+    fn default() -> Self {
+        Self { weight: Self::USUAL_WEIGHT, precedence: 0 }
+    }
+}
+
 /// What logs and traces know a request by. It has no bearing on what happens to it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tag {
     pub id: String,
     /// A W3C `traceparent`, or nothing if the request is not traced.
     pub trace: String,
+    /// Its name.
+    pub tenant: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -136,7 +159,7 @@ pub enum Finish {
 }
 
 /// The work that the router prefers to give a group. Any group can do any work when it has to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Role {
     Prefill,
     Decode,

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use futures::future::join_all;
 
 use crate::choice::ChoiceStream;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, require};
 use crate::grammar::{Grammar, GrammarSpec};
 use crate::limits;
 use crate::prepare::{PreparedChoice, PreparedRequest};
+use crate::quota::Estimate;
 use crate::server::Server;
 use crate::submission::SiblingChoices;
 use crate::trace::RequestTrace;
@@ -18,12 +20,14 @@ use crate::trace::RequestTrace;
 pub async fn admit(
     server: &Arc<Server>,
     trace: &Arc<RequestTrace>,
+    model: &Arc<ChosenModel>,
     requests: Vec<PreparedRequest>,
 ) -> Result<Vec<ChoiceStream>, Error> {
-    let choices = compile(server, trace, requests).await?;
+    trace.check_quota(estimate(&requests))?;
+    let choices = compile(model, trace, requests).await?;
     let _span = trace.child_span("admission");
     let siblings = SiblingChoices::holding((choices.len() > 1).then(|| server.batches.subscribe()));
-    let start = |choice| ChoiceStream::new(Arc::clone(server), Arc::clone(trace), Arc::clone(&siblings), choice);
+    let start = |choice| ChoiceStream::new(server, Arc::clone(model), Arc::clone(trace), Arc::clone(&siblings), choice);
     let mut streams = choices.into_iter().map(start).collect::<Result<Vec<_>, _>>()?;
     let (first, others) = streams.split_first_mut().expect("a request has a choice");
     first.submission.submit().await?;
@@ -36,8 +40,20 @@ pub async fn admit(
     Ok(streams)
 }
 
+fn estimate(requests: &[PreparedRequest]) -> Estimate {
+    let mut all = Estimate::default();
+    for PreparedChoice { submission, counted_tokens, is_resumed, .. } in requests.iter().flat_map(|it| &it.choices) {
+        all.prompt_tokens += u64::from(*counted_tokens);
+        all.is_resumed |= is_resumed;
+        if !submission.is_open_ended && !is_resumed {
+            all.output_tokens += u64::from(submission.generation.max_tokens - submission.generation.generated());
+        }
+    }
+    all
+}
+
 async fn compile(
-    server: &Server,
+    model: &ChosenModel,
     trace: &RequestTrace,
     requests: Vec<PreparedRequest>,
 ) -> Result<Vec<PreparedChoice>, Error> {
@@ -56,8 +72,7 @@ async fn compile(
     let mut bytes = 0;
     for (index, spec) in specs.into_iter().enumerate() {
         let _span = trace.child_span("compile");
-        let Grammar { lark, suspect } =
-            spec.compile(&server.config.grammar_workers, choices[0].0.submission.tenant).await?;
+        let Grammar { lark, suspect } = spec.compile(&model.grammar_workers, model.caller.id).await?;
         for (choice, _) in choices.iter_mut().filter(|(_, own)| *own == Some(index)) {
             bytes += lark.len();
             choice.submission.generation.sampling.grammar = Some(Arc::clone(&lark));

@@ -1,6 +1,9 @@
 //! API keys. A key also says whose traffic a request is, even where keys are not checked.
 
-use bulkhead_core::{Salt, Tenant};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bulkhead_core::Tenant;
 use hyper::HeaderMap;
 use hyper::header::AUTHORIZATION;
 use sha2::{Digest, Sha256};
@@ -10,6 +13,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::Tls;
 use crate::error::{Error, Kind};
+use crate::tenant::{Caller, OPERATOR_TENANT, TenantRules};
 
 type KeyDigest = [u8; 32];
 
@@ -25,14 +29,41 @@ impl ApiKeys {
     }
 }
 
-fn authenticate(keys: Option<&ApiKeys>, kind: &str, headers: &HeaderMap) -> Result<KeyDigest, Error> {
+/// The time that a lookup takes can tell only of a digest.
+pub struct ClientKeys {
+    callers: HashMap<KeyDigest, Caller>,
+    tenants: Vec<Arc<TenantRules>>,
+}
+
+impl ClientKeys {
+    pub fn new(plain: &[String], tenants: &[(TenantRules, Vec<String>)], operators: Option<&str>) -> Self {
+        let digest = |key: &str| KeyDigest::from(Sha256::digest(key));
+        let plain = plain.iter().map(|key| digest(key));
+        let callers =
+            plain.map(|key| (key, Caller { id: Tenant(shorten(&key)), is_checked: true, rules: None })).collect();
+        let mut all = Self { callers, tenants: Vec::new() };
+        let operator = TenantRules { name: OPERATOR_TENANT.into(), weight: 1.0, ..TenantRules::default() };
+        let operator = operators.map(|key| (operator, vec![key.into()]));
+        for (rules, keys) in tenants.iter().chain(operator.iter().filter(|_| !tenants.is_empty())) {
+            // No key has a space.
+            let id = Tenant(shorten(&digest(&format!("tenant {}", rules.name))));
+            let rules = Arc::new(rules.clone());
+            let caller = Caller { id, is_checked: true, rules: Some(Arc::clone(&rules)) };
+            all.callers.extend(keys.iter().map(|key| (digest(key), caller.clone())));
+            all.tenants.push(rules);
+        }
+        all
+    }
+}
+
+fn authenticate<T>(kind: &str, headers: &HeaderMap, look_up: impl Fn(KeyDigest) -> Option<T>) -> Result<T, Error> {
     let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let bearer = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
     // Anthropic's clients send this header, and some send both, of which one may be left over from elsewhere.
     let given = bearer.into_iter().chain(headers.get("x-api-key").and_then(|value| value.to_str().ok()));
     let given: Vec<_> = given.map(str::trim).filter(|key| !key.is_empty()).collect();
     let mut digests = given.iter().chain(given.is_empty().then_some(&"")).map(|key| Sha256::digest(key).into());
-    digests.find(|digest| keys.is_none_or(|keys| keys.contains(digest))).ok_or_else(|| {
+    digests.find_map(look_up).ok_or_else(|| {
         let message = match given.is_empty() {
             true => format!("send an {kind} key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"),
             false => format!("the {kind} key is wrong"),
@@ -43,7 +74,9 @@ fn authenticate(keys: Option<&ApiKeys>, kind: &str, headers: &HeaderMap) -> Resu
 
 /// They can change while the router serves.
 pub struct Secrets {
-    pub api_keys: Option<ApiKeys>,
+    pub client_keys: Option<ClientKeys>,
+    /// It is the same for all routers, and no client has it.
+    pub receipt_key: String,
     pub admin_keys: Option<ApiKeys>,
     pub tls: Option<Tls>,
 }
@@ -60,27 +93,37 @@ pub struct Access {
 
 impl Access {
     pub(crate) fn has_api_keys(&self) -> bool {
-        self.secrets.borrow().api_keys.is_some()
+        self.secrets.borrow().client_keys.is_some()
     }
 
     pub(crate) fn acceptor(&self, protocol: &str) -> Option<TlsAcceptor> {
         self.secrets.borrow().tls.as_ref().map(|tls| tls.acceptor(protocol))
     }
 
-    pub(crate) fn identify(&self, headers: &HeaderMap) -> Result<Tenant, Error> {
-        authenticate(self.secrets.borrow().api_keys.as_ref(), "API", headers).map(|digest| Tenant(shorten(&digest)))
+    pub(crate) fn identify(&self, headers: &HeaderMap) -> Result<Caller, Error> {
+        let secrets = self.secrets.borrow();
+        authenticate("API", headers, |key| match &secrets.client_keys {
+            Some(keys) => keys.callers.get(&key).cloned(),
+            None => Some(Caller { id: Tenant(shorten(&key)), ..Caller::default() }),
+        })
     }
 
-    /// Each key that is checked has a cache of its own, since a hit would show it what another has sent.
-    pub(crate) fn salt(&self, tenant: Tenant, cache_salt: &[u8]) -> Salt {
-        let owner = if self.has_api_keys() { tenant.0 } else { 0 };
-        Salt(shorten(&Sha256::new().chain_update(owner.to_le_bytes()).chain_update(cache_salt).finalize().into()))
+    pub(crate) fn tenants(&self) -> Vec<Arc<TenantRules>> {
+        self.secrets.borrow().client_keys.as_ref().map(|keys| keys.tenants.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn tenants_with_quotas(&self) -> Vec<Arc<TenantRules>> {
+        let mut all = self.tenants();
+        all.retain(|rules| rules.tokens_per_minute.or(rules.max_running_requests).is_some());
+        all
     }
 
     pub(crate) fn require_admin(&self, headers: &HeaderMap) -> Result<(), Error> {
         match &*self.secrets.borrow() {
-            Secrets { admin_keys: Some(keys), .. } => authenticate(Some(keys), "admin", headers).map(drop),
-            Secrets { api_keys: None, .. } if self.is_local => Ok(()),
+            Secrets { admin_keys: Some(keys), .. } => {
+                authenticate("admin", headers, |key| keys.contains(&key).then_some(()))
+            }
+            Secrets { client_keys: None, .. } if self.is_local => Ok(()),
             _ => {
                 let message = "this router has API keys or listens beyond loopback, so this call needs a key from \
                                router.admin_key_file";
@@ -90,6 +133,6 @@ impl Access {
     }
 }
 
-fn shorten(digest: &KeyDigest) -> u64 {
+pub(crate) fn shorten(digest: &KeyDigest) -> u64 {
     u64::from_le_bytes(*digest.first_chunk().expect("a digest is longer than that"))
 }

@@ -11,17 +11,18 @@ use crate::error::{Error, Kind};
 use crate::lanes::Reservation;
 use crate::limits::{BODY_BYTES, MIN_BODY_BYTES_PER_SECOND};
 use crate::server::Server;
+use crate::tenant::Caller;
 
 const DISCARD_FOR: Duration = Duration::from_secs(1);
 
 /// A client that has no `permission` gets that error, and its body takes no room.
 pub async fn read_if(
-    permission: Result<Tenant, Error>,
+    permission: Result<Caller, Error>,
     mut body: Body,
     server: &Server,
-) -> Result<(Tenant, Vec<u8>, Reservation), Error> {
+) -> Result<(Caller, Vec<u8>, Reservation), Error> {
     let outcome = match permission {
-        Ok(who) => collect(&mut body, who, server).await.map(|(bytes, room)| (who, bytes, room)),
+        Ok(who) => collect(&mut body, who.id, server).await.map(|(bytes, room)| (who, bytes, room)),
         Err(error) => Err(error),
     };
     if outcome.is_err() {

@@ -7,6 +7,7 @@ use bulkhead_core::protocol::Output;
 use bulkhead_core::{Finish, Token};
 use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 
+use crate::chosen_model::ChosenModel;
 use crate::error::Error;
 use crate::grammar::{Source, no_worker};
 use crate::output::{OutputChunk, OutputDecoder, Usage};
@@ -19,25 +20,27 @@ use crate::trace::RequestTrace;
 pub type Progress = (usize, Result<OutputChunk, Error>, Usage);
 
 pub struct ChoiceStream {
-    server: Arc<Server>,
+    model: Arc<ChosenModel>,
     trace: Arc<RequestTrace>,
     pub submission: RouterSubmission,
     decoder: OutputDecoder,
     to_echo: Option<Vec<u32>>,
     last_output: Option<Instant>,
     is_first_choice: bool,
+    counted_tokens: u32,
     suspect: Option<Source>,
     pub usage: Usage,
 }
 
 impl ChoiceStream {
     pub fn new(
-        server: Arc<Server>,
+        server: &Server,
+        model: Arc<ChosenModel>,
         trace: Arc<RequestTrace>,
         siblings: Arc<SiblingChoices>,
         choice: PreparedChoice,
     ) -> Result<Self, Error> {
-        let PreparedChoice { mut submission, options, echo, is_first_choice, suspect } = choice;
+        let PreparedChoice { mut submission, options, echo, is_first_choice, counted_tokens, suspect, .. } = choice;
         let generation = &submission.generation;
         let (prompt, resumed) = generation.tokens.split_at(generation.prompt_length as usize);
         let id_seed = fastrand::Rng::with_seed(generation.sampling.seed ^ (prompt.len() as u64) << 40).u64(..);
@@ -46,7 +49,7 @@ impl ChoiceStream {
         let mut seen = OutputChunk::default();
         let tokens = resumed.iter().map(|&id| Token { id, ..Token::default() }).collect();
         let finish = generation.finish().filter(|_| !resumed.is_empty());
-        decoder.read(tokens, finish, |id| server.config.language.spell(id), &mut seen);
+        decoder.read(tokens, finish, |id| model.language.spell(id), &mut seen);
         if seen.finish_reason.is_some() {
             return Err(Error::invalid("resume_token_ids", "resume_token_ids is already the whole output"));
         }
@@ -61,12 +64,13 @@ impl ChoiceStream {
         submission.deadline = submission.deadline.map(|deadline| deadline.saturating_sub(trace.age()));
         Ok(Self {
             submission: RouterSubmission::new(server.router.clone(), siblings, submission),
-            server,
+            model,
             trace,
             decoder,
             to_echo,
             last_output: None,
             is_first_choice,
+            counted_tokens,
             suspect,
             usage,
         })
@@ -100,13 +104,13 @@ impl ChoiceStream {
         Output { tokens, prompt_scores, finish, cached_tokens, .. }: Output,
     ) -> Result<OutputChunk, Error> {
         finish.map_or(Ok(()), |finish| self.check_format(finish))?;
-        let spell = |id| self.server.config.language.spell(id);
+        let spell = |id| self.model.language.spell(id);
         let mut chunk =
             self.to_echo.take().map(|prompt| self.decoder.echo(prompt, prompt_scores, spell)).unwrap_or_default();
         if self.last_output.is_none() {
             self.usage.cached_tokens = cached_tokens.min(self.usage.prompt_tokens);
             let tokens = [self.usage.prompt_tokens, self.usage.cached_tokens, self.submission.repeated_tokens];
-            self.trace.first_token(tokens, self.is_first_choice);
+            self.trace.first_token(tokens, self.is_first_choice, self.counted_tokens);
         }
         self.decoder.read(tokens, finish, spell, &mut chunk);
         self.usage.completion_tokens = self.decoder.tokens_read;

@@ -34,6 +34,9 @@ pub enum Kind {
     Overloaded {
         retry_after: Duration,
     },
+    OverQuota {
+        retry_after: Duration,
+    },
     Unavailable {
         retry_after: Duration,
     },
@@ -62,7 +65,7 @@ impl Error {
     /// In whole seconds, as `Retry-After` has it.
     pub fn retry_after_s(&self) -> Option<u64> {
         match self.kind {
-            Kind::Overloaded { retry_after } | Kind::Unavailable { retry_after } => {
+            Kind::Overloaded { retry_after } | Kind::OverQuota { retry_after } | Kind::Unavailable { retry_after } => {
                 Some((retry_after.as_secs_f64().ceil() as u64).clamp(1, MAX_RETRY_AFTER_S))
             }
             _ => None,

@@ -56,7 +56,7 @@ impl Language {
         let cannot_use = || format!("cannot use {}", files.tokenizer.clone().unwrap_or_default().display());
         let read = |path: &PathBuf| {
             let text = std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').to_owned();
-            if path.ends_with(TIKTOKEN_FILE) {
+            if path.to_string_lossy().ends_with(TIKTOKEN_FILE) {
                 text::tiktoken::convert(&text, &files.tokenizer_config)
             } else {
                 Ok(text)

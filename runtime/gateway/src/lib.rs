@@ -10,8 +10,10 @@
 mod admission;
 mod auth;
 mod body;
+mod catalog;
 mod checks;
 mod choice;
+mod chosen_model;
 mod config;
 mod connections;
 mod conversation;
@@ -20,6 +22,7 @@ mod grammar;
 mod grpc;
 mod http;
 mod images;
+mod internal;
 mod json_size;
 mod lanes;
 mod language;
@@ -29,10 +32,12 @@ mod output;
 mod pooling;
 mod prepare;
 mod prompt;
+mod quota;
 mod request;
 mod response_store;
 mod server;
 mod submission;
+mod tenant;
 mod text;
 mod tls;
 mod tokenize;
@@ -41,16 +46,21 @@ mod trace;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use auth::{Access, ApiKeys, Secrets};
+pub use auth::{Access, ApiKeys, ClientKeys, Secrets};
 use axum::middleware::{from_fn, from_fn_with_state};
 use bulkhead_actors::router::RouterHandle;
+use bulkhead_proto::internal::gateway_server::GatewayServer;
 use bulkhead_proto::transport;
 use bulkhead_telemetry::Reporter;
+pub use catalog::{Catalog, ModelCard, ServedModel};
 pub use config::GatewayConfig;
 use connections::Connections;
+pub use internal::{AdminOrder, Holdings, WeightOrder};
 pub use language::{Language, LanguageFiles};
 pub use markup::{REASONING_FORMATS, TOOL_FORMATS};
+pub use quota::Quotas;
 use server::Server;
+pub use tenant::{DEFAULT_TENANT, OPERATOR_TENANT, TenantRules};
 pub use tls::Tls;
 use tokio::net::TcpListener;
 pub use trace::{FAILURES, REFUSALS};
@@ -74,7 +84,8 @@ pub async fn serve(
     let server = Arc::new(Server::new(config, router, reporter));
     let grpc_routes = grpc::routes(&server)?;
     let access = &server.config.access;
-    transport::serve(&server.config.private_address, grpc_routes.clone())?;
+    let inquiries = GatewayServer::new(internal::Inquiries(Arc::clone(&server)));
+    transport::serve(&server.config.private_address, grpc_routes.clone().add_service(inquiries))?;
     let grpc_routes = grpc_routes.into_axum_router().layer(from_fn_with_state(Arc::clone(&server), grpc::guard));
     let grpc_routes = grpc_routes.layer(from_fn(http::browsers::guard_grpc));
     let accept = async {
@@ -97,7 +108,12 @@ pub async fn serve(
         server.batches.closed().await;
         Ok(())
     };
-    let outcome = tokio::select! { outcome = drain => outcome, () = retire => Ok(()) };
+    let outcome = tokio::select! {
+        outcome = drain => outcome,
+        () = retire => Ok(()),
+        never = server.follow_spending() => match never {},
+    };
     let _ = tokio::time::timeout(FLUSH_TIMEOUT, connections.close()).await;
+    let _ = tokio::time::timeout(FLUSH_TIMEOUT, server.config.ledger.flush(true)).await;
     outcome
 }

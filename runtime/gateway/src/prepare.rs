@@ -7,7 +7,7 @@ use bulkhead_core::router::Submission;
 use bulkhead_core::{BadWord, Generation, Image};
 
 use crate::checks::check_tokens;
-use crate::config::GatewayConfig;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, require};
 use crate::grammar::{GrammarSpec, Source};
 use crate::limits;
@@ -24,6 +24,10 @@ pub struct PreparedChoice {
     pub echo: bool,
     /// The others share its prompt, which counts once.
     pub is_first_choice: bool,
+    /// Those of its prompt, and any resumed ones, that its tenant's usage and quota get.
+    pub counted_tokens: u32,
+    /// A router has counted its request already.
+    pub is_resumed: bool,
     /// What an error names if its grammar fails.
     pub suspect: Option<Source>,
 }
@@ -43,9 +47,9 @@ struct Totals {
 }
 
 /// It tokenizes, so it may take a long time.
-pub fn prepare(requests: Vec<GenerateRequest>, config: &GatewayConfig) -> Result<Vec<PreparedRequest>, Error> {
-    if config.language.pooling().is_some() {
-        return Err(wrong_route(config));
+pub fn prepare(requests: Vec<GenerateRequest>, model: &ChosenModel) -> Result<Vec<PreparedRequest>, Error> {
+    if model.language.pooling().is_some() {
+        return Err(wrong_route(model));
     }
     let choices = requests.iter().map(GenerateRequest::choices).fold(0, usize::saturating_add);
     let most = limits::CHOICES;
@@ -55,7 +59,7 @@ pub fn prepare(requests: Vec<GenerateRequest>, config: &GatewayConfig) -> Result
         "the request has {choices} choices (n times the number of prompts), and the limit is {most}"
     );
     let mut totals = Totals::default();
-    requests.into_iter().map(|request| request.into_choices(&mut totals, config)).collect()
+    requests.into_iter().map(|request| request.into_choices(&mut totals, model)).collect()
 }
 
 /// The error for more than [`limits::REPLY_ENTRIES`].
@@ -68,31 +72,27 @@ pub fn reply_too_large() -> Error {
 }
 
 impl GenerateRequest {
-    fn into_choices(mut self, totals: &mut Totals, config: &GatewayConfig) -> Result<PreparedRequest, Error> {
-        self.check(config.language.vocabulary())?;
+    fn into_choices(mut self, totals: &mut Totals, model: &ChosenModel) -> Result<PreparedRequest, Error> {
+        self.check(model.language.vocabulary())?;
         let stop = Arc::new(StopStrings::new(std::mem::take(&mut self.stop)));
         if !self.ignore_eos {
-            self.stop_token_ids.extend(config.language.end_tokens());
+            self.stop_token_ids.extend(model.language.end_tokens());
         }
-        self.sampling.bad_words = encode_bad_words(&self.bad_words, config)?;
+        self.sampling.bad_words = encode_bad_words(&self.bad_words, model)?;
         let mut prepared = PreparedRequest { choices: Vec::new(), grammar: None };
         for input in std::mem::take(&mut self.inputs) {
-            let (generation, options) = self.prepare_input(input, Arc::clone(&stop), &mut prepared.grammar, config)?;
+            let (generation, options) = self.prepare_input(input, Arc::clone(&stop), &mut prepared.grammar, model)?;
             for choice in 0..self.n.unwrap_or(1) {
-                self.count(&generation, totals, config)?;
+                self.count(&generation, totals, model)?;
                 let mut generation = generation.clone();
                 let offset = if self.is_seed_random { prepared.choices.len() } else { choice };
                 generation.sampling.seed = self.sampling.seed.wrapping_add(offset as u64);
-                let submission = Submission {
-                    generation,
-                    is_open_ended: self.max_tokens.is_none() || self.is_max_tokens_a_ceiling,
-                    priority: self.priority,
-                    tenant: self.tenant,
-                    deadline: self.deadline,
-                    ..Submission::default()
-                };
+                let counted_tokens = if choice == 0 { generation.length() } else { 0 };
+                let is_open_ended = self.max_tokens.is_none() || self.is_max_tokens_a_ceiling;
                 prepared.choices.push(PreparedChoice {
-                    submission,
+                    submission: Submission { is_open_ended, ..model.submission(generation, &self)? },
+                    counted_tokens,
+                    is_resumed: false,
                     options: options.clone(),
                     echo: self.echo,
                     is_first_choice: choice == 0,
@@ -105,9 +105,9 @@ impl GenerateRequest {
         Ok(prepared)
     }
 
-    fn count(&self, generation: &Generation, totals: &mut Totals, config: &GatewayConfig) -> Result<(), Error> {
+    fn count(&self, generation: &Generation, totals: &mut Totals, model: &ChosenModel) -> Result<(), Error> {
         let length = u64::from(generation.length());
-        let cap = config.terms.borrow().max_queued_tokens;
+        let cap = model.max_queued_tokens;
         let most = limits::REQUEST_TOKENS;
         require!(
             length <= cap,
@@ -131,9 +131,9 @@ impl GenerateRequest {
         input: Input,
         stop: Arc<StopStrings>,
         grammar: &mut Option<GrammarSpec>,
-        config: &GatewayConfig,
+        model: &ChosenModel,
     ) -> Result<(Generation, DecodeOptions), Error> {
-        let language = &config.language;
+        let language = &model.language;
         let mut options = DecodeOptions {
             start: Start::Continued,
             stop,
@@ -148,7 +148,7 @@ impl GenerateRequest {
         let mut answer_so_far = String::new();
         let (param, mut tokens) = match input {
             Input::Tokens(tokens) => ("prompt", tokens),
-            Input::Text(text) => ("prompt", self.encode("prompt", &text, !self.omits_added_tokens, config)?),
+            Input::Text(text) => ("prompt", self.encode("prompt", &text, !self.omits_added_tokens, model)?),
             Input::Chat(mut chat) => {
                 let format = language.chat()?;
                 let Prompt { text, thinking, begun, placeholders } =
@@ -166,7 +166,7 @@ impl GenerateRequest {
                     tools: callable,
                 };
                 answer_so_far = begun;
-                let mut tokens = self.encode("messages", &text, false, config)?;
+                let mut tokens = self.encode("messages", &text, false, model)?;
                 images = language.place_images(&mut tokens, &placeholders, &chat.images.decoded)?;
                 ("messages", tokens)
             }
@@ -174,7 +174,7 @@ impl GenerateRequest {
         let kept = match self.truncation {
             None => u32::MAX,
             Some(Truncation::To(kept)) => kept,
-            Some(Truncation::ToFit) => config.max_context().0.saturating_sub(self.max_tokens.unwrap_or(1)).max(1),
+            Some(Truncation::ToFit) => model.max_context.saturating_sub(self.max_tokens.unwrap_or(1)).max(1),
         };
         keep_last(kept, &mut tokens, &mut images);
         // A chat is its request's only prompt.
@@ -182,16 +182,16 @@ impl GenerateRequest {
             let ParseOptions { markup, thinking, .. } = options.parse;
             *grammar = GrammarSpec::of(self.format.take(), markup, thinking, &answer_so_far, tools.as_ref())?;
         }
-        Ok((Generation { images, ..self.generation(param, tokens, config)? }, options))
+        Ok((Generation { images, ..self.generation(param, tokens, model)? }, options))
     }
 
-    fn generation(&self, param: &str, mut tokens: Vec<u32>, config: &GatewayConfig) -> Result<Generation, Error> {
+    fn generation(&self, param: &str, mut tokens: Vec<u32>, model: &ChosenModel) -> Result<Generation, Error> {
         require!(!tokens.is_empty(), param, "the prompt is empty");
-        check_tokens(param, &tokens, config.language.vocabulary())?;
+        check_tokens(param, &tokens, model.language.vocabulary())?;
         let prompt_length = tokens.len() as u32;
-        let context = config.max_context().0;
+        let context = model.max_context;
         let min_tokens = self.sampling.min_tokens;
-        let usual = config.language.default_max_tokens.unwrap_or(u32::MAX).max(min_tokens);
+        let usual = model.language.default_max_tokens.unwrap_or(u32::MAX).max(min_tokens);
         let room = context.saturating_sub(prompt_length).max(1);
         let max_tokens = match self.max_tokens {
             Some(ceiling) if self.is_max_tokens_a_ceiling => ceiling.min(room),
@@ -199,7 +199,7 @@ impl GenerateRequest {
         };
         if prompt_length.saturating_add(max_tokens) > context {
             let what = format!("the prompt has {prompt_length} tokens and the output needs {max_tokens}");
-            return Err(config.too_long(param, &what));
+            return Err(model.too_long(param, &what));
         }
         require!(
             min_tokens <= max_tokens,
@@ -219,8 +219,7 @@ impl GenerateRequest {
             stop_tokens: self.stop_token_ids.clone(),
             sampling: self.sampling.clone(),
             score_prompt: self.echo && self.sampling.logprobs.is_some(),
-            salt: config.access.salt(self.tenant, &self.cache_salt),
-            images: Vec::new(),
+            ..Generation::default()
         })
     }
 
@@ -229,16 +228,16 @@ impl GenerateRequest {
         param: &str,
         text: &str,
         add_special_tokens: bool,
-        config: &GatewayConfig,
+        model: &ChosenModel,
     ) -> Result<Vec<u32>, Error> {
-        let most = if self.truncation.is_some() { limits::CONVERTED_TOKENS } else { config.max_context().0 as usize };
-        let fewest = config.language.fewest_tokens(text);
+        let most = if self.truncation.is_some() { limits::CONVERTED_TOKENS } else { model.max_context as usize };
+        let fewest = model.language.fewest_tokens(text);
         let tokens = match text.is_empty() || fewest > most {
             true => Vec::new(),
-            false => config.language.encode(text, add_special_tokens, most).map_err(|it| Error::invalid(param, it))?,
+            false => model.language.encode(text, add_special_tokens, most).map_err(|it| Error::invalid(param, it))?,
         };
         match fewest.max(tokens.len()) {
-            count if count > most => Err(config.too_long(param, &format!("the prompt has at least {count} tokens"))),
+            count if count > most => Err(model.too_long(param, &format!("the prompt has at least {count} tokens"))),
             _ => Ok(tokens),
         }
     }
@@ -254,14 +253,14 @@ fn keep_last(kept: u32, tokens: &mut Vec<u32>, images: &mut Vec<Image>) {
 }
 
 /// Each as it is written at the start of a text, and after a space.
-fn encode_bad_words(words: &[String], config: &GatewayConfig) -> Result<Vec<BadWord>, Error> {
+fn encode_bad_words(words: &[String], model: &ChosenModel) -> Result<Vec<BadWord>, Error> {
     const PARAM: &str = "bad_words";
     let mut all = Vec::new();
     for word in words.iter().map(|word| word.trim_start()) {
         require!(!word.is_empty(), PARAM, "{PARAM} has an empty word");
         for text in [word, &format!(" {word}")] {
-            let tokens = config.language.encode(text, false, usize::MAX).map_err(|it| Error::invalid(PARAM, it))?;
-            check_tokens(PARAM, &tokens, config.language.vocabulary())?;
+            let tokens = model.language.encode(text, false, usize::MAX).map_err(|it| Error::invalid(PARAM, it))?;
+            check_tokens(PARAM, &tokens, model.language.vocabulary())?;
             all.push(BadWord { tokens });
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_core::{Sampling, Tenant};
+use bulkhead_core::Sampling;
 
 use crate::checks::{check_ranges, check_tokens};
 use crate::conversation::Conversation;
@@ -55,7 +55,6 @@ pub struct GenerateRequest {
     /// Its SHA-256.
     pub cache_salt: [u8; 32],
     pub priority: i32,
-    pub tenant: Tenant,
     pub deadline: Option<Duration>,
 }
 

@@ -1,21 +1,27 @@
 //! What the HTTP and gRPC handlers share.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use bulkhead_actors::router::RouterHandle;
 use bulkhead_telemetry::Reporter;
 use tokio::sync::{Mutex, watch};
 
+use crate::catalog::{Catalog, Wish};
+use crate::chosen_model::{ChosenModel, InUse};
 use crate::config::GatewayConfig;
+use crate::error::Error;
 use crate::lanes::Lanes;
 use crate::limits::STORED_RESPONSE_BYTES;
 use crate::response_store::ResponseStore;
+use crate::tenant::Caller;
 
 pub struct Server {
     pub config: GatewayConfig,
     pub router: RouterHandle,
     pub reporter: Reporter,
     pub lanes: Lanes,
+    pub in_use: InUse,
     pub responses: ResponseStore,
     pub started: i64,
     /// Each request of several choices has a receiver.
@@ -31,11 +37,24 @@ impl Server {
             router,
             reporter,
             lanes: Lanes::new(),
+            in_use: InUse::default(),
             responses: ResponseStore::new(STORED_RESPONSE_BYTES),
             batches: watch::Sender::new(()),
             last_probe: Mutex::default(),
             started: chrono::Utc::now().timestamp(),
         }
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        Arc::clone(&self.config.catalog.borrow())
+    }
+
+    pub fn choose_model(&self, wish: Wish, caller: Caller) -> Result<Arc<ChosenModel>, Error> {
+        let serving = self.router.health().borrow().serving_groups.clone();
+        let max_queued_tokens = self.config.terms.borrow().max_queued_tokens;
+        let catalog = self.config.catalog.borrow();
+        let found = catalog.choose(wish, &caller, &serving)?;
+        Ok(Arc::new(ChosenModel::new(found, caller, max_queued_tokens, self.in_use.clone())))
     }
 
     /// Ends the requests with this id, or all. A reply's id has a prefix before its request's.

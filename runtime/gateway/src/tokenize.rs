@@ -1,16 +1,16 @@
 //! Text to tokens and back, for a client that generates nothing.
 
 use crate::checks::check_tokens;
-use crate::config::GatewayConfig;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, require};
 use crate::limits;
 use crate::request::Input;
 
 /// For a client that only counts tokens, so they may be longer than the context.
-pub fn tokenize(inputs: Vec<Input>, add_special_tokens: bool, config: &GatewayConfig) -> Result<Vec<Vec<u32>>, Error> {
+pub fn tokenize(inputs: Vec<Input>, add_special_tokens: bool, model: &ChosenModel) -> Result<Vec<Vec<u32>>, Error> {
     let mut room = limits::CONVERTED_TOKENS;
     let each = |input| {
-        let language = &config.language;
+        let language = &model.language;
         let encode = |text: &str, adds| language.encode(text, adds, room).map_err(|it| Error::invalid("prompt", it));
         let tokens = match input {
             Input::Tokens(_) => return Err(Error::invalid("prompt", "prompt must be text")),
@@ -33,16 +33,16 @@ pub fn detokenize(
     param: &str,
     lists: &[Vec<u32>],
     keeps_special_tokens: bool,
-    config: &GatewayConfig,
+    model: &ChosenModel,
 ) -> Result<Vec<String>, Error> {
     let count = lists.iter().map(Vec::len).sum::<usize>();
     let most = limits::CONVERTED_TOKENS;
     let mut room = limits::BODY_BYTES;
     require!(count <= most, param, "{param} has {count} tokens, and the limit is {most}");
     let each = |tokens: &Vec<u32>| {
-        check_tokens(param, tokens, config.language.vocabulary())?;
+        check_tokens(param, tokens, model.language.vocabulary())?;
         let too_long = || Error::invalid(param, format!("the text would be over {} MiB", limits::BODY_BYTES >> 20));
-        config
+        model
             .language
             .decode(tokens, keeps_special_tokens, room)
             .inspect(|text| room = room.saturating_sub(text.len()))

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_models::{
-    INDEX_FILE, MODELOPT_FILE, MODULES_FILE, PROCESSOR_FILES, WEIGHTS_FILE, check_folder, module_files, shard_names,
-    tokenizer_files,
+    ADAPTER_FILES, INDEX_FILE, MODELOPT_FILE, MODULES_FILE, PROCESSOR_FILES, WEIGHTS_FILE, check_folder, module_files,
+    shard_names, tokenizer_files,
 };
 use download::Downloader;
 
@@ -52,29 +52,49 @@ impl Model<'_> {
             return Ok(snapshot.folder());
         }
         before_download();
-        self.download(|snapshot, obtain| {
-            snapshot.gather(self.is_head, obtain)?;
-            if is_commit(self.revision) { Ok(()) } else { write_atomically(&self.reference()?, &snapshot.commit) }
+        self.download(CONFIG_FILE, |snapshot, obtain| {
+            snapshot.gather(self.is_head, obtain).and_then(|()| self.refer_to(snapshot))
         })
+    }
+
+    /// Its folder, as an adapter, if the cache has it.
+    pub fn cached_adapter(self) -> Option<PathBuf> {
+        let is_whole = |snapshot: &Snapshot| ADAPTER_FILES.iter().all(|file| snapshot.knows(file) == Some(true));
+        self.snapshot().ok().filter(is_whole).map(|snapshot| snapshot.folder())
+    }
+
+    pub fn fetch_adapter(self) -> anyhow::Result<PathBuf> {
+        let gather = |snapshot: &Snapshot, obtain: &Obtain| {
+            ADAPTER_FILES.iter().try_for_each(|file| obtain(file).map(drop)).and_then(|()| self.refer_to(snapshot))
+        };
+        self.cached_adapter().map_or_else(|| self.download(ADAPTER_FILES[0], gather), Ok)
+    }
+
+    fn refer_to(self, snapshot: &Snapshot) -> anyhow::Result<()> {
+        if is_commit(self.revision) { Ok(()) } else { write_atomically(&self.reference()?, &snapshot.commit) }
     }
 
     /// A folder that has what describes the model, and perhaps nothing else.
     pub fn fetch_config(self) -> anyhow::Result<PathBuf> {
         let cached = self.snapshot().ok().filter(|snapshot| snapshot.knows(CONFIG_FILE) == Some(true));
-        let download = || self.download(|snapshot, obtain| snapshot.gather_config(obtain));
+        let download = || self.download(CONFIG_FILE, |snapshot, obtain| snapshot.gather_config(obtain));
         match cached {
             Some(snapshot) if snapshot.knows(MODELOPT_FILE).is_some() => Ok(snapshot.folder()),
             cached => download().or_else(|error| cached.map(|snapshot| snapshot.folder()).ok_or(error)),
         }
     }
 
-    fn download(self, gather: impl Fn(&Snapshot, &Obtain) -> anyhow::Result<()>) -> anyhow::Result<PathBuf> {
+    /// `first` is a file that it must have.
+    fn download(
+        self,
+        first: &str,
+        gather: impl Fn(&Snapshot, &Obtain) -> anyhow::Result<()>,
+    ) -> anyhow::Result<PathBuf> {
         let Self { id, revision, .. } = self;
         ensure!(!is_offline(), "{id} is not in the cache, and HF_HUB_OFFLINE is set");
         let download = || {
             let downloader = Downloader::new(id, token());
-            let snapshot =
-                Snapshot { repository: repository(id)?, commit: downloader.commit_of(revision, CONFIG_FILE)? };
+            let snapshot = Snapshot { repository: repository(id)?, commit: downloader.commit_of(revision, first)? };
             gather(&snapshot, &|file| snapshot.knows(file).map_or_else(|| downloader.fetch(&snapshot, file), Ok))?;
             anyhow::Ok(snapshot.folder())
         };

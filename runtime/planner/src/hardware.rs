@@ -17,6 +17,7 @@ use bulkhead_config::{Config, Device, Group, cuda_list};
 
 /// The preflight may take this many times `supervision.watchdog`.
 const PREFLIGHT_WATCHDOGS: u32 = 6;
+const USE_THE_CPU: &str = "or serve on the CPU, with device = \"cpu\" or --device cpu";
 const NO_CARD: &str = "the NVIDIA driver shows no card";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,29 +46,29 @@ pub struct Gpus {
 pub type CardAssignment<'a> = BTreeMap<(&'a str, usize), usize>;
 
 impl Hardware {
-    pub fn choose(config: &Config, node: &str, model_config: &ModelConfig) -> anyhow::Result<Self> {
+    pub fn choose(config: &Config, node: &str) -> anyhow::Result<Self> {
         let groups = config.groups_on(node);
         let asks_for_cuda = groups.iter().find(|group| matches!(group.device, Device::Cuda(_)));
         let asks_for_cpu = match groups.iter().find(|group| group.device == Device::Cpu) {
             Some(group) => Some(format!("group {} asks for the CPU", group.name)),
-            None if config.model.options().is_int8 => Some("model.quantize = \"int8\" has only CPU kernels".into()),
-            None => config.model.kernels.as_ref().map(|_| "model.kernels names CPU kernels".into()),
+            None if config.models.iter().any(|model| model.options().is_int8) => {
+                Some("model.quantize = \"int8\" has only CPU kernels".into())
+            }
+            None => config.models[0].kernels.as_ref().map(|_| "model.kernels names CPU kernels".into()),
         };
         let why = match (asks_for_cuda, asks_for_cpu) {
             (Some(group), Some(why)) => bail!("group {} asks for CUDA, but {why}, and devices cannot mix", group.name),
             (None, Some(why)) => why,
-            (group, None) => match (Gpus::find(config, node, model_config), group) {
-                (Ok(gpus), _) => return gpus.settle(&groups, node)?.check_fp8(model_config).map(Self::Cuda),
+            (group, None) => match (Gpus::find(config, node), group) {
+                (Ok(gpus), _) => return gpus.settle(&groups, node).map(Self::Cuda),
                 (Err(error), Some(group)) => return Err(error.context(format!("group {} cannot use CUDA", group.name))),
                 (Err(error), None) if has_no_cards(&error) => format!("{error:#}"),
                 (Err(error), None) => {
-                    bail!(
-                        "there is an NVIDIA driver, but {error:#}; or serve on the CPU, with device = \"cpu\" or --device cpu"
-                    )
+                    bail!("there is an NVIDIA driver, but {error:#}; {USE_THE_CPU}")
                 }
             },
         };
-        let kernels = config.model.kernels.clone().unwrap_or_else(|| Kernels::best().to_string());
+        let kernels = config.models[0].kernels.clone().unwrap_or_else(|| Kernels::best().to_string());
         ensure!(cpu_kernels(&kernels).is_available(), "model.kernels is {kernels:?}, which this processor cannot run");
         Ok(Self::Cpu { kernels, why })
     }
@@ -127,7 +128,7 @@ fn listed_cards(groups: &[&Group], node: &str) -> Option<Vec<usize>> {
         .map(|lists| lists.concat())
 }
 
-fn check_fits_kernels(model_config: &ModelConfig) -> anyhow::Result<()> {
+pub fn check_fits_kernels(model_config: &ModelConfig) -> anyhow::Result<()> {
     let (head_size, key_size) = model_config.largest_heads();
     ensure!(
         model_config.has_widths_in_units_of(WIDTH_UNIT)
@@ -140,14 +141,13 @@ fn check_fits_kernels(model_config: &ModelConfig) -> anyhow::Result<()> {
 }
 
 impl Gpus {
-    fn find(config: &Config, node: &str, model_config: &ModelConfig) -> anyhow::Result<Self> {
+    fn find(config: &Config, node: &str) -> anyhow::Result<Self> {
         let environment = CudaEnvironment::new(config, node, gpu_probe::driver()?.0);
         let Survey { cards, nvrtc, nccl } =
             gpu_probe::cards(&environment, listed_cards(&config.groups_on(node), node))?;
         let first = cards.iter().flatten().next().map(Ok).or(cards.first().map(Result::as_ref));
         let architecture = first.context(NO_CARD)?.map_err(|it| anyhow::anyhow!("{it}"))?.architecture;
         let nvrtc = nvrtc.map_err(anyhow::Error::msg)?;
-        check_fits_kernels(model_config)?;
         Ok(Self { cards, architecture, nvrtc, nccl: nccl.clone().ok(), nccl_problem: nccl.err(), environment })
     }
 
@@ -159,22 +159,22 @@ impl Gpus {
         Ok(self)
     }
 
-    fn check_fp8(self, model_config: &ModelConfig) -> anyhow::Result<Self> {
+    pub fn check_can_run(&self, model_config: &ModelConfig) -> anyhow::Result<()> {
+        check_fits_kernels(model_config).map_err(|error| anyhow::anyhow!("{error}; {USE_THE_CPU}"))?;
         let (architecture, (major, minor)) = (self.architecture, self.nvrtc);
         ensure!(
             !model_config.has_fp8_activations() || architecture >= ADA && self.nvrtc >= (12, 4),
             "model.activations = \"fp8\" needs sm_{ADA} and NVRTC 12.4 or later, and these are sm_{architecture} and {major}.{minor}"
         );
-        Ok(self)
+        Ok(())
     }
 
     /// The cards that the groups list, or one for each rank, each with this much memory.
-    pub fn imagine(groups: &[&Group], model_config: &ModelConfig, free_bytes: u64) -> anyhow::Result<Self> {
-        check_fits_kernels(model_config)?;
+    pub fn imagine(groups: &[&Group], free_bytes: u64) -> Self {
         let listed = groups.iter().filter_map(|group| group.cards()).flatten().max().map_or(0, |last| last + 1);
         let count = listed.max(groups.iter().map(|group| group.ranks()).sum());
         let cards = (0..count).map(|ordinal| Ok(Card { ordinal, free_bytes, ..Card::default() })).collect();
-        Ok(Self { cards, ..Self::default() })
+        Self { cards, ..Self::default() }
     }
 
     pub fn usable(&self) -> Vec<Card> {

@@ -1,36 +1,55 @@
-//! What a node has: its copy of the model, its devices and its memory. A plan is made from every node's.
+//! What a node has: its copies of the models, its devices and its memory. A plan is made from every node's.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use bulkhead_core::Role;
-use bulkhead_models::{DrafterSource, ModelConfig, Shard, Weights};
+use bulkhead_config::{Adapter, Config, Group, Model, digest_of};
+use bulkhead_models::{DrafterSource, ModelConfig, Shard, Stamps, Weights};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::hardware::{Gpus, Hardware};
-use crate::model::{self, Source, Stamps, stamps};
 use crate::numa::{Numa, SYSFS};
-use bulkhead_config::{Config, Group};
 
 /// Its memory is what was free before the cluster took any, so that a change is budgeted as a launch is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inventory {
-    pub folder: PathBuf,
-    pub stamps: Stamps,
-    /// The model's config.json, which is enough to plan from.
-    pub model: Value,
-    pub checkpoint: u64,
-    pub fingerprint: u64,
+    /// During a change, it has the old and the new.
+    pub models: Vec<LocalModel>,
     pub hardware: Hardware,
     pub numa: Numa,
     /// Within the cgroup's limit.
     pub available_bytes: u64,
-    /// What `clusterctl check` says of the chat template.
-    #[serde(default)]
-    pub chat_report: String,
-    #[serde(default)]
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LocalModel {
+    /// See [`bulkhead_core::ModelId`].
+    pub id: u64,
+    pub settings_digest: u64,
+    pub weights_serial: u64,
+    pub folder: PathBuf,
+    /// An update of the weights leaves the tokenizer as it was.
+    pub language_folder: PathBuf,
+    pub stamps: Stamps,
+    /// Its config.json, which is enough to plan from.
+    pub config: Value,
+    pub checkpoint: u64,
+    pub fingerprint: u64,
+    /// Of every byte of the weights, where there is a disk cache.
+    pub full_digest: Option<String>,
     pub drafter: Option<Drafter>,
+    pub adapters: Vec<CheckedAdapter>,
+    pub caveats: Vec<String>,
+    /// What `clusterctl check` says of the chat template.
+    pub chat_report: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CheckedAdapter {
+    pub settings: Adapter,
+    /// See [`bulkhead_core::AdapterId`].
+    pub id: u64,
+    pub bytes: u64,
 }
 
 /// What drafts for each pool of each group that decodes.
@@ -63,71 +82,52 @@ impl Drafter {
     }
 }
 
-impl Inventory {
-    pub fn survey(
-        config: &Config,
-        node: &str,
-        folder: PathBuf,
-        drafter: Option<DrafterSource>,
-    ) -> anyhow::Result<(Self, ModelConfig)> {
-        let mut model_config =
-            ModelConfig::open(&folder, config.model.weights)?.with_options(config.model.options())?;
-        let survey_drafter = |source| Drafter::survey(source, &mut model_config, &folder, config.model.weights);
-        let drafter = drafter.map(survey_drafter).transpose()?;
-        let hardware = Hardware::choose(config, node, &model_config)?;
-        let inventory = Self {
-            stamps: stamps(&folder)?,
-            model: model_config.config().clone(),
-            checkpoint: model_config.digest(),
-            fingerprint: bulkhead_rank::fingerprint(model_config.numerics_digest(), &hardware.arithmetic()).0,
-            numa: Numa::read(SYSFS.as_ref(), &hardware.gpus().map(Gpus::usable).unwrap_or_default()),
-            available_bytes: bulkhead_platform::available_memory_bytes()
-                .context("cannot tell how much memory is free")?,
-            hardware,
-            folder,
-            chat_report: String::new(),
-            drafter,
-        };
-        Ok((inventory, model_config))
-    }
-
-    /// `None` if the model has not been downloaded.
-    pub fn survey_if_downloaded(config: &Config, node: &str) -> anyhow::Result<Option<(Self, ModelConfig)>> {
-        let folder = match model::source(&config.model)? {
-            Source::Folder(folder) => Some(folder),
-            Source::Hub(model) => model.cached(),
-        };
-        let drafter = model::drafter_source(&config.model, |on_hub| Ok(on_hub.cached()))?;
-        let folder = folder.filter(|_| drafter.is_some() || config.model.draft_path.is_none());
-        let Some((inventory, model_config)) =
-            folder.map(|folder| Self::survey(config, node, folder, drafter)).transpose()?
-        else {
-            return Ok(None);
-        };
-        let chat_report =
-            model::language(&config.model, &inventory.model, model_config.vocabulary(), &inventory.folder)?
-                .describe_chat()?;
-        Ok(Some((Self { chat_report, ..inventory }, model_config)))
-    }
-
-    pub fn imagine(gpus: Gpus, numa: Numa, available_bytes: u64) -> Self {
-        let (folder, stamps, model) = Default::default();
+impl LocalModel {
+    /// For a model that is only planned for.
+    pub fn imagine(settings: &Model, model_config: &ModelConfig) -> Self {
+        let (id, settings_digest) = (settings.source_digest(), settings.settings_digest());
         Self {
-            folder,
-            stamps,
-            model,
-            checkpoint: 0,
-            fingerprint: 0,
-            hardware: Hardware::Cuda(gpus),
-            numa,
-            available_bytes,
-            chat_report: String::new(),
-            drafter: None,
+            id,
+            settings_digest,
+            config: model_config.config().clone(),
+            caveats: model_config.caveats(),
+            ..Self::default()
         }
     }
 
+    /// It changes with any setting and with the checkpoint, but not with an update of the weights.
+    pub fn key(&self) -> u64 {
+        digest_of(&(self.id, self.settings_digest))
+    }
+
     pub fn drafter_of(&self, group: &Group) -> Option<&Drafter> {
-        self.drafter.as_ref().filter(|_| group.role != Role::Prefill)
+        self.drafter.as_ref().filter(|_| group.may_decode())
+    }
+
+    pub fn adapter(&self, wanted: &Adapter) -> Option<&CheckedAdapter> {
+        let gist = |it: &Adapter| (it.name.clone(), it.path.clone(), it.load);
+        self.adapters.iter().find(|own| gist(&own.settings) == gist(wanted))
+    }
+}
+
+impl Inventory {
+    pub fn imagine(models: Vec<LocalModel>, gpus: Gpus, numa: Numa, available_bytes: u64) -> Self {
+        Self { models, hardware: Hardware::Cuda(gpus), numa, available_bytes }
+    }
+
+    pub fn model(&self, key: u64) -> Option<&LocalModel> {
+        self.models.iter().find(|model| model.key() == key)
+    }
+
+    pub fn model_for(&self, settings: &Model) -> Option<&LocalModel> {
+        let wanted = (settings.settings_digest(), settings.weights_serial());
+        self.models.iter().find(|model| (model.settings_digest, model.weights_serial) == wanted)
+    }
+
+    /// Takes a later one's word, but forgets no model.
+    pub fn update(&mut self, later: &Self) {
+        let earlier = std::mem::replace(self, later.clone()).models;
+        self.models.extend(earlier.into_iter().filter(|model| later.model(model.key()).is_none()));
     }
 
     /// For a survey that was made while the cluster was running here.

@@ -2,13 +2,17 @@
 //! each KV pool is.
 
 pub mod budget;
+pub mod catalog;
 pub mod cuda_environment;
 pub mod gpu_probe;
 pub mod hardware;
 pub mod inventory;
+mod membership;
 pub mod model;
 pub mod numa;
 mod placement;
 pub mod plan;
+pub mod planned_model;
 pub mod step_cost;
+pub mod survey;
 mod topology;

@@ -1,8 +1,6 @@
 //! Finds a model's folder, and reads what the router needs from it.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 use bulkhead_gateway::{Language, LanguageFiles};
@@ -12,8 +10,6 @@ use bulkhead_models::{
 use serde_json::Value;
 
 use bulkhead_config::{self as config, Speculation, folders, text_file};
-
-const RELOAD: &str = "`clusterctl restart --rolling` loads it as it is now";
 
 pub enum Source<'a> {
     Folder(PathBuf),
@@ -43,16 +39,24 @@ pub fn source(model: &config::Model) -> anyhow::Result<Source<'_>> {
     }
 }
 
+/// Where the weights of an update are, if there has been one.
+pub fn update_source(model: &config::Model) -> anyhow::Result<Option<Source<'_>>> {
+    model.update.as_ref().map(|update| folder_or_hub("model_path", &model.base, &update.path, false)).transpose()
+}
+
+pub fn folder_or_hub<'a>(key: &str, base: &Path, path: &'a str, is_head: bool) -> anyhow::Result<Source<'a>> {
+    let folder = folders::resolve(base, path);
+    if folder.is_dir() {
+        return Ok(Source::Folder(folder));
+    }
+    ensure!(bulkhead_hub::is_id(path), "{key} is neither a folder ({}) nor a hub id", folder.display());
+    Ok(Source::Hub(bulkhead_hub::Model { id: path, revision: "main", is_head }))
+}
+
 /// Where `model.draft_path` is.
 fn draft_source(model: &config::Model) -> anyhow::Result<Option<Source<'_>>> {
-    let Some(path) = &model.draft_path else { return Ok(None) };
-    let folder = folders::resolve(&model.base, path);
-    if folder.is_dir() {
-        return Ok(Some(Source::Folder(folder)));
-    }
-    ensure!(bulkhead_hub::is_id(path), "model.draft_path is neither a folder ({}) nor a hub id", folder.display());
     let is_head = model.speculation == Some(Speculation::Eagle3);
-    Ok(Some(Source::Hub(bulkhead_hub::Model { id: path, revision: "main", is_head })))
+    model.draft_path.as_ref().map(|path| folder_or_hub("model.draft_path", &model.base, path, is_head)).transpose()
 }
 
 /// `get` gives the folder of one that is on the hub. It is `None` if no rank drafts, or if `get` gives none.
@@ -80,38 +84,25 @@ pub fn context(model: &config::Model, model_config: &ModelConfig) -> anyhow::Res
     Ok(context)
 }
 
-/// Each file of weights, with its size and when it was written. The fingerprint reads only a sample of them.
-pub type Stamps = BTreeMap<PathBuf, (u64, SystemTime)>;
-
-pub fn stamps(folder: &Path) -> anyhow::Result<Stamps> {
-    let paths = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-    let stamp = |path: PathBuf| path.metadata().and_then(|file| Ok((path, (file.len(), file.modified()?)))).ok();
-    Ok(paths.filter(|path| path.extension().is_some_and(|it| it == "safetensors")).filter_map(stamp).collect())
+/// A node's copy of one of a model's small files.
+pub fn copy_of(run_dir: &Path, model_key: u64, name: &str) -> PathBuf {
+    run_dir.join(format!("model-{model_key:016x}.{name}"))
 }
 
-pub fn check_unchanged(folder: &Path, at_launch: &Stamps) -> anyhow::Result<()> {
-    let present = stamps(folder)?;
-    match at_launch.iter().find(|(path, stamp)| present.get(*path) != Some(stamp)) {
-        Some((path, _)) => {
-            bail!("{} has changed since the cluster was launched, and may give other bits; {RELOAD}", path.display())
-        }
-        None => Ok(()),
-    }
-}
-
-/// So that a router that is restarted reads what the first one did.
-pub fn copy_language(from: &Path, to: &Path) -> anyhow::Result<()> {
+/// So that a router that is restarted reads what the first one did. config.json comes last, and shows that all are there.
+pub fn copy_language(from: &Path, run_dir: &Path, model_key: u64) -> anyhow::Result<()> {
     let names = [
         "tokenizer.json",
         TIKTOKEN_FILE,
-        "config.json",
         "generation_config.json",
         "tokenizer_config.json",
         "chat_template.jinja",
+        "config.json",
     ];
     for name in names.into_iter().filter(|name| from.join(name).exists()) {
-        std::fs::copy(from.join(name), to.join(name))
-            .with_context(|| format!("cannot copy {name} to {}", to.display()))?;
+        let bytes =
+            std::fs::read(from.join(name)).with_context(|| format!("cannot read {name} in {}", from.display()))?;
+        folders::write_private(&copy_of(run_dir, model_key, name), bytes)?;
     }
     Ok(())
 }
@@ -121,9 +112,9 @@ pub fn language(
     settings: &config::Model,
     checkpoint: &Value,
     vocabulary: u32,
-    folder: &Path,
+    path_of: impl Fn(&str) -> PathBuf,
 ) -> anyhow::Result<Language> {
-    let present = |name: &str| Some(folder.join(name)).filter(|path| path.exists());
+    let present = |name: &str| Some(path_of(name)).filter(|path| path.exists());
     let json = |name| anyhow::Ok(present(name).map(|path| read_json(&path)).transpose()?.unwrap_or_default());
     let names = tokenizer_files(checkpoint);
     Language::load(LanguageFiles {
@@ -131,7 +122,7 @@ pub fn language(
         tokenizer: names
             .iter()
             .find_map(|name| present(name))
-            .or((settings.weights != Weights::Random).then(|| folder.join(names[0]))),
+            .or((settings.weights != Weights::Random).then(|| path_of(names[0]))),
         config: checkpoint.clone(),
         generation_config: json("generation_config.json")?,
         tokenizer_config: json("tokenizer_config.json")?,

@@ -1,36 +1,40 @@
 //! Makes the next plan: which agent, card and NUMA node each rank has, and how large each pool is.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use bulkhead_core::{Parallelism, Role};
 use bulkhead_models::{ModelConfig, Shard};
 
 use crate::hardware::{CardAssignment, Hardware};
 use crate::plan::{Agent, Deployment, Plan, RankPlacement};
+use crate::planned_model::PlannedModel;
 use crate::{budget, step_cost};
 use bulkhead_config::{Config, Device, Group};
 
 impl Plan {
     /// The plan for `config` on `agents`, which has one for each node. A group that already runs as it should is
     /// left as it is, unless it is among `renewed`.
-    pub fn revise(
-        &self,
-        config: &Config,
-        agents: Vec<Agent>,
-        renewed: &[u32],
-        model_config: &ModelConfig,
-    ) -> anyhow::Result<Self> {
-        crate::model::context(&config.model, model_config)?;
-        let mut next = Self { config: config.clone(), agents, groups: Vec::new(), ..self.clone() };
+    pub fn revise(&self, config: &Config, agents: Vec<Agent>, renewed: &[u32]) -> anyhow::Result<Self> {
+        let models = config.models.iter().map(|model| PlannedModel::agreed_by(&agents, config, model));
+        let models = models.collect::<Result<Vec<_>, _>>()?;
+        let model_of = |group: &Group| {
+            let wanted = config.model_named(&group.model);
+            models.iter().find(|model| model.settings == *wanted).expect("each was just made")
+        };
+        let mut next =
+            Self { config: config.clone(), agents, groups: Vec::new(), models: models.clone(), ..self.clone() };
         let stays = |running: &&Deployment| {
             !renewed.contains(&running.id)
                 && running.ranks.iter().all(|placement| next.find_agent(placement.agent).is_some())
         };
-        let running =
-            |group: &Group| self.groups.iter().filter(stays).find(|running| running.config == *group).cloned();
-        let kept: Vec<_> = config.groups.iter().filter_map(running).collect();
-        next.groups = kept.into_iter().map(|kept| Deployment { is_draining: false, ..kept }).collect();
+        let kept = |group: &Group| {
+            let is_it = |running: &&Deployment| running.model == model_of(group).key && running.config.runs_as(group);
+            Some(Deployment {
+                config: group.clone(),
+                is_draining: false,
+                ..self.groups.iter().filter(stays).find(is_it)?.clone()
+            })
+        };
+        next.groups = config.groups.iter().filter_map(kept).collect();
 
         let is_new = |group: &&Group| next.groups.iter().all(|kept| kept.config != **group);
         let new: Vec<_> = config.groups.iter().filter(is_new).collect();
@@ -43,13 +47,15 @@ impl Plan {
         let first_new = next.groups.len();
         for (number, group) in (0..).zip(new) {
             let parallelism = group.layouts()[0];
-            next.check_layout(group, parallelism, model_config).with_context(|| format!("group {}", group.name))?;
-            let ranks = next.placements(group, parallelism, &cards, model_config)?;
+            let model = model_of(group);
+            next.check_layout(group, parallelism, model).with_context(|| format!("group {}", group.name))?;
+            let ranks = next.placements(group, parallelism, &cards, &model.shape)?;
             // Both sides of a partition may add a group, and their ids must differ.
             let id = if self.version == 0 { number } else { fastrand::u32(1 << 16..) };
             next.groups.push(Deployment {
                 id,
                 config: group.clone(),
+                model: model.key,
                 parallelism,
                 pages: 0,
                 host_pages: 0,
@@ -57,49 +63,30 @@ impl Plan {
                 is_draining: false,
             });
         }
-        next.check_alike()?;
-        next.check_hand_offs(model_config)?;
-        budget::size_pools(&mut next, first_new, model_config)?;
+        models.iter().try_for_each(|model| next.check_alike(model).and_then(|()| next.check_hand_offs(model)))?;
+        next.check_nccl()?;
+        budget::size_pools(&mut next, first_new)?;
         for index in first_new..next.groups.len() {
-            next = next.with_faster_layout(index, first_new, &cards, model_config).unwrap_or(next);
+            next = next.with_faster_layout(index, first_new, &cards).unwrap_or(next);
         }
         next.groups.sort_by_key(|group| config.groups.iter().position(|it| *it == group.config));
-        next.largest_pool = next.groups.iter().map(|group| group.longest_request(model_config)).max().unwrap_or(0);
+        next.measure_pools(|_| true);
         Ok(next)
     }
 
-    /// With `agent` in place of its node's earlier ones. Their groups start again, under new ids.
-    pub fn rejoined_by(&self, agent: &Agent) -> anyhow::Result<Self> {
-        let name = &agent.node.name;
-        let is_listed = self.config.node(name).is_some_and(|listed| listed.address == agent.node.address);
-        ensure!(is_listed, "the running cluster has no node {name} at this address; `clusterctl apply` adds one");
-        ensure!(
-            agent.inventory.checkpoint == self.agents[0].inventory.checkpoint,
-            "its checkpoint is not the running cluster's"
-        );
-        let mut next = self.clone();
-        let earlier: Vec<_> = next.agents.extract_if(.., |it| it.node.name == *name).map(|it| it.id).collect();
-        next.agents.push(agent.clone());
-        let mut renamed = BTreeMap::new();
-        for group in &mut next.groups {
-            for placement in group.ranks.iter_mut().filter(|placement| earlier.contains(&placement.agent)) {
-                let has_device = match (placement.card, agent.inventory.hardware.gpus()) {
-                    (Some(card), Some(gpus)) => gpus.card(card).is_ok(),
-                    (card, gpus) => card.is_none() && gpus.is_none(),
-                };
-                ensure!(has_device, "it no longer has the device on which group {} ran", group.config.name);
-                placement.agent = agent.id;
-                renamed.entry(group.id).or_insert_with(|| fastrand::u32(1 << 16..));
-            }
-            group.id = renamed.get(&group.id).copied().unwrap_or(group.id);
-        }
-        Ok(next)
+    /// With this group beside all that run, and pools of the default size as much smaller as that takes.
+    pub fn with_room_for(&self, group: &Deployment) -> anyhow::Result<Self> {
+        let mut both = self.clone();
+        both.groups.push(group.clone());
+        budget::shrink_pools(&mut both).map(|()| both)
     }
 
-    fn check_layout(&self, group: &Group, parallelism: Parallelism, model_config: &ModelConfig) -> anyhow::Result<()> {
+    fn check_layout(&self, group: &Group, parallelism: Parallelism, model: &PlannedModel) -> anyhow::Result<()> {
+        let model_config = &model.shape;
         model_config.check_parallelism(parallelism)?;
         let last_stage = model_config.layers_of(Shard { rank: parallelism.ranks() - 1, parallelism });
-        let read = self.agents[0].inventory.drafter_of(group).and_then(|drafter| drafter.first_layer_read);
+        let local = self.agents.iter().find_map(|agent| agent.inventory.model(model.key));
+        let read = local.and_then(|local| local.drafter_of(group)).and_then(|drafter| drafter.first_layer_read);
         if let Some(layer) = read.filter(|layer| *layer < last_stage.start) {
             bail!("the head that drafts reads layer {layer}, which is not in the last stage; pp = 1 would work");
         }
@@ -107,11 +94,12 @@ impl Plan {
     }
 
     /// A state's pages are laid out for their stages, so only the same stages can take them.
-    fn check_hand_offs(&self, model_config: &ModelConfig) -> anyhow::Result<()> {
-        let senders = self.config.groups.iter().filter(|group| group.role == Role::Prefill);
-        let receivers = || self.config.groups.iter().filter(|group| group.role != Role::Prefill);
+    fn check_hand_offs(&self, model: &PlannedModel) -> anyhow::Result<()> {
+        let groups = || self.groups_of(model).map(|group| &group.config);
+        let senders = groups().filter(|group| group.role == Role::Prefill || group.has_automatic_role);
+        let receivers = || groups().filter(|group| group.may_decode());
         let unlike = senders.flat_map(|from| receivers().map(move |to| (from, to))).find(|(from, to)| from.pp != to.pp);
-        match unlike.filter(|_| model_config.layout(Parallelism::ALONE).has_state()) {
+        match unlike.filter(|_| model.shape.layout(Parallelism::ALONE).has_state()) {
             Some((from, to)) => bail!(
                 "this model has a state, so {} cannot hand off to {}, whose pp differs; pp = {} in both would work",
                 from.name,
@@ -123,21 +111,15 @@ impl Plan {
     }
 
     /// The plan with the fastest layout that a new group's keys allow, if that fits, and if no request then fits less.
-    fn with_faster_layout(
-        &self,
-        index: usize,
-        first_new: usize,
-        cards: &CardAssignment,
-        model_config: &ModelConfig,
-    ) -> Option<Self> {
-        let context = crate::model::context(&self.config.model, model_config).ok()?;
-        let longest = |group: &Deployment| group.longest_request(model_config).min(context);
+    fn with_faster_layout(&self, index: usize, first_new: usize, cards: &CardAssignment) -> Option<Self> {
+        let model_config = &self.model_of(&self.groups[index]).shape;
+        let longest = |group: &Deployment| self.longest_request(group).min(self.model_of(group).context());
         step_cost::faster_layouts(&self.groups[index], model_config).into_iter().find_map(|parallelism| {
             let mut next = self.clone();
             next.groups[index].ranks =
                 self.placements(&self.groups[index].config, parallelism, cards, model_config).ok()?;
             next.groups[index].parallelism = parallelism;
-            budget::size_pools(&mut next, first_new, model_config).ok()?;
+            budget::size_pools(&mut next, first_new).ok()?;
             next.groups.iter().zip(&self.groups).all(|(new, old)| longest(new) >= longest(old)).then_some(next)
         })
     }
@@ -179,21 +161,22 @@ impl Plan {
         Ok(RankPlacement { agent: *id, card, numa_node: self.on_node(node, fit())?, host_writer })
     }
 
-    /// Every rank must give the same bits.
-    fn check_alike(&self) -> anyhow::Result<()> {
-        let first = self.main_agent();
-        if let Some(other) = self.agents.iter().find(|other| other.inventory.checkpoint != first.inventory.checkpoint) {
-            let [a, b] = [first, other].map(|it| format!("{} on node {}", it.inventory.folder.display(), it.node.name));
-            bail!("{a} and {b} are not the same checkpoint");
-        }
+    /// All of a model's ranks must give the same bits.
+    fn check_alike(&self, model: &PlannedModel) -> anyhow::Result<()> {
+        let ranks = self.groups_of(model).flat_map(|group| (0..group.ranks.len()).map(move |rank| (group, rank)));
         let mut computing =
-            self.groups.iter().flat_map(|group| &group.ranks).map(|placement| self.agent(placement.agent));
-        if let Some(other) = computing.find(|other| other.inventory.fingerprint != first.inventory.fingerprint) {
+            ranks.map(|(group, rank)| (self.agent(group.ranks[rank].agent), self.local_model(group, rank).fingerprint));
+        let Some((first, fingerprint)) = computing.next() else { return Ok(()) };
+        if let Some((other, _)) = computing.find(|(_, own)| *own != fingerprint) {
             let [a, b] = [first, other].map(|it| {
                 format!("node {} has {} (release {})", it.node.name, it.inventory.hardware.kernels(), it.release)
             });
             bail!("{a} and {b}, which do not give the same bits; on CPUs, set model.kernels to some that all can run");
         }
+        Ok(())
+    }
+
+    fn check_nccl(&self) -> anyhow::Result<()> {
         let agents = self.groups.iter().flat_map(|group| &group.ranks).map(|placement| self.agent(placement.agent));
         let versions: Vec<_> =
             agents.filter_map(|it| Some((&it.node.name, it.inventory.hardware.gpus()?.nccl.as_ref()?))).collect();

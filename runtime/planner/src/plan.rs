@@ -5,17 +5,19 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use bulkhead_core::change::{AgentSummary, GroupSummary, PlanSummary};
-use bulkhead_core::{AgentId, Fingerprint, GroupId, Parallelism};
-use bulkhead_models::{ModelConfig, ModelOptions, Shard};
+use bulkhead_core::router::{Hold, HoldMode};
+use bulkhead_core::{AgentId, Fingerprint, GroupId, ModelId, Parallelism};
+use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_proto::PROTOCOL_VERSION;
 use bulkhead_proto::internal::PlanVersion;
 use serde::{Deserialize, Serialize};
 
 use crate::hardware::Hardware;
-use crate::inventory::Inventory;
-use bulkhead_config::{Collectives, Config, Group, Node, Settings, cuda_list};
+use crate::inventory::{Inventory, LocalModel};
+use crate::planned_model::PlannedModel;
+use bulkhead_config::{Collectives, Config, Group, Node, Settings, cuda_list, digest_of};
 
 /// One send of a hand-off, unless a single page is more.
 const CPU_SEND_BYTES: usize = 2 << 20;
@@ -26,7 +28,8 @@ const GPU_SEND_BYTES: usize = 32 << 20;
 pub struct Plan {
     pub protocol: u32,
     pub version: u64,
-    pub(crate) stamp: u64,
+    /// It settles which of two plans of one version is the later.
+    pub stamp: u64,
     /// A node that an earlier launch left behind has the same credentials, and perhaps a higher version.
     pub launch: u64,
     pub config: Config,
@@ -34,8 +37,20 @@ pub struct Plan {
     #[serde(rename = "stations")]
     pub agents: Vec<Agent>,
     pub groups: Vec<Deployment>,
-    /// The tokens that the largest pool can hold for one request, counting one that is being replaced.
-    pub largest_pool: u32,
+    /// While one is being replaced, it has both.
+    pub models: Vec<PlannedModel>,
+    /// An operator's, until generation is continued.
+    pub pause: Option<HoldMode>,
+    /// While the weights of the model with this id are replaced.
+    pub update_hold: Option<(HoldMode, u64)>,
+    /// While a change is under way, or after one was cut off.
+    pub changed_by: Option<Changer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Changer {
+    Operator,
+    Agent(u32),
 }
 
 /// One run of a node's agent.
@@ -62,6 +77,8 @@ pub struct Agent {
 pub struct Deployment {
     pub id: u32,
     pub config: Group,
+    /// Its key.
+    pub model: u64,
     pub parallelism: Parallelism,
     /// In each of its pools.
     pub pages: u32,
@@ -92,7 +109,10 @@ impl Plan {
             config,
             agents,
             groups: Vec::new(),
-            largest_pool: 0,
+            models: Vec::new(),
+            pause: None,
+            update_hold: None,
+            changed_by: None,
         }
     }
 
@@ -138,7 +158,8 @@ impl Plan {
             id: GroupId(group.id),
             name: group.config.name.clone(),
             agent: AgentId(self.supervisor_of(group).id),
-            fingerprint: Fingerprint(self.supervisor_of(group).inventory.fingerprint),
+            model: ModelId(self.model_of(group).id),
+            fingerprint: Fingerprint(self.local_model(group, 0).fingerprint),
             is_draining: group.is_draining,
         };
         PlanSummary {
@@ -170,6 +191,52 @@ impl Plan {
         self.groups.iter().find(|group| group.id == id)
     }
 
+    pub fn model(&self, key: u64) -> Option<&PlannedModel> {
+        self.models.iter().find(|model| model.key == key)
+    }
+
+    pub fn model_of(&self, group: &Deployment) -> &PlannedModel {
+        self.model(group.model).expect("a plan has the model of each of its groups")
+    }
+
+    pub fn default_model(&self) -> &PlannedModel {
+        self.models.iter().max_by_key(|model| (model.is_default, model.is_wanted)).expect("a plan has a model")
+    }
+
+    pub fn groups_of<'a>(&'a self, model: &'a PlannedModel) -> impl Iterator<Item = &'a Deployment> {
+        self.groups.iter().filter(|group| group.model == model.key)
+    }
+
+    /// The copy that one of its ranks reads.
+    pub fn local_model(&self, group: &Deployment, rank: usize) -> &LocalModel {
+        self.agent(group.ranks[rank].agent).inventory.model(group.model).expect("a rank's node has its model")
+    }
+
+    pub fn longest_request(&self, group: &Deployment) -> u32 {
+        self.model_of(group).shape.layout(group.parallelism).longest(group.pages)
+    }
+
+    /// Gives the models that are chosen the size of the largest pool that they have now.
+    pub fn measure_pools(&mut self, is_chosen: impl Fn(&PlannedModel) -> bool) {
+        let largest = |model| self.groups_of(model).map(|group| self.longest_request(group)).max().unwrap_or(0);
+        let sizes = Vec::from_iter(self.models.iter().map(largest));
+        self.models
+            .iter_mut()
+            .zip(sizes)
+            .filter(|(model, _)| is_chosen(model))
+            .for_each(|(model, size)| model.largest_pool = size);
+    }
+
+    /// See [`bulkhead_rank::Loadout::id`].
+    pub fn loadout_of(&self, group: &Deployment) -> u64 {
+        digest_of(&(group.pages, self.model_of(group).settings.weights_serial()))
+    }
+
+    pub fn hold(&self) -> Option<Hold> {
+        let for_update = self.update_hold.map(|(mode, model)| Hold { mode, model: Some(ModelId(model)) });
+        self.pause.map(|mode| Hold { mode, model: None }).or(for_update)
+    }
+
     pub fn supervisor_of(&self, group: &Deployment) -> &Agent {
         self.agent(group.ranks[0].agent)
     }
@@ -194,15 +261,6 @@ impl Plan {
 
     pub fn describe_hardware(&self, agent: &Agent) -> String {
         agent.inventory.hardware.describe(&BTreeSet::from_iter(self.cards_taken(&agent.node.name)))
-    }
-
-    /// The model's shape, for a machine that may not have its weights. It is of the larger of the two forms that the
-    /// weights have during a change to `next`.
-    pub fn model_config(&self, next: &Config) -> anyhow::Result<ModelConfig> {
-        let model_config = ModelConfig::random(&self.agents[0].inventory.model)
-            .context("this release cannot serve the running model")?;
-        let [running, next] = [&self.config, next].map(|config| config.model.options());
-        model_config.with_options(ModelOptions { is_int8: running.is_int8 && next.is_int8, ..next })
     }
 }
 
@@ -243,10 +301,6 @@ impl Agent {
 impl Deployment {
     pub fn shard(&self, rank: usize) -> Shard {
         Shard { rank, parallelism: self.parallelism }
-    }
-
-    pub fn longest_request(&self, model_config: &ModelConfig) -> u32 {
-        model_config.layout(self.parallelism).longest(self.pages)
     }
 
     /// Whether the ranks of this one's stage can use each other's memory.

@@ -8,6 +8,7 @@ use bulkhead_cuda::{StepCost, Tally};
 use bulkhead_models::{ModelConfig, Shard};
 
 use crate::plan::{Deployment, Plan};
+use crate::planned_model::PlannedModel;
 
 const MANY_STREAMS: usize = 64;
 // These are assumed. They are round figures for cards like the RTX PRO 6000, on PCIe 5.
@@ -66,8 +67,9 @@ pub fn faster_layouts(group: &Deployment, model_config: &ModelConfig) -> Vec<Par
 }
 
 /// It is empty for a cluster on CPUs, and for a model that generates nothing.
-pub fn describe(plan: &Plan, model_config: &ModelConfig) -> anyhow::Result<String> {
-    let mut groups = Vec::from_iter(plan.groups.iter().filter(|group| is_modelled(group, model_config)));
+pub fn describe(plan: &Plan, model: &PlannedModel) -> anyhow::Result<String> {
+    let model_config = &model.shape;
+    let mut groups = Vec::from_iter(plan.groups_of(model).filter(|group| is_modelled(group, model_config)));
     let kind = |group: &Deployment| (group.parallelism.tp, group.parallelism.pp, group.shares_memory(0));
     groups.sort_by_key(|group| kind(group));
     let mut text = String::new();

@@ -60,7 +60,7 @@ impl SharedMemory {
 pub struct SharedCounters(SharedMemory);
 
 impl SharedCounters {
-    const SLOTS: usize = 1024;
+    const SLOTS: usize = 1 << 18;
 
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;

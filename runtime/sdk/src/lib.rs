@@ -107,7 +107,7 @@ impl Client {
 
     pub async fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {
         let input = Some(v1::tokenize_request::Input::Prompt(text.into()));
-        self.tokenize_with(v1::TokenizeRequest { input, add_special_tokens: None }).await
+        self.tokenize_with(v1::TokenizeRequest { input, ..Default::default() }).await
     }
 
     /// For a conversation, or for text with no special tokens.
@@ -116,7 +116,7 @@ impl Client {
     }
 
     pub async fn detokenize(&self, token_ids: &[u32]) -> Result<String, Error> {
-        self.detokenize_with(v1::DetokenizeRequest { token_ids: token_ids.into(), keep_special_tokens: false }).await
+        self.detokenize_with(v1::DetokenizeRequest { token_ids: token_ids.into(), ..Default::default() }).await
     }
 
     pub async fn detokenize_with(&self, message: v1::DetokenizeRequest) -> Result<String, Error> {
@@ -124,7 +124,14 @@ impl Client {
     }
 
     pub async fn model(&self) -> Result<v1::GetModelResponse, Error> {
-        self.unary(v1::GetModelRequest {}, |mut it, request| async move { it.inference.get_model(request).await }).await
+        self.model_named("").await
+    }
+
+    pub async fn model_named(&self, name: &str) -> Result<v1::GetModelResponse, Error> {
+        self.unary(v1::GetModelRequest { model: name.into() }, |mut it, request| async move {
+            it.inference.get_model(request).await
+        })
+        .await
     }
 
     /// This and [`Self::abort`] take the admin key.

@@ -44,6 +44,12 @@ impl Request {
         Input::Chat(Chat { messages: messages.collect(), ..Chat::default() }).into()
     }
 
+    /// A model, an alias or an adapter.
+    pub fn model(mut self, name: impl Into<String>) -> Self {
+        self.message.model = name.into();
+        self
+    }
+
     pub fn max_tokens(mut self, most: u32) -> Self {
         self.message.max_tokens = Some(most);
         self

@@ -19,8 +19,10 @@ pub struct Stream {
     client: Client,
     request: GenerateRequest,
     deadline: Option<Instant>,
-    id: String,
-    seed: u64,
+    /// The first response.
+    admitted: GenerateResponse,
+    /// Each choice's last, or else the stream's.
+    receipts: Vec<Vec<u8>>,
     /// Each choice's tokens, until it ends.
     choices: Vec<Option<Vec<u32>>>,
     /// With the choice that the call's first one is. After a break, each choice has a call of its own, in turn.
@@ -46,18 +48,23 @@ impl Stream {
             client.metadata.insert("x-request-id", id);
         }
         let choices = vec![Some(message.resume_token_ids.clone()); message.n.unwrap_or(1) as usize];
-        let seed = admitted.seed();
+        let receipts = vec![admitted.receipt.clone(); choices.len()];
         let call = Some((responses, 0));
-        Ok(Self { client, request: message, deadline, id: admitted.id, seed, choices, call })
+        Ok(Self { client, request: message, deadline, admitted, receipts, choices, call })
     }
 
     /// What the server's logs know it by.
     pub fn id(&self) -> &str {
-        &self.id
+        &self.admitted.id
     }
 
     pub fn seed(&self) -> u64 {
-        self.seed
+        self.admitted.seed()
+    }
+
+    /// The name and the version of the model or the adapter that serves it.
+    pub fn model(&self) -> (&str, &str) {
+        (&self.admitted.model, &self.admitted.model_version)
     }
 
     /// `None` once every choice has ended. It is safe to cancel.
@@ -79,12 +86,7 @@ impl Stream {
 
     /// The rest of each choice, as one response.
     pub async fn collect(mut self) -> Result<Vec<GenerateResponse>, Error> {
-        let blank = |index| GenerateResponse {
-            index,
-            id: self.id.clone(),
-            seed: Some(self.seed),
-            ..GenerateResponse::default()
-        };
+        let blank = |index| GenerateResponse { index, receipt: Vec::new(), ..self.admitted.clone() };
         let mut wholes: Vec<_> = (0..self.choices.len() as u32).map(blank).collect();
         while let Some(part) = self.next().await? {
             let whole = &mut wholes[part.index as usize];
@@ -111,8 +113,10 @@ impl Stream {
             None => {
                 let resume_token_ids = self.choices[choice].clone().unwrap_or_default();
                 let echo = self.request.echo && resume_token_ids.is_empty();
-                let mut request = GenerateRequest { n: None, echo, resume_token_ids, ..self.request.clone() };
-                request.sampling.get_or_insert_default().seed = Some(self.seed.wrapping_add(choice as u64));
+                let resume_receipt = self.receipts[choice].clone();
+                let mut request =
+                    GenerateRequest { n: None, echo, resume_token_ids, resume_receipt, ..self.request.clone() };
+                request.sampling.get_or_insert_default().seed = Some(self.admitted.seed().wrapping_add(choice as u64));
                 let resume = |service| call(service, &self.client, request.clone(), self.deadline);
                 self.call.insert((self.client.routers.ask(resume).await?.0, choice as u32))
             }
@@ -127,6 +131,12 @@ impl Stream {
         let tokens = self.choices.get_mut(response.index as usize).ok_or_else(unknown)?;
         tokens.iter_mut().for_each(|tokens| tokens.extend(response.tokens.iter().map(|token| token.id)));
         tokens.take_if(|_| response.finish_reason() != FinishReason::Unspecified);
+        // A choice that has not begun shares the prompt that the others have paid for.
+        for (index, (receipt, tokens)) in self.receipts.iter_mut().zip(&self.choices).enumerate() {
+            if index == response.index as usize || tokens.as_ref().is_some_and(Vec::is_empty) {
+                receipt.clone_from(&response.receipt);
+            }
+        }
         Ok(Some(response))
     }
 }

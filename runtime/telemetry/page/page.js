@@ -95,11 +95,12 @@ function card(name, kind, state, facts) {
 const bar = (...shares) => make("div", { class: "bar" }, shares.map((share) => make("span", { style: { width: percent(share) } })));
 
 function groupCard(group) {
-  const { name, role, state, restarts, rank_pids, total_tokens, host_total_tokens, work } = group;
+  const { name, model, role, state, restarts, rank_pids, total_tokens, host_total_tokens, work } = group;
   const { started_tokens, hit_tokens, preemptions, hand_offs, failed_hand_offs } = work.totals;
   const pool = `${count(work.used_tokens)} used, ${count(work.cached_tokens)} cached, of ${count(total_tokens)}`;
   const host = `${count(work.host_tokens)} of ${count(host_total_tokens)}`;
   return card(name, role, state, [
+    ["Model", model],
     ["Ranks", state === "unreachable" ? "their node does not answer" : `${rank_pids.filter(Boolean).length} of ${rank_pids.length} up, ${restarts} restarts${deadRanks(group)}`],
     ["Requests", `${work.running} running, ${work.queued} queued, ${preemptions} preempted`],
     ["Backlog", `${count(work.pending_tokens)} tokens, ${duration(work.predicted_wait_s)}`],
@@ -168,6 +169,16 @@ function showPlots(points, groups) {
   ]);
 }
 
+function showTenants(tenants) {
+  const columns = { requests: "Requests", over_quota: "Over a quota", refused: "Refused", prompt_tokens: "Tokens in", generated_tokens: "Tokens out" };
+  const heading = make("tr", {}, ["Tenant", ...Object.values(columns)].map((title) => make("th", {}, title)));
+  const row = ([name, own]) =>
+    make("tr", { "data-key": name }, make("td", {}, name), Object.keys(columns).map((key) => make("td", {}, count(own[key]))));
+  const rows = Object.entries(tenants).map(row);
+  byId("tenants").hidden = rows.length === 0;
+  show(byId("tenants"), [make("h2", {}, "Tenants, in the last five minutes"), make("table", {}, make("tbody", {}, heading, rows))]);
+}
+
 function showEvents(records) {
   const row = ({ at_us, node, event }) =>
     make(
@@ -199,6 +210,7 @@ async function refresh() {
       showDiagnosis(data.diagnosis);
       showServices(data.now);
       showPlots(data.points, data.now.groups);
+      showTenants(data.tenants);
       showEvents(data.events);
     }
   } catch {

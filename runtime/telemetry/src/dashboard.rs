@@ -10,7 +10,7 @@ use crate::metrics::Naming;
 type Panel = (&'static str, &'static str, &'static [(&'static str, &'static str)]);
 
 #[rustfmt::skip]
-const ROWS: [(&str, &[Panel]); 4] = [
+const ROWS: [(&str, &[Panel]); 5] = [
     ("Node health", &[
         ("Service state: 1 is ready", "none", &[(r#"max by (service) (@service_state{state="ready"})"#, "{{service}}")]),
         ("Prefill queue: tokens", "short", &[(r#"max by (group) (@pending_tokens{engine_type!="decode"})"#, "{{group}}")]),
@@ -50,6 +50,12 @@ const ROWS: [(&str, &[Panel]); 4] = [
         ("Host tier capacity: tokens", "short", &[("max by (group) (@hicache_host_total_tokens)", "{{group}}")]),
         ("Hit rate", "percentunit", &[("max by (group) (@cache_hit_rate)", "{{group}}")]),
         ("Cached on the device: tokens", "short", &[("max by (group) (@num_cached_tokens)", "{{group}}")]),
+    ]),
+    ("Tenants", &[
+        ("Prompt tokens a second", "short", &[("sum by (tenant) (rate(@tenant_prompt_tokens_total[$__rate_interval]))", "{{tenant}}")]),
+        ("Output tokens a second", "short", &[("sum by (tenant) (rate(@tenant_generation_tokens_total[$__rate_interval]))", "{{tenant}}")]),
+        ("Over a quota: requests a second", "short", &[("sum by (tenant) (rate(@tenant_over_quota_requests_total[$__rate_interval]))", "{{tenant}}")]),
+        ("Refused for overload: requests a second", "short", &[("sum by (tenant) (rate(@tenant_refused_requests_total[$__rate_interval]))", "{{tenant}}")]),
     ]),
     ("Failures", &[
         ("Restarts", "short", &[("max by (service) (increase(@restarts_total[$__rate_interval]))", "{{service}}")]),

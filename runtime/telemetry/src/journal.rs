@@ -53,6 +53,11 @@ impl Journal {
         records
     }
 
+    /// The same, from memory alone.
+    pub fn latest(&self, all: &[Series], since_us: u64) -> Vec<Record> {
+        self.read(all).iter().filter(|record| record.at_us >= since_us).map(|record| Record::clone(record)).collect()
+    }
+
     /// The records that the disk could not keep up with.
     pub(crate) fn dropped(&self) -> u64 {
         self.recorder.dropped()

@@ -20,8 +20,10 @@ mod overview;
 pub mod record;
 pub mod recorder;
 mod reporter;
+mod request_lines;
 pub mod trace;
 mod traffic;
+pub mod usage;
 
 pub use journal::Journal;
 pub use metrics::{DEFAULT_PREFIX, METRICS_CONTENT_TYPE, Naming};
@@ -29,4 +31,5 @@ pub use node_info::NodeInfo;
 pub use observatory::Observatory;
 pub use overview::PAGE;
 pub use reporter::Reporter;
-pub use traffic::Meters;
+pub use request_lines::RequestLines;
+pub use traffic::{Labels, Meters};

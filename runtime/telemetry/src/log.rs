@@ -77,7 +77,8 @@ pub fn alarm(kind: Kind, group: Option<&str>, lasted: Duration, message: impl Fn
 
 /// One line, whatever the event's text has in it.
 pub fn to_line(at_us: u64, event: &Event) -> String {
-    let about = event.request.as_ref().map(|id| format!("request {id}: ")).unwrap_or_default();
+    let tenant = event.tenant.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
+    let about = event.request.as_ref().map(|id| format!("request {id}{tenant}: ")).unwrap_or_default();
     printable(&format!(
         "{} {:5} {:6} {about}{}",
         timestamp(at_us),
@@ -126,6 +127,8 @@ impl Visit for Event {
             "kind" => self.kind = serde_json::from_value(value.into()).ok(),
             "group" => self.group = Some(value.into()),
             "request" => self.request = Some(value.into()),
+            "tenant" => self.tenant = Some(value.into()),
+            "summary" => self.summary = serde_json::from_str(value).ok(),
             "lasted_s" => self.lasted_s = value.parse().ok(),
             _ => {}
         }

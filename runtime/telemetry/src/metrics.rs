@@ -1,6 +1,6 @@
 //! A node's Prometheus metrics, made afresh from a sample. Where SGLang has one of the same meaning, it has that name.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use bulkhead_core::scheduler::{GroupStats, Histogram};
 use prometheus::proto::{self, MetricFamily, MetricType};
@@ -11,6 +11,7 @@ use crate::record::{Gpu, Group, Host, Sample};
 
 pub const DEFAULT_PREFIX: &str = "bulkhead_";
 pub const METRICS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub(crate) const MODEL_LABEL: &str = "model_name";
 const STATES: [&str; 7] = ["starting", "ready", "stalled", "restarting", "out_of_service", "draining", "unreachable"];
 
 /// What every series of a cluster has in common.
@@ -22,8 +23,12 @@ pub struct Naming {
 }
 
 impl Naming {
+    pub(crate) fn of_model(&self, model: &str) -> Self {
+        Self { model: model.into(), ..self.clone() }
+    }
+
     pub(crate) fn opts(&self, name: &str, help: &str) -> Opts {
-        let labels = [("cluster".into(), self.cluster.clone()), ("model_name".into(), self.model.clone())];
+        let labels = [("cluster".into(), self.cluster.clone()), (MODEL_LABEL.into(), self.model.clone())];
         Opts::new(format!("{}{name}", self.prefix), help).const_labels(HashMap::from(labels))
     }
 }
@@ -95,7 +100,7 @@ fn ratio(part: u64, whole: u64) -> Option<f64> {
 }
 
 #[rustfmt::skip]
-const GROUP: [Metric<Group>; 28] = [
+const GROUP: [Metric<Group>; 29] = [
     ("num_running_reqs", "Requests that hold pages.", |it| Some(it.work.running.into())),
     ("num_queue_reqs", "Requests that wait for pages, other than for a hand-off's.", |it| Some((it.work.queued - it.work.to_import).into())),
     ("num_prefill_prealloc_queue_reqs", "Prompts to hand off that have not begun.", |it| Some(it.work.to_export.into())),
@@ -112,7 +117,8 @@ const GROUP: [Metric<Group>; 28] = [
     ("hicache_host_used_tokens", "The tokens in the host tier.", |it| Some(it.work.host_tokens as f64)),
     ("hicache_host_total_tokens", "The size of the host tier.", |it| Some(it.host_total_tokens as f64)),
     ("cache_lookup_tokens_total", "The tokens of the prompts that were begun.", |it| Some(it.work.stats.started_tokens as f64)),
-    ("cache_hit_tokens_total", "Those that either tier had.", |it| Some(it.work.stats.hit_tokens as f64)),
+    ("cache_hit_tokens_total", "Those that any tier had.", |it| Some(it.work.stats.hit_tokens as f64)),
+    ("disk_cache_hit_tokens_total", "Those that came from the disk.", |it| Some(it.work.stats.disk_hit_tokens as f64)),
     ("spec_guessed_tokens_total", "Draft tokens that speculation proposed.", |it| Some(it.work.stats.draft_tokens as f64)),
     ("spec_accepted_tokens_total", "Those that were right.", |it| Some(it.work.stats.accepted_draft_tokens as f64)),
     ("steps_total", "Steps that the ranks have run.", |it| Some(it.work.stats.steps as f64)),
@@ -138,19 +144,25 @@ const RATES: [Metric<Moving>; 2] = [
 ];
 
 /// Their units are against Prometheus's conventions, so only a cluster that poses as SGLang has them.
-fn sglangs_histograms(naming: &Naming, groups: &[Group], token_bytes: u64) -> [MetricFamily; 2] {
-    let of = |name, help, unit: f64, read: fn(&GroupStats) -> Histogram| {
+fn sglangs_histograms(naming: &Naming, groups: &[Group], token_bytes: &[(String, u64)]) -> [MetricFamily; 2] {
+    let of = |name, help, unit: &dyn Fn(&Group) -> f64, read: fn(&GroupStats) -> Histogram| {
         let series = groups.iter().map(|group| {
+            let unit = unit(group);
             let Histogram { counts, sum } = read(&group.work.stats);
             let bounds = (0..counts.len() as i32 - 1).map(|power| unit * 2_f64.powi(power)).chain([f64::INFINITY]);
             let counts = bounds.zip(counts.map(u64::from)).collect();
-            Buckets { labels: BY_GROUP.into_iter().zip(labels(group)).collect(), counts, sum: unit * sum }
+            let labels = BY_GROUP.into_iter().zip(labels(group)).chain([(MODEL_LABEL, &*group.model)]).collect();
+            Buckets { labels, counts, sum: unit * sum }
         });
         histogram(&naming.opts(name, help), series)
     };
+    let megabytes =
+        |group: &Group| token_bytes.iter().find(|(model, _)| *model == group.model).map_or(0.0, |it| it.1 as f64 / 1e6);
     [
-        of("kv_transfer_latency_ms", "How long hand-offs outlasted their prefill.", 1.0, |it| it.hand_off_tails_ms),
-        of("kv_transfer_speed_gb_s", "The speed of their sends.", token_bytes as f64 / 1e6, |it| it.hand_off_speeds),
+        of("kv_transfer_latency_ms", "How long hand-offs outlasted their prefill.", &|_| 1.0, |it| {
+            it.hand_off_tails_ms
+        }),
+        of("kv_transfer_speed_gb_s", "The speed of their sends.", &megabytes, |it| it.hand_off_speeds),
     ]
 }
 
@@ -182,10 +194,10 @@ const GPU: [Metric<Gpu>; 9] = [
 ];
 
 struct Exposition<'a> {
-    naming: &'a Naming,
+    naming: Naming,
     /// A label for all that is added, if it is set.
     node: Option<String>,
-    registry: Registry,
+    registry: &'a Registry,
 }
 
 impl Exposition<'_> {
@@ -222,17 +234,23 @@ impl Exposition<'_> {
 
 pub(crate) fn of_node(
     naming: &Naming,
-    token_bytes: u64,
     node_info: &dyn NodeInfo,
     sample: &Sample,
     moving: &[Moving],
     dropped_records: u64,
 ) -> String {
-    let all = Exposition { naming, node: None, registry: Registry::new() };
-    all.add(&GROUP, BY_GROUP, &Vec::from_iter(sample.groups.iter().map(|group| (labels(group), group))));
-    let moving: Vec<_> = moving.iter().map(|group| (labels(&group.now), group)).collect();
-    all.add(&RATES, BY_GROUP, &moving);
+    let registry = &Registry::new();
+    let token_bytes = node_info.token_bytes();
+    let of_model = |model: &str| Exposition { naming: naming.of_model(model), node: None, registry };
+    for model in BTreeSet::from_iter(sample.groups.iter().map(|group| &group.model)) {
+        let groups = sample.groups.iter().filter(|group| group.model == *model);
+        of_model(model).add(&GROUP, BY_GROUP, &Vec::from_iter(groups.map(|group| (labels(group), group))));
+        let moving = moving.iter().filter(|group| group.now.model == *model);
+        of_model(model).add(&RATES, BY_GROUP, &Vec::from_iter(moving.map(|group| (labels(&group.now), group))));
+    }
 
+    // What belongs to no model goes under the default one.
+    let all = of_model(token_bytes.first().map_or(&naming.model, |(model, _)| model));
     let router = ("router", if sample.router_ready { "ready" } else { "restarting" }, sample.router_restarts);
     let services = sample.groups.iter().map(|group| (&*group.name, &*group.state, group.restarts)).chain([router]);
     let states = |(name, now, _)| STATES.map(|state| ([name, state], f64::from(u8::from(state == now))));
@@ -248,6 +266,6 @@ pub(crate) fn of_node(
     let indices: Vec<_> = sample.gpus.iter().map(|gpu| gpu.index.to_string()).collect();
     let cards = sample.gpus.iter().zip(&indices).map(|(gpu, index)| ([&**index, &gpu.uuid, &gpu.name], gpu));
     all.add(&GPU, ["gpu", "uuid", "gpu_name"], &Vec::from_iter(cards));
-    let sglangs = naming.prefix.contains(':').then(|| sglangs_histograms(naming, &sample.groups, token_bytes));
-    encode(&all.registry, sglangs.into_iter().flatten())
+    let sglangs = naming.prefix.contains(':').then(|| sglangs_histograms(naming, &sample.groups, &token_bytes));
+    encode(registry, sglangs.into_iter().flatten())
 }

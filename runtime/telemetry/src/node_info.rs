@@ -9,6 +9,12 @@ pub trait NodeInfo: Send + Sync {
     /// This node's name, in a cluster that has several.
     fn node(&self) -> Option<String>;
 
+    /// `telemetry.log_requests`.
+    fn logs_requests(&self) -> Option<bool>;
+
+    /// For each of its models, by name: the size of one token's KV. The default model is the first.
+    fn token_bytes(&self) -> Vec<(String, u64)>;
+
     /// The ids of those that this node supervises.
     fn groups_here(&self) -> Vec<u32>;
 

@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::http::StatusCode;
+use axum::routing::get;
 use bulkhead_proto::internal::observatory_server::{self, ObservatoryServer};
 use bulkhead_proto::internal::{Empty, Scope, Text};
 use bulkhead_proto::transport::{self, MAX_MESSAGE_BYTES};
@@ -19,7 +21,7 @@ use crate::metrics::{self, METRICS_CONTENT_TYPE, Moving, Naming};
 use crate::overview;
 use crate::record::{Entry, Group, Record, Sample, Series, now_us};
 use crate::reporter::client;
-use crate::{Journal, NodeInfo};
+use crate::{Journal, NodeInfo, RequestLines};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster in which nothing changes is still recorded this often, which shows that it was alive.
@@ -31,8 +33,8 @@ const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Observatory {
     pub naming: Naming,
-    /// The size of one token's KV.
-    pub token_bytes: u64,
+    /// Where the node has a standard output that someone may read.
+    pub request_lines: Option<RequestLines>,
     pub journal: Journal,
     pub node_info: Arc<dyn NodeInfo>,
 }
@@ -97,7 +99,13 @@ impl Service {
         let scrape = async move || {
             ([("content-type", METRICS_CONTENT_TYPE)], service.exposition(Scope { is_own_node: true }).await)
         };
-        let routes = axum::Router::new().route("/metrics", axum::routing::get(scrape));
+        let node_info = Arc::clone(&self.0.node_info);
+        let ready = async move || {
+            let (here, groups) = (node_info.groups_here(), node_info.sample().groups);
+            let serves = groups.iter().filter(|group| here.contains(&group.id)).any(|group| group.state == "ready");
+            if serves { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+        };
+        let routes = axum::Router::new().route("/metrics", get(scrape)).route("/ready", get(ready));
         while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
             let Ok((socket, _)) = listener.accept().await else {
                 tokio::time::sleep(SAMPLE_INTERVAL).await;
@@ -145,8 +153,8 @@ impl Service {
                 before_prompts: older().find(|(_, then)| then.started_tokens < started).unwrap_or_default().1,
             }
         });
-        let Observatory { naming, token_bytes, journal, node_info } = &*self.0;
-        metrics::of_node(naming, *token_bytes, &**node_info, &sample, &Vec::from_iter(moving), journal.dropped())
+        let Observatory { naming, journal, node_info, .. } = &*self.0;
+        metrics::of_node(naming, &**node_info, &sample, &Vec::from_iter(moving), journal.dropped())
     }
 }
 
@@ -154,10 +162,12 @@ impl Service {
 impl observatory_server::Observatory for Service {
     async fn report(&self, request: Request<Streaming<Text>>) -> Result<Response<Empty>, Status> {
         let mut messages = request.into_inner();
+        let Observatory { journal, request_lines, node_info, .. } = &*self.0;
         while let Some(Text { text }) = messages.message().await? {
-            text.lines()
-                .filter_map(|line| serde_json::from_str(line).ok())
-                .for_each(|record| self.0.journal.add(record));
+            for record in text.lines().filter_map(|line| serde_json::from_str(line).ok()) {
+                request_lines.iter().for_each(|lines| lines.offer(&record, node_info.logs_requests()));
+                journal.add(record);
+            }
         }
         Ok(Response::new(Empty {}))
     }

@@ -1,5 +1,7 @@
 //! The live page, and the data that it shows.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use crate::diagnosis::{diagnose_last_launch, present_trouble};
@@ -44,10 +46,15 @@ pub(crate) fn of(naming: &Naming, records: &[&Record]) -> Value {
     };
     let is_shown =
         |record: &&&Record| record.event().is_some_and(|it| it.level != "debug" || it.kind == Some(Kind::Launched));
+    let now = records.last().and_then(|record| record.sample());
+    let models = BTreeSet::from_iter(now.iter().flat_map(|sample| &sample.groups).map(|group| &*group.model));
+    let mut traffic = Traffic::default();
+    since(first_us).iter().filter_map(|record| record.traffic()).for_each(|more| traffic.add(more));
     json!({
         "cluster": naming.cluster,
-        "model": naming.model,
-        "now": records.last().and_then(|record| record.sample()),
+        "model": Vec::from_iter(models).join(", "),
+        "tenants": traffic.tenants,
+        "now": now,
         "trouble": present_trouble(records),
         "diagnosis": diagnose_last_launch(records, true),
         "points": Value::from_iter((0..POINTS).filter_map(point)),

@@ -47,9 +47,29 @@ pub struct Event {
     pub group: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
+    /// In a request's last line.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub summary: Option<RequestSummary>,
     /// How long it had been going on when it was noticed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lasted_s: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RequestSummary {
+    pub operation: String,
+    /// `ok`, `cancelled`, or an error's code.
+    pub outcome: String,
+    pub model: Option<String>,
+    pub model_version: Option<String>,
+    pub duration_s: f64,
+    pub first_token_s: Option<f64>,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub output_tokens: u64,
 }
 
 /// The events that a diagnosis goes by.
@@ -101,6 +121,7 @@ pub struct Group {
     /// Another node supervises it.
     pub is_elsewhere: bool,
     pub name: String,
+    pub model: String,
     pub role: String,
     pub state: String,
     pub restarts: u32,
@@ -154,6 +175,20 @@ pub struct Traffic {
     pub generated_tokens: u64,
     pub first_token: Spread,
     pub token_gap: Spread,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tenants: BTreeMap<String, TenantTraffic>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TenantTraffic {
+    /// Those that ended. The next two are among them.
+    pub requests: u64,
+    pub over_quota: u64,
+    /// For overload.
+    pub refused: u64,
+    pub prompt_tokens: u64,
+    pub generated_tokens: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -181,6 +216,17 @@ impl Record {
 
     pub fn to_line(&self) -> String {
         serde_json::to_string(self).expect("every key is a string") + "\n"
+    }
+
+    /// An event as programs read it, with no object inside.
+    pub fn to_log_json(&self) -> Option<serde_json::Value> {
+        let Ok(serde_json::Value::Object(mut fields)) = serde_json::to_value(self.event()?) else { return None };
+        if let Some(serde_json::Value::Object(summary)) = fields.remove("summary") {
+            fields.extend(summary);
+        }
+        fields.insert("time".into(), timestamp(self.at_us).into());
+        fields.extend(self.node.clone().map(|node| ("node".into(), node.into())));
+        Some(fields.into())
     }
 
     pub fn series(&self) -> Series {
@@ -217,6 +263,14 @@ impl Traffic {
         self.generated_tokens += other.generated_tokens;
         self.first_token.add(other.first_token);
         self.token_gap.add(other.token_gap);
+        for (name, more) in &other.tenants {
+            let own = self.tenants.entry(name.clone()).or_default();
+            own.requests += more.requests;
+            own.over_quota += more.over_quota;
+            own.refused += more.refused;
+            own.prompt_tokens += more.prompt_tokens;
+            own.generated_tokens += more.generated_tokens;
+        }
     }
 }
 

@@ -61,9 +61,10 @@ impl Reporter {
     }
 
     /// The whole cluster's, or the router's alone if the node does not answer.
-    pub async fn metrics(&self) -> String {
+    pub async fn metrics(&self, tenants: &[String]) -> String {
         let of_node = timeout(ANSWER_TIMEOUT, self.observatory.clone().metrics(Scope::default())).await;
-        self.meters.encode() + &of_node.ok().and_then(Result::ok).map(|it| it.into_inner().text).unwrap_or_default()
+        self.meters.encode(tenants)
+            + &of_node.ok().and_then(Result::ok).map(|it| it.into_inner().text).unwrap_or_default()
     }
 
     pub async fn overview(&self) -> Option<String> {

@@ -152,6 +152,10 @@ impl Span {
         self
     }
 
+    pub fn rename(&self, name: String) {
+        self.0.iter().for_each(|span| span.context().span().update_name(name.clone()));
+    }
+
     pub fn set_list(&self, key: &'static str, values: impl IntoIterator<Item = &'static str>) -> &Self {
         self.set(key, Value::Array(Array::String(values.into_iter().map(Into::into).collect())))
     }

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use bulkhead_core::kv::CacheLayout;
-use bulkhead_core::router::Failure;
+use bulkhead_core::router::{Failure, HoldMode};
 use bulkhead_core::scheduler::{DraftSource, MAX_DRAFT_TOKENS, Speculation};
 use bulkhead_core::{PAGE_TOKENS, Parallelism, Role, Split, Tenant};
 use fastrand::Rng;
@@ -28,6 +28,7 @@ pub struct Tally {
     pub hand_offs: u64,
     pub failed_hand_offs: u64,
     pub cache_hits: u64,
+    pub disk_hit_tokens: u64,
     pub accepted_draft_tokens: u64,
 }
 
@@ -46,6 +47,9 @@ pub fn run(seed: u64, tally: &mut Tally) {
         match (action, recent) {
             (Action::Submit | Action::SubmitPoison, _) => submit(&mut cluster, &setup, *action == Action::SubmitPoison),
             (Action::Flush, _) => cluster.flush_cache(),
+            (Action::Hold, _) => {
+                cluster.hold(pick(random, [None, None, Some(HoldMode::Finish), Some(HoldMode::Retract)]))
+            }
             (Action::Cancel, Some(client)) => cluster.cancel(client),
             (Action::Pause, Some(client)) => cluster.pause(client, random.bool()),
             (Action::Cancel | Action::Pause, None) => {}
@@ -88,6 +92,7 @@ fn count_and_check_outcomes(cluster: &Cluster, setup: &Setup, faults: &[Fault], 
     for stats in groups.map(|group| cluster.scheduling(group).stats) {
         tally.preemptions += stats.preemptions;
         tally.accepted_draft_tokens += stats.accepted_draft_tokens;
+        tally.disk_hit_tokens += stats.disk_hit_tokens;
         tally.hand_offs += stats.hand_offs;
         tally.failed_hand_offs += stats.failed_hand_offs;
     }
@@ -100,16 +105,18 @@ enum Action {
     Cancel,
     Pause,
     Flush,
+    Hold,
     Break(usize),
 }
 
-const KINDS_OF_FAULT: usize = 9;
+const KINDS_OF_FAULT: usize = 10;
 
 fn random_mix(random: &mut Rng) -> Vec<Action> {
     let mut mix = vec![Action::Submit; 16];
     mix.extend(vec![Action::Cancel; pick(random, [0, 2, 12])]);
     mix.extend(vec![Action::Pause; pick(random, [0, 0, 6])]);
     mix.extend(vec![Action::Flush; pick(random, [0, 0, 1])]);
+    mix.extend(vec![Action::Hold; pick(random, [0, 0, 0, 3])]);
     mix.extend(vec![Action::SubmitPoison; usize::from(random.u8(..8) == 0)]);
     mix.extend((0..KINDS_OF_FAULT).filter(|_| random.u8(..4) == 0).map(Action::Break));
     mix
@@ -127,6 +134,7 @@ fn random_fault(random: &mut Rng, kind: usize, setup: &Setup) -> Fault {
         Fault::Panic { group },
         Fault::CutLink { group },
         Fault::RestartRouter,
+        Fault::LoseDiskEntries(20),
         Fault::Sleep(Duration::from_hours(1)),
     ];
     faults[kind]
@@ -151,6 +159,7 @@ fn random_setup(random: &mut Rng) -> Setup {
         max_chunk_tokens: pick(random, [16, 40, 2048]),
         host_tokens: pick(random, [0, 0, 64, 1024]),
         writes_through: random.bool(),
+        has_disk_cache: random.u8(..3) == 0,
         layout,
     };
     let plain = Setup::new(roles.iter().map(group));
@@ -202,6 +211,8 @@ fn submit(cluster: &mut Cluster, setup: &Setup, poisoned: bool) {
     submission.generation.stop_tokens = (0..pick(random, [0, 50])).collect();
     submission.priority = pick(random, [0, 0, 1]);
     submission.tenant = Tenant(random.u64(..3));
+    submission.entitlement.weight = [100, 100, 300][submission.tenant.0 as usize];
+    submission.entitlement.precedence = submission.priority;
     submission.deadline = pick(random, [None, None, None, Some(Duration::from_secs(5))]);
     submission.is_open_ended = random.u8(..4) == 0;
     if random.u8(..3) == 0 {

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use bulkhead_core::protocol::Blame;
-use bulkhead_core::router::{Event, Submission};
+use bulkhead_core::router::{Event, Hold, HoldMode, Submission};
 use bulkhead_core::supervision::{self, GroupState};
 use bulkhead_core::{Generation, GroupId, Sampling, scheduler};
 
 use crate::client::Client;
+use crate::disk::Disk;
 use crate::group::Group;
 use crate::network::{Conditions, Fate, Mail, Network};
 use crate::router::RouterProcess;
@@ -52,6 +53,8 @@ pub enum Fault {
         group: usize,
     },
     RestartRouter,
+    /// One entry in so many.
+    LoseDiskEntries(u32),
     /// Every clock jumps ahead.
     Sleep(Duration),
 }
@@ -60,6 +63,7 @@ pub struct Cluster {
     network: Network,
     router: RouterProcess,
     groups: Vec<Group>,
+    disk: Disk,
     traces: bool,
 }
 
@@ -68,8 +72,12 @@ impl Cluster {
     pub fn start(setup: &Setup, seed: u64) -> Self {
         let mut network = Network::new(seed);
         let router = RouterProcess::new(setup, &mut network);
-        let groups = (0..setup.groups.len() as u32).map(|id| Group::new(GroupId(id), setup, &mut network)).collect();
-        let mut cluster = Self { network, router, groups, traces: std::env::var_os("SIMULATION_TRACE").is_some() };
+        let disk = Disk::default();
+        let groups = (0..setup.groups.len() as u32)
+            .map(|id| Group::new(GroupId(id), setup, disk.clone(), &mut network))
+            .collect();
+        let mut cluster =
+            Self { network, router, groups, disk, traces: std::env::var_os("SIMULATION_TRACE").is_some() };
         cluster.run_until(|cluster| cluster.network.is_empty());
         cluster
     }
@@ -144,6 +152,14 @@ impl Cluster {
         self.router.run(Some(Event::Flush), &mut self.network);
     }
 
+    pub fn hold(&mut self, mode: Option<HoldMode>) {
+        self.router.run(Some(Event::Hold(mode.map(|mode| Hold { mode, model: None }))), &mut self.network);
+    }
+
+    pub fn unheld_requests(&self) -> usize {
+        self.router.router.machine.unheld_requests()
+    }
+
     pub fn drain(&mut self, timeout: Duration) {
         self.router.run(Some(Event::Drain { timeout }), &mut self.network);
     }
@@ -168,7 +184,7 @@ impl Cluster {
 
     pub fn inject(&mut self, fault: Fault) {
         self.trace(&fault);
-        let Self { network, router, groups, .. } = self;
+        let Self { network, router, groups, disk, .. } = self;
         match fault {
             Fault::Kill { group, rank } => groups[group].end_process(rank, Blame::Outside, network),
             Fault::Crash { group, rank } => groups[group].end_process(rank, Blame::Fault, network),
@@ -185,6 +201,7 @@ impl Cluster {
             Fault::Panic { group } => groups[group].panic(network),
             Fault::CutLink { group } => router.cut_link(GroupId(group as u32), network),
             Fault::RestartRouter => router.restart(network),
+            Fault::LoseDiskEntries(one_in) => disk.lose(|| network.random.u32(..one_in) == 0),
             Fault::Sleep(duration) => network.slept += duration,
         }
     }
@@ -213,6 +230,7 @@ impl Cluster {
     pub fn settle(&mut self) {
         self.set_weather(Conditions::default());
         self.release();
+        self.hold(None);
         for client in 0..self.clients().len() {
             if self.clients()[client].paused {
                 self.pause(client, false);

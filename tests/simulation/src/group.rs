@@ -8,6 +8,7 @@ use bulkhead_core::scheduler::{self, GroupStats, Scheduler};
 use bulkhead_core::supervision::{self, GroupState, Supervisor};
 use bulkhead_core::{Epoch, Fingerprint, GroupId, LinkId};
 
+use crate::disk::Disk;
 use crate::driver::Driver;
 use crate::matchers::Matchers;
 use crate::network::{Lane, Mail, Network, ToGroup, ToRank, ToRouter};
@@ -23,6 +24,7 @@ pub(crate) struct Group {
     pub page_pools: Vec<PagePool>,
     /// Each rank's. It outlives the rank's process.
     host_tiers: Vec<HostTier>,
+    disk: Disk,
     id: GroupId,
     own: GroupSetup,
     setup: Setup,
@@ -39,7 +41,7 @@ pub(crate) struct EpochActors {
 }
 
 impl Group {
-    pub fn new(id: GroupId, setup: &Setup, network: &mut Network) -> Self {
+    pub fn new(id: GroupId, setup: &Setup, disk: Disk, network: &mut Network) -> Self {
         let own = setup.groups[id.index()];
         let config = supervision::SupervisionConfig {
             ranks: own.parallelism.ranks(),
@@ -54,6 +56,7 @@ impl Group {
             stats: GroupStats::default(),
             page_pools: (0..own.parallelism.pools()).map(|index| PagePool::new(own.cache(), index)).collect(),
             host_tiers: (0..own.parallelism.ranks()).map(|_| HostTier::default()).collect(),
+            disk,
             id,
             own,
             setup: Setup { groups: Vec::new(), ..setup.clone() },
@@ -136,7 +139,7 @@ impl Group {
                         rank,
                         &self.own,
                         self.setup.speed,
-                        self.host_tiers[rank].clone(),
+                        (self.host_tiers[rank].clone(), self.disk.clone()),
                         network,
                     ));
                 }
@@ -178,6 +181,7 @@ impl Group {
             parallelism: own.parallelism,
             max_chunk_tokens: own.max_chunk_tokens,
             is_causal: true,
+            has_disk_cache: own.has_disk_cache,
             max_running: own.max_running,
             speculation: self.setup.speculation,
             cost_shape: self.setup.speed.shape,

@@ -61,6 +61,11 @@ pub enum ToRank {
         pid: u64,
         epoch: Epoch,
     },
+    /// The oldest copy to or from the disk is over.
+    CopiedWithDisk {
+        pid: u64,
+        epoch: Epoch,
+    },
     /// A peer's part of the step's collective: for each piece of work, what its heads read.
     Part {
         epoch: Epoch,

@@ -15,6 +15,7 @@ use bulkhead_core::rank::{Inbox, PagePart, Sequences};
 use bulkhead_core::scheduler::{CostModel, Load};
 use bulkhead_core::{AttemptId, Epoch, GroupId, PageId, Parallelism, StepId, Token, kv, scheduler, supervision};
 
+use crate::disk::Disk;
 use crate::network::{Lane, Mail, Network, ToGroup, ToRank};
 use crate::setup::{GroupSetup, Speed};
 use crate::toy;
@@ -57,6 +58,9 @@ pub(crate) struct Rank {
     page_tokens: usize,
     host_tier: HostTier,
     tasks: VecDeque<Task>,
+    disk: Disk,
+    /// Stores and fetches, which touch their pages only as they end.
+    disk_tasks: VecDeque<Command>,
     epoch: Option<Epoch>,
     sequences: Sequences,
     inbox: Inbox,
@@ -91,7 +95,7 @@ impl Rank {
         index: usize,
         setup: &GroupSetup,
         speed: Speed,
-        host_tier: HostTier,
+        (host_tier, disk): (HostTier, Disk),
         network: &mut Network,
     ) -> Self {
         let pid = network.unique();
@@ -112,6 +116,8 @@ impl Rank {
             page_tokens,
             host_tier,
             tasks: VecDeque::new(),
+            disk,
+            disk_tasks: VecDeque::new(),
             epoch: None,
             sequences: Sequences::default(),
             inbox: Inbox::new(part[0].clone(), part[1].clone()),
@@ -141,6 +147,9 @@ impl Rank {
                 self.compute(epoch, network)?;
             }
             ToRank::Copied { pid, epoch } if pid == self.pid && self.epoch == Some(epoch) => self.copy(epoch, network),
+            ToRank::CopiedWithDisk { pid, epoch } if pid == self.pid && self.epoch == Some(epoch) => {
+                self.copy_with_disk(epoch, network)
+            }
             ToRank::Part { epoch, step, rank, readings } => {
                 _ = self.parts.entry((epoch, step)).or_default().insert(rank, readings)
             }
@@ -148,7 +157,11 @@ impl Rank {
                 answer_put(from, put, self.take(&chunk, &cells, network).err(), network)
             }
             ToRank::PutAnswered { put, error } => self.put_answered(put, error, network),
-            ToRank::Command { .. } | ToRank::Loaded { .. } | ToRank::Computed { .. } | ToRank::Copied { .. } => {}
+            ToRank::Command { .. }
+            | ToRank::Loaded { .. }
+            | ToRank::Computed { .. }
+            | ToRank::Copied { .. }
+            | ToRank::CopiedWithDisk { .. } => {}
         }
         self.go_on(network);
         Ok(())
@@ -171,6 +184,7 @@ impl Rank {
                 self.plans.clear();
                 self.masks.clear();
                 self.tasks.clear();
+                self.disk_tasks.clear();
                 self.inbox.close_all();
                 if !(self.is_stuck && matches!(self.doing, Doing::Computing(..))) {
                     self.doing = Doing::Nothing;
@@ -199,6 +213,14 @@ impl Rank {
                 let copied = ToRank::Copied { pid: self.pid, epoch };
                 network.after(wait, Mail::Rank(self.group, self.index, copied));
             }
+            task @ (Command::Store { .. } | Command::Fetch { .. }) => {
+                self.disk_tasks.push_back(task);
+                let copied = ToRank::CopiedWithDisk { pid: self.pid, epoch };
+                let wait = SLOWEST_COPY.mul_f64(network.random.f64());
+                network.after(wait, Mail::Rank(self.group, self.index, copied));
+            }
+            Command::ClearDisk {} => self.disk.lose(|| true),
+            Command::Reload { .. } | Command::Exit {} => unreachable!("only a supervisor's actor sends these"),
             Command::Close { attempt } => self.inbox.close(attempt),
             Command::Send { attempt, first, pages, routes } => {
                 routes.iter().for_each(|route| self.put((epoch, attempt, first), &pages, route, network));
@@ -342,6 +364,34 @@ impl Rank {
             }
         }
         self.note(epoch, TransferNote::Copied { copy_id }, network);
+    }
+
+    fn copy_with_disk(&mut self, epoch: Epoch, network: &mut Network) {
+        let (disk, columns) = (self.disk.clone(), Vec::from_iter(toy::columns(&self.part)));
+        let note = match self.disk_tasks.pop_front().expect("each task has one timer") {
+            Command::Store { copy_id, keys, pages, state } => {
+                let names = keys[keys.len() - pages.len()..].iter().map(|key| (*key, None));
+                let names = names.chain((0..state.len()).map(|index| (keys[keys.len() - 1], Some(index))));
+                names
+                    .zip(pages.iter().chain(&state))
+                    .for_each(|(name, page)| disk.write(name, &columns, self.page(*page)));
+                TransferNote::Copied { copy_id }
+            }
+            Command::Fetch { copy_id, keys, pages, state, .. } => {
+                let mut found = Vec::from_iter(keys.iter().map_while(|key| disk.read((*key, None), &columns)));
+                let checkpoint = |key| {
+                    (0..state.len()).map(|index| disk.read((key, Some(index)), &columns)).collect::<Option<Vec<_>>>()
+                };
+                let last = (0..found.len()).rev().find_map(|index| Some((index + 1, checkpoint(keys[index])?)));
+                let (count, checkpoint) = last.unwrap_or_default();
+                found.truncate(count);
+                let filled = pages.iter().zip(found).chain(state.iter().zip(checkpoint));
+                filled.for_each(|(page, cells)| self.page(*page).copy_from_slice(&cells));
+                TransferNote::Fetched { copy_id, pages: count as u32 }
+            }
+            _ => unreachable!("nothing else is queued"),
+        };
+        self.note(epoch, note, network);
     }
 
     fn put(&mut self, send: (Epoch, AttemptId, u32), pages: &[PageId], route: &RankHeads, network: &mut Network) {

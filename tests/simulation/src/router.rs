@@ -30,6 +30,7 @@ impl RouterProcess {
     pub fn new(setup: &Setup, network: &mut Network) -> Self {
         let groups = (0..).map(GroupId).zip(&setup.groups).map(|(id, group)| GroupConfig {
             id,
+            model: Default::default(),
             fingerprint: Default::default(),
             is_draining: false,
             role: group.role,

@@ -35,6 +35,8 @@ pub struct GroupSetup {
     pub max_chunk_tokens: u32,
     pub host_tokens: u32,
     pub writes_through: bool,
+    /// All that have one share it.
+    pub has_disk_cache: bool,
     /// The same for every group.
     pub layout: CacheLayout,
 }
@@ -81,6 +83,7 @@ impl GroupSetup {
             max_chunk_tokens: 2048,
             host_tokens: 0,
             writes_through: true,
+            has_disk_cache: false,
             layout: CacheLayout::PLAIN,
         }
     }

@@ -1,5 +1,6 @@
 //! Checkpoints, architectures and sharding. Nothing outside this crate knows a model's name.
 
+mod adapter;
 mod architecture;
 mod checkpoint;
 mod config;
@@ -21,11 +22,13 @@ mod ranges;
 mod rope;
 mod shard;
 mod stage;
+mod stamps;
 mod trial;
 mod vision;
 mod weights;
 mod workspace;
 
+pub use adapter::{ADAPTER_FILES, Adapter};
 pub use architecture::CachePrecision;
 pub use checkpoint::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 pub use config::read_json;
@@ -35,6 +38,7 @@ pub use model_config::{DRAFTER_ROWS, DrafterSource, ModelConfig, ModelOptions};
 pub use pooling::{MODULES_FILE, Pooled, Pooler, Pooling, module_files};
 pub use quantization::MODELOPT_FILE;
 pub use shard::Shard;
+pub use stamps::Stamps;
 pub use trial::Trial;
 pub use vision::{Features, ImageEncoder, ImageProcessor, PROCESSOR_FILES, Pixels, Vision};
 

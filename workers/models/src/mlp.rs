@@ -2,9 +2,10 @@
 
 use std::io;
 
-use bulkhead_ops::{Aborted, Backend, COLUMN_UNIT, Encoding, Gating, Output};
+use bulkhead_ops::{Aborted, Adapters, Backend, COLUMN_UNIT, Encoding, Gating, Output};
 
 use crate::Shard;
+use crate::adapter::AdaptersInUse;
 use crate::architecture::Spec;
 use crate::linear::Linear;
 use crate::shard::Shares;
@@ -32,9 +33,9 @@ pub enum Activation {
 
 /// One MLP's modules.
 pub struct Modules {
-    gate: Option<Linear>,
-    up: Linear,
-    down: Linear,
+    pub gate: Option<Linear>,
+    pub up: Linear,
+    pub down: Linear,
     /// Its result is multiplied by this.
     pub factor: f32,
 }
@@ -142,6 +143,30 @@ impl<B: Backend> Mlps<B> {
         backend.linear(x, &self.up, self.activation, activated);
         backend.gather_columns(activated, &self.features.all)?;
         backend.linear(activated, &self.down, output, out);
+        Ok(())
+    }
+}
+
+impl<B: Adapters> Mlps<B> {
+    /// The same as [`Self::run`], with what adapters add to these two products.
+    pub fn run_adapted(
+        &self,
+        backend: &B,
+        x: &B::Tensor,
+        (adapters, [inward, outward]): (&AdaptersInUse<B>, [(usize, bool); 2]),
+        output: Output,
+        out: &mut B::Tensor,
+    ) -> Result<(), Aborted> {
+        let activated = &mut *self.activated.borrow_mut();
+        match self.activation {
+            Output::Gated { column, gating } if adapters.changes(inward.0) => {
+                adapters.run_gated(backend, (x, &self.up), inward, (gating, column), activated)
+            }
+            activation => backend.linear(x, &self.up, activation, activated),
+        }
+        backend.gather_columns(activated, &self.features.all)?;
+        backend.linear(activated, &self.down, output, out);
+        adapters.add(backend, activated, outward, out);
         Ok(())
     }
 }

@@ -78,6 +78,7 @@ fn plan(step: u32, streams: u32) -> Plan {
             trace: String::new(),
             state: Vec::new(),
             images: Vec::new(),
+            adapter: None,
         }));
     }
     plan

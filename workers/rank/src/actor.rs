@@ -20,6 +20,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::collective::{NetworkCollective, Parts, SharedCollective, StageLink, Streams};
 use crate::compute::{ComputeEvent, ComputeJob, ComputeThread};
+use crate::disk::{DiskTier, Fetch};
 use crate::host_tier::HostCopy;
 use crate::link_retries::LinkRetries;
 use crate::message::{Cache, Message};
@@ -103,9 +104,9 @@ impl Actor for RankActor {
         peers::serve(&config.own_address, myself.clone(), Arc::clone(&parts))?;
         let link = group.clone();
         let compute = ComputeThread::start(config.clone(), Arc::clone(&status), move |event| match event {
-            ComputeEvent::Loaded(fingerprint, cache) => {
+            ComputeEvent::Loaded(loaded, cache) => {
                 let _ = myself.cast(Message::Loaded(cache));
-                link.send(Epoch::default(), Kind::Loaded(fingerprint.0));
+                link.send(Epoch::default(), Kind::Loaded(loaded));
             }
             ComputeEvent::CannotLoad(error) => link.send(Epoch::default(), Kind::CannotLoad(format!("{error:#}"))),
             ComputeEvent::Remark(remark) => link.send(Epoch::default(), Kind::Remark(remark)),
@@ -159,6 +160,18 @@ impl Rank {
         match command {
             Command::Probe {} => self.group.send(epoch, Kind::Heartbeat(self.status.heartbeat().to_wire())),
             Command::Join { peers } => self.join(epoch, &peers),
+            Command::Reload { loadout } => {
+                self.cache = None;
+                let loadout = serde_json::from_str(&loadout).expect("its group speaks the same protocol");
+                self.compute.give(ComputeJob::Reload(loadout));
+            }
+            Command::Exit {} => {
+                let disk_tier = self.cache.as_ref().and_then(|cache| cache.disk_tier.clone());
+                std::thread::spawn(move || {
+                    disk_tier.iter().for_each(DiskTier::finish);
+                    bulkhead_platform::exit_at_once(0)
+                });
+            }
             _ if self.status.check_epoch(epoch).is_err() => {}
             Command::Leave {} => {
                 self.status.set_epoch(None);
@@ -179,13 +192,7 @@ impl Rank {
             }
             Command::Send { attempt, first, pages, routes } => self.read(attempt, first, pages, routes, myself),
             Command::Copy { copy_id, to_host, pages, slots } => {
-                let group = self.group.clone();
-                let failure = self.cache().failure.clone();
-                let done = Box::new(move |outcome| match outcome {
-                    Ok(()) => group.note(epoch, TransferNote::Copied { copy_id }),
-                    Err(Halt::Aborted) => {}
-                    Err(Halt::Device(cause)) => failure.exit(&cause),
-                });
+                let done = Box::new(self.after_copy(move |()| TransferNote::Copied { copy_id }));
                 let host_copy = HostCopy {
                     epoch,
                     after: self.fence.clone(),
@@ -195,7 +202,34 @@ impl Rank {
                 };
                 self.cache().host_tier.as_ref().expect("only a group with a host tier copies").give(host_copy);
             }
+            Command::Store { copy_id, keys, pages, state } => {
+                let done = self.after_copy(move |()| TransferNote::Copied { copy_id });
+                self.disk_tier().store((keys, pages, state), done);
+            }
+            Command::Fetch { copy_id, keys, pages, state, patience } => {
+                let done = self.after_copy(move |pages: usize| TransferNote::Fetched { copy_id, pages: pages as u32 });
+                let fetch = Fetch { epoch, after: self.fence.clone(), keys, pages, state, patience };
+                self.disk_tier().fetch(fetch, done);
+            }
+            Command::ClearDisk {} => self.disk_tier().clear(),
         }
+    }
+
+    /// What a copy between tiers ends with.
+    fn after_copy<T, Note: FnOnce(T) -> TransferNote>(
+        &mut self,
+        note: Note,
+    ) -> impl FnOnce(Result<T, Halt>) + use<T, Note> {
+        let (group, epoch, failure) = (self.group.clone(), self.epoch, self.cache().failure.clone());
+        move |outcome| match outcome {
+            Ok(done) => group.note(epoch, note(done)),
+            Err(Halt::Aborted) => {}
+            Err(Halt::Device(cause)) => failure.exit(&cause),
+        }
+    }
+
+    fn disk_tier(&mut self) -> &DiskTier {
+        self.cache().disk_tier.as_ref().expect("only a group with a disk cache uses one")
     }
 
     fn join(&mut self, epoch: Epoch, addresses: &[String]) {

@@ -5,17 +5,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use bulkhead_core::Epoch;
 use bulkhead_core::protocol::{Mask, Plan, StepResult, Work};
 use bulkhead_core::rank::Inbox;
-use bulkhead_core::{Epoch, Fingerprint};
 use bulkhead_models::ModelConfig;
 use bulkhead_ops::{Collective, FullBackend, Halt};
 use bulkhead_platform::{CoreBoard, SharedMemory};
 use bulkhead_proto::internal::Remark;
+use bulkhead_proto::internal::from_rank::Loaded;
 use bulkhead_telemetry::trace::Span;
 
 use crate::card::HeldWeights;
 use crate::collective::StageLink;
+use crate::copier::Copier;
+use crate::disk::DiskTier;
 use crate::failure::DeviceFailure;
 use crate::host_tier::HostTier;
 use crate::message::Cache;
@@ -23,7 +26,7 @@ use crate::pages::Pages;
 use crate::runner::Runner;
 use crate::status::RankStatus;
 use crate::transfers::{Fence, Transfers};
-use crate::{Device, RankConfig, card, cpu, cpu_arithmetic, fingerprint};
+use crate::{Device, Loadout, RankConfig, card, cpu, cpu_arithmetic, fingerprint};
 
 /// A wait for masks looks this often at whether its epoch has ended.
 const EPOCH_POLL: Duration = Duration::from_millis(10);
@@ -34,10 +37,11 @@ pub enum ComputeJob {
     Step(Epoch, Plan, Fence),
     Masks(Epoch, Vec<Mask>),
     ForgetSequences,
+    Reload(Box<Loadout>),
 }
 
 pub enum ComputeEvent {
-    Loaded(Fingerprint, Box<Cache>),
+    Loaded(Loaded, Box<Cache>),
     CannotLoad(anyhow::Error),
     Remark(Remark),
     Stepped(Epoch, StepResult),
@@ -52,16 +56,16 @@ impl ComputeThread {
     pub fn start(
         config: RankConfig,
         status: Arc<RankStatus>,
-        tell: impl Fn(ComputeEvent) + Send + 'static,
+        tell: impl Fn(ComputeEvent) + Send + Sync + 'static,
     ) -> std::io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let board = Arc::new(CoreBoard::inherit(config.core_board.0)?);
         let thread = Self { jobs, status: Arc::clone(&status) };
         status.job_given();
-        let worker = Worker { config, board, status, queue, tell: Box::new(tell) };
-        std::thread::Builder::new().name("compute-0".into()).spawn(move || {
-            worker.load_and_serve().unwrap_or_else(|error| (worker.tell)(ComputeEvent::CannotLoad(error)))
-        })?;
+        let mut worker = Worker { config, board, status, queue, tell: Arc::new(tell) };
+        std::thread::Builder::new()
+            .name("compute-0".into())
+            .spawn(move || worker.run().unwrap_or_else(|error| (worker.tell)(ComputeEvent::CannotLoad(error))))?;
         Ok(thread)
     }
 
@@ -77,13 +81,13 @@ struct Worker {
     board: Arc<CoreBoard>,
     status: Arc<RankStatus>,
     queue: mpsc::Receiver<ComputeJob>,
-    tell: Box<dyn Fn(ComputeEvent) + Send>,
+    tell: Arc<dyn Fn(ComputeEvent) + Send + Sync>,
 }
 
 /// What the thread has between two jobs.
 struct Serving<B: FullBackend> {
     runner: Runner<B>,
-    host_tier: Option<HostTier>,
+    copiers: Vec<Copier>,
     held: Option<Arc<HeldWeights>>,
     /// That of the last job that was begun.
     epoch: Epoch,
@@ -94,8 +98,24 @@ struct Serving<B: FullBackend> {
 }
 
 impl Worker {
-    fn load_and_serve(&self) -> anyhow::Result<()> {
-        let config @ RankConfig { shard, model, weights, .. } = &self.config;
+    fn run(&mut self) -> anyhow::Result<()> {
+        while let Some((loadout, pages)) = self.load_and_serve()? {
+            // The old pool's memory is needed, and other threads let go of it in their own time.
+            self.status.excuse(|| {
+                while pages.holders() > 1 {
+                    std::thread::sleep(EPOCH_POLL);
+                }
+                drop(pages);
+            });
+            self.config.loadout = loadout;
+        }
+        Ok(())
+    }
+
+    /// Until it is told to load something else. It returns that, and the pages that it had.
+    fn load_and_serve(&self) -> anyhow::Result<Option<(Loadout, Pages)>> {
+        let config @ RankConfig { shard, loadout: Loadout { model, stamps, .. }, weights, .. } = &self.config;
+        stamps.check_unchanged(model)?;
         self.board.set_busy(config.core_board.1, true);
         let mut model_config = ModelConfig::open(model, *weights)?.with_options(config.options)?;
         let open_drafter = |source| model_config.open_drafter(source, model, *weights);
@@ -122,22 +142,40 @@ impl Worker {
         pages: Pages,
         arithmetic: &str,
         held: Option<Arc<HeldWeights>>,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Option<(Loadout, Pages)>> {
         let RankConfig { shard, core_board: (_, slot), keeps_host_tier, .. } = self.config;
         let start = |fd| HostTier::start(SharedMemory::inherit(fd)?, keeps_host_tier, &pages, Arc::clone(&self.status));
         let host_tier = self.status.excuse(|| self.config.host_tier.map(start).transpose())?;
         let failure = DeviceFailure::new(&self.config, held.clone());
+        let fingerprint = fingerprint(model_config.numerics_digest(), arithmetic);
+        let start = |cache| {
+            let tell = Arc::clone(&self.tell);
+            let warn = move |text| tell(ComputeEvent::Remark(Remark { text, is_warning: true }));
+            DiskTier::start(
+                (&self.config, cache),
+                (model_config, fingerprint),
+                pages.clone(),
+                Arc::clone(&self.status),
+                warn,
+            )
+        };
+        let disk_tier = self.config.loadout.disk_cache.as_ref().map(start).transpose()?;
+        let of_disk = disk_tier.iter().flat_map(|tier| tier.copiers.clone());
+        let copiers = host_tier.iter().map(|tier| tier.copier.clone()).chain(of_disk).collect();
         let cache = Cache {
             inbox: Inbox::new(model_config.cache_heads(shard), model_config.cache_bytes(shard)),
-            host_tier: host_tier.clone(),
+            host_tier,
+            disk_tier,
             transfers: Transfers::start(&pages, Arc::clone(&self.status))?,
             failure: failure.clone(),
-            pages,
+            pages: pages.clone(),
         };
-        (self.tell)(ComputeEvent::Loaded(fingerprint(model_config.numerics_digest(), arithmetic), Box::new(cache)));
+        let loaded = Loaded { fingerprint: fingerprint.0, loadout: self.config.loadout.id };
+        (self.tell)(ComputeEvent::Loaded(loaded, Box::new(cache)));
+        let runner = runner.with_adapters_in(&self.config.run_dir);
         self.status.job_done();
         let mut serving =
-            Serving { runner, host_tier, held, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
+            Serving { runner, copiers, held, epoch: Epoch::default(), under_way: VecDeque::new(), next: None };
         loop {
             let outcome = if serving.under_way.is_empty() {
                 let wait = |_| {
@@ -145,9 +183,14 @@ impl Worker {
                     self.queue.recv()
                 };
                 let Ok(job) = serving.next.take().map_or_else(|| self.queue.try_recv().or_else(wait), Ok) else {
-                    return Ok(());
+                    return Ok(None);
                 };
                 self.board.set_busy(slot, true);
+                // It stays a job until the new weights are loaded.
+                if let ComputeJob::Reload(loadout) = job {
+                    self.status.excuse(|| drop(serving));
+                    return Ok(Some((*loadout, pages)));
+                }
                 self.begin(&mut serving, job)
             } else if serving.runner.awaits_masks() {
                 self.wait_for_masks(&mut serving)
@@ -179,7 +222,7 @@ impl Worker {
             ComputeJob::Step(..) | ComputeJob::Masks(..) => Ok(()),
             ComputeJob::Join(epoch, connect, stage_link) => {
                 serving.epoch = epoch;
-                serving.host_tier.iter().for_each(HostTier::drain);
+                serving.copiers.iter().for_each(Copier::drain);
                 serving
                     .runner
                     .join(connect(), stage_link)
@@ -189,6 +232,7 @@ impl Worker {
                 serving.runner.forget();
                 Ok(())
             }
+            ComputeJob::Reload(_) => unreachable!("it is taken only between steps, and ends the serving"),
         };
         self.status.job_done();
         outcome

@@ -35,7 +35,7 @@ pub fn load(
         anyhow::Ok(Drafter::new(cpu, model, own, model_config)?)
     };
     let drafter = drafter.map(load_drafter).transpose()?;
-    let pages = Arc::new(KvPages::new(model_config.cache_shape(shard), config.pages as usize)?);
+    let pages = Arc::new(KvPages::new(model_config.cache_shape(shard), config.loadout.pages as usize)?);
     let cpu = open(Arc::clone(&pages), shard.place())?;
     let model = model_config.load(&cpu, shard, Arc::clone(progress))?;
     let runner = Runner::new(cpu, model, model_config.load_pooler()?).with_tower(tower).with_drafter(drafter);

@@ -1,15 +1,16 @@
-//! Copies pages to and from the host tier, on a thread of its own, so that no step waits for one.
+//! Copies pages to and from the host tier.
 //!
 //! The tier's memory is the node supervisor's. A rank that takes a dead one's place finds it as that left it.
 //! Ranks with the same heads share theirs, and one of them, its writer, writes to it for all.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex};
 
 use bulkhead_core::{Epoch, PageId};
 use bulkhead_cuda::HostCopier;
 use bulkhead_ops::Halt;
 use bulkhead_platform::SharedMemory;
 
+use crate::copier::Copier;
 use crate::pages::Pages;
 use crate::status::RankStatus;
 use crate::transfers::Fence;
@@ -28,7 +29,9 @@ pub struct HostCopy {
 
 #[derive(Clone)]
 pub struct HostTier {
-    copies: mpsc::Sender<HostCopy>,
+    pub copier: Copier,
+    mover: Arc<Mutex<Mover>>,
+    is_writer: bool,
     status: Arc<RankStatus>,
 }
 
@@ -42,40 +45,21 @@ impl HostTier {
         pages: &Pages,
         status: Arc<RankStatus>,
     ) -> anyhow::Result<Self> {
-        let mover = mover(memory, pages)?;
-        let (copies, queue) = mpsc::channel::<HostCopy>();
-        let tier = Self { copies, status: Arc::clone(&status) };
-        std::thread::Builder::new().name("host-tier".into()).spawn(move || {
-            for HostCopy { epoch, after, to_host, pairs, done } in queue {
-                after.wait();
-                done(pairs.chunks(PAGES_AT_ONCE).try_for_each(|pairs| {
-                    status.check_epoch(epoch)?;
-                    status.progress.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-                    if to_host && !is_writer { Ok(()) } else { mover(pairs, to_host) }
-                }));
-                status.job_done();
-            }
-        })?;
-        Ok(tier)
+        let mover = Arc::new(Mutex::new(mover(memory, pages)?));
+        Ok(Self { copier: Copier::start("host-tier", Arc::clone(&status))?, mover, is_writer, status })
     }
 
-    pub fn give(&self, host_copy: HostCopy) {
-        self.status.job_given();
-        let _ = self.copies.send(host_copy);
-    }
-
-    /// Returns when every copy so far is over, so that none from an old epoch can touch a new one's pages.
-    pub fn drain(&self) {
-        let (done, is_over) = mpsc::channel();
-        let done = Box::new(move |_| _ = done.send(()));
-        self.give(HostCopy {
-            epoch: Epoch::default(),
-            after: Fence::default(),
-            to_host: false,
-            pairs: Vec::new(),
-            done,
+    pub fn give(&self, HostCopy { epoch, after, to_host, pairs, done }: HostCopy) {
+        let Self { mover, is_writer, status, .. } = self.clone();
+        self.copier.give(move || {
+            let mover = mover.lock().expect("a panic ends the process");
+            after.wait();
+            done(pairs.chunks(PAGES_AT_ONCE).try_for_each(|pairs| {
+                status.check_epoch(epoch)?;
+                status.progress.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                if to_host && !is_writer { Ok(()) } else { mover(pairs, to_host) }
+            }));
         });
-        let _ = is_over.recv();
     }
 }
 
@@ -95,8 +79,10 @@ fn mover(memory: SharedMemory, pages: &Pages) -> Result<Mover, Halt> {
         Pages::Cuda(pool) => {
             // SAFETY: the closure keeps the segment mapped, and only this thread uses it in this process.
             let copier = unsafe { HostCopier::new(Arc::clone(pool), memory.range(0, memory.bytes()), memory.bytes()) }?;
+            // In this order, so that the memory is unpinned before it is unmapped.
+            let both = (copier, memory);
             Box::new(move |pairs, to_host| {
-                let _mapped = &memory;
+                let (copier, _) = &both;
                 copier.copy(pairs.iter().map(|(page, slot)| (page.0, *slot)), to_host)
             })
         }

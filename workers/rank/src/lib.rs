@@ -7,7 +7,9 @@ mod actor;
 mod card;
 mod collective;
 mod compute;
+mod copier;
 mod cpu;
+mod disk;
 mod failure;
 mod host_tier;
 mod link_retries;
@@ -26,9 +28,10 @@ use std::time::Duration;
 pub use actor::run;
 use bulkhead_core::{Fingerprint, GroupId};
 pub use bulkhead_cpu::Path as Kernels;
-use bulkhead_models::{DrafterSource, ModelOptions, Shard, Weights};
+use bulkhead_models::{DrafterSource, ModelOptions, Shard, Stamps, Weights};
 pub use card::{CheckOutcome, Checks, TuningJob, TuningSupervisor, serve_tuning_request};
 pub use collective::segment_bytes;
+pub use disk::{DISK_QUEUE_BYTES, DiskCache};
 pub use runner::Runner;
 
 const _: () = assert!(bulkhead_core::PAGE_TOKENS as usize == bulkhead_ops::SUBPAGE_TOKENS);
@@ -39,13 +42,14 @@ pub struct RankConfig {
     pub shard: Shard,
     /// Tells this process from an earlier one in its place.
     pub life: u64,
-    pub model: PathBuf,
+    pub loadout: Loadout,
     pub weights: Weights,
     /// Its group's. Only a rank that reports tokens loads it.
     pub drafter: Option<DrafterSource>,
     pub options: ModelOptions,
     pub device: Device,
-    pub pages: u32,
+    /// Where the node leaves adapters.
+    pub run_dir: PathBuf,
     pub node_address: String,
     pub own_address: String,
     /// The node's [`bulkhead_platform::CoreBoard`], and this rank's slot on it.
@@ -58,6 +62,19 @@ pub struct RankConfig {
     pub keeps_host_tier: bool,
     /// Ends the process, and leaves its supervisor the cause.
     pub give_up: fn(&str) -> !,
+}
+
+/// What a rank can be told to change while its process lives.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Loadout {
+    /// The same for all of a group's ranks. It changes with any of the rest.
+    pub id: u64,
+    pub model: PathBuf,
+    pub stamps: Stamps,
+    /// It changes whenever the weights are replaced.
+    pub weights_serial: u64,
+    pub pages: u32,
+    pub disk_cache: Option<DiskCache>,
 }
 
 #[derive(Clone)]

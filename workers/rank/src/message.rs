@@ -6,6 +6,7 @@ use bulkhead_core::{AttemptId, Epoch};
 use bulkhead_proto::internal::{Announcement, Receipt};
 use tokio::sync::oneshot;
 
+use crate::disk::DiskTier;
 use crate::failure::DeviceFailure;
 use crate::host_tier::HostTier;
 use crate::pages::{Pages, Payload};
@@ -32,6 +33,7 @@ pub struct Cache {
     pub pages: Pages,
     pub inbox: Inbox,
     pub host_tier: Option<HostTier>,
+    pub disk_tier: Option<DiskTier>,
     pub transfers: Transfers,
     pub failure: DeviceFailure,
 }

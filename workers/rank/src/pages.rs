@@ -38,6 +38,14 @@ impl Pages {
         }
     }
 
+    /// Those in this process, with this one.
+    pub fn holders(&self) -> usize {
+        match self {
+            Self::Cpu(pool) => Arc::strong_count(pool),
+            Self::Cuda(pool) => Arc::strong_count(pool),
+        }
+    }
+
     /// The copy stays on the card if that is `wanted` and there is room.
     ///
     /// # Safety

@@ -56,7 +56,7 @@ impl Drop for Memory {
     }
 }
 
-/// Pins memory that was mapped elsewhere, for good.
+/// Pins memory that was mapped elsewhere.
 ///
 /// # Safety
 /// It must stay mapped.
@@ -65,6 +65,12 @@ pub unsafe fn pin(device: Device, start: *mut u8, bytes: usize) -> Result<()> {
     // SAFETY: the caller keeps it mapped.
     unsafe { call!(cuMemHostRegister_v2(start.cast(), bytes, 0)) }
         .map_err(|error| Halt::Device(format!("cannot pin {} MiB for the host cache: {error}", bytes >> 20)))
+}
+
+pub fn unpin(device: Device, start: *mut u8) -> Result<()> {
+    device.bind()?;
+    // SAFETY: the driver refuses an address that it has not pinned.
+    unsafe { call!(cuMemHostUnregister(start.cast())) }
 }
 
 /// Whoever starts a copy must leave these bytes alone until it is over.

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use bulkhead_ops::Halt;
 pub use cublaslt::{Algorithm, CublasLt, Matmul, cublaslt_version};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-pub use memory::{Memory, Pinned, pin};
+pub use memory::{Memory, Pinned, pin, unpin};
 pub use module::{Function, Launch, Module};
 pub use nccl::{Communicator, NcclId, nccl_version};
 pub use nvrtc::{compile, nvrtc_for, nvrtc_version};

@@ -48,6 +48,7 @@ files! {
     Attention: "cache.cuh", "splits.cuh", "attention.cu";
     Experts: "experts.cu";
     Exchange: "exchange.cu";
+    Adapters: "adapters.cu";
     Sample: "sample.cu";
     Streams: "streams.cu";
     Entries: "pool.cuh", "entries.cu";

@@ -58,11 +58,11 @@ impl Bucket {
         both.filter(|bucket| bucket.is_narrow || bucket.rows > SHORT_SPAN_TOKENS).collect()
     }
 
-    /// `None` for a step that is larger than any, or that has an image. NCCL needs every rank to take the same.
+    /// `None` for a step that is larger than any, or that has an image or an adapter. NCCL needs every rank to take the same.
     pub fn of(batch: &Batch, max_rows: usize) -> Option<Self> {
         let largest = batch.largest();
         let rows = BUCKET_ROWS.into_iter().find(|rows| largest.rows <= *rows)?.min(max_rows);
-        (!largest.has_image).then(|| Self { rows, is_narrow: is_narrow(batch) })
+        (!largest.has_image && !largest.has_adapter).then(|| Self { rows, is_narrow: is_narrow(batch) })
     }
 }
 

@@ -1,13 +1,14 @@
 //! What a group's actors and ranks can be told.
 
 use bulkhead_core::protocol::{Blame, Command, Heartbeat};
-use bulkhead_core::{Epoch, Fingerprint, LinkId, kv, scheduler, supervision};
+use bulkhead_core::{Epoch, LinkId, kv, scheduler, supervision};
 use bulkhead_proto::Wire;
-use bulkhead_proto::internal::from_rank::Hello;
+use bulkhead_proto::internal::from_rank::{Hello, Loaded};
 use bulkhead_proto::internal::{Live, Receipt, Remark, Reports, ToRank, fault};
 use ractor::ActorRef;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::GroupSpec;
 use crate::child::Exit;
 
 pub enum SupervisorMessage {
@@ -25,14 +26,16 @@ pub enum SupervisorMessage {
         fault: fault::Kind,
         rank: usize,
     },
-    /// Kill the ranks, and stop once they are gone.
+    Follow(Box<GroupSpec>),
+    /// End the ranks, and stop once they are gone.
     ShutDown,
+    KillRanks,
     Tick,
 }
 
 pub enum RankReport {
     Enlisted(RankLink),
-    Loaded(Fingerprint),
+    Loaded(Loaded),
     CannotLoad(String),
     Heartbeat(Heartbeat),
     /// Whether its NCCL links to other groups have all connected.

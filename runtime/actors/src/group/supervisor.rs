@@ -9,7 +9,7 @@ use bulkhead_core::protocol::{Blame, Command};
 use bulkhead_core::scheduler::Scheduler;
 use bulkhead_core::supervision::{Effect, Event, Fault, GroupState, Snapshot, Supervisor};
 use bulkhead_core::{Epoch, GroupId};
-use bulkhead_proto::internal::from_rank::Hello;
+use bulkhead_proto::internal::from_rank::{Hello, Loaded};
 use bulkhead_proto::internal::{HostOrder, Receipt, Remark, fault};
 use bulkhead_proto::{PROTOCOL_VERSION, Wire};
 use bulkhead_telemetry::log;
@@ -26,6 +26,9 @@ use crate::child::{Child, Exit};
 use crate::driver::Driver;
 use crate::node_message::NodeMessage;
 use crate::{ChildFactory, GroupSpec};
+
+/// For ranks to finish writing to the disk cache. Their node waits a little longer.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// A group's place in its node.
 pub struct GroupContext {
@@ -45,7 +48,7 @@ pub struct Group {
     /// The last epoch's. They are what knows the host tier's contents.
     page_pools: Vec<PagePool>,
     thread: GroupThread,
-    announced: (Snapshot, Vec<u32>),
+    announced: (Snapshot, Vec<u32>, u64),
     is_shutting_down: bool,
 }
 
@@ -53,6 +56,8 @@ struct Rank {
     process: Child,
     life: u64,
     link: Option<RankLink>,
+    /// `None` while it loads.
+    loadout: Option<u64>,
     nccl_links: Option<Receipt>,
 }
 
@@ -72,7 +77,7 @@ impl Actor for GroupSupervisor {
         Ok(Group {
             driver: Driver::new(Supervisor::new(spec.supervision), myself.clone(), || SupervisorMessage::Tick),
             ranks: spec.hosts.iter().map(|_| None).collect(),
-            page_pools: (0..spec.kv.parallelism.pools()).map(|index| PagePool::new(spec.cache, index)).collect(),
+            page_pools: empty_page_pools(&spec),
             thread: GroupThread::start()?,
             announced: Default::default(),
             is_shutting_down: false,
@@ -93,6 +98,7 @@ impl Actor for GroupSupervisor {
             for effect in effects {
                 group.carry_out(effect).await?;
             }
+            group.reload_stale_ranks();
             group.announce();
         } else if group.ranks.iter().all(Option::is_none) {
             myself.stop(None);
@@ -133,14 +139,52 @@ impl Group {
                 self.drill(fault, rank);
                 None
             }
+            SupervisorMessage::Follow(spec) if spec.loadout == self.spec.loadout => None,
+            SupervisorMessage::Follow(spec) => {
+                tracing::info!(
+                    group = spec.name,
+                    "group {}: it loads other weights, or a pool of another size",
+                    spec.name
+                );
+                self.page_pools = empty_page_pools(&spec);
+                self.spec = *spec;
+                Some(Event::Reload)
+            }
             SupervisorMessage::ShutDown => {
-                self.is_shutting_down = true;
-                self.end_epoch(Blame::Outside);
+                self.shut_down();
+                None
+            }
+            SupervisorMessage::KillRanks => {
                 self.ranks.iter().flatten().for_each(|rank| rank.process.kill());
                 None
             }
         };
         event.map_or_else(Vec::new, |event| self.driver.handle(event))
+    }
+
+    fn shut_down(&mut self) {
+        if std::mem::replace(&mut self.is_shutting_down, true) {
+            return;
+        }
+        self.end_epoch(Blame::Outside);
+        for rank in self.ranks.iter().flatten() {
+            match rank.link.as_ref().filter(|_| self.spec.scheduler.has_disk_cache) {
+                Some(link) => link.send(Epoch::default(), Command::Exit {}),
+                None => rank.process.kill(),
+            }
+        }
+        self.myself.send_after(EXIT_TIMEOUT, || SupervisorMessage::KillRanks);
+    }
+
+    /// One that is still loading is told when it has finished.
+    fn reload_stale_ranks(&mut self) {
+        for (rank, loadout) in self.ranks.iter_mut().zip(&self.spec.rank_loadouts) {
+            if let Some(Rank { link: Some(link), loadout: own, .. }) = rank
+                && own.take_if(|own| *own != self.spec.loadout).is_some()
+            {
+                link.send(Epoch::default(), Command::Reload { loadout: loadout.clone() });
+            }
+        }
     }
 
     fn hear(&mut self, Hello { rank, pid, life, protocol, .. }: Hello, report: RankReport) -> Option<Event> {
@@ -175,7 +219,12 @@ impl Group {
                 return None;
             }
             RankReport::Heartbeat(heartbeat) => return Some(Event::Heartbeat { rank, heartbeat }),
-            RankReport::Loaded(found) if found == self.spec.kv.fingerprint => {
+            RankReport::Loaded(Loaded { loadout, .. }) if loadout != self.spec.loadout => {
+                present.loadout = Some(loadout);
+                return None;
+            }
+            RankReport::Loaded(Loaded { fingerprint, loadout }) if fingerprint == self.spec.kv.fingerprint.0 => {
+                present.loadout = Some(loadout);
                 let group = &*self.spec.name;
                 tracing::debug!(group, "group {group}: rank {rank}, process {pid}, has loaded its weights");
                 return Some(Event::Loaded { rank });
@@ -214,7 +263,8 @@ impl Group {
                     Some(host) => Some(Child::start_on(host, order, on_exit)),
                     None => Child::start(self.context.factory.rank(group, rank, life), on_exit),
                 };
-                self.ranks[rank] = process.map(|process| Rank { process, life, link: None, nccl_links: None });
+                self.ranks[rank] =
+                    process.map(|process| Rank { process, life, link: None, loadout: None, nccl_links: None });
             }
             Effect::Kill { rank } => self.ranks[rank].iter().for_each(|rank| rank.process.kill()),
             Effect::Probe { rank } => {
@@ -252,7 +302,7 @@ impl Group {
             ranks,
             supervisor: self.myself.clone(),
             board: self.context.board.clone(),
-            grammar_workers: self.context.factory.grammar_workers(),
+            grammar_workers: self.context.factory.grammar_workers(self.spec.model_key),
             node_runtime: tokio::runtime::Handle::current(),
         };
         let start = start_actors(self.spec.clone(), self.page_pools.clone(), wiring);
@@ -275,12 +325,12 @@ impl Group {
 
     fn announce(&mut self) {
         let pids = self.ranks.iter().map(|rank| rank.as_ref().map_or(0, |rank| rank.process.pid)).collect();
-        let report = (self.driver.machine.snapshot().clone(), pids);
+        let report = (self.driver.machine.snapshot().clone(), pids, self.spec.loadout);
         if report == self.announced {
             return;
         }
-        let (before, _) = std::mem::replace(&mut self.announced, report.clone());
-        let (Snapshot { state, epoch, restarts, stalled, last_failure }, pids) = report;
+        let (before, ..) = std::mem::replace(&mut self.announced, report.clone());
+        let (Snapshot { state, epoch, restarts, stalled, last_failure }, pids, loadout) = report;
         match (before.state, state) {
             (GroupState::Restarting, GroupState::Ready) => {
                 log::notable(Kind::Recovered, Some(&self.spec.name), Duration::ZERO, "it serves again")
@@ -300,8 +350,13 @@ impl Group {
             view.stalled = stalled;
             view.last_failure = last_failure;
             view.rank_pids = pids;
+            view.loadout = loadout;
         });
     }
+}
+
+fn empty_page_pools(spec: &GroupSpec) -> Vec<PagePool> {
+    (0..spec.kv.parallelism.pools()).map(|index| PagePool::new(spec.cache, index)).collect()
 }
 
 /// It runs on the group's thread, so the last epoch's scheduler is never halfway through a message meanwhile.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bulkhead_core::kv::CacheLayout;
 use bulkhead_core::protocol::Order;
 use bulkhead_core::router::{Availability, Effect, Event, GroupConfig, Loss, RequestView, Router, RouterConfig};
-use bulkhead_core::{Fingerprint, GroupId, RequestId};
+use bulkhead_core::{Fingerprint, GroupId, ModelId, RequestId};
 use bulkhead_proto::Wire;
 use bulkhead_proto::internal::{ClusterView, Empty, GroupView, Live, Orders, Terms};
 use bulkhead_telemetry::record::Kind;
@@ -118,6 +118,10 @@ impl State {
                 let _ = reply.send(self.driver.machine.requests(now).map(describe).collect());
                 return Vec::new();
             }
+            Message::CountUnheld(reply) => {
+                let _ = reply.send(self.driver.machine.unheld_requests());
+                return Vec::new();
+            }
             Message::Submit { request, submission, client } => {
                 self.clients.insert(request, client);
                 Event::Submit { request, submission }
@@ -156,13 +160,14 @@ impl State {
         self.wiring.terms.send_replace(terms);
         self.links.retain(|id, _| self.view.groups.iter().any(|group| group.id == id.0));
         self.post_health();
-        let mut effects = self.driver.handle(Event::Configure {
+        let mut effects = self.driver.handle(Event::Hold(terms.hold.and_then(|hold| Wire::from_wire(hold).ok())));
+        effects.extend(self.driver.handle(Event::Configure {
             groups: self.view.groups.iter().filter_map(group_config).collect(),
             first_token_budget: terms.first_token_budget.map(Duration::from_micros),
             max_queued_requests: terms.max_queued_requests,
             max_queued_tokens: terms.max_queued_tokens,
             has_multiple_keys: terms.has_multiple_keys,
-        });
+        }));
         if self.view.draining {
             effects.extend(self.driver.handle(Event::Drain { timeout: self.wiring.drain_timeout }));
         }
@@ -204,7 +209,8 @@ impl State {
         if let Loss::HandOff(cause) = loss {
             log::alarm(Kind::HandOffFailed, None, Duration::ZERO, || format!("a hand-off failed: {cause}"));
         }
-        tracing::info!(request = client.tag.id, "it is placed again, since {loss}");
+        let tenant = Some(&*client.tag.tenant).filter(|name| !name.is_empty());
+        tracing::info!(request = client.tag.id, tenant, "it is placed again, since {loss}");
         let span = client.recovery.get_or_insert_with(|| Span::under(&client.tag.trace, "recovery"));
         span.set("bulkhead.cause", loss.to_string());
     }
@@ -225,6 +231,7 @@ fn group_config(view: &GroupView) -> Option<GroupConfig> {
     let terms = view.terms.as_ref()?;
     Some(GroupConfig {
         id: GroupId(view.id),
+        model: ModelId(terms.model),
         fingerprint: Fingerprint(terms.fingerprint),
         is_draining: terms.draining,
         role: Wire::from_wire(view.role).ok()?,
@@ -235,7 +242,7 @@ fn group_config(view: &GroupView) -> Option<GroupConfig> {
     })
 }
 
-fn describe(RequestView { tag, age, generation, attempt, stage: (stage, waits_for) }: RequestView) -> Live {
+fn describe(RequestView { tag, age, generation, model, attempt, stage: (stage, waits_for) }: RequestView) -> Live {
     Live {
         id: tag.id.clone(),
         attempt: attempt.map(|attempt| attempt.0),
@@ -245,5 +252,8 @@ fn describe(RequestView { tag, age, generation, attempt, stage: (stage, waits_fo
         age_s: age.as_secs_f64(),
         prompt_tokens: generation.prompt_length,
         generated_tokens: generation.generated(),
+        tenant: tag.tenant.clone(),
+        model: model.0,
+        final_tokens: generation.final_length(),
     }
 }

@@ -1,5 +1,7 @@
 //! What `/health` and `/ready` say. Being busy is neither unhealthy nor unready.
 
+use std::collections::BTreeMap;
+
 use bulkhead_core::GroupId;
 use bulkhead_proto::internal::{ClusterView, GroupState, GroupView};
 
@@ -11,12 +13,15 @@ pub struct Health {
     pub not_ready: Option<String>,
     /// Another router has taken its place.
     pub is_retiring: bool,
+    /// By the key of their model: the groups that take new requests, or will in a moment.
+    pub serving_groups: BTreeMap<u64, u32>,
     has_started: bool,
 }
 
 impl Default for Health {
     fn default() -> Self {
-        Self { trouble: None, not_ready: Some("the router is starting".into()), is_retiring: false, has_started: false }
+        let not_ready = Some("the router is starting".into());
+        Self { trouble: None, not_ready, is_retiring: false, serving_groups: BTreeMap::new(), has_started: false }
     }
 }
 
@@ -37,6 +42,11 @@ impl Health {
             return;
         }
         self.is_retiring = view.retiring;
+        self.serving_groups.clear();
+        let up = view.groups.iter().filter(|group| matches!(group.state(), GroupState::Ready | GroupState::Restarting));
+        for terms in up.filter_map(|group| group.terms.as_ref()).filter(|terms| !terms.draining) {
+            *self.serving_groups.entry(terms.model_key).or_default() += 1;
+        }
         let mut groups = view.groups.iter().map(|group| (GroupId(group.id), group));
         let serves = |(id, group): (GroupId, &GroupView)| is_attached(id) && !group.stalled;
         let is_starting = |(id, group): &(GroupId, &GroupView)| match group.state() {

@@ -21,6 +21,7 @@ pub enum Message {
     /// The answer is how many choices it ended.
     Abort(Option<String>, oneshot::Sender<usize>),
     List(oneshot::Sender<Vec<Live>>),
+    CountUnheld(oneshot::Sender<usize>),
     Tick,
     /// It comes several times in each `supervision.watchdog`.
     Look,

@@ -15,7 +15,7 @@ use actor::{Outlets, RouterActor};
 use bulkhead_core::RequestId;
 use bulkhead_core::router::{Event, RouterConfig, Submission};
 use bulkhead_proto::internal::router_server::{self, RouterServer};
-use bulkhead_proto::internal::{Empty, LiveList, Terms};
+use bulkhead_proto::internal::{Count, Empty, LiveList, Terms};
 use bulkhead_proto::transport;
 pub use handle::RequestHandle;
 pub use health::Health;
@@ -86,6 +86,12 @@ struct Inquiries(ActorRef<Message>, watch::Receiver<Terms>);
 impl router_server::Router for Inquiries {
     async fn present_terms(&self, _: Request<Empty>) -> Result<Response<Terms>, Status> {
         Ok(Response::new(*self.1.borrow()))
+    }
+
+    async fn unheld_requests(&self, _: Request<Empty>) -> Result<Response<Count>, Status> {
+        let (reply, count) = oneshot::channel();
+        let _ = self.0.cast(Message::CountUnheld(reply));
+        Ok(Response::new(Count { count: count.await.map_err(|_| Status::unavailable("it is stopping"))? as u32 }))
     }
 
     async fn requests(&self, _: Request<Empty>) -> Result<Response<LiveList>, Status> {

@@ -14,12 +14,15 @@ use super::AgentState;
 use super::plan_store::PlanStore;
 use crate::children::{Child, RankOrders, RouterOrders, grammar_workers};
 use crate::peers::VersionedPlan;
+use crate::run_dir::RunDir;
 use bulkhead_planner::plan::{Deployment, Plan};
 
 pub(super) struct ChildFactory {
     state: Weak<AgentState>,
     plan_store: PlanStore,
-    grammar_workers: Workers,
+    run_dir: RunDir,
+    /// By their model's key.
+    grammar_workers: Mutex<BTreeMap<u64, Workers>>,
     segments: Kept<Purpose, SharedMemory>,
     /// By rank, for those on cards.
     weight_holders: Kept<usize, DescriptorHolder>,
@@ -57,11 +60,11 @@ impl Drop for CoreSlot {
 
 impl ChildFactory {
     pub fn new(state: &Arc<AgentState>, plan_store: PlanStore) -> Self {
-        let grammar_workers = grammar_workers(&state.run_dir, state.agent_spec.agent.id);
         Self {
             state: Arc::downgrade(state),
             plan_store,
-            grammar_workers,
+            run_dir: state.run_dir.clone(),
+            grammar_workers: Mutex::default(),
             segments: Kept(Mutex::default()),
             weight_holders: Kept(Mutex::default()),
         }
@@ -71,6 +74,10 @@ impl ChildFactory {
     pub fn tidy(&self, plan: &Plan) {
         self.segments.tidy(plan);
         self.weight_holders.tidy(plan);
+        self.grammar_workers
+            .lock()
+            .expect("nothing panics under this lock")
+            .retain(|key, _| plan.model(*key).is_some());
     }
 
     fn present(&self) -> io::Result<(Arc<AgentState>, Arc<VersionedPlan>)> {
@@ -91,13 +98,13 @@ impl bulkhead_actors::ChildFactory for ChildFactory {
             state.ports.router.as_ref().expect("a node with a router has its ports").each_ref().map(AsRawFd::as_raw_fd);
         let has_predecessor =
             plan.agents.iter().any(|it| it.node.name == own.node.name && it.id != own.id && !it.is_retiring);
-        let server_info = crate::router_process::server_info(plan, &state.config, &state.model_config);
-        let child = Child::Router(RouterOrders { http, grpc, has_predecessor, server_info });
+        let child = Child::Router(RouterOrders { http, grpc, has_predecessor });
         Ok((child.command("router", &state.run_dir, own.id)?, Box::new(())))
     }
 
-    fn grammar_workers(&self) -> Workers {
-        self.grammar_workers.clone()
+    fn grammar_workers(&self, model_key: u64) -> Workers {
+        let mut all = self.grammar_workers.lock().expect("nothing panics under this lock");
+        all.entry(model_key).or_insert_with(|| grammar_workers(&self.run_dir, model_key)).clone()
     }
 
     fn rank(&self, GroupId(id): GroupId, rank: usize, life: u64) -> Launch {
@@ -108,10 +115,11 @@ impl bulkhead_actors::ChildFactory for ChildFactory {
             plan.group(id).filter(|group| group.ranks.get(rank).is_some_and(|placement| placement.agent == own.id));
         let group = group.ok_or(io::Error::other(format!("the plan of node {} has no such rank", own.node.name)))?;
         let (shard, placement) = (group.shard(rank), group.ranks[rank]);
+        let model = plan.model_of(group);
         let stage_bytes = bulkhead_rank::segment_bytes(group.parallelism.tp);
         let collectives = || self.segment(group, Purpose::Collectives { stage: shard.stage() }, stage_bytes);
         let weight_holder = |_| self.weight_holders.get((id, rank), DescriptorHolder::create, DescriptorHolder::fds);
-        let host_bytes = group.host_pages as usize * state.model_config.cache_shape(shard).page_bytes();
+        let host_bytes = group.host_pages as usize * model.shape.cache_shape(shard).page_bytes();
         let host_tier = || self.segment(group, Purpose::HostTier { writer: placement.host_writer }, host_bytes);
         let core_slot = state.cores.take_slot().ok_or(io::Error::other("the node has too many ranks"))?;
         let kept = CoreSlot(Arc::clone(&state.cores), core_slot);
@@ -121,7 +129,13 @@ impl bulkhead_actors::ChildFactory for ChildFactory {
             shard,
             life,
             placement,
-            pages: group.pages,
+            loadout: plan.loadout(group, rank),
+            weights: model.settings.weights,
+            options: model.settings.options(),
+            drafter: plan.local_model(group, rank).drafter_of(&group.config).map(|drafter| drafter.source.clone()),
+            tuning: model.settings.tuning,
+            max_rows: group.config.max_step_tokens(&model.shape, group.parallelism),
+            send_bytes: own.send_bytes(&model.shape),
             supervisor: plan.supervisor_of(group).address(),
             own_address: plan.rank_address(group, rank),
             core_board: (state.cores.fd(), core_slot),

@@ -8,10 +8,10 @@ use anyhow::{Context, anyhow};
 use bulkhead_proto::internal::{PlanVersion, Text};
 use futures::future::join_all;
 
-use super::AgentState;
+use super::{AgentState, workers};
 use crate::peers::{NODE_LISTENER, Overtaken, Peers, VersionedPlan, answer};
 use crate::task::TaskEvent;
-use bulkhead_config::Node;
+use bulkhead_config::{Config, Node};
 use bulkhead_planner::plan::{Agent, Plan};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -24,6 +24,14 @@ pub(super) enum Arrival {
     /// The cluster was running already.
     Latecomer,
     Successor,
+}
+
+/// That of the running cluster, if there is one and it has this node.
+pub(super) async fn running_config(config: Config, node: &str) -> anyhow::Result<Config> {
+    let workers = workers::recall(&config);
+    let others = config.nodes.iter().chain(&workers).filter(|other| other.name != node);
+    let running = Peers::default().latest(others, PlanVersion::default()).await?;
+    Ok(running.map(|it| it.plan.config).filter(|it| it.node(node).is_some()).unwrap_or(config))
 }
 
 pub(super) async fn first_plan(state: &AgentState) -> anyhow::Result<(VersionedPlan, Arrival)> {
@@ -40,14 +48,21 @@ pub(super) async fn first_plan(state: &AgentState) -> anyhow::Result<(VersionedP
     loop {
         let hindrance = match peers.latest(others.iter().copied(), PlanVersion::default()).await? {
             Some(running) if running.plan.find_agent(own.id).is_some() => return Ok((running, Arrival::Member)),
+            Some(running) if own.node.is_worker && peers.is_changing(&running.plan, own.id).await => {
+                Some(anyhow!("the cluster is being changed"))
+            }
             Some(running) => {
-                let plan = running.plan.rejoined_by(own)?;
+                let plan = match config.groups_on(&own.node.name).first().filter(|_| own.node.is_worker) {
+                    Some(replica) => running.plan.joined_by_worker(own, replica.set_name())?,
+                    None => running.plan.rejoined_by(own)?,
+                };
                 let others = Vec::from_iter(plan.agents.iter().filter(|other| other.id != own.id).cloned());
                 match peers.publish(plan, &others).await {
                     Ok(joined) => return Ok((joined, Arrival::Latecomer)),
                     Err(error) => Some(error).filter(|error| !error.is::<Overtaken>()),
                 }
             }
+            None if own.node.is_worker => anyhow::bail!("the cluster that it was to join has stopped"),
             None => match join_all(others.iter().map(|node| meet(&peers, node, state)))
                 .await
                 .into_iter()
@@ -55,8 +70,7 @@ pub(super) async fn first_plan(state: &AgentState) -> anyhow::Result<(VersionedP
             {
                 Ok(mut agents) if config.nodes[0].name == own.node.name => {
                     agents.insert(0, own.clone());
-                    let mut plan =
-                        Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[], &state.model_config)?;
+                    let mut plan = Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[])?;
                     plan.advance();
                     return Ok((VersionedPlan::of(plan)?, Arrival::Founder));
                 }

@@ -1,5 +1,7 @@
 //! What a node's observatory is told of its node and of the others.
 
+use bulkhead_models::Shard;
+use bulkhead_planner::planned_model::PlannedModel;
 use bulkhead_telemetry::record::Sample;
 
 use super::plan_store::PlanStore;
@@ -28,6 +30,20 @@ impl bulkhead_telemetry::NodeInfo for NodeInfo {
 
     fn node(&self) -> Option<String> {
         self.own.node.address.as_ref().map(|_| self.own.node.name.clone())
+    }
+
+    fn logs_requests(&self) -> Option<bool> {
+        self.of_plan(|plan| plan.config.telemetry.log_requests)
+    }
+
+    fn token_bytes(&self) -> Vec<(String, u64)> {
+        self.of_plan(|plan| {
+            let of = |model: &PlannedModel| {
+                let cache = model.shape.cache_shape(Shard::ALONE);
+                (model.name().into(), (cache.page_bytes() / cache.page_tokens) as u64)
+            };
+            std::iter::once(plan.default_model()).chain(&plan.models).map(of).collect()
+        })
     }
 
     fn groups_here(&self) -> Vec<u32> {

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_planner::plan::{Changer, Plan};
+use bulkhead_planner::survey::Survey;
 use bulkhead_proto::internal::keeper_server::{self, KeeperServer};
 use bulkhead_proto::internal::{Empty, PlanVersion, Succession, Text};
 use bulkhead_proto::transport::MAX_MESSAGE_BYTES;
@@ -11,6 +13,8 @@ use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::{AgentState, succession};
+use crate::amendment::{AmendTask, Amendment};
+use crate::languages;
 use crate::peers::{Overtaken, Peers, VersionedPlan};
 use crate::task::HistoryQuestion;
 
@@ -20,12 +24,14 @@ const GOSSIP_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct PlanStore {
     /// Weak, so that a connection that lingers does not keep the node's ports open.
     state: std::sync::Weak<AgentState>,
+    /// Its node makes one change at a time.
+    turn: Arc<tokio::sync::Mutex<()>>,
     pub held: watch::Sender<Option<Arc<VersionedPlan>>>,
 }
 
 impl PlanStore {
     pub fn new(state: &Arc<AgentState>) -> Self {
-        Self { state: Arc::downgrade(state), held: watch::Sender::default() }
+        Self { state: Arc::downgrade(state), turn: Arc::default(), held: watch::Sender::default() }
     }
 
     pub fn routes(&self) -> Routes {
@@ -58,6 +64,28 @@ impl PlanStore {
         }
     }
 
+    pub async fn carry_out(&self, amendment: Amendment) -> anyhow::Result<()> {
+        let _turn = self.turn.lock().await;
+        let task = self.state().map(|state| AmendTask {
+            cluster: state.config.name.clone(),
+            agent: state.agent_spec.agent.id,
+            amendment,
+        })?;
+        let outcome = task.run().await;
+        // One that was killed must not keep requests held, or other changes waiting.
+        let abandon = |plan: &Plan| {
+            (plan.changed_by == Some(Changer::Agent(task.agent))).then(|| Plan {
+                changed_by: None,
+                update_hold: None,
+                ..plan.clone()
+            })
+        };
+        if let Some(held) = self.edition() {
+            Peers::default().edit(held.plan.clone(), abandon).await?;
+        }
+        outcome
+    }
+
     fn state(&self) -> Result<Arc<AgentState>, Status> {
         self.state.upgrade().ok_or_else(|| Status::unavailable("it has stopped"))
     }
@@ -76,11 +104,17 @@ async fn off_this_thread(
 #[tonic::async_trait]
 impl keeper_server::Keeper for PlanStore {
     async fn describe(&self, request: Request<Text>) -> Result<Response<Text>, Status> {
-        let own = &self.state()?.agent_spec.agent;
+        let state = self.state()?;
+        let (own, run_dir) = (&state.agent_spec.agent, state.run_dir.clone());
         let mut agent =
             self.edition().and_then(|held| held.plan.find_agent(own.id).cloned()).unwrap_or_else(|| own.clone());
         off_this_thread(move || {
-            agent.inventory.look_further(&serde_json::from_str(&request.into_inner().text)?, &agent.node.name)?;
+            let (config, node) = (&serde_json::from_str(&request.into_inner().text)?, &*agent.node.name);
+            let before = agent.inventory.clone();
+            agent.inventory.look_further(config, node)?;
+            let on_download = &|what: &str| tracing::info!("getting {what} for a change");
+            Survey { config, node, run_dir: Some(&run_dir.0), on_download }.extend(&mut agent.inventory)?;
+            languages::keep(config, &agent.inventory, &run_dir, |key| before.model(key).is_none(), true)?;
             Ok(serde_json::to_string(&agent)?)
         })
         .await
@@ -116,9 +150,31 @@ impl keeper_server::Keeper for PlanStore {
     async fn history(&self, request: Request<Text>) -> Result<Response<Text>, Status> {
         let journal = self.state()?.journal.clone();
         off_this_thread(move || {
-            let HistoryQuestion { series, since_us } = serde_json::from_str(&request.into_inner().text)?;
-            Ok(journal.history(&series, since_us).iter().map(|record| record.to_line()).collect())
+            let HistoryQuestion { series, since_us, is_from_memory } =
+                serde_json::from_str(&request.into_inner().text)?;
+            let records =
+                if is_from_memory { journal.latest(&series, since_us) } else { journal.history(&series, since_us) };
+            Ok(records.iter().map(|record| record.to_line()).collect())
         })
         .await
+    }
+
+    async fn usage(&self, request: Request<Text>) -> Result<Response<Text>, Status> {
+        let folder = self.state()?.agent_spec.agent.recorder.clone();
+        off_this_thread(move || {
+            let period_us = serde_json::from_str(&request.into_inner().text)?;
+            Ok(serde_json::to_string(&bulkhead_telemetry::usage::read(&folder, &period_us)?)?)
+        })
+        .await
+    }
+
+    async fn amend(&self, request: Request<Text>) -> Result<Response<Empty>, Status> {
+        let order =
+            serde_json::from_str(&request.into_inner().text).map_err(|it| Status::invalid_argument(it.to_string()))?;
+        tracing::info!("an operator asks for {order:?}");
+        let store = self.clone();
+        // It goes on if its caller leaves.
+        let done = tokio::spawn(async move { store.carry_out(Amendment::Order(order)).await }).await;
+        reply(done.unwrap_or_else(|error| Err(error.into())).map(|()| String::new())).map(|_| Response::new(Empty {}))
     }
 }

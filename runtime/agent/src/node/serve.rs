@@ -7,17 +7,16 @@ use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use bulkhead_actors::{Node, NodeSpec};
-use bulkhead_models::Shard;
 use bulkhead_proto::internal::{ClusterView, Empty, GroupState, GroupView};
 use bulkhead_proto::transport;
 use bulkhead_telemetry::record::Kind;
-use bulkhead_telemetry::{Observatory, log};
+use bulkhead_telemetry::{Observatory, RequestLines, log};
 
 use super::child_factory::ChildFactory;
 use super::join::{self, Arrival};
 use super::node_info::NodeInfo;
 use super::plan_store::PlanStore;
-use super::{AgentState, systemd};
+use super::{AgentState, autoscale, follow, model_files, systemd, workers};
 use crate::banner::greeting;
 use crate::peers::{NODE_LISTENER, Peers, answer};
 use crate::run_dir::RunDir;
@@ -38,6 +37,7 @@ pub(super) async fn serve(state: AgentState) -> anyhow::Result<()> {
     let (mut signals, has_retired) = outcome?;
     let obey = async {
         signals.next().await;
+        leave(&run_dir, &own.node.name, &mut signals).await;
         stop_agents(&run_dir, &own.node.name).await;
         signals.next().await;
     };
@@ -57,13 +57,14 @@ async fn hold(state: Arc<AgentState>) -> anyhow::Result<(Signals, bool)> {
         transport::serve(NODE_LISTENER, plan_store.routes())?;
     }
     let (edition, arrival) = join::first_plan(&state).await?;
-    let topology = edition.plan.topology(own, &state.model_config);
+    let topology = edition.plan.topology(own);
     let hardware = edition.plan.describe_hardware(own);
     bulkhead_platform::raise_open_file_limit(
         1024 + 16 * edition.plan.groups.iter().map(|it| it.ranks.len() as u64).sum::<u64>(),
     );
     let saved = edition.plan.config.router.clone();
     state.run_dir.save_secrets(own.id, &saved)?;
+    state.run_dir.save_catalog(own.id, &edition.plan)?;
     plan_store.take_if_later(edition);
     let note = |kind, message: &str| log::notable(kind, None, Duration::ZERO, message);
     match arrival {
@@ -88,11 +89,9 @@ async fn hold(state: Arc<AgentState>) -> anyhow::Result<(Signals, bool)> {
     })
     .await?;
     transport::serve(&own.address(), node.routes(plan_store.routes()))?;
-    let token_bytes =
-        state.model_config.cache_shape(Shard::ALONE).page_bytes() as u64 / u64::from(state.agent_spec.page_tokens);
     let observatory = Observatory {
         naming: state.config.naming(),
-        token_bytes,
+        request_lines: state.output.as_ref().map(std::fs::File::try_clone).transpose()?.map(RequestLines::new),
         journal: state.journal.clone(),
         node_info: Arc::new(NodeInfo {
             own: own.clone(),
@@ -107,19 +106,27 @@ async fn hold(state: Arc<AgentState>) -> anyhow::Result<(Signals, bool)> {
         signals.next().await;
         tracing::info!("draining for up to {:?}; a second signal stops at once", limits.drain_timeout);
         systemd::say_stopping();
+        leave(&state.run_dir, &own.node.name, &mut signals).await;
         node.drain();
         tokio::join!(stop_agents(&state.run_dir, &own.node.name), signals.next());
         node.stop_now();
     };
     let background = async {
-        tokio::join!(obey, announce(&state, &plan_store, &node, &arrival), plan_store.gossip(&own.node.name)).2
+        let once_ready = async {
+            announce(&state, &plan_store, &node, &arrival).await;
+            tokio::join!(follow::run(&state, &plan_store), autoscale::run(own, &plan_store, node.sampler()))
+        };
+        let tidy = model_files::keep_tidy(&state.run_dir, &plan_store);
+        tokio::join!(plan_store.gossip(&own.node.name), obey, once_ready, tidy).0
     };
     let mut ended = pin!(ended);
     let outcome = tokio::select! {
         outcome = &mut ended => outcome,
         never = background => match never {},
         never = state.repair.keep_tending() => match never {},
-        Err(error) = follow_plans(&state, &plan_store, &node, (&factory, saved)) => {
+        Err(error) = async {
+            tokio::try_join!(follow_plans(&state, &plan_store, &node, (&factory, saved)), workers::watch_launch(&own.node, &plan_store))
+        } => {
             node.stop_now();
             ended.await.and(Err(error))
         }
@@ -153,11 +160,13 @@ async fn follow_plans(
     loop {
         let edition = editions.borrow_and_update().clone().expect("it has joined");
         let plan = &edition.plan;
-        let topology = edition.plan.topology(own, &state.model_config);
+        let topology = edition.plan.topology(own);
         match plan.find_agent(own.id) {
             Some(_) => is_adopted = true,
             None if !is_adopted => {}
-            None if node.views().borrow().retiring => return std::future::pending().await,
+            None if node.views().borrow().retiring || node.views().borrow().draining => {
+                return std::future::pending().await;
+            }
             None => return Err(anyhow!("the cluster has gone on without this supervisor")),
         }
         let is_present = plan.present_agent(&own.node.name).is_some_and(|present| present.id == own.id);
@@ -168,7 +177,9 @@ async fn follow_plans(
         if is_present {
             state.run_dir.save_plan(&edition.text).unwrap_or_else(|error| tracing::warn!("{error:#}"));
             state.run_dir.sweep(|group, _| group.parse().is_ok_and(|group| plan.group(group).is_none()));
+            workers::remember(&plan.config).unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
+        state.run_dir.save_catalog(own.id, plan)?;
         if plan.config.router != saved {
             state.run_dir.save_secrets(own.id, &plan.config.router)?;
             saved.clone_from(&plan.config.router);
@@ -200,6 +211,15 @@ async fn announce(state: &AgentState, plan_store: &PlanStore, node: &Node, arriv
         let text = greeting(&edition.plan, state.launched.elapsed());
         // Off this thread, since whoever reads the output may not be reading.
         std::thread::spawn(move || say!("{text}"));
+    }
+}
+
+/// A second signal cuts it short.
+async fn leave(run_dir: &RunDir, node: &str, signals: &mut Signals) {
+    let Some(plan) = run_dir.plan().ok().flatten() else { return };
+    tokio::select! {
+        left = workers::leave(plan, node) => left.unwrap_or_else(|error| tracing::warn!("it could not leave the cluster: {error:#}")),
+        () = signals.next() => {}
     }
 }
 

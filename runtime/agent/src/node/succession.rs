@@ -36,6 +36,11 @@ pub(super) struct Lifeline {
 }
 
 impl Inheritance {
+    pub(super) fn take_output(&mut self) -> std::io::Result<Option<File>> {
+        // SAFETY: the predecessor left it open for this process, and it is taken only once.
+        self.output.take().map(|fd| unsafe { take_inherited(fd) }.map(File::from)).transpose()
+    }
+
     pub(super) fn accept(self) -> anyhow::Result<(Ports, CoreBoard, Lifeline, Option<Inventory>)> {
         // SAFETY: the predecessor left each of these open for this process, and this is their one use.
         let take = |fd: &RawFd| unsafe { take_inherited(*fd) };
@@ -110,14 +115,16 @@ pub(super) async fn start_successor(
         ports: state.ports.descriptors(),
         cores: state.cores.fd(),
         lifeline,
+        output: state.output.as_ref().map(AsRawFd::as_raw_fd),
         inventory: own.inventory.clone(),
     };
-    let descriptors = inheritance.ports.all().copied().chain([inheritance.cores, lifeline]).collect();
+    let descriptors =
+        inheritance.ports.all().copied().chain([inheritance.cores, lifeline]).chain(inheritance.output).collect();
     let task = ServeTask {
-        bundle: Bundle::new(serde_json::from_str(&config)?, None),
-        node: own.node.name.clone(),
         binary: binary.or(own.binary.clone()),
         inheritance: Some(inheritance),
+        followed: state.followed.clone(),
+        ..ServeTask::new(Bundle::new(serde_json::from_str(&config)?, None), own.node.name.clone())
     };
     let mut command = Command::from(bulkhead_platform::detached_command(&program, descriptors));
     let mut trial = OnTrial(None);

@@ -1,6 +1,5 @@
-//! `clusterctl apply` and `clusterctl restart`.
+//! `clusterctl apply`, `restart` and `scale`.
 
-use std::collections::BTreeSet;
 use std::io::IsTerminal;
 
 use anyhow::ensure;
@@ -8,10 +7,11 @@ use anyhow::ensure;
 use bulkhead_agent::banner::admin_key_notice;
 use bulkhead_agent::say;
 use bulkhead_config::Config;
-use bulkhead_config::difference;
 use bulkhead_control::change::{Agents, Change, Goal};
 use bulkhead_control::running::Running;
-use bulkhead_planner::plan::{Agent, Plan};
+use bulkhead_planner::plan::Changer;
+
+const UNFINISHED: &str = "an earlier change is under way, or was cut off; run `clusterctl apply` first";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -32,76 +32,77 @@ pub struct Restart {
     options: Options,
 }
 
-async fn find(name: &str) -> anyhow::Result<Running> {
-    let mut cluster = Running::find(name).await?;
-    cluster.refresh().await.map(|()| cluster)
+#[derive(clap::Args)]
+pub struct Scale {
+    /// The name of a [[group]]
+    group: String,
+    /// How many replicas it should have
+    #[arg(required_unless_present = "replicas", conflicts_with = "replicas")]
+    count: Option<u32>,
+    /// The same, as kubectl has it
+    #[arg(long, value_name = "COUNT")]
+    replicas: Option<u32>,
+    /// It never asks
+    #[arg(short, long, hide = true)]
+    yes: bool,
 }
 
 pub async fn apply(file: Config, options: &Options) -> anyhow::Result<()> {
-    let cluster = find(&file.name).await?;
+    let cluster = Running::find_latest(&file.name).await?;
     let running = &cluster.plan.config;
     let mut config = running.flags.clone().apply_again(&file)?;
-    config.router.made_admin_key.clone_from(&running.router.made_admin_key);
-    config.router.keep_or_make_admin_key()?;
+    config.carry_over(running)?;
     config.router.read_secrets()?;
-    config.model.base.clone_from(&running.model.base);
-    let (lines, agents) = compare(&cluster.plan, &config)?;
-    if cluster.plan.present_agents().iter().any(|agent| agent.binary != cluster.plan.main_agent().binary) {
+    let (goal, lines) = Goal::of(config, &cluster.plan)?;
+    if cluster
+        .plan
+        .present_agents()
+        .iter()
+        .any(|agent| !agent.node.is_worker && agent.binary != cluster.plan.main_agent().binary)
+    {
         say!("The nodes do not all run one binary; `clusterctl restart --rolling` gives them this one.")?;
     }
     if lines.is_empty() {
         return Ok(say!("The cluster is as the file says.")?);
     }
-    carry_out(cluster, &Goal { config, renewed: Vec::new(), agents }, &lines, options).await
+    carry_out(cluster, &goal, &lines, options).await
+}
+
+pub async fn scale(name: &str, Scale { group, count, replicas, .. }: &Scale) -> anyhow::Result<()> {
+    let cluster = Running::find_latest(name).await?;
+    let mut config = cluster.plan.config.clone();
+    ensure!(Goal::of(config.clone(), &cluster.plan)?.1.is_empty(), UNFINISHED);
+    config.scale(group, count.or(*replicas).unwrap_or_default())?;
+    let (goal, lines) = Goal::of(config, &cluster.plan)?;
+    if lines.is_empty() {
+        return Ok(say!("It has that many already.")?);
+    }
+    carry_out(cluster, &goal, &lines, &Options { yes: true }).await
 }
 
 pub async fn restart(name: &str, Restart { group, options, .. }: &Restart) -> anyhow::Result<()> {
-    let cluster = find(name).await?;
+    let cluster = Running::find_latest(name).await?;
     let mut config = cluster.plan.config.clone();
     config.router.keep_or_make_admin_key()?;
-    let (mut lines, mut agents) = compare(&cluster.plan, &config)?;
-    let mut renewed = Vec::new();
+    let (mut goal, mut lines) = Goal::of(config, &cluster.plan)?;
     if let Some(group) = group {
-        ensure!(lines.is_empty(), "an earlier change is under way, or was cut off; run `clusterctl apply` first");
-        renewed.push(cluster.group_named(group)?.id);
+        ensure!(lines.is_empty(), UNFINISHED);
+        goal.renewed.push(cluster.group_named(group)?.id);
         lines.push(format!("~ group {group} is restarted"));
     } else {
         let from = &cluster.plan.main_agent().release;
         let to = env!("CARGO_PKG_VERSION");
-        agents = Agents::Upgrade;
+        goal.agents = Agents::Upgrade;
         lines.push(format!("~ every process goes from release {from} to this binary, release {to}"));
     }
-    carry_out(cluster, &Goal { config, renewed, agents }, &lines, options).await
-}
-
-/// With what runs. After a change that was cut off, that is not what the plan's configuration says.
-fn compare(plan: &Plan, wanted: &Config) -> anyhow::Result<(Vec<String>, Agents)> {
-    let mut running = plan.config.clone();
-    running.nodes.retain(|node| plan.present_agent(&node.name).is_some());
-    running.groups = plan.groups.iter().filter(|group| !group.is_draining).map(|group| group.config.clone()).collect();
-    let mut lines = difference::between(&running, wanted)?;
-    let is_outdated = |agent: &Agent| wanted.node(&agent.node.name).is_some() && agent.settings != wanted.settings();
-    let agents = if plan.present_agents().iter().any(is_outdated) { Agents::Restart } else { Agents::Keep };
-    if agents == Agents::Restart {
-        lines.push(
-            "Every process is replaced, a group at a time, since some settings are read only at the start.".into(),
-        );
-    }
-    let names = BTreeSet::from_iter(running.groups.iter().map(|group| &group.name));
-    if plan.agents.len() != plan.config.nodes.len() || plan.groups.len() != names.len() {
-        lines.push("An earlier change is under way, or was cut off. What is left of it is tidied up.".into());
-    }
-    Ok((lines, agents))
+    carry_out(cluster, &goal, &lines, options).await
 }
 
 async fn carry_out(cluster: Running, goal: &Goal, lines: &[String], options: &Options) -> anyhow::Result<()> {
     let before = cluster.plan.clone();
-    let change = Change::new(cluster, goal).await?;
-    let target = change.foresee(goal).await?;
+    let change = Change::new(cluster, Changer::Operator).await?;
     say!("{}", lines.join("\n"))?;
-    if target.is_some_and(|target| before.groups.len() == 1 && target.group(before.groups[0].id).is_none()) {
-        say!("This is the only group. Unless there is memory for both, requests wait while the new one loads.")?;
-    }
+    change.foresee(goal).await?.iter().try_for_each(|line| say!("{line}"))?;
     if !options.yes {
         ensure!(std::io::stdin().is_terminal(), "nothing was changed; give --yes to go ahead with no terminal");
         eprint!("Go ahead? [y/N] ");

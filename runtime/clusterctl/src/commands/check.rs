@@ -6,15 +6,17 @@ use indicatif::HumanBytes;
 
 use bulkhead_agent::say;
 use bulkhead_agent::task::{Task, TaskEvent};
-use bulkhead_config::{Config, Group, Node, parse_size, role_name};
+use bulkhead_config::{Config, Group, Model, Node, parse_size, role_name};
 use bulkhead_control::ssh;
 use bulkhead_core::Parallelism;
 use bulkhead_planner::budget::Budget;
-use bulkhead_planner::hardware::Gpus;
-use bulkhead_planner::inventory::{Drafter, Inventory};
+use bulkhead_planner::hardware::{Gpus, check_fits_kernels};
+use bulkhead_planner::inventory::{Drafter, Inventory, LocalModel};
 use bulkhead_planner::model::{self, Source};
 use bulkhead_planner::numa::Numa;
 use bulkhead_planner::plan::{Agent, Plan};
+use bulkhead_planner::planned_model::PlannedModel;
+use bulkhead_planner::survey::Survey;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,7 +33,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
         Some((card_bytes, host_bytes)) => on_another_machine(config, card_bytes, host_bytes)?,
         None => on_its_nodes(config)?,
     };
-    Ok(say!("The cluster {:?} is valid.\nModel: {}\n{findings}", config.name, config.model.path)?)
+    Ok(say!("The cluster {:?} is valid.\n{findings}", config.name)?)
 }
 
 fn list_groups<'a>(groups: impl Iterator<Item = (&'a Group, Parallelism)>) -> String {
@@ -39,7 +41,7 @@ fn list_groups<'a>(groups: impl Iterator<Item = (&'a Group, Parallelism)>) -> St
     format!("Groups: {}", Vec::from_iter(groups).join(", "))
 }
 
-fn plan(config: &Config, inventories: Vec<Inventory>, model_config: &ModelConfig) -> anyhow::Result<Plan> {
+fn plan(config: &Config, inventories: Vec<Inventory>) -> anyhow::Result<Plan> {
     let agents = config
         .nodes
         .iter()
@@ -47,10 +49,10 @@ fn plan(config: &Config, inventories: Vec<Inventory>, model_config: &ModelConfig
         .zip(inventories)
         .map(|(node, inventory)| Agent::new(config, node, inventory))
         .collect();
-    Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[], model_config)
+    Plan::empty(config.clone(), Vec::new()).revise(config, agents, &[])
 }
 
-async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Inventory>, ModelConfig)>> {
+async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<Vec<Inventory>>> {
     let ask = async |node: &Node| match ssh::ask(
         node,
         &Task::Survey { config: Box::new(config.clone()), node: node.name.clone() },
@@ -60,14 +62,7 @@ async fn survey_by_ssh(config: &Config) -> anyhow::Result<Option<(Vec<Inventory>
         TaskEvent::Inventory(inventory) => Ok(inventory.map(|inventory| *inventory)),
         _ => anyhow::bail!("node {} gave some other answer", node.name),
     };
-    let inventories: Option<Vec<_>> = try_join_all(config.nodes.iter().map(ask)).await?.into_iter().collect();
-    inventories
-        .map(|inventories| {
-            ModelConfig::random(&inventories[0].model)?
-                .with_options(config.model.options())
-                .map(|model_config| (inventories, model_config))
-        })
-        .transpose()
+    Ok(try_join_all(config.nodes.iter().map(ask)).await?.into_iter().collect())
 }
 
 fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
@@ -75,72 +70,78 @@ fn on_its_nodes(config: &Config) -> anyhow::Result<String> {
     let found = if config.has_nodes() {
         bulkhead_agent::block_on(survey_by_ssh(config))?
     } else {
-        Inventory::survey_if_downloaded(config, &config.nodes[0].name)?
-            .map(|(inventory, model_config)| (vec![inventory], model_config))
+        Survey::if_downloaded(config, &config.nodes[0].name)?.map(|inventory| vec![inventory])
     };
-    let Some((inventories, model_config)) = found else {
+    let Some(inventories) = found else {
+        let models = String::from_iter(config.models.iter().map(|model| format!("Model: {}\n", model.path)));
         let groups = list_groups(config.groups.iter().map(|group| (group, group.layouts()[0])));
         return Ok(format!(
-            "{groups}\nThere is no such folder, and no such model has been downloaded, so it and the memory plan were not checked."
+            "{models}{groups}\nThere is no such folder, and no such model has been downloaded, so it and the memory plan were not checked."
         ));
     };
-    let plan = plan(config, inventories, &model_config)?;
+    let plan = plan(config, inventories)?;
     let device = |agent: &Agent| {
         let node = if config.has_nodes() { format!(" of {}", agent.node.name) } else { String::new() };
         format!("Device{node}: {}\n", plan.describe_hardware(agent))
     };
     let devices = plan.agents.iter().map(device).collect::<String>();
-    let terms = plan.terms(&model_config);
     let kernels = plan.main_agent().inventory.hardware.kernels();
-    let chat = &plan.main_agent().inventory.chat_report;
-    let longest = terms.longest_request;
-    let key = terms.limiting_key();
-    report(
-        &model_config,
-        &format!("{chat}\n{devices}Kernels: {kernels}\nLongest request: {longest} tokens ({key})"),
-        &plan,
-    )
+    report(&plan, &format!("{devices}Kernels: {kernels}"))
 }
 
-fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyhow::Result<String> {
-    let folder = match model::source(&config.model)? {
+fn imagine_model(settings: &Model) -> anyhow::Result<LocalModel> {
+    let folder = match model::source(settings)? {
         Source::Folder(folder) => folder,
         Source::Hub(model) => model.fetch_config()?,
     };
     anyhow::ensure!(
-        !config.model.options().is_int8,
+        !settings.options().is_int8,
         "model.quantize = \"int8\" has only CPU kernels, so it cannot be planned for cards"
     );
-    let mut model_config = ModelConfig::open(&folder, Weights::Random)?.with_options(config.model.options())?;
-    let drafter = model::drafter_source(&config.model, |on_hub| on_hub.fetch_config().map(Some))?;
+    let mut model_config = ModelConfig::open(&folder, Weights::Random)?.with_options(settings.options())?;
+    check_fits_kernels(&model_config)?;
+    let drafter = model::drafter_source(settings, |on_hub| on_hub.fetch_config().map(Some))?;
     let drafter = drafter.map(|it| Drafter::survey(it, &mut model_config, &folder, Weights::Random)).transpose()?;
-    let imagine = |node: &Node| {
-        let groups = config.groups_on(&node.name);
-        let imagined = Inventory::imagine(
-            Gpus::imagine(&groups, &model_config, card_bytes)?,
-            Numa::imagine(&groups, host_bytes),
-            host_bytes,
-        );
-        Ok(Inventory { drafter: drafter.clone(), ..imagined })
-    };
-    let plan = plan(config, config.nodes.iter().map(imagine).collect::<anyhow::Result<_>>()?, &model_config)?;
-    report(&model_config, "This is for the stated sizes. No card, weight or key was looked at.", &plan)
+    Ok(LocalModel { drafter, ..LocalModel::imagine(settings, &model_config) })
 }
 
-fn report(model_config: &ModelConfig, machine: &str, plan: &Plan) -> anyhow::Result<String> {
-    let steps = bulkhead_planner::step_cost::describe(plan, model_config)?;
-    let budget = Budget::of(plan, model_config);
-    let caveats: String = model_config.caveats().iter().map(|caveat| format!("Note: {caveat}\n")).collect();
-    let cache = model_config.cache_shape(Shard::ALONE);
+fn on_another_machine(config: &Config, card_bytes: u64, host_bytes: u64) -> anyhow::Result<String> {
+    let config = &Config { adapters: Vec::new(), ..config.clone() };
+    let models = config.models.iter().map(imagine_model).collect::<Result<Vec<_>, _>>()?;
+    let imagine = |node: &Node| {
+        let groups = config.groups_on(&node.name);
+        Inventory::imagine(
+            models.clone(),
+            Gpus::imagine(&groups, card_bytes),
+            Numa::imagine(&groups, host_bytes),
+            host_bytes,
+        )
+    };
+    let plan = plan(config, config.nodes.iter().map(imagine).collect())?;
+    report(&plan, "This is for the stated sizes. No card, weight, adapter or key was looked at.")
+}
+
+fn report(plan: &Plan, machine: &str) -> anyhow::Result<String> {
+    let models = plan.models.iter().map(|model| describe_model(plan, model)).collect::<Result<String, _>>()?;
+    Ok(format!("{models}{machine}\nMemory:\n{}", Budget::of(plan)))
+}
+
+fn describe_model(plan: &Plan, model: &PlannedModel) -> anyhow::Result<String> {
+    let local = plan.agents.iter().find_map(|agent| agent.inventory.model(model.key)).expect("it was planned from one");
+    let mut lines = vec![format!("Model: {}", model.settings.path)];
+    lines.push(list_groups(plan.groups_of(model).map(|group| (&group.config, group.parallelism))));
+    lines.extend(local.caveats.iter().map(|caveat| format!("Note: {caveat}")));
+    lines.extend(Some(local.chat_report.clone()).filter(|report| !report.is_empty()));
+    lines.extend(model.adapters.iter().map(|it| format!("Adapter: {} ({})", it.settings.name, HumanBytes(it.bytes))));
+    let (longest, key) = model.longest_request();
+    lines.push(format!("Longest request: {longest} tokens ({key})"));
+    lines.extend(model.settings.speculation.map(|it| format!("Speculation: {}", format!("{it:?}").to_lowercase())));
+    let cache = model.shape.cache_shape(Shard::ALONE);
     let state = match cache.state_pages * cache.page_bytes() {
         0 => String::new(),
         bytes => format!(", and {} for each request and each state checkpoint", HumanBytes(bytes as u64)),
     };
     let token_bytes = cache.page_bytes() / cache.page_tokens;
-    let speculation = plan.config.model.speculation.map(|it| format!("{it:?}").to_lowercase());
-    let speculation = speculation.map_or(String::new(), |name| format!("Speculation: {name}\n"));
-    let groups = list_groups(plan.groups.iter().map(|group| (&group.config, group.parallelism)));
-    Ok(format!(
-        "{groups}\n{caveats}{machine}\n{speculation}{steps}KV cache: {token_bytes} bytes for each token{state}\nMemory:\n{budget}"
-    ))
+    let steps = bulkhead_planner::step_cost::describe(plan, model)?;
+    Ok(format!("{}\n{steps}KV cache: {token_bytes} bytes for each token{state}\n", lines.join("\n")))
 }

@@ -42,7 +42,18 @@ pub async fn stop(mut cluster: Running) -> anyhow::Result<()> {
         }
     };
     wait_while(|view| view.router_pid != 0).await;
-    join_all(told.iter().map(async |agent| answer(peers.node(agent)?.stop(Empty {})).await)).await;
+    let stop = async |agent: &Agent| answer(peers.node(agent)?.stop(Empty {})).await;
+    // A rank finishes its writes to the disk cache only if its own node outlasts its group's.
+    let cached = plan.groups.iter().filter(|group| group.config.disk_cache.is_some());
+    let hosts = Vec::from_iter(
+        cached.flat_map(|group| group.ranks.iter().map(|it| it.agent).filter(|id| *id != group.ranks[0].agent)),
+    );
+    let (last, first): (Vec<_>, Vec<_>) = told.iter().cloned().partition(|agent| hosts.contains(&agent.id));
+    join_all(first.iter().map(stop)).await;
+    while !last.is_empty() && peers.views(&first).await.iter().any(Result::is_ok) && Instant::now() < deadline {
+        tokio::time::sleep(POLL).await;
+    }
+    join_all(last.iter().map(stop)).await;
     wait_while(|_| true).await;
     // A supervisor that was stopping already may be gone before it answers.
     let deadline = if told.is_empty() { Instant::now() + 50 * POLL } else { deadline };

@@ -1,15 +1,18 @@
-//! A cluster's records, from all its nodes. One that is running is asked, and the disk of any other is read.
+//! A cluster's records and its usage, from all its nodes. One that is running is asked, and the disk of any other is read.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use bulkhead_proto::internal::Text;
+use bulkhead_proto::internal::{Empty, Text};
 use bulkhead_telemetry::record::{Record, Series, now_us};
 use bulkhead_telemetry::recorder;
+use bulkhead_telemetry::usage::{self, Totals};
 use futures::future::join_all;
 
-use bulkhead_agent::peers::within;
+use bulkhead_agent::peers::{answer, within};
 use bulkhead_agent::task::HistoryQuestion;
 use bulkhead_agent::task::{Task, TaskEvent};
 use bulkhead_config::{Config, Node};
@@ -20,8 +23,8 @@ use bulkhead_control::ssh;
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct History {
-    config: Config,
-    cluster: Option<Running>,
+    pub config: Config,
+    pub cluster: Option<Running>,
     /// The nodes of a running cluster that do not answer.
     pub silent: Vec<String>,
 }
@@ -51,7 +54,7 @@ impl History {
 
     /// In the order of time. A node that cannot be read is left out, with a warning, if another can be.
     pub async fn read(&self, series: &[Series], since_us: u64) -> anyhow::Result<Vec<Record>> {
-        let question = HistoryQuestion { series: series.into(), since_us };
+        let question = HistoryQuestion { series: series.into(), since_us, is_from_memory: false };
         let mut answers = join_all(self.config.nodes.iter().map(|node| self.read_node(node, &question))).await;
         if answers.iter().all(Result::is_err) {
             return answers.swap_remove(0);
@@ -68,6 +71,54 @@ impl History {
         Ok(all)
     }
 
+    /// A bill must not be short without a word, so every node with a router has to be read.
+    pub async fn usage(&self, period_us: &Range<u64>) -> anyhow::Result<Totals> {
+        if let Some(cluster) = &self.cluster {
+            join_all(
+                cluster.routers().map(async |agent| answer(cluster.peers.gateway(agent)?.flush_usage(Empty {})).await),
+            )
+            .await;
+        }
+        let nodes = Vec::from_iter(self.config.nodes.iter().filter(|node| !node.is_worker));
+        let mut files = BTreeMap::new();
+        for (node, answer) in nodes.iter().zip(join_all(nodes.iter().map(|node| self.usage_on(node, period_us))).await)
+        {
+            match answer {
+                Ok(own) => files.extend(own),
+                Err(error) if node.router => {
+                    return Err(error.context(format!("the usage on {} cannot be read", node.name)));
+                }
+                Err(error) => {
+                    eprintln!("warning: if {} ever had a router, its usage is left out: {error:#}", node.name)
+                }
+            }
+        }
+        let mut totals = Totals::default();
+        files.values().for_each(|file| totals.add(file));
+        Ok(totals)
+    }
+
+    async fn usage_on(&self, node: &Node, period_us: &Range<u64>) -> anyhow::Result<BTreeMap<String, Totals>> {
+        let agent = self.cluster.as_ref().and_then(|it| Some((it, it.plan.present_agent(&node.name)?)));
+        if node.address.is_none() {
+            return usage::read(
+                &agent.map_or_else(|| self.config.recorder_folder(), |(_, it)| it.recorder.clone()),
+                period_us,
+            );
+        }
+        if let Some((cluster, agent)) = agent.filter(|_| !self.silent.contains(&node.name)) {
+            let text = serde_json::to_string(period_us)?;
+            let files = within(READ_TIMEOUT, cluster.peers.plan_store(agent.address())?.usage(Text { text })).await?;
+            return Ok(serde_json::from_str(&files.text)?);
+        }
+        match ssh::ask(node, &Task::Usage { config: Box::new(self.config.clone()), period_us: period_us.clone() })
+            .await?
+        {
+            TaskEvent::Usage(files) => Ok(files),
+            _ => bail!("node {} gave some other answer", node.name),
+        }
+    }
+
     async fn read_node(&self, node: &Node, question: &HistoryQuestion) -> anyhow::Result<Vec<Record>> {
         let agent = self.cluster.as_ref().and_then(|it| Some((it, it.plan.present_agent(&node.name)?)));
         if let Some((cluster, agent)) = agent.filter(|_| !self.silent.contains(&node.name)) {
@@ -82,6 +133,7 @@ impl History {
             let folder = agent.map_or_else(|| self.config.recorder_folder(), |(_, agent)| agent.recorder.clone());
             return recorder::read(&folder, &question.series, question.since_us);
         }
+        anyhow::ensure!(!node.is_worker, "the worker {} does not answer", node.name);
         match ssh::ask(node, &Task::History { config: Box::new(self.config.clone()), question: question.clone() })
             .await?
         {

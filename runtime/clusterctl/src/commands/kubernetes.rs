@@ -1,4 +1,6 @@
 //! `clusterctl kubernetes`: a pod for each node, with a stable name by which the others find it.
+//!
+//! A group that has replicas becomes a StatefulSet of workers, which Kubernetes can scale.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +9,7 @@ use serde_json::{Value, json};
 
 use bulkhead_agent::bundle::{Bundle, IDENTITY_FILE, Identity};
 use bulkhead_agent::say;
-use bulkhead_config::{Config, Device, GATE_PORT, Group, HostCache, Node};
+use bulkhead_config::{Config, Device, GATE_PORT, Group, HostCache, Node, ReplicaSet};
 
 const HTTP_PORT: u16 = 8000;
 const GRPC_PORT: u16 = 8001;
@@ -42,30 +44,80 @@ pub struct Options {
     /// Let anyone who can reach the service use it. Otherwise an API key is made, if the file names none
     #[arg(long)]
     no_api_key: bool,
+    /// The namespace of every object [default: kubectl's]
+    #[arg(long, value_name = "NAME", value_parser = parse_namespace)]
+    namespace: Option<String>,
+    /// A taint that every pod tolerates. Pods with cards always tolerate nvidia.com/gpu
+    #[arg(long = "toleration", value_name = "KEY[=VALUE][:EFFECT]", value_parser = parse_toleration)]
+    tolerations: Vec<Value>,
+    /// Add a ServiceMonitor, which needs the Prometheus Operator
+    #[arg(long)]
+    service_monitor: bool,
+}
+
+fn parse_namespace(text: &str) -> Result<String, String> {
+    let is_plain = text.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-');
+    let is_valid = is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text;
+    is_valid.then(|| text.into()).ok_or("it must be up to 63 small letters, digits or inner `-`".into())
+}
+
+/// As `kubectl taint` writes it.
+fn parse_toleration(text: &str) -> Result<Value, String> {
+    const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+    let (taint, effect) = text.split_once(':').unwrap_or((text, ""));
+    let mut toleration = match taint.split_once('=') {
+        Some((key, value)) => json!({"key": key, "operator": "Equal", "value": value}),
+        None => json!({"key": taint, "operator": "Exists"}),
+    };
+    if !effect.is_empty() {
+        let known = EFFECTS.into_iter().find(|known| known.eq_ignore_ascii_case(effect));
+        toleration["effect"] = known.ok_or(format!("its effect must be one of {}", EFFECTS.join(", ")))?.into();
+    }
+    if toleration["key"] == "" { Err("it needs a key".into()) } else { Ok(toleration) }
+}
+
+/// Makes workers of the replicas that have one node each.
+fn hand_replicas_to_kubernetes(config: &mut Config) {
+    for set in config
+        .replica_sets
+        .iter_mut()
+        .filter(|set| set.nodes.iter().chain([&set.template.nodes]).all(|it| it.len() == 1))
+    {
+        set.is_of_workers = true;
+        set.nodes.clear();
+        let node = set.template.nodes[0].clone();
+        renumber_cards(std::slice::from_mut(&mut set.template), &node);
+        config.groups.retain(|group| group.set_name() != set.name());
+        // They need a node to join.
+        config.nodes[0].address.get_or_insert_default();
+    }
 }
 
 pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()> {
     let mut bundle = Bundle::issue(config)?;
     let identity = Identity::of(&bundle)?;
+    hand_replicas_to_kubernetes(&mut bundle.config);
     ensure!(
-        !options.no_api_key || bundle.config.router.api_keys.is_none(),
-        "--no-api-key contradicts router.api_key_file"
+        !options.no_api_key || !bundle.config.router.has_keys(),
+        "--no-api-key contradicts router.api_key_file and [[tenant]]"
     );
-    bundle.has_made_api_key = !options.no_api_key && bundle.config.router.api_keys.is_none();
+    bundle.has_made_api_key = !options.no_api_key && !bundle.config.router.has_keys();
     identity.give_to(&mut bundle);
-    let Config { name, router, telemetry, nodes, groups, .. } = &mut bundle.config;
+    let Config { name, router, telemetry, nodes, groups, replica_sets, .. } = &mut bundle.config;
     let cluster = label(&format!("bulkhead-{name}"));
-    let sets: Vec<_> = nodes.iter().map(|node| label(&format!("{cluster}-{}", node.name))).collect();
+    let of_workers = replica_sets.iter().filter(|set| set.is_of_workers);
+    let names = nodes.iter().map(|node| &*node.name).chain(of_workers.clone().map(ReplicaSet::name));
+    let sets: Vec<_> = names.map(|name| label(&format!("{cluster}-{name}"))).collect();
     ensure!(
         BTreeSet::from_iter(&sets).len() == sets.len(),
-        "two nodes have the same name once it is in lower case, with `-` for `_` and `.`"
+        "two nodes or groups of replicas have the same name once it is in lower case, with `-` for `_` and `.`"
     );
     if let Some(long) = sets.iter().find(|set| set.len() > MAX_NAME_BYTES) {
         anyhow::bail!(
             "{long} is over Kubernetes' limit of {MAX_NAME_BYTES} letters; shorten the cluster's name or the node's"
         );
     }
-    for group in groups.iter().filter(|group| group.device == Device::Auto) {
+    for group in groups.iter().chain(of_workers.map(|set| &set.template)).filter(|group| group.device == Device::Auto) {
         eprintln!(
             "note: group {} has device = \"auto\", so no GPU is requested for it; \"cuda\" requests them",
             group.name
@@ -79,7 +131,7 @@ pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()
         node.address = node.address.as_ref().map(|_| format!("{set}-0.{cluster}-nodes:{GATE_PORT}"));
         node.http = None;
         node.grpc = None;
-        renumber_cards(groups, node);
+        renumber_cards(groups, &node.name);
     }
     if bundle.has_made_api_key {
         eprintln!(
@@ -90,8 +142,16 @@ pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()
     let config = &bundle.config;
     let labels = json!({"app.kubernetes.io/name": "bulkhead", "app.kubernetes.io/instance": cluster});
     let object = |kind: &str, name: String, body: Value| {
-        let version = if kind == "StatefulSet" { "apps/v1" } else { "v1" };
-        merged(&json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}}), body)
+        let version = match kind {
+            "StatefulSet" => "apps/v1",
+            "PodDisruptionBudget" => "policy/v1",
+            "HorizontalPodAutoscaler" => "autoscaling/v2",
+            "ServiceMonitor" => "monitoring.coreos.com/v1",
+            _ => "v1",
+        };
+        let mut metadata = json!({"name": name, "labels": labels});
+        options.namespace.iter().for_each(|namespace| metadata["namespace"] = namespace.as_str().into());
+        merged(&json!({"apiVersion": version, "kind": kind, "metadata": metadata}), body)
     };
     let port = |name, number| json!({"name": name, "port": number});
     let mut items = vec![
@@ -131,45 +191,100 @@ pub fn run(config: Config, source: &str, options: &Options) -> anyhow::Result<()
             }}),
         ),
     ];
-    for (node, set) in config.nodes.iter().zip(sets) {
-        let own = merged(&labels, json!({"bulkhead/node": set}));
+    // A drain of Kubernetes' nodes takes one pod at a time, so the others go on serving.
+    let budget =
+        json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": {"matchLabels": labels}});
+    items.push(object("PodDisruptionBudget", cluster.clone(), json!({"spec": budget})));
+    if options.service_monitor {
+        // A router's port has the requests' series, and a node's has those of its own groups.
+        // Prometheus calls a pod by its address, which no certificate has, and sends no secret.
+        let tls = json!({"scheme": "https", "tlsConfig": {"insecureSkipVerify": true}});
+        let routers = merged(
+            &json!({"port": "http", "honorLabels": true}),
+            if config.router.tls.is_some() { tls } else { json!({}) },
+        );
+        let spec = json!({"selector": {"matchLabels": labels}, "endpoints": [routers, {"port": "metrics", "honorLabels": true}]});
+        items.push(object("ServiceMonitor", cluster.clone(), json!({"spec": spec})));
+    }
+    let stateful_set = |name: &String, pod: Value, is_router: bool, more: Value| {
+        let own = merged(&labels, json!({"bulkhead/node": name}));
         let spec = json!({
             "serviceName": format!("{cluster}-nodes"),
-            "replicas": 1,
-            // Otherwise a new image would stop every node at once.
-            "updateStrategy": {"type": "OnDelete"},
             "selector": {"matchLabels": own},
-            "template": {
-                "metadata": {"labels": merged(&own, json!({"bulkhead/router": node.router.to_string()}))},
-                "spec": pod(config, node, &cluster, options),
-            },
+            "template": {"metadata": {"labels": merged(&own, json!({"bulkhead/router": is_router.to_string()}))}, "spec": pod},
             "volumeClaimTemplates": [{
                 "metadata": {"name": "home"},
                 "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": options.storage.to_string()}}},
             }],
         });
-        items.push(object("StatefulSet", set, json!({"spec": spec})));
+        object("StatefulSet", name.clone(), json!({"spec": merged(&spec, more)}))
+    };
+    for (node, set) in config.nodes.iter().zip(&sets) {
+        let pod = pod(config, node, &["--node", &node.name, "--follow"], &cluster, options);
+        // Otherwise a new image would stop every node at once.
+        items.push(stateful_set(set, pod, node.router, json!({"replicas": 1, "updateStrategy": {"type": "OnDelete"}})));
+    }
+    for (replicas, set) in config.replica_sets.iter().filter(|set| set.is_of_workers).zip(&sets[config.nodes.len()..]) {
+        let (mut joined, worker) = (config.clone(), Node::worker(&format!("{set}-0"), "worker")?);
+        joined.add_worker(replicas.name(), worker.clone())?;
+        let address = format!("$(POD_NAME).{cluster}-nodes:{GATE_PORT}");
+        let mut pod = pod(
+            &joined,
+            &worker,
+            &["--worker", replicas.name(), "--node", "$(POD_NAME)", "--address", &address],
+            &cluster,
+            options,
+        );
+        pod["containers"][0]["env"] =
+            json!([{"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}]);
+        let mut more = json!({"podManagementPolicy": "Parallel", "updateStrategy": {"type": "RollingUpdate"}});
+        match replicas.bounds {
+            // A number here would undo the autoscaler's at each `kubectl apply`.
+            Some(bounds) => items.push(object("HorizontalPodAutoscaler", set.clone(), autoscaler(config, set, bounds))),
+            None => more["replicas"] = replicas.replicas.into(),
+        }
+        items.push(stateful_set(set, pod, false, more));
     }
     Ok(items.iter().try_for_each(|item| say!("---\n{item:#}"))?)
 }
 
-fn pod(config: &Config, node: &Node, cluster: &str, options: &Options) -> Value {
+fn autoscaler(config: &Config, stateful_set: &str, [least, most]: [u32; 2]) -> Value {
+    let scaling = config.scaling;
+    let window = |time: std::time::Duration| json!({"stabilizationWindowSeconds": time.as_secs().min(3600)});
+    json!({"spec": {
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": stateful_set},
+        "minReplicas": least,
+        "maxReplicas": most,
+        "metrics": [{"type": "Pods", "pods": {
+            "metric": {"name": format!("{}predicted_wait_seconds", config.telemetry.metric_prefix)},
+            "target": {"type": "AverageValue", "averageValue": format!("{}m", scaling.target_wait.as_millis().max(1))},
+        }}],
+        "behavior": {"scaleUp": window(scaling.up_after), "scaleDown": window(scaling.down_after)},
+    }})
+}
+
+fn pod(config: &Config, node: &Node, arguments: &[&str], cluster: &str, options: &Options) -> Value {
     let scrape = json!({"path": "/metrics", "port": METRICS_PORT});
     let scheme = if config.router.tls.is_some() { "HTTPS" } else { "HTTP" };
-    let ready =
-        if node.router { json!({"path": "/ready", "port": HTTP_PORT, "scheme": scheme}) } else { scrape.clone() };
+    let ready = match node {
+        Node { router: true, .. } => json!({"path": "/ready", "port": HTTP_PORT, "scheme": scheme}),
+        Node { is_worker: true, .. } => json!({"path": "/ready", "port": METRICS_PORT}),
+        _ => scrape.clone(),
+    };
     let cards = cards(config, node);
+    let for_cards = (cards > 0).then(|| json!({"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}));
     let limits = if cards > 0 { json!({"nvidia.com/gpu": cards.to_string()}) } else { json!({}) };
     let variables = options.env_secret.clone().unwrap_or_else(|| format!("{cluster}-env"));
     let secrets = [cluster.into(), format!("{cluster}-identity")].map(|name| json!({"secret": {"name": name}}));
     json!({
         "terminationGracePeriodSeconds": config.supervision.drain_timeout.as_secs() + 20,
         "automountServiceAccountToken": false,
+        "tolerations": Value::from_iter(options.tolerations.iter().cloned().chain(for_cards)),
         "securityContext": {"runAsNonRoot": true, "runAsUser": USER, "fsGroup": USER},
         "containers": [{
             "name": "node",
             "image": options.image,
-            "args": ["up", "--bundle", format!("{SECRETS}/bundle.json"), "--node", node.name],
+            "args": ([&["up", "--bundle", &format!("{SECRETS}/bundle.json")], arguments].concat()),
             "workingDir": SECRETS,
             "envFrom": [{"secretRef": {"name": variables, "optional": options.env_secret.is_none()}}],
             "resources": {"limits": limits, "requests": requests(config, node, options)},
@@ -208,12 +323,12 @@ fn requests(config: &Config, node: &Node, options: &Options) -> Value {
 }
 
 /// Kubernetes chooses a pod's cards, and they are numbered from 0. Ranks that shared a card still do.
-fn renumber_cards(groups: &mut [Group], node: &Node) {
+fn renumber_cards(groups: &mut [Group], node: &str) {
     let listed =
-        |group: &Group| group.cards().map(|cards| Vec::from_iter(group.ranks_on(&node.name).map(|rank| cards[rank])));
+        |group: &Group| group.cards().map(|cards| Vec::from_iter(group.ranks_on(node).map(|rank| cards[rank])));
     let used = BTreeSet::from_iter(groups.iter().filter_map(listed).flatten());
     for group in groups {
-        let ranks = Vec::from_iter(group.ranks_on(&node.name));
+        let ranks = Vec::from_iter(group.ranks_on(node));
         if let Device::Cuda(Some(cards)) = &mut group.device {
             ranks.into_iter().for_each(|rank| cards[rank] = used.range(..cards[rank]).count());
         }

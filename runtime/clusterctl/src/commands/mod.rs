@@ -16,6 +16,7 @@ pub mod status;
 pub mod systemd;
 pub mod tune;
 pub mod up;
+pub mod usage;
 pub mod verify;
 
 fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use anyhow::ensure;
 use bulkhead_core::scheduler::Phase;
-use bulkhead_proto::internal::router_client::RouterClient;
 use bulkhead_proto::internal::{Empty, Live};
 use futures::future::join_all;
 use serde_json::{Value, json};
@@ -25,9 +24,7 @@ pub struct Options {
 pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
     let cluster = Running::find(name).await?;
     let Running { plan, peers, .. } = &cluster;
-    let of_router = async |agent: &Agent| {
-        answer(RouterClient::new(peers.channel(agent.address_of("router"))?).requests(Empty {})).await
-    };
+    let of_router = async |agent: &Agent| answer(peers.router(agent)?.requests(Empty {})).await;
     let of_node = async |agent: &Agent| answer(peers.node(agent)?.sub_requests(Empty {})).await;
     let (requests, sub_requests) =
         tokio::join!(join_all(cluster.routers().map(of_router)), join_all(plan.agents.iter().map(of_node)));
@@ -46,10 +43,14 @@ pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
         }
     });
     let group = |live: &Live| Some(&*plan.group(live.group?)?.config.name);
+    let model = |live: &Live| Some(plan.models.iter().find(|model| model.id == live.model)?.name());
+    let tenant = |live: &Live| Some(live.tenant.clone()).filter(|name| !name.is_empty());
     if options.json {
         let entry = |live: Live| {
             json!({
                 "id": live.id,
+                "tenant": tenant(&live),
+                "model": model(&live),
                 "age_s": live.age_s,
                 "prompt_tokens": live.prompt_tokens,
                 "generated_tokens": live.generated_tokens,
@@ -63,7 +64,8 @@ pub async fn run(name: &str, options: &Options) -> anyhow::Result<()> {
     let row = |live: Live| {
         let [prompt, output] = [live.prompt_tokens, live.generated_tokens].map(|count| count.to_string());
         let group = group(&live).unwrap_or("-").into();
-        [live.id, format!("{:.1}s", live.age_s), prompt, output, group, live.stage, live.waits_for]
+        let tenant = tenant(&live).unwrap_or("-".into());
+        [live.id, tenant, format!("{:.1}s", live.age_s), prompt, output, group, live.stage, live.waits_for]
     };
-    Ok(say!("{}", table(["ID", "AGE", "PROMPT", "OUTPUT", "GROUP", "STAGE", "WAITS FOR"], joined.map(row)))?)
+    Ok(say!("{}", table(["ID", "TENANT", "AGE", "PROMPT", "OUTPUT", "GROUP", "STAGE", "WAITS FOR"], joined.map(row)))?)
 }

@@ -8,6 +8,8 @@ use super::table;
 use bulkhead_agent::say;
 use bulkhead_control::running::Running;
 use bulkhead_planner::plan::{Agent, Deployment, Plan};
+use bulkhead_planner::planned_model::PlannedModel;
+use bulkhead_telemetry::log::printable;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -138,6 +140,9 @@ impl Status<'_> {
             json!({
                 "name": group.name,
                 "role": group.role_name(),
+                "replica_of": own.config.set_name(),
+                "model": self.plan.model_of(own).name(),
+                "model_version": self.plan.model_of(own).version(),
                 "node": own.config.node_of(0),
                 "device": own.device(),
                 "state": group.state_name(),
@@ -149,6 +154,10 @@ impl Status<'_> {
                 "ranks": Value::from_iter(group.rank_pids.iter().enumerate().map(rank)),
                 "kv": {"total_tokens": group.total_tokens, "used_tokens": group.used_tokens, "cached_tokens": group.cached_tokens},
                 "host_cache": {"total_tokens": group.host_total_tokens, "used_tokens": group.host_used_tokens},
+                "disk_cache": own.config.disk_cache.as_ref().map(|cache| {
+                    let hit_tokens = group.work.as_ref().and_then(|work| work.stats.as_ref()).map(|stats| stats.disk_hit_tokens);
+                    json!({"folder": cache.folder, "bytes": cache.bytes, "hit_tokens": hit_tokens})
+                }),
                 "steps": group.steps,
                 "preemptions": group.preemptions,
                 "hand_off_route": self.hand_off_route(own, group),
@@ -162,7 +171,15 @@ impl Status<'_> {
             self.nodes.iter().min_by_key(|node| (!node.agent.node.router, node.view.is_err(), node.agent.is_retiring));
         json!({
             "name": config.name,
-            "model": config.model.path,
+            "model": config.models[0].path,
+            "models": Value::from_iter(self.plan.models.iter().map(|model| json!({
+                "name": model.name(),
+                "weights": model.settings.origin(),
+                "version": model.version(),
+                "aliases": model.settings.aliases,
+                "adapters": Value::from_iter(model.adapters.iter().map(|adapter| &*adapter.settings.name)),
+            }))),
+            "paused": self.plan.hold().is_some(),
             "device": self.plan.describe_hardware(main),
             "kernels": main.inventory.hardware.kernels(),
             "router": router_node.and_then(Node::router),
@@ -171,6 +188,28 @@ impl Status<'_> {
             "nodes": Value::from_iter(self.nodes.iter().map(Node::to_json)),
             "groups": Value::from_iter(self.groups.iter().map(group)),
         })
+    }
+
+    fn describe_model(&self, model: &PlannedModel) -> String {
+        let settings = &model.settings;
+        let list =
+            |label: &str, names: Vec<&str>| (!names.is_empty()).then(|| format!("; {label} {}", names.join(", ")));
+        let canary = settings.canary_of.as_ref().zip(settings.canary_share);
+        let more = [
+            list("groups", self.plan.groups_of(model).map(|group| &*group.config.name).collect()),
+            list("aliases", settings.aliases.iter().map(String::as_str).collect()),
+            list("adapters", model.adapters.iter().map(|adapter| &*adapter.settings.name).collect()),
+            canary.map(|(of, share)| format!("; a canary for {:.1}% of {of}", 100.0 * share)),
+            (!model.is_wanted).then(|| "; it is being replaced".into()),
+        ];
+        let from =
+            Some(settings.origin()).filter(|origin| origin != model.name()).map(|origin| format!(", from {origin}"));
+        printable(&format!(
+            "model {}: version {}{}",
+            model.name(),
+            model.version(),
+            String::from_iter([from].into_iter().chain(more).flatten())
+        ))
     }
 
     fn to_text(&self) -> String {
@@ -204,7 +243,10 @@ impl Status<'_> {
         let heading = ["GROUP", "ROLE", "STATE", "RESTARTS", "QUEUED", "RUNNING", "KV TOKENS", "CACHED", "PIDS"];
         let kernels = main.inventory.hardware.kernels();
         let hardware = self.plan.describe_hardware(main);
-        let mut lines = vec![format!("{}: {}, with {kernels} kernels on {hardware}", config.name, config.model.path)];
+        let paths = Vec::from_iter(config.models.iter().map(|model| &*model.path)).join(" and ");
+        let mut lines = vec![format!("{}: {paths}, with {kernels} kernels on {hardware}", config.name)];
+        lines.extend(self.plan.models.iter().map(|model| self.describe_model(model)));
+        lines.extend(self.plan.pause.map(|_| "Generation is paused, until POST /continue_generation.".into()));
         lines.extend(self.nodes.iter().flat_map(Node::to_lines));
         lines.extend(bulkhead_agent::banner::admin_key_notice(config));
         lines.extend([String::new(), table(heading, self.groups.iter().map(row))]);

@@ -32,6 +32,15 @@ pub struct Options {
     /// Which node of the bundle this is [default: the only one]
     #[arg(long, value_name = "NAME", requires = "bundle")]
     node: Option<String>,
+    /// Join the bundle's cluster as one more replica of this group, and leave it again on SIGTERM
+    #[arg(long, value_name = "GROUP", requires_all = ["node", "address"])]
+    worker: Option<String>,
+    /// Where the other nodes reach this worker
+    #[arg(long, value_name = "HOST:PORT", requires = "worker")]
+    address: Option<String>,
+    /// Apply each change of the bundle's file to the running cluster
+    #[arg(long, requires = "bundle", conflicts_with = "worker")]
+    follow: bool,
 }
 
 pub fn run(config: impl FnOnce() -> anyhow::Result<Config>, options: Options) -> anyhow::Result<()> {
@@ -41,7 +50,9 @@ pub fn run(config: impl FnOnce() -> anyhow::Result<Config>, options: Options) ->
     }
     let only = Some(&bundle.config.nodes).filter(|nodes| nodes.len() == 1).map(|nodes| nodes[0].name.clone());
     let node = options.node.or(only).context("the bundle has several nodes, so say which this is with --node")?;
-    bulkhead_agent::node::run(ServeTask { bundle, node, binary: None, inheritance: None }, None)
+    let followed = options.bundle.filter(|_| options.follow).map(std::path::absolute).transpose()?;
+    let worker = options.worker.zip(options.address);
+    bulkhead_agent::node::run(ServeTask { worker, followed, ..ServeTask::new(bundle, node) }, None)
 }
 
 fn report(node: &Node, stage: &str) {
@@ -89,7 +100,11 @@ async fn launch(bundle: Bundle, detaches: bool) -> anyhow::Result<()> {
 
 async fn missing_nodes(cluster: &Running) -> Vec<(&Node, anyhow::Error)> {
     let ask = async |node| cluster.peers.knock(node).await.err().map(|why| (node, why));
-    join_all(cluster.plan.config.nodes.iter().map(ask)).await.into_iter().flatten().collect()
+    join_all(cluster.plan.config.nodes.iter().filter(|node| !node.is_worker).map(ask))
+        .await
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// With the running cluster's configuration and binary, which may both be later than this process's.
@@ -108,7 +123,9 @@ async fn watch(cluster: &mut Running) -> anyhow::Result<()> {
         cluster.refresh().await?;
         let views = cluster.peers.views(&cluster.plan.agents).await;
         let missing = missing_nodes(cluster).await;
-        if missing.iter().filter(|(_, why)| why.is::<Absent>()).count() == cluster.plan.config.nodes.len() {
+        if missing.iter().filter(|(_, why)| why.is::<Absent>()).count()
+            == cluster.plan.config.nodes.iter().filter(|it| !it.is_worker).count()
+        {
             return Ok(say!("The cluster has stopped.")?);
         }
         // One that is not in the plan yet is being launched by a change.

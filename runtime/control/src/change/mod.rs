@@ -2,40 +2,28 @@
 
 mod agents;
 mod edits;
+mod goal;
+mod room;
+mod weights;
 
 use std::time::Instant;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use bulkhead_agent::peers::Overtaken;
 use bulkhead_agent::signals::Signals;
-use bulkhead_config::{Config, Group};
-use bulkhead_core::change::{self, Action, Answer, Ending, Failure, Progress, Request, Target};
+use bulkhead_config::Group;
+use bulkhead_core::change::{self, Action, Answer, Edit, Ending, Failure, Progress, Request, Target};
 use bulkhead_core::{AgentId, GroupId, Time};
-use bulkhead_models::ModelConfig;
-use bulkhead_planner::budget::Budget;
-use bulkhead_planner::plan::{Agent, Plan};
+use bulkhead_planner::plan::{Agent, Changer, Deployment, Plan};
+pub use goal::{Agents, Goal};
 
 use crate::running::Running;
 
-pub struct Goal {
-    pub config: Config,
-    /// Groups to start anew, though they have not changed.
-    pub renewed: Vec<u32>,
-    pub agents: Agents,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Agents {
-    Keep,
-    /// With the binary that each has.
-    Restart,
-    /// With this binary.
-    Upgrade,
-}
-
 pub struct Change {
     cluster: Running,
-    model_config: ModelConfig,
+    changer: Changer,
+    /// The groups that have been told to load again, and have not been seen to.
+    reloading: Vec<u32>,
     /// The agents that did not answer at the start.
     silent: Vec<u32>,
     before: Plan,
@@ -48,7 +36,7 @@ fn report(step: &str) {
 }
 
 impl Change {
-    pub async fn new(cluster: Running, goal: &Goal) -> anyhow::Result<Self> {
+    pub async fn new(cluster: Running, changer: Changer) -> anyhow::Result<Self> {
         let mut silent = Vec::new();
         for (agent, view) in cluster.plan.agents.iter().zip(cluster.views().await?) {
             if let Err(error) = view {
@@ -57,15 +45,23 @@ impl Change {
                 report(&format!("A supervisor on {node} does not answer ({error}), and is not waited for."));
             }
         }
-        let model_config = cluster.plan.model_config(&goal.config)?;
-        Ok(Self { model_config, silent, before: cluster.plan.clone(), target: cluster.plan.clone(), cluster })
+        Ok(Self {
+            changer,
+            reloading: Vec::new(),
+            silent,
+            before: cluster.plan.clone(),
+            target: cluster.plan.clone(),
+            cluster,
+        })
     }
 
-    /// The plan that the goal comes to, unless it needs nodes that are not running yet.
-    pub async fn foresee(&self, goal: &Goal) -> anyhow::Result<Option<Plan>> {
+    /// What an operator should know of the way there. It is an error if there is none, as far as that can be told
+    /// without the nodes that are not running yet.
+    pub async fn foresee(&self, goal: &Goal) -> anyhow::Result<Vec<String>> {
         let plan = &self.cluster.plan;
         let rolls = goal.agents != Agents::Keep;
-        let stays = |group: &Group| plan.groups.iter().any(|it| it.config == *group && !goal.renewed.contains(&it.id));
+        let stays =
+            |group: &Group| plan.groups.iter().any(|it| it.config.runs_as(group) && !goal.renewed.contains(&it.id));
         for Agent { node, .. } in plan.present_agents().iter().filter(|it| self.silent.contains(&it.id)) {
             ensure!(
                 goal.config.node(&node.name).is_none()
@@ -75,11 +71,22 @@ impl Change {
             );
         }
         if goal.config.nodes.iter().any(|node| plan.present_agent(&node.name).is_none()) {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         let all = Vec::from_iter(plan.groups.iter().map(|group| group.id));
         let renewed = if rolls { &all } else { &goal.renewed };
-        plan.revise(&goal.config, self.describe_agents(&goal.config).await?, renewed, &self.model_config).map(Some)
+        let target = plan.revise(&goal.config, self.describe_agents(&goal.config).await?, renewed)?;
+        let mut lines = room::foresee(&edits::apply(&Edit::Configure, plan, &target), &target)?;
+        let is_reloaded = |old: &Deployment| {
+            target.group(old.id).is_none() && target.models.iter().any(|model| model.id == plan.model_of(old).id)
+        };
+        if matches!(&plan.groups[..], [only] if is_reloaded(only)) {
+            lines.push(
+                "This is the only group. Unless there is memory for both, requests wait while the new one loads."
+                    .into(),
+            );
+        }
+        Ok(lines)
     }
 
     pub async fn run(mut self, goal: &Goal) -> anyhow::Result<()> {
@@ -120,8 +127,8 @@ impl Change {
             Action::FindRoom(groups) => {
                 return Ok(Answer::Fitting(groups.into_iter().filter(|group| self.fits(*group)).collect()));
             }
-            Action::Publish(edit) => self.publish(edits::apply(&edit, &self.cluster.plan, &self.target)).await?,
-            Action::AwaitSecrets => self.await_secrets().await?,
+            Action::Publish(edit) => self.edit(&edit).await?,
+            Action::AwaitUptake => self.await_uptake().await?,
             Action::Observe { agents, after } => {
                 tokio::time::sleep(after).await;
                 return Ok(Answer::Observed(self.observe(&agents).await));
@@ -135,25 +142,49 @@ impl Change {
     async fn plan(&mut self, target: Target, goal: &Goal) -> anyhow::Result<Plan> {
         if target == Target::Goal {
             let agents = self.describe_agents(&goal.config).await?;
-            return self.cluster.plan.revise(&goal.config, agents, &goal.renewed, &self.model_config);
+            return self.cluster.plan.revise(&goal.config, agents, &goal.renewed);
         }
         self.cluster.refresh().await?;
-        let plan = &self.cluster.plan;
+        let mut plan = self.cluster.plan.clone();
+        plan.groups
+            .iter_mut()
+            .for_each(|group| group.pages = self.before.group(group.id).map_or(group.pages, |it| it.pages));
         let still_there = |agent: &Agent| plan.find_agent(agent.id).or(plan.present_agent(&agent.node.name)).cloned();
         let agents = self.before.present_agents().iter().filter_map(still_there).collect();
-        plan.revise(&self.before.config, agents, &[], &self.model_config)
+        plan.revise(&self.before.config, agents, &[])
     }
 
     fn fits(&self, group: GroupId) -> bool {
-        let mut both = self.cluster.plan.clone();
-        both.groups.extend(self.target.group(group.0).cloned());
-        Budget::of(&both, &self.model_config).check().is_ok()
+        self.target.group(group.0).is_some_and(|new| room::fits(&self.cluster.plan, new, &self.target))
+    }
+
+    async fn edit(&mut self, edit: &Edit) -> anyhow::Result<()> {
+        if matches!(edit, Edit::AddGroup(_) | Edit::Conclude) {
+            self.shrink_pools(&self.target.clone()).await?;
+        }
+        match edit {
+            Edit::AddGroup(id) => self.add_group(self.target.group(id.0).context("the target has it")?.clone()).await,
+            _ => self.publish(edits::apply(edit, &self.marked(), &self.target)).await,
+        }
+    }
+
+    /// The plan, as one that is being changed.
+    fn marked(&self) -> Plan {
+        Plan { changed_by: Some(self.changer), ..self.cluster.plan.clone() }
     }
 
     async fn publish(&mut self, next: Plan) -> anyhow::Result<()> {
+        let plan = &self.cluster.plan;
+        let reloads =
+            |new: &&Deployment| plan.group(new.id).is_some_and(|old| plan.loadout_of(old) != next.loadout_of(new));
+        self.reloading.extend(next.groups.iter().filter(reloads).map(|group| group.id));
         let agents = self.answering(&next.agents);
         self.cluster.plan = self.cluster.peers.publish(next, &agents).await?.plan;
         Ok(())
+    }
+
+    fn routers(&self) -> Vec<Agent> {
+        self.answering(&self.cluster.plan.agents).into_iter().filter(|agent| agent.node.router).collect()
     }
 
     fn answering(&self, agents: &[Agent]) -> Vec<Agent> {

@@ -91,7 +91,7 @@ impl Change {
             Answer::Done => {}
             Answer::Planned(target) => {
                 self.target = target;
-                self.steps.extend([Step::Do(Action::Publish(Edit::Configure)), Step::Do(Action::AwaitSecrets)]);
+                self.steps.extend([Step::Do(Action::Publish(Edit::Configure)), Step::Do(Action::AwaitUptake)]);
             }
             Answer::Fitting(groups) => self.make_progress(groups.first().copied(), plan),
             Answer::Observed(statuses) => {
@@ -143,8 +143,10 @@ impl Change {
     /// Streams that are left after the drain move to another group, and go on with the same bits. Where no group
     /// of the target would give those, they are all waited for. Another group that is leaving may never have loaded.
     fn stop_steps(&self, group: &GroupSummary, replacement: Option<&GroupSummary>, plan: &PlanSummary) -> [Step; 5] {
-        let can_move = self.target.groups.iter().any(|other| other.fingerprint == group.fingerprint);
-        let other = plan.groups.iter().find(|other| other.id != group.id && !other.is_draining).or(replacement);
+        let is_alike = |other: &GroupSummary| (other.model, other.fingerprint) == (group.model, group.fingerprint);
+        let can_move = self.target.groups.iter().any(is_alike);
+        let stays = |other: &&GroupSummary| other.id != group.id && other.model == group.model && !other.is_draining;
+        let other = plan.groups.iter().find(stays).or(replacement);
         let patience = match (can_move, other) {
             _ if self.silent.contains(&group.agent) => Duration::ZERO,
             (false, _) => Duration::MAX,
@@ -175,7 +177,7 @@ impl Change {
                 Step::Await(Condition::Stopped(agents)),
             ]);
         }
-        self.steps.push_back(Step::Do(Action::Publish(Edit::Conclude)));
+        self.steps.extend([Step::Do(Action::Publish(Edit::Conclude)), Step::Do(Action::AwaitUptake)]);
     }
 
     fn ending(&self) -> Ending {

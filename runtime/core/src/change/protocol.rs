@@ -20,8 +20,8 @@ pub enum Action {
     FindRoom(Vec<GroupId>),
     /// Make the next version of the plan, and send it to the agents.
     Publish(Edit),
-    /// Wait until every router has the plan's keys, so that a revoked one no longer works when the change is over.
-    AwaitSecrets,
+    /// Wait until every router has the plan's keys and models, and every group the size of its pool.
+    AwaitUptake,
     /// Ask these agents how they are, and answer with [`Answer::Observed`].
     Observe {
         agents: Vec<AgentId>,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{AgentId, Fingerprint, GroupId};
+use crate::{AgentId, Fingerprint, GroupId, ModelId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PlanSummary {
@@ -26,6 +26,7 @@ pub struct GroupSummary {
     pub name: String,
     /// The one that supervises it.
     pub agent: AgentId,
+    pub model: ModelId,
     pub fingerprint: Fingerprint,
     pub is_draining: bool,
 }

@@ -1,8 +1,9 @@
-//! A group's KV: the page pool of its pages, and the KV cache manager, which runs its host copies and its hand-offs.
+//! A group's KV: the page pool of its pages, and the KV cache manager, which runs its copies between tiers and its hand-offs.
 //!
 //! A hand-off only saves work. Whatever goes wrong with one, it is dropped, its pages are released without waiting
 //! for the peer, and the router has the prompt computed again.
 
+mod disk;
 mod export;
 mod import;
 mod layout;
@@ -14,6 +15,8 @@ mod tree;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use disk::DiskCopies;
+pub use disk::{DiskCopy, extend_keys};
 use export::Export;
 use import::Import;
 pub use layout::CacheLayout;
@@ -60,17 +63,38 @@ pub enum Event {
 #[derive(Debug)]
 pub enum Instruction {
     /// A prefill sub-request has its pages, and is about to compute all but the cached ones. Any state comes last.
-    Export { attempt: AttemptId, to: GroupId, cached_pages: u32, pages: Pages },
+    Export {
+        attempt: AttemptId,
+        to: GroupId,
+        cached_pages: u32,
+        pages: Pages,
+    },
     /// The first `pages` of them are finished.
-    Computed { attempt: AttemptId, pages: u32 },
+    Computed {
+        attempt: AttemptId,
+        pages: u32,
+    },
     /// A decode sub-request has been accepted, so an offer will come.
-    Await { attempt: AttemptId },
+    Await {
+        attempt: AttemptId,
+    },
     /// It has the first `held_pages` of those that it was offered, and these are reserved for the rest.
-    Import { attempt: AttemptId, held_pages: u32, pages: Pages },
+    Import {
+        attempt: AttemptId,
+        held_pages: u32,
+        pages: Pages,
+    },
     /// The sub-request is over, for whatever reason.
-    End { attempt: AttemptId },
+    End {
+        attempt: AttemptId,
+    },
     /// `attempt` is the sub-request that waits for it, if one does.
-    Copy { attempt: Option<AttemptId>, swap: Swap },
+    Copy {
+        attempt: Option<AttemptId>,
+        swap: Swap,
+    },
+    CopyWithDisk(DiskCopy),
+    ClearDisk,
 }
 
 /// To the scheduler.
@@ -82,6 +106,11 @@ pub enum Notice {
     },
     Loaded {
         attempt: AttemptId,
+    },
+    /// So many leading pages of those that were asked for have come from the disk.
+    Fetched {
+        attempt: AttemptId,
+        pages: u32,
     },
     Imported {
         attempt: AttemptId,
@@ -108,6 +137,7 @@ impl Notice {
         match *self {
             Self::Offered { attempt, .. }
             | Self::Loaded { attempt }
+            | Self::Fetched { attempt, .. }
             | Self::Imported { attempt }
             | Self::Exported { attempt, .. }
             | Self::Failed { attempt, .. }
@@ -152,6 +182,7 @@ pub struct KvManager {
     imports: BTreeMap<AttemptId, Import>,
     /// By id, each with its sub-request and the ranks that have made it.
     copies: BTreeMap<u64, (Swap, Option<AttemptId>, BTreeSet<usize>)>,
+    disk_copies: DiskCopies,
     copy_ids: u64,
 }
 
@@ -164,7 +195,8 @@ struct Context<'a> {
 
 impl KvManager {
     pub fn new(config: KvConfig) -> Self {
-        Self { config, exports: BTreeMap::new(), imports: BTreeMap::new(), copies: BTreeMap::new(), copy_ids: 0 }
+        let (exports, imports, copies, disk_copies) = Default::default();
+        Self { config, exports, imports, copies, disk_copies, copy_ids: 0 }
     }
 }
 
@@ -173,7 +205,7 @@ impl Machine for KvManager {
     type Effect = Effect;
 
     fn handle(&mut self, event: Event, now: Time) -> Vec<Effect> {
-        let Self { config, exports, imports, copies, copy_ids } = self;
+        let Self { config, exports, imports, copies, disk_copies, copy_ids } = self;
         let mut effects = Vec::new();
         let config = &*config;
         let context = &mut Context { config, now, effects: &mut effects };
@@ -202,7 +234,18 @@ impl Machine for KvManager {
                 context.command_pool(swap.pool(), &swap.command(*copy_ids));
                 copies.insert(*copy_ids, (swap, attempt, BTreeSet::new()));
             }
+            Event::Scheduler(Instruction::CopyWithDisk(copy)) => {
+                *copy_ids += 1;
+                disk_copies.start(*copy_ids, copy, context);
+            }
+            Event::Scheduler(Instruction::ClearDisk) => {
+                (0..config.parallelism.pools()).for_each(|pool| context.command_pool(pool, &Command::ClearDisk {}));
+            }
+            Event::Rank { rank, note: TransferNote::Fetched { copy_id, pages } } => {
+                disk_copies.answered(copy_id, rank, pages, context);
+            }
             Event::Rank { rank, note: TransferNote::Copied { copy_id } } => {
+                disk_copies.answered(copy_id, rank, 0, context);
                 let is_over =
                     |(.., done): &mut (_, _, BTreeSet<_>)| done.insert(rank) && done.len() == config.ranks_in_a_pool();
                 if copies.get_mut(&copy_id).is_some_and(is_over)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{AttemptId, Finish, Generation, GroupId, Tag, Tenant, Token};
+use crate::{AttemptId, Entitlement, Finish, Generation, GroupId, Tag, Tenant, Token};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Order {
@@ -33,6 +33,7 @@ pub struct Dispatch {
     pub admission_mode: AdmissionMode,
     pub priority: i32,
     pub tenant: Tenant,
+    pub entitlement: Entitlement,
     /// There are other API keys, whose requests may come at any time.
     pub has_multiple_keys: bool,
     /// It is suspected of killing a rank, so it gets steps to itself until it yields a token.

@@ -9,6 +9,6 @@ pub use group::{
 };
 pub use peer::{Chunk, PeerMessage, RankHeads};
 pub use rank::{
-    Activity, Begin, Command, Drafting, Heartbeat, JointStep, Mask, MaskedSample, Plan, Produced, StepResult,
+    Activity, Begin, Command, DiskKey, Drafting, Heartbeat, JointStep, Mask, MaskedSample, Plan, Produced, StepResult,
     TransferNote, Work,
 };

@@ -1,7 +1,9 @@
 //! Between a group and each of its ranks: one ordered stream each way, on which everything names its epoch.
 
+use std::time::Duration;
+
 use super::RankHeads;
-use crate::{AttemptId, Image, PageId, Sampling, SequenceId, StepId, Token};
+use crate::{AdapterId, AttemptId, Image, PageId, Sampling, SequenceId, StepId, Token};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
@@ -48,7 +50,35 @@ pub enum Command {
         pages: Vec<PageId>,
         slots: Vec<u32>,
     },
+    /// Copy these pages for the disk, and answer without waiting for it. They have the last of `keys`, and the entries
+    /// of the others are marked as used. Any `state` is the state checkpoint after them.
+    Store {
+        copy_id: u64,
+        keys: Vec<DiskKey>,
+        pages: Vec<PageId>,
+        state: Vec<PageId>,
+    },
+    /// Fill as many leading pages as the disk gives in time. With a `state`, they end at a state checkpoint.
+    Fetch {
+        copy_id: u64,
+        keys: Vec<DiskKey>,
+        pages: Vec<PageId>,
+        state: Vec<PageId>,
+        patience: Duration,
+    },
+    /// Delete the model's entries from the disk.
+    ClearDisk {},
+    /// Between epochs: load other weights, or make a pool of another size. The policy does not read the text.
+    Reload {
+        loadout: String,
+    },
+    /// Finish writing to the disk, and end the process.
+    Exit {},
 }
+
+/// Names a page on the disk. It is a digest of the salt and of all tokens up to the page's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DiskKey(pub [u8; 16]);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -66,6 +96,7 @@ pub struct JointStep {
     pub rows: u32,
     pub span_tokens: u32,
     pub has_image: bool,
+    pub has_adapter: bool,
 }
 
 /// Tells a rank of a sequence. From here on the rank appends what it samples, so a plan can run ahead of results.
@@ -82,6 +113,7 @@ pub struct Begin {
     /// See [`crate::kv::CacheLayout`].
     pub state: Vec<PageId>,
     pub images: Vec<Image>,
+    pub adapter: Option<AdapterId>,
 }
 
 /// Compute the positions `start..end`. If that reaches the last known token, sample the next.
@@ -102,6 +134,7 @@ pub struct Work {
     pub is_masked: bool,
     /// Some of its tokens are an image's.
     pub has_image: bool,
+    pub has_adapter: bool,
     pub drafting: Option<Drafting>,
     /// In a pipeline, the tokens that the last stage has sampled and the others have not been told of.
     pub sampled: Vec<u32>,
@@ -190,5 +223,9 @@ pub enum TransferNote {
     },
     Copied {
         copy_id: u64,
+    },
+    Fetched {
+        copy_id: u64,
+        pages: u32,
     },
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::protocol::{Begin, Plan, Work};
-use crate::{Image, PageId, Sampling, SequenceId};
+use crate::{AdapterId, Image, PageId, Sampling, SequenceId};
 
 #[derive(Debug)]
 pub struct Sequence {
@@ -16,6 +16,7 @@ pub struct Sequence {
     pub pages: Vec<PageId>,
     pub state: Vec<PageId>,
     pub images: Vec<Image>,
+    pub adapter: Option<AdapterId>,
 }
 
 #[derive(Debug, Default)]
@@ -27,8 +28,18 @@ impl Sequences {
         for sequence in &plan.forget {
             self.0.remove(sequence);
         }
-        for Begin { sequence, tokens, prompt_length, sampling, stop_tokens, score_prompt, trace, state, images } in
-            plan.begin
+        for Begin {
+            sequence,
+            tokens,
+            prompt_length,
+            sampling,
+            stop_tokens,
+            score_prompt,
+            trace,
+            state,
+            images,
+            adapter,
+        } in plan.begin
         {
             let prompt_length = prompt_length as usize;
             self.0.insert(
@@ -43,6 +54,7 @@ impl Sequences {
                     pages: Vec::new(),
                     state,
                     images,
+                    adapter,
                 },
             );
         }

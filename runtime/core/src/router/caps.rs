@@ -1,4 +1,4 @@
-//! The hard caps on requests that have no first token yet, over all groups. Each router has its share of them.
+//! The hard caps on requests that have no first token yet, over all of a model's groups. Each router has its share of them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,7 +19,8 @@ pub(super) struct AdmissionCaps {
     has_multiple_keys: bool,
     inside: BTreeMap<RequestId, Admitted>,
     tokens: u64,
-    refused: BTreeMap<Tenant, Time>,
+    /// When each was last turned away, and its weight.
+    refused: BTreeMap<Tenant, (Time, u32)>,
     /// A moving average of the time from admission to a first token.
     typical_stay: Duration,
 }
@@ -53,9 +54,15 @@ impl AdmissionCaps {
         self.has_multiple_keys = has_multiple_keys;
     }
 
-    pub fn enter(&mut self, request: RequestId, tenant: Tenant, tokens: u32, now: Time) -> Result<(), Refusal> {
+    pub fn enter(
+        &mut self,
+        request: RequestId,
+        (tenant, weight): (Tenant, u32),
+        tokens: u32,
+        now: Time,
+    ) -> Result<(), Refusal> {
         let tokens = u64::from(tokens);
-        self.refused.retain(|_, refused_at| now - *refused_at < RIVALRY);
+        self.refused.retain(|_, (refused_at, _)| now - *refused_at < RIVALRY);
         let (reason, why) = if self.inside.len() >= self.max_requests {
             (
                 RefusalReason::QueueCap,
@@ -66,7 +73,7 @@ impl AdmissionCaps {
                 RefusalReason::QueueCap,
                 format!("this prompt would pass admission.max_queued_tokens ({} for this router)", self.max_tokens),
             )
-        } else if self.exceeds_share(tenant, tokens) || self.takes_reserve(tenant, tokens) {
+        } else if self.exceeds_share((tenant, weight), tokens) || self.takes_reserve(tenant, tokens) {
             let why = "this API key has its share of admission.max_queued_requests or max_queued_tokens";
             (RefusalReason::FairShare, why.to_owned())
         } else {
@@ -78,7 +85,7 @@ impl AdmissionCaps {
         let is_for_others =
             tokens <= self.max_tokens / 2 && self.inside.values().any(|visitor| visitor.tenant != tenant);
         if is_for_others && self.refused.len() < MAX_REMEMBERED_TENANTS {
-            self.refused.insert(tenant, now);
+            self.refused.insert(tenant, (now, weight));
         }
         let message = format!("{why}; {} requests with {} prompt tokens are queued", self.inside.len(), self.tokens);
         // By Little's law, that is how often a place comes free.
@@ -103,12 +110,17 @@ impl AdmissionCaps {
                 || takes(own().map(|visitor| visitor.tokens).sum(), self.tokens + tokens, self.max_tokens))
     }
 
-    fn exceeds_share(&self, tenant: Tenant, tokens: u64) -> bool {
-        let shares = 1 + self.refused.keys().filter(|other| **other != tenant).count();
+    fn exceeds_share(&self, (tenant, weight): (Tenant, u32), tokens: u64) -> bool {
+        let others: u32 = self.refused.iter().filter(|(other, _)| **other != tenant).map(|(_, own)| own.1).sum();
+        let share = |cap: u64| cap * u64::from(weight) / u64::from(weight + others);
         let own = || self.inside.values().filter(|visitor| visitor.tenant == tenant);
-        shares > 1
+        others > 0
             && own().next().is_some()
-            && (own().count() >= self.max_requests / shares
-                || own().map(|visitor| visitor.tokens).sum::<u64>() + tokens > self.max_tokens / shares as u64)
+            && (own().count() as u64 >= share(self.max_requests as u64)
+                || own().map(|visitor| visitor.tokens).sum::<u64>() + tokens > share(self.max_tokens))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.inside.is_empty()
     }
 }

@@ -7,7 +7,7 @@ use super::hints::{Digests, Hints};
 use crate::kv::CacheLayout;
 use crate::protocol::{Refusal, RefusalReason};
 use crate::scheduler::UNCACHED_WEIGHT;
-use crate::{AttemptId, Fingerprint, Generation, GroupId, PAGE_TOKENS, Role};
+use crate::{AttemptId, Fingerprint, Generation, GroupId, ModelId, PAGE_TOKENS, Role};
 
 /// A decode group that has more of a prompt than prefill does, such as its own last answer, computes up to this much
 /// of the rest itself.
@@ -18,6 +18,7 @@ const MAX_HINTED_PAGES: usize = 1 << 21;
 #[derive(Clone, Copy, Debug)]
 pub struct GroupConfig {
     pub id: GroupId,
+    pub model: ModelId,
     pub fingerprint: Fingerprint,
     /// It finishes what it has, and gets nothing new.
     pub is_draining: bool,
@@ -69,6 +70,7 @@ pub(super) struct Groups {
 
 /// What a request asks of the groups that it is placed on.
 pub(super) struct Requirements<'a> {
+    pub model: ModelId,
     pub generation: &'a Generation,
     /// The tokens that the group of its output must be able to hold.
     pub room: u32,
@@ -96,9 +98,10 @@ impl Groups {
         groups
     }
 
-    /// Those that are left out must have no sub-requests.
-    pub fn configure(&mut self, configs: &[GroupConfig]) {
+    /// Those that are left out must have no sub-requests. It returns the attached ones whose pools have shrunk.
+    pub fn configure(&mut self, configs: &[GroupConfig]) -> Vec<GroupId> {
         let mut known = std::mem::take(&mut self.all);
+        let mut shrunk = Vec::new();
         for &config in configs {
             let tokens = if config.keeps_prefixes { config.host_tokens.max(config.longest_request.into()) } else { 0 };
             let group = known.remove(&config.id).unwrap_or_else(|| Group {
@@ -110,8 +113,16 @@ impl Groups {
                 hints: Hints::new((tokens as usize / PAGE_TOKENS as usize).min(MAX_HINTED_PAGES / configs.len())),
                 owes_flush: false,
             });
+            if group.availability == Availability::Attached && config.longest_request < group.config.longest_request {
+                shrunk.push(config.id);
+            }
             self.all.insert(config.id, Group { config, ..group });
         }
+        shrunk
+    }
+
+    fn of(&self, model: ModelId) -> impl Iterator<Item = &Group> {
+        self.all.values().filter(move |group| group.config.model == model)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = GroupId> {
@@ -167,18 +178,22 @@ impl Groups {
         self.all.values().filter(|group| group.availability == Availability::Attached).count()
     }
 
-    pub fn all_out_of_service(&self) -> bool {
-        !self.all.is_empty()
-            && self.all.values().all(|group| matches!(group.availability, Availability::OutOfService { .. }))
+    pub fn has_attached(&self, model: ModelId) -> bool {
+        self.of(model).any(|group| group.availability == Availability::Attached)
     }
 
-    pub fn unavailable(&self) -> Refusal {
+    pub fn all_out_of_service(&self, model: ModelId) -> bool {
+        self.of(model).next().is_some()
+            && self.of(model).all(|group| matches!(group.availability, Availability::OutOfService { .. }))
+    }
+
+    pub fn unavailable(&self, model: ModelId) -> Refusal {
         let back_in = |group: &Group| match group.availability {
             Availability::OutOfService { retry_in } => retry_in,
             Availability::Attached | Availability::Expected => Duration::from_secs(1),
         };
         let message = "no group can serve this request now; `clusterctl status` says why".into();
-        let retry_after = self.all.values().map(back_in).min().unwrap_or_default();
+        let retry_after = self.of(model).map(back_in).min().unwrap_or_default();
         Refusal { reason: RefusalReason::Unavailable, retry_after, message }
     }
 
@@ -199,17 +214,20 @@ impl Groups {
     /// The best groups of the right roles. A group takes the other role only when none of that role that could hold the
     /// request is up: overload must not spill over, or one burst would flood both compartments.
     pub fn choose(&self, requirements: Requirements, digests: &Digests) -> Choice {
-        let Requirements { generation, room, fingerprint, may_hand_off, refused_by } = requirements;
+        let Requirements { model, generation, room, fingerprint, may_hand_off, refused_by } = requirements;
         // A stream waits for a group that gives its bits, even one that is draining, for as long as one may come.
         let may_come = |group: &&Group| !matches!(group.availability, Availability::OutOfService { .. });
-        let alike = || self.all.values().filter(may_come).filter(|it| Some(it.config.fingerprint) == fingerprint);
+        let alike = || self.of(model).filter(may_come).filter(|it| Some(it.config.fingerprint) == fingerprint);
         let fingerprint = fingerprint.filter(|_| alike().next().is_some());
         let may_be_draining = fingerprint.is_some()
             && alike().all(|group| group.config.is_draining)
-            && self.all.values().any(|group| Some(group.config.fingerprint) != fingerprint);
+            && self.of(model).any(|group| Some(group.config.fingerprint) != fingerprint);
+        // A model that is being replaced has no other groups, and its last requests may still be on their way.
+        let may_be_draining = may_be_draining || self.of(model).all(|group| group.config.is_draining);
         let pick = |tokens, fingerprint: Option<Fingerprint>, wanted: &dyn Fn(Role) -> bool| {
             let suits = |it: &GroupConfig| {
-                wanted(it.role)
+                it.model == model
+                    && wanted(it.role)
                     && fingerprint.is_none_or(|own| own == it.fingerprint)
                     && (may_be_draining || !it.is_draining)
             };

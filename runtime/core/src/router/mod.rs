@@ -6,6 +6,7 @@
 mod caps;
 mod groups;
 mod hints;
+mod hold;
 mod insight;
 mod placement;
 mod reports;
@@ -17,10 +18,11 @@ use caps::AdmissionCaps;
 use groups::Groups;
 pub use groups::{Availability, GroupConfig, Routing};
 use hints::{Digests, Repeats};
+pub use hold::{Hold, HoldMode};
 pub use insight::RequestView;
 
 use crate::protocol::{Order, Output, Refusal, RefusalReason, Report};
-use crate::{AttemptId, Fingerprint, Generation, GroupId, Machine, RequestId, Tag, Tenant, Time};
+use crate::{AttemptId, Entitlement, Fingerprint, Generation, GroupId, Machine, ModelId, RequestId, Tag, Tenant, Time};
 
 /// A sub-request that its scheduler has not vouched for in this long, over several reconciliations, is lost.
 const SILENCE: Duration = Duration::from_millis(4500);
@@ -46,17 +48,27 @@ pub struct RouterConfig {
 /// A request that has been checked against the model and the pools.
 #[derive(Clone, Debug, Default)]
 pub struct Submission {
+    pub model: ModelId,
     pub generation: Generation,
     /// Its client stated no `max_tokens`. It may start on a group that cannot hold them all, and move if it must.
     pub is_open_ended: bool,
     /// Among its tenant's requests, higher goes first.
     pub priority: i32,
     pub tenant: Tenant,
+    pub entitlement: Entitlement,
     /// How long the client will wait for a first token, if it said.
     pub deadline: Option<Duration>,
     /// It is a later choice of a request that was admitted, so it joins the back of a queue with no promise.
     pub follows: bool,
     pub tag: Tag,
+}
+
+impl Submission {
+    /// The tokens that the group of its output must be able to hold.
+    fn room(&self) -> u32 {
+        let Self { generation, is_open_ended, .. } = self;
+        generation.final_length().min(if *is_open_ended { 2 * generation.length() } else { u32::MAX })
+    }
 }
 
 #[derive(Debug)]
@@ -90,6 +102,7 @@ pub enum Event {
         max_queued_tokens: u64,
         has_multiple_keys: bool,
     },
+    Hold(Option<Hold>),
     /// An operator ends the requests with this [`Tag::id`], or all.
     Abort {
         id: Option<String>,
@@ -174,7 +187,9 @@ pub enum Failure {
 pub struct Router {
     config: RouterConfig,
     groups: Groups,
-    caps: AdmissionCaps,
+    /// Each model has its own, so that a burst for one leaves the others alone.
+    caps: BTreeMap<ModelId, AdmissionCaps>,
+    hold: Option<Hold>,
     repeats: Repeats,
     requests: BTreeMap<RequestId, Request>,
     attempts: BTreeMap<AttemptId, RequestId>,
@@ -254,7 +269,8 @@ impl Router {
     pub fn new(config: RouterConfig) -> Self {
         Self {
             groups: Groups::new(&config.groups, config.routing),
-            caps: AdmissionCaps::new(config.max_queued_requests, config.max_queued_tokens, config.has_multiple_keys),
+            caps: BTreeMap::new(),
+            hold: None,
             repeats: Repeats::default(),
             requests: BTreeMap::new(),
             attempts: BTreeMap::new(),
@@ -273,7 +289,8 @@ impl Router {
             let message = "the server is shutting down".into();
             Err(Refusal { reason: RefusalReason::Draining, retry_after: Duration::from_secs(1), message })
         } else {
-            self.caps.enter(request, submission.tenant, submission.generation.length(), now)
+            let tenant = (submission.tenant, submission.entitlement.weight);
+            self.caps_of(submission.model).enter(request, tenant, submission.generation.length(), now)
         };
         if let Err(refusal) = entry {
             return self.tell(request, Update::Refused(refusal));
@@ -292,6 +309,12 @@ impl Router {
         };
         self.requests.insert(request, state);
         self.line.insert((Standing::Asking, request));
+    }
+
+    fn caps_of(&mut self, model: ModelId) -> &mut AdmissionCaps {
+        let RouterConfig { max_queued_requests, max_queued_tokens, has_multiple_keys, .. } = self.config;
+        let new = || AdmissionCaps::new(max_queued_requests, max_queued_tokens, has_multiple_keys);
+        self.caps.entry(model).or_insert_with(new)
     }
 
     fn pause(&mut self, request: RequestId, paused: bool, now: Time) {
@@ -313,7 +336,7 @@ impl Router {
         self.withdraw(request);
         let Some(state) = self.requests.remove(&request) else { return };
         self.line.remove(&(state.standing, request));
-        self.caps.leave(request, None);
+        self.caps_of(state.submission.model).leave(request, None);
         self.effects.extend(outcome.map(|update| Effect::ToClient { request, update }));
     }
 
@@ -321,7 +344,7 @@ impl Router {
     fn give_up(&mut self, request: RequestId, failure: Failure) {
         let outcome = match self.requests[&request].standing {
             Standing::Admitted => Update::Failed(failure),
-            Standing::Asking => Update::Refused(self.groups.unavailable()),
+            Standing::Asking => Update::Refused(self.groups.unavailable(self.requests[&request].submission.model)),
         };
         self.close(request, Some(outcome));
     }
@@ -350,7 +373,10 @@ impl Router {
             self.give_up(request, Failure::ShutDown);
         } else if state.paused_since.is_some_and(|since| now - since > self.config.slow_client_timeout) {
             self.give_up(request, Failure::SlowClient);
-        } else if state.adrift_since.is_some_and(|since| now - since > patience) && !self.waits_for_pacing(state) {
+        } else if state.adrift_since.is_some_and(|since| now - since > patience)
+            && !self.waits_for_pacing(state)
+            && !self.is_held(state)
+        {
             self.give_up(request, Failure::NoGroup);
         } else if state.placement.as_ref().is_some_and(|placement| placement.sub_requests().any(is_silent)) {
             self.lose(request, Loss::Silence, now);
@@ -378,11 +404,20 @@ impl Machine for Router {
             } => {
                 let gone: Vec<_> = self.groups.ids().filter(|id| groups.iter().all(|group| group.id != *id)).collect();
                 gone.into_iter().for_each(|group| self.set_availability(group, Availability::Expected, now));
-                self.groups.configure(&groups);
-                self.caps.resize(max_queued_requests, max_queued_tokens, has_multiple_keys);
+                // What was placed on a pool that has shrunk may no longer fit it.
+                for shrunk in self.groups.configure(&groups) {
+                    self.set_availability(shrunk, Availability::Attached, now);
+                }
+                self.caps.retain(|model, caps| !caps.is_empty() || groups.iter().any(|group| group.model == *model));
+                self.caps
+                    .values_mut()
+                    .for_each(|caps| caps.resize(max_queued_requests, max_queued_tokens, has_multiple_keys));
+                self.config.max_queued_requests = max_queued_requests;
+                self.config.max_queued_tokens = max_queued_tokens;
                 self.config.first_token_budget = first_token_budget;
                 self.config.has_multiple_keys = has_multiple_keys;
             }
+            Event::Hold(hold) => self.set_hold(hold, now),
             Event::Abort { id } => {
                 let named =
                     self.requests.iter().filter(|(_, it)| id.as_ref().is_none_or(|id| *id == it.submission.tag.id));

@@ -5,8 +5,7 @@ use std::time::Duration;
 use super::groups::{Choice, Requirements};
 use super::hints::Digests;
 use super::{
-    Availability, Effect, Failure, Loss, Placement, Request, Router, Standing, SubRequest, SubRequestState, Submission,
-    Update,
+    Availability, Effect, Failure, Loss, Placement, Request, Router, Standing, SubRequest, SubRequestState, Update,
 };
 use crate::protocol::{AdmissionMode, Blame, Dispatch, Order, SubRequestRole};
 use crate::{AttemptId, Generation, GroupId, RequestId, Time};
@@ -58,21 +57,22 @@ impl Router {
         let standing = state.standing;
         let tokens = state.submission.generation.length();
         let may_hand_off = !state.record.hand_off_failed && state.record.blame < SUSPECT;
-        if self.groups.attached() == 0 && !self.groups.all_out_of_service() {
+        let model = state.submission.model;
+        if self.is_held(state) || !self.groups.has_attached(model) && !self.groups.all_out_of_service(model) {
             return;
         }
         let digests = Digests::of(&state.submission.generation);
         let Request { submission, fingerprint, refused_by, .. } = state;
-        let Submission { generation, is_open_ended, .. } = submission;
-        let room = generation.final_length().min(if *is_open_ended { 2 * tokens } else { u32::MAX });
-        let requirements = Requirements { generation, room, fingerprint: *fingerprint, may_hand_off, refused_by };
+        let (generation, room) = (&submission.generation, submission.room());
+        let requirements =
+            Requirements { model, generation, room, fingerprint: *fingerprint, may_hand_off, refused_by };
         let (output, prefill) = match self.groups.choose(requirements, &digests) {
             Choice::Route { output, prefill } => (output, prefill),
             Choice::Refused => {
                 let refusal = self.request_mut(request).best_refusal.take();
                 return self.close(request, refusal.map(Update::Refused));
             }
-            Choice::Nowhere if standing == Standing::Asking && self.groups.all_out_of_service() => {
+            Choice::Nowhere if standing == Standing::Asking && self.groups.all_out_of_service(model) => {
                 return self.give_up(request, Failure::NoGroup);
             }
             Choice::Nowhere => return,
@@ -137,6 +137,7 @@ impl Router {
             admission_mode,
             priority: state.submission.priority,
             tenant: state.submission.tenant,
+            entitlement: state.submission.entitlement,
             has_multiple_keys: self.config.has_multiple_keys,
             solo: state.record.blame >= SUSPECT,
             tag: state.submission.tag.clone(),

@@ -121,7 +121,7 @@ impl Router {
         // Output proves that the hand-off is over, even if the prefill sub-request's reports are still on their way.
         self.end_prefill_sub_request(request);
         self.admit(request);
-        self.caps.leave(request, Some(now));
+        self.caps_of(self.requests[&request].submission.model).leave(request, Some(now));
         self.replaying.remove(&request);
         let fingerprint = self.groups.fingerprint(group);
         if std::mem::replace(&mut self.request_mut(request).fingerprint, fingerprint)

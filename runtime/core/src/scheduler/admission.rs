@@ -68,7 +68,7 @@ impl PoolScheduler {
                 return Ok(QueuePosition { index, predicted_wait: Duration::ZERO });
             }
         };
-        self.refused_tenants.retain(|_, until| now < *until);
+        self.refused_tenants.retain(|_, (until, _)| now < *until);
         let limit = deadline.map_or(budget, |deadline| deadline.min(budget));
         let decision = if limit == budget && self.alone_s(sub_request) > budget.as_secs_f64() {
             self.admit_to_long_lane(sub_request, budget, deadline.map(|deadline| deadline.saturating_sub(queued)), now)
@@ -84,7 +84,8 @@ impl PoolScheduler {
             let is_for_others_work = reason != RefusalReason::Deadline
                 && self.sub_requests.values().any(|it| it.tenant != sub_request.tenant);
             if is_for_others_work && self.refused_tenants.len() < MAX_REMEMBERED_TENANTS {
-                let until = self.refused_tenants.entry(sub_request.tenant).or_insert(now);
+                let (until, _) =
+                    self.refused_tenants.entry(sub_request.tenant).or_insert((now, sub_request.entitlement.weight));
                 *until = (*until).max(now + 2 * limit.min(LONGEST_PATIENCE));
             }
             let tokens: usize = self.queued().map(|other| other.gap().len()).sum();
@@ -128,21 +129,18 @@ impl PoolScheduler {
 
     /// While other tenants are being turned away, each may fill only its share of the budget.
     fn check_fair_share(&self, sub_request: &SubRequest, budget: Duration) -> Result<(), Rejection> {
-        let refused_tenants = self.refused_tenants.keys().filter(|tenant| **tenant != sub_request.tenant).count();
+        let refused = self.refused_tenants.iter().filter(|(tenant, _)| **tenant != sub_request.tenant);
+        let others: u32 = refused.map(|(_, (_, weight))| weight).sum();
+        let shares = 1.0 + f64::from(others) / f64::from(sub_request.entitlement.weight);
         let queued_s: f64 =
             self.queued().filter(|other| other.tenant == sub_request.tenant).map(|own| self.work_s(own)).sum();
-        let excess_s =
-            queued_s + self.work_s(sub_request) - (1.0 - RESERVE) * budget.as_secs_f64() / (refused_tenants + 1) as f64;
-        if refused_tenants > 0 && queued_s > 0.0 && excess_s > 0.0 {
+        let excess_s = queued_s + self.work_s(sub_request) - (1.0 - RESERVE) * budget.as_secs_f64() / shares;
+        if others > 0 && queued_s > 0.0 && excess_s > 0.0 {
             let why = format!(
                 "this API key has its share of admission.first_token_budget ({budget:.1?}), with {queued_s:.1}s of \
                  work queued while other keys are being refused"
             );
-            return Err(Rejection(
-                RefusalReason::FairShare,
-                excess_s.min(queued_s) * (refused_tenants + 1) as f64,
-                why,
-            ));
+            return Err(Rejection(RefusalReason::FairShare, excess_s.min(queued_s) * shares, why));
         }
         Ok(())
     }
@@ -151,8 +149,10 @@ impl PoolScheduler {
     fn pass_queue(&self, sub_request: &SubRequest, reserve: f64, now: Time) -> (usize, f64) {
         let queue = self.queued().collect::<Vec<_>>();
         let own_s = self.work_s(sub_request);
-        let mut backlogs = BTreeMap::<Tenant, f64>::from([(sub_request.tenant, own_s)]);
-        queue.iter().for_each(|other| *backlogs.entry(other.tenant).or_default() += self.work_s(other));
+        let mut backlogs = BTreeMap::<Tenant, f64>::new();
+        for each in queue.iter().chain([&sub_request]) {
+            *backlogs.entry(each.tenant).or_default() += self.work_s(each) / f64::from(each.entitlement.weight);
+        }
         let cached_pages = self.cached_pages(sub_request);
         let outranks = |other: &SubRequest| {
             // Its own work was counted without the prefix that this one will have computed.
@@ -163,6 +163,9 @@ impl PoolScheduler {
             let is_shorter = 2.0 * own_s < self.work_s(other) && !matches!(other.queue_terms, QueueTerms::InOrder);
             match other.tenant == sub_request.tenant {
                 true => sub_request.priority > other.priority || sub_request.priority == other.priority && is_shorter,
+                false if sub_request.entitlement.precedence != other.entitlement.precedence => {
+                    sub_request.entitlement.precedence > other.entitlement.precedence
+                }
                 false => is_shorter || backlogs[&sub_request.tenant] < backlogs[&other.tenant],
             }
         };

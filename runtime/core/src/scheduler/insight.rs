@@ -41,6 +41,7 @@ pub struct GroupStats {
     /// The tokens of the prompts that it began, and those of them that were in its cache.
     pub started_tokens: u64,
     pub hit_tokens: u64,
+    pub disk_hit_tokens: u64,
     pub sent_tokens: u64,
     pub sending_s: f64,
     /// How long the last hand-off took after its prompt was computed.
@@ -94,6 +95,7 @@ pub enum Phase {
     AwaitingPrefill,
     Receiving,
     Loading,
+    Fetching,
     Prefill,
     Transfer,
     Decode,
@@ -125,6 +127,7 @@ impl Phase {
             Self::AwaitingPrefill => "await prefill",
             Self::Receiving => "receive",
             Self::Loading => "load from host",
+            Self::Fetching => "load from disk",
             Self::Prefill => "prefill",
             Self::Transfer => "transfer",
             Self::Decode => "decode",
@@ -136,6 +139,7 @@ impl Phase {
             Stage::AwaitingOffer => Self::AwaitingPrefill,
             Stage::Waiting { .. } => Self::Queued,
             Stage::Loading { .. } => Self::Loading,
+            Stage::Fetching { .. } => Self::Fetching,
             Stage::Importing(_) => Self::Receiving,
             Stage::Resident(resident) if resident.computed_at.is_some() => Self::Transfer,
             Stage::Resident(_) if sub_request.role == (SubRequestRole::Decode {}) || sub_request.has_output => {
@@ -168,7 +172,7 @@ impl Add for GroupStats {
     fn add(self, other: Self) -> Self {
         let first = Self { hand_off_tail_s: self.hand_off_tail_s.max(other.hand_off_tail_s), ..self };
         added!(first + other in Self: preemptions hand_offs failed_hand_offs generated_tokens draft_tokens
-            accepted_draft_tokens started_tokens hit_tokens sent_tokens sending_s hand_off_tails_ms hand_off_speeds)
+            accepted_draft_tokens started_tokens hit_tokens disk_hit_tokens sent_tokens sending_s hand_off_tails_ms hand_off_speeds)
     }
 }
 
@@ -248,6 +252,7 @@ impl PoolScheduler {
             Phase::AwaitingPrefill => "the prefill group to start it".into(),
             Phase::Receiving => "its pages to come from the prefill group".into(),
             Phase::Loading => "its pages to come from the host tier".into(),
+            Phase::Fetching => "its pages to be read from the disk".into(),
             Phase::Transfer => "its pages to reach the decode group".into(),
             Phase::Queued | Phase::Decode
                 if sub_request.lacks_mask() && sub_request.resident().is_none_or(|it| it.sampling == 0) =>

@@ -9,6 +9,7 @@
 mod admission;
 mod checkpoints;
 mod cost;
+mod disk;
 mod drafting;
 mod forecast;
 mod insight;
@@ -55,6 +56,7 @@ pub struct SchedulerConfig {
     pub speculation: Option<Speculation>,
     /// Otherwise a prompt is never cut into chunks, and `max_chunk_tokens` is enough for the longest.
     pub is_causal: bool,
+    pub has_disk_cache: bool,
     pub cost_shape: CostShape,
     pub vocabulary: u32,
 }
@@ -139,8 +141,8 @@ struct PoolScheduler {
     queue: Vec<AttemptId>,
     /// The sub-requests that get a token in every step, in order of precedence: a tenant's last is preempted first.
     streams: Vec<AttemptId>,
-    /// Those who were turned away for others' work, and until when that is remembered.
-    refused_tenants: BTreeMap<Tenant, Time>,
+    /// Those who were turned away for others' work, until when that is remembered, and their weights.
+    refused_tenants: BTreeMap<Tenant, (Time, u32)>,
     /// A waiting sub-request for which another tenant's streams are being preempted.
     claimant: Option<AttemptId>,
 
@@ -193,7 +195,11 @@ impl Scheduler {
             Order::Pause { attempt, paused } => {
                 self.pool_of(attempt).into_iter().for_each(|pool| pool.sub_request_mut(attempt).paused = paused)
             }
-            Order::Flush {} => self.pools.iter().for_each(|pool| pool.page_pool.flush()),
+            Order::Flush {} => {
+                self.pools.iter().for_each(|pool| pool.page_pool.flush());
+                let PoolScheduler { config, effects, .. } = &mut self.pools[0];
+                effects.extend(config.has_disk_cache.then_some(Effect::ToKv(Instruction::ClearDisk)));
+            }
         }
     }
 
@@ -272,6 +278,7 @@ fn join_plans(effects: &mut [Effect]) {
         joint.rows = joint.rows.max(plan.work.iter().map(|work| work.rows()).sum());
         joint.span_tokens = plan.work.iter().map(|work| work.rows()).fold(joint.span_tokens, u32::max);
         joint.has_image |= plan.work.iter().any(|work| work.has_image);
+        joint.has_adapter |= plan.work.iter().any(|work| work.has_adapter);
     }
     plans.into_iter().for_each(|plan| plan.joint = Some(joints[&plan.step]));
 }

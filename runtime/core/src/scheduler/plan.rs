@@ -265,6 +265,7 @@ impl PoolScheduler {
                 trace: tag.trace.clone(),
                 state: resident.pages.state().to_vec(),
                 images: generation.images.iter().map(|image| for_ranks(image, start)).collect(),
+                adapter: generation.adapter,
             });
             sequence
         });
@@ -288,6 +289,7 @@ impl PoolScheduler {
             draft_tokens,
             is_masked,
             has_image,
+            has_adapter: generation.adapter.is_some(),
             drafting,
             sampled: if self.config.parallelism.pp > 1 { sampled } else { Vec::new() },
         });

@@ -85,7 +85,7 @@ impl PoolScheduler {
             Notice::Loaded { attempt } | Notice::Imported { attempt } => {
                 let Some(sub_request) = self.sub_requests.get_mut(&attempt) else { return };
                 match std::mem::replace(&mut sub_request.stage, Stage::AwaitingOffer) {
-                    Stage::Loading { pages, hits, import } => self.begin(attempt, pages, hits, import, now),
+                    Stage::Loading { pages, hits, import } => self.fetch_or_begin(attempt, pages, hits, import, now),
                     Stage::Importing(pages) => {
                         let computed = sub_request.handed();
                         self.make_resident(attempt, pages, computed);
@@ -94,6 +94,7 @@ impl PoolScheduler {
                     _ => unreachable!("a sub-request leaves those stages only by these notices, and each comes once"),
                 }
             }
+            Notice::Fetched { attempt, pages } => self.fetched(attempt, pages, now),
             Notice::Exported { attempt, pages, took } => {
                 let computed_at =
                     self.sub_requests.get(&attempt).and_then(|sub_request| sub_request.resident()?.computed_at);

@@ -131,12 +131,17 @@ impl PoolScheduler {
             return;
         }
         let computed = generation.prefix(end);
+        let lasting = checkpoint.as_ref().filter(|(_, lasts)| lasts(end / self.cache.layout.page_tokens));
+        let lasting = lasting.map_or(&[][..], |(state, _)| *state);
         let stores = [
             resident.pages.publish(computed),
             checkpoint.and_then(|(state, lasts)| resident.pages.publish_checkpoint(state, lasts)),
         ];
         let copy = |swap| Effect::ToKv(Instruction::Copy { attempt: None, swap });
         self.effects.extend(stores.into_iter().flatten().map(copy));
+        self.store(attempt, lasting);
+        let sub_request = self.sub_requests.get_mut(&attempt).expect("it was just looked up");
+        let resident = sub_request.resident_mut().expect("it was just looked up");
         if exports {
             resident.computed_at = (end == goal).then_some(now);
             let pages = if end == goal { resident.pages.count() } else { end / self.cache.layout.page_tokens };

@@ -1,6 +1,6 @@
 //! Divides a group's running slots and pages among the tenants that want them.
 //!
-//! A tenant may use all that nobody else wants. What it has beyond an equal share is taken back, by preemption, for one
+//! A tenant may use all that nobody else wants. What it has beyond its share, by weight, is taken back, by preemption, for one
 //! that has less. A tenant's only running sub-request is never taken for that.
 
 use std::collections::BTreeMap;
@@ -14,10 +14,12 @@ struct Holding {
     slots: u32,
     pages: u32,
     largest_sub_request: u32,
+    weight: u32,
 }
 
 impl Holding {
-    fn add(&mut self, pages: u32) {
+    fn add(&mut self, pages: u32, weight: u32) {
+        self.weight = weight;
         self.slots += u32::from(pages > 0);
         self.pages = self.pages.saturating_add(pages);
         self.largest_sub_request = self.largest_sub_request.max(pages);
@@ -34,6 +36,7 @@ pub(super) struct Shares {
     held: BTreeMap<Tenant, Holding>,
     slots: u32,
     pages: u32,
+    weights: u32,
 }
 
 impl Shares {
@@ -41,20 +44,28 @@ impl Shares {
         self.held.len() > 1
     }
 
-    /// A share of the slots, and of the pages.
-    fn each(&self) -> (u32, u32) {
-        let tenants = self.held.len().max(1) as u32;
-        ((self.slots / tenants).max(1), self.pages / tenants)
+    /// A tenant's share of the slots, and of the pages.
+    fn of(&self, held: &Holding) -> (u32, u32) {
+        let (slots, pages) = self.part(held.weight, self.weights);
+        (slots.max(1), pages)
+    }
+
+    fn part(&self, weight: u32, weights: u32) -> (u32, u32) {
+        let of = |whole: u32| (u64::from(whole) * u64::from(weight) / u64::from(weights.max(1))) as u32;
+        (of(self.slots), of(self.pages))
     }
 
     /// Whether a waiting sub-request is within its tenant's share, and room can be made for it from others' surplus.
     pub fn covers(&self, sub_request: &SubRequest) -> bool {
-        let (slots, pages) = self.each();
         let own = self.held[&sub_request.tenant];
+        let (slots, pages) = self.of(&own);
         let others = || self.held.iter().filter(|(tenant, _)| **tenant != sub_request.tenant).map(|(_, held)| held);
-        let kept_slots = || others().map(|held| held.slots.min(slots)).sum::<u32>();
-        let kept_pages =
-            || others().map(|held| held.pages.min(pages).max(held.largest_sub_request)).fold(0, u32::saturating_add);
+        let kept_slots = || others().map(|held| held.slots.min(self.of(held).0)).sum::<u32>();
+        let kept_pages = || {
+            others()
+                .map(|held| held.pages.min(self.of(held).1).max(held.largest_sub_request))
+                .fold(0, u32::saturating_add)
+        };
         self.is_contested()
             && own.slots < slots.min(self.slots.saturating_sub(kept_slots()))
             && own.pages.saturating_add(sub_request.pages_needed())
@@ -68,25 +79,27 @@ impl Shares {
     }
 
     /// A prefill sub-request keeps its room until a decode group has some for it, and cannot be preempted. So where
-    /// other tenants may come, one starts no more of them than fit in its share, or in half.
+    /// other tenants may come, one starts no more of them than fit in its share, as if one more were there already.
     pub fn holds_back(&self, sub_request: &SubRequest) -> bool {
         let own = self.held[&sub_request.tenant];
-        let tenants = self.held.len().max(2) as u32;
-        let fits = own.slots < self.slots / tenants
-            && own.pages.saturating_add(sub_request.pages_needed()) <= self.pages / tenants;
+        let (slots, pages) = self.part(own.weight, self.weights + u32::from(!self.is_contested()));
+        let fits = own.slots < slots && own.pages.saturating_add(sub_request.pages_needed()) <= pages;
         sub_request.has_multiple_keys && sub_request.exports() && own.slots > 0 && !fits
     }
 
     pub fn add(&mut self, sub_request: &SubRequest) {
-        self.held.entry(sub_request.tenant).or_default().add(sub_request.pages_needed());
+        self.held
+            .entry(sub_request.tenant)
+            .or_default()
+            .add(sub_request.pages_needed(), sub_request.entitlement.weight);
     }
 
-    /// How much of it a tenant has, if some of that may be taken back.
-    fn surplus(&self, tenant: Tenant, scarce: Scarce) -> Option<u32> {
-        let (slots, pages) = self.each();
+    /// How much of it a tenant has for its weight, if some of that may be taken back.
+    fn surplus(&self, tenant: Tenant, scarce: Scarce) -> Option<u64> {
         let held = self.held[&tenant];
+        let (slots, pages) = self.of(&held);
         let (has, share) = if scarce == Scarce::Slots { (held.slots, slots) } else { (held.pages, pages) };
-        (has > share && held.slots > 1).then_some(has)
+        (has > share && held.slots > 1).then(|| (u64::from(has) << 16) / u64::from(held.weight))
     }
 }
 
@@ -95,9 +108,14 @@ impl PoolScheduler {
     pub(super) fn shares<'a>(&'a self, queue: impl Iterator<Item = &'a SubRequest>) -> Shares {
         let mut held = BTreeMap::<Tenant, Holding>::new();
         for sub_request in self.streams.iter().map(|attempt| &self.sub_requests[attempt]).chain(queue) {
-            held.entry(sub_request.tenant).or_default().add(sub_request.pages_held());
+            held.entry(sub_request.tenant).or_default().add(sub_request.pages_held(), sub_request.entitlement.weight);
         }
-        Shares { held, slots: self.config.max_running, pages: self.cache.device_pages }
+        Shares {
+            weights: held.values().map(|own| own.weight).sum(),
+            held,
+            slots: self.config.max_running,
+            pages: self.cache.device_pages,
+        }
     }
 
     /// The last stream of the tenant that is furthest over its share.

@@ -78,7 +78,7 @@ impl PoolScheduler {
             }
             self.sub_request_mut(attempt).forks.insert(found.matched);
             match self.page_pool.admission_mode(self.sub_requests[&attempt].reusable(), import, needed) {
-                (pages, hits, None) => self.begin(attempt, pages, hits, import, now),
+                (pages, hits, None) => self.fetch_or_begin(attempt, pages, hits, import, now),
                 (pages, hits, load) => {
                     self.sub_request_mut(attempt).stage = Stage::Loading { pages, hits, import };
                     self.copy(Some(attempt), load);
@@ -101,6 +101,7 @@ impl PoolScheduler {
     pub(super) fn begin(&mut self, attempt: AttemptId, pages: Pages, hits: u32, import: bool, now: Time) {
         let sub_request = self.sub_requests.get_mut(&attempt).expect("only sub-requests that exist are started");
         let computed = hits * sub_request.layout.page_tokens;
+        sub_request.stored = hits;
         let page_tokens = sub_request.layout.page_tokens;
         let mut tell_kv = |instruction| self.effects.push(Effect::ToKv(instruction));
         if import {

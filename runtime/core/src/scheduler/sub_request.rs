@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::cost::Load;
 use super::ngram::NgramDrafter;
 use crate::kv::{CacheLayout, Pages, Prefix};
-use crate::protocol::{Dispatch, SubRequestRole};
-use crate::{Generation, LinkId, SequenceId, StepId, Tag, Tenant, Time, Token};
+use crate::protocol::{DiskKey, Dispatch, SubRequestRole};
+use crate::{Entitlement, Generation, LinkId, SequenceId, StepId, Tag, Tenant, Time, Token};
 
 #[derive(Debug)]
 pub(super) struct SubRequest {
@@ -17,6 +17,7 @@ pub(super) struct SubRequest {
     pub role: SubRequestRole,
     pub priority: i32,
     pub tenant: Tenant,
+    pub entitlement: Entitlement,
     pub has_multiple_keys: bool,
     /// Its number in the order of arrival.
     pub arrival: u64,
@@ -31,6 +32,9 @@ pub(super) struct SubRequest {
     pub layout: CacheLayout,
     /// After how many of its pages others are likely to part from it.
     pub forks: BTreeSet<u32>,
+    pub disk_keys: Vec<DiskKey>,
+    /// Its leading pages that the disk has been given, or that came from a cache.
+    pub stored: u32,
     pub drafter: Option<NgramDrafter>,
     /// What may follow its known tokens.
     pub proposal: Vec<u32>,
@@ -56,6 +60,12 @@ pub(super) enum Stage {
         pages: Pages,
         hits: u32,
         import: bool,
+    },
+    /// The disk is asked for the pages after those, and for a state checkpoint to put in `origin`.
+    Fetching {
+        pages: Pages,
+        hits: u32,
+        origin: Pages,
     },
     /// Its pages are being filled by a hand-off.
     Importing(Pages),
@@ -124,7 +134,7 @@ impl Resident {
 
 impl SubRequest {
     pub fn new(link: LinkId, dispatch: Dispatch, layout: CacheLayout, arrival: u64, arrived: Time) -> Self {
-        let Dispatch { generation, role, priority, tenant, has_multiple_keys, solo, tag, .. } = dispatch;
+        let Dispatch { generation, role, priority, tenant, entitlement, has_multiple_keys, solo, tag, .. } = dispatch;
         let stage =
             if role == (SubRequestRole::Decode {}) { Stage::AwaitingOffer } else { Stage::Waiting { import: false } };
         let queue_terms = QueueTerms::InOrder;
@@ -135,6 +145,7 @@ impl SubRequest {
             role,
             priority,
             tenant,
+            entitlement,
             has_multiple_keys,
             arrival,
             arrived,
@@ -145,6 +156,8 @@ impl SubRequest {
             cached_tokens: 0,
             layout,
             forks,
+            disk_keys: Vec::new(),
+            stored: 0,
             drafter: None,
             proposal: Vec::new(),
             draft_accuracy: None,
@@ -170,9 +183,10 @@ impl SubRequest {
 
     pub fn pages(&self) -> Option<&Pages> {
         match &self.stage {
-            Stage::Loading { pages, .. } | Stage::Importing(pages) | Stage::Resident(Resident { pages, .. }) => {
-                Some(pages)
-            }
+            Stage::Loading { pages, .. }
+            | Stage::Fetching { pages, .. }
+            | Stage::Importing(pages)
+            | Stage::Resident(Resident { pages, .. }) => Some(pages),
             Stage::AwaitingOffer | Stage::Waiting { .. } => None,
         }
     }
@@ -226,7 +240,9 @@ impl SubRequest {
     pub fn gap(&self) -> Range<u32> {
         let start = match &self.stage {
             Stage::Resident(resident) => resident.planned,
-            Stage::Waiting { import: false } | Stage::Loading { import: false, .. } => self.cached_tokens,
+            Stage::Waiting { import: false } | Stage::Loading { import: false, .. } | Stage::Fetching { .. } => {
+                self.cached_tokens
+            }
             Stage::AwaitingOffer | Stage::Waiting { .. } | Stage::Loading { .. } | Stage::Importing(_) => self.handed(),
         };
         start..self.goal()

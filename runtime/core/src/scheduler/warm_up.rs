@@ -83,11 +83,8 @@ impl WarmUp {
                 tokens,
                 prompt_length: length,
                 sampling,
-                stop_tokens: Vec::new(),
-                score_prompt: false,
-                trace: String::new(),
                 state: self.pages.state().to_vec(),
-                images: Vec::new(),
+                ..Begin::default()
             }],
             work: vec![Work { sequence, end: length, new_pages: self.pages.ids().to_vec(), ..Work::default() }],
             ..Plan::default()

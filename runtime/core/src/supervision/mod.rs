@@ -30,6 +30,8 @@ pub struct SupervisionConfig {
 #[derive(Debug)]
 pub enum Event {
     Start,
+    /// The ranks are told to load again, in the processes that they have. It is no failure.
+    Reload,
     Loaded {
         rank: usize,
     },
@@ -283,6 +285,17 @@ impl Machine for Supervisor {
         let was_watching = self.wants_ticks();
         match event {
             Event::Start => {}
+            Event::Reload => {
+                if std::mem::take(&mut self.in_epoch) {
+                    self.effects.push(Effect::EndEpoch { blame: Blame::Outside });
+                }
+                self.busy = false;
+                for rank in &mut self.ranks {
+                    if let Rank::Up { loaded, .. } = rank {
+                        *loaded = false;
+                    }
+                }
+            }
             Event::Loaded { rank } => {
                 if let Rank::Up { loaded, .. } = &mut self.ranks[rank] {
                     *loaded = true;

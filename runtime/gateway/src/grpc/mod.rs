@@ -2,6 +2,7 @@
 
 mod guard;
 mod messages;
+mod receipt;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,24 +13,28 @@ use bulkhead_api::v1::{self, GenerateResponse, abort_request, generate_request, 
 use futures::stream::{self, BoxStream, StreamExt};
 pub use guard::guard;
 use prost::Message;
-use tonic::metadata::MetadataValue;
+use receipt::Receipts;
+use tonic::metadata::{MetadataMap, MetadataValue};
 use tonic::server::NamedService;
 use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 use tonic_health::ServingStatus;
 
 use crate::admission::admit;
+use crate::catalog::Wish;
 use crate::choice::ChoiceStream;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, Kind};
 use crate::json_size::Allowance;
+use crate::limits;
 use crate::prepare::prepare;
 use crate::request::{GenerateRequest, Input};
 use crate::server::Server;
 use crate::tokenize::{detokenize, tokenize};
 use crate::trace::RequestTrace;
-use crate::{GatewayConfig, limits};
 
 type Reply<T> = Result<Response<T>, Status>;
+type Responses = BoxStream<'static, Result<GenerateResponse, Status>>;
 
 pub fn routes(server: &Arc<Server>) -> anyhow::Result<Routes> {
     let reflection = || {
@@ -68,82 +73,122 @@ pub fn routes(server: &Arc<Server>) -> anyhow::Result<Routes> {
 
 struct Service(Arc<Server>);
 
+fn named(model: &str) -> Wish<'_> {
+    Wish { model: Some(model), ..Wish::default() }
+}
+
 impl Service {
-    /// Checks the key, and does what may take long away from the threads that serve streams.
+    /// Checks the key, chooses the model, and does what may take long away from the threads that serve streams.
     async fn off_thread<M: Message + 'static, T: Send + 'static>(
         &self,
         request: Request<M>,
-        work: impl FnOnce(M, bulkhead_core::Tenant, &GatewayConfig) -> Result<T, Error> + Send + 'static,
+        wish: fn(&M) -> Wish<'_>,
+        work: impl FnOnce(M, Arc<ChosenModel>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let server = Arc::clone(&self.0);
-        let tenant = server.config.access.identify(request.metadata().as_ref())?;
-        let bytes = request.get_ref().encoded_len();
+        let server = &self.0;
+        let caller = server.config.access.identify(request.metadata().as_ref())?;
+        let (tenant, bytes) = (caller.id, request.get_ref().encoded_len());
+        let model = server.choose_model(wish(request.get_ref()), caller)?;
         let mut room = server.lanes.reserve(tenant);
         room.grow_to(bytes)?;
-        self.0.lanes.run(tenant, bytes, move || work(request.into_inner(), tenant, &server.config)).await
+        server.lanes.run(tenant, bytes, move || work(request.into_inner(), model)).await
     }
 
     async fn admit(
         &self,
         trace: &Arc<RequestTrace>,
         request: Request<v1::GenerateRequest>,
-    ) -> Result<(u64, Vec<ChoiceStream>), Error> {
+    ) -> Result<Responses, Error> {
         let deadline = request.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
         let observed = Arc::clone(trace);
-        let prepared = self.off_thread(request, move |request, tenant, config| {
-            let _span = observed.child_span("tokenize");
-            let request = GenerateRequest {
-                tenant,
-                deadline,
-                ..messages::decode_request(request, &config.language.default_sampling)?
-            };
-            observed.describe(&request);
-            Ok((request.sampling.seed, prepare(vec![request], config)?))
+        let key = self.0.config.access.secrets.borrow().receipt_key.clone();
+        let prepared = self.off_thread(
+            request,
+            |it| Wish { computes: true, resumes_on: receipt::model_of(&it.resume_receipt), ..named(&it.model) },
+            move |mut request, model| {
+                observed.serve_with(&model);
+                let _span = observed.child_span("tokenize");
+                let presented = std::mem::take(&mut request.resume_receipt);
+                let request = GenerateRequest {
+                    deadline,
+                    ..messages::decode_request(request, &model.language.default_sampling)?
+                };
+                observed.describe(&request);
+                let seed = request.sampling.seed;
+                let mut prepared = prepare(vec![request], &model)?;
+                let choices = &mut prepared[0].choices;
+                let receipts = vec![Receipts::start(&key, &model, &mut choices[0], &presented); choices.len()];
+                Ok((seed, prepared, receipts, model))
+            },
+        );
+        let (seed, prepared, mut receipts, model) = prepared.await?;
+        let choices = admit(&self.0, trace, &model, prepared).await?;
+        let admitted = GenerateResponse {
+            seed: Some(seed),
+            id: trace.id(),
+            model: model.reply_name().into(),
+            model_version: model.version().into(),
+            receipt: receipts[0].before_output(),
+            ..GenerateResponse::default()
+        };
+        let responses = ChoiceStream::merge(choices).map(move |(index, chunk, usage)| {
+            let response = messages::encode_chunk(index, &chunk?, usage);
+            Ok(GenerateResponse {
+                receipt: receipts[index].after(response.tokens.iter().map(|token| token.id)),
+                ..response
+            })
         });
-        let (seed, prepared) = prepared.await?;
-        Ok((seed, admit(&self.0, trace, prepared).await?))
+        Ok(stream::iter([Ok(admitted)]).chain(responses).boxed())
     }
 }
 
 #[tonic::async_trait]
 impl InferenceService for Service {
-    type GenerateStream = BoxStream<'static, Result<GenerateResponse, Status>>;
+    type GenerateStream = Responses;
 
-    async fn generate(&self, request: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
+    async fn generate(&self, request: Request<v1::GenerateRequest>) -> Reply<Responses> {
         let is_chat = matches!(request.get_ref().input, Some(generate_request::Input::Chat(_)));
         let trace =
             RequestTrace::begin(&self.0, if is_chat { "chat" } else { "text_completion" }, request.metadata().as_ref());
-        let (seed, choices) = self.admit(&trace, request).await.inspect_err(|error| trace.fail(error))?;
-        let admitted = GenerateResponse { seed: Some(seed), id: trace.id(), ..GenerateResponse::default() };
-        let responses =
-            ChoiceStream::merge(choices).map(|(index, chunk, usage)| Ok(messages::encode_chunk(index, &chunk?, usage)));
-        Ok(Response::new(stream::iter([Ok(admitted)]).chain(responses).boxed()))
+        let responses = self.admit(&trace, request).await.inspect_err(|error| trace.fail(error))?;
+        Ok(Response::from_parts(MetadataMap::from_headers(trace.headers()), responses, Default::default()))
     }
 
     async fn tokenize(&self, request: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
-        let tokens = self.off_thread(request, |request, _, config| {
-            let input = match request.input.ok_or_else(|| Error::invalid("prompt", "the input is missing"))? {
-                tokenize_request::Input::Prompt(text) => Input::Text(text),
-                tokenize_request::Input::Chat(chat) => messages::decode_conversation(chat, &Allowance::for_schemas())?,
-            };
-            tokenize(vec![input], request.add_special_tokens.unwrap_or(true), config)
-        });
+        let tokens = self.off_thread(
+            request,
+            |it| named(&it.model),
+            |request, model| {
+                let input = match request.input.ok_or_else(|| Error::invalid("prompt", "the input is missing"))? {
+                    tokenize_request::Input::Prompt(text) => Input::Text(text),
+                    tokenize_request::Input::Chat(chat) => {
+                        messages::decode_conversation(chat, &Allowance::for_schemas())?
+                    }
+                };
+                tokenize(vec![input], request.add_special_tokens.unwrap_or(true), &model)
+            },
+        );
         Ok(Response::new(v1::TokenizeResponse { token_ids: tokens.await?.concat() }))
     }
 
     async fn detokenize(&self, request: Request<v1::DetokenizeRequest>) -> Reply<v1::DetokenizeResponse> {
-        let text = self.off_thread(request, |request, _, config| {
-            detokenize("token_ids", &[request.token_ids], request.keep_special_tokens, config)
-        });
+        let text = self.off_thread(
+            request,
+            |it| named(&it.model),
+            |request, model| detokenize("token_ids", &[request.token_ids], request.keep_special_tokens, &model),
+        );
         Ok(Response::new(v1::DetokenizeResponse { text: text.await?.concat() }))
     }
 
     async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Reply<v1::GetModelResponse> {
-        let GatewayConfig { access, model_name, language, .. } = &self.0.config;
-        access.identify(request.metadata().as_ref())?;
-        let name = model_name.clone();
-        let vocabulary_size = language.vocabulary();
-        Ok(Response::new(v1::GetModelResponse { name, max_context: self.0.config.max_context().0, vocabulary_size }))
+        let caller = self.0.config.access.identify(request.metadata().as_ref())?;
+        let model = self.0.choose_model(named(&request.get_ref().model), caller)?;
+        Ok(Response::new(v1::GetModelResponse {
+            name: model.reply_name().into(),
+            max_context: model.max_context,
+            vocabulary_size: model.language.vocabulary(),
+            version: model.version().into(),
+        }))
     }
 }
 
@@ -189,7 +234,7 @@ impl From<Error> for Status {
             Kind::NotFound | Kind::WrongMethod => Code::NotFound,
             Kind::Forbidden => Code::PermissionDenied,
             Kind::TooSlow | Kind::Aborted => Code::Aborted,
-            Kind::Overloaded { .. } => Code::ResourceExhausted,
+            Kind::Overloaded { .. } | Kind::OverQuota { .. } => Code::ResourceExhausted,
             Kind::Unavailable { .. } => Code::Unavailable,
             Kind::Failed => Code::Internal,
         };

@@ -9,7 +9,6 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::response::{IntoResponse, Redirect};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use bulkhead_core::Tenant;
 use bulkhead_telemetry::PAGE;
 use serde_json::{Value, json};
 
@@ -17,6 +16,7 @@ use super::fields::Fields;
 use super::{Shared, body};
 use crate::error::{Error, Kind, require};
 use crate::server::Server;
+use crate::tenant::Caller;
 
 const POLICY: &str = "default-src 'self'; img-src data:; frame-ancestors 'none'";
 
@@ -50,7 +50,7 @@ async fn page_data(State(server): Shared, headers: HeaderMap) -> Result<impl Int
 
 async fn server_info(State(server): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
     let overview: Value = serde_json::from_str(&overview(&server, &headers).await?).unwrap_or_default();
-    let mut info = server.config.server_info.clone();
+    let mut info = server.catalog().server_info.clone();
     info["internal_states"] = overview["now"]["groups"].clone();
     let most_running = info["max_running_requests"].clone();
     for group in info["internal_states"].as_array_mut().into_iter().flatten() {
@@ -68,7 +68,7 @@ async fn flush_cache(State(server): Shared, headers: HeaderMap) -> Result<Json<V
 
 async fn abort(State(server): Shared, request: Request) -> Result<Json<Value>, Error> {
     let (head, incoming) = request.into_parts();
-    let operator = server.config.access.require_admin(&head.headers).map(|()| Tenant::default());
+    let operator = server.config.access.require_admin(&head.headers).map(|()| Caller::default());
     let (_, json, _room) = body::read_if(operator, incoming, &server).await?;
     let mut fields = Fields::parse(&json)?;
     let id = fields.take::<String>("rid")?.filter(|id| !id.is_empty());

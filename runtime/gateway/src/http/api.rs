@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use axum::http::HeaderMap;
-use bulkhead_core::Tenant;
 use serde_json::Value;
 
 use super::fields::Fields;
+use crate::chosen_model::ChosenModel;
 use crate::error::Error;
 use crate::output::{OutputChunk, Usage};
 use crate::request::GenerateRequest;
@@ -26,7 +26,7 @@ pub struct Context {
     pub server: Arc<Server>,
     pub trace: Arc<RequestTrace>,
     pub headers: HeaderMap,
-    pub tenant: Tenant,
+    pub model: Arc<ChosenModel>,
 }
 
 pub struct Decoded {

@@ -21,6 +21,9 @@ use crate::auth::Access;
 use crate::error::{Error, Kind};
 use crate::server::Server;
 
+const EXPOSED: &str = "retry-after, x-request-id, x-ignored-tools, x-model-version, x-ratelimit-limit-tokens, \
+    x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens, x-ratelimit-limit-requests, x-ratelimit-remaining-requests";
+
 pub async fn guard(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
     let access = &server.config.access;
     let origin = request.headers().get(ORIGIN).cloned();
@@ -42,7 +45,7 @@ pub async fn guard(State(server): State<Arc<Server>>, request: Request, next: Ne
     };
     response.headers_mut().extend([
         (ACCESS_CONTROL_ALLOW_ORIGIN, origin),
-        (ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("retry-after, x-request-id, x-ignored-tools")),
+        (ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(EXPOSED)),
         (VARY, HeaderValue::from_static("origin")),
     ]);
     response

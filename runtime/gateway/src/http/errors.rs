@@ -12,6 +12,7 @@ pub fn openai_error_body(error: &Error) -> Value {
         Kind::Unauthenticated => "authentication_error",
         Kind::Forbidden => "permission_error",
         Kind::Overloaded { .. } => "overloaded_error",
+        Kind::OverQuota { .. } => "rate_limit_error",
         Kind::Unavailable { .. } | Kind::Failed | Kind::Aborted => "server_error",
         Kind::Invalid | Kind::NotFound | Kind::WrongMethod | Kind::TooSlow | Kind::TooLarge => "invalid_request_error",
     };
@@ -25,6 +26,7 @@ pub fn anthropic_error_body(error: &Error) -> Value {
         Kind::NotFound => "not_found_error",
         Kind::TooLarge => "request_too_large",
         Kind::Overloaded { .. } | Kind::Unavailable { .. } => "overloaded_error",
+        Kind::OverQuota { .. } => "rate_limit_error",
         Kind::Failed | Kind::Aborted => "api_error",
         Kind::Invalid | Kind::WrongMethod | Kind::TooSlow => "invalid_request_error",
     };
@@ -60,11 +62,12 @@ pub fn error_response(error: &Error, body: Value) -> Response {
         Kind::TooSlow => StatusCode::REQUEST_TIMEOUT,
         Kind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Kind::Overloaded { .. } | Kind::Unavailable { .. } => StatusCode::SERVICE_UNAVAILABLE,
+        Kind::OverQuota { .. } => StatusCode::TOO_MANY_REQUESTS,
         Kind::Forbidden => StatusCode::FORBIDDEN,
         Kind::Aborted => StatusCode::CONFLICT,
         Kind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
     };
-    if matches!(error.kind, Kind::Failed | Kind::Aborted) {
+    if matches!(error.kind, Kind::Failed | Kind::Aborted) || error.code == "request_over_quota" {
         // OpenAI's clients retry these unless told not to, and poison would then kill more ranks.
         headers.insert("x-should-retry", HeaderValue::from_static("false"));
     }

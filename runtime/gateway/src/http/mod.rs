@@ -12,6 +12,7 @@ mod model;
 mod object;
 mod openai;
 mod openapi;
+mod orders;
 mod params;
 mod pooling;
 mod probes;
@@ -55,6 +56,7 @@ pub fn routes(server: &Arc<Server>) -> Router {
         .merge(pooling::routes())
         .merge(model::routes())
         .merge(admin::routes())
+        .merge(orders::routes())
         .merge(openapi::routes())
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(Arc::clone(server), browsers::guard))
@@ -69,7 +71,7 @@ pub fn routes_when_full(server: &Arc<Server>) -> Router {
         body::discard(request.into_body()).await;
         let limit = server.config.max_connections;
         let error = Error::busy("connections", format!("the server is at router.max_connections ({limit})"));
-        server.reporter.meters.ended(error.code, false, Duration::ZERO);
+        server.reporter.meters.ended(&Default::default(), error.code, false, Duration::ZERO);
         trace::raise_alarm(&error);
         response_for(&uri, &error)
     };

@@ -1,4 +1,4 @@
-//! The routes that tell of the model and its tokenizer, and generate nothing.
+//! The routes that tell of the models and their tokenizers, and generate nothing.
 
 use std::sync::Arc;
 
@@ -13,14 +13,18 @@ use serde_json::{Value, json};
 use super::fields::Fields;
 use super::json::Json as Lazy;
 use super::{Shared, params, with_body, with_images};
+use crate::catalog::{ServedModel, Wish};
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, require};
+use crate::limits;
 use crate::request::Input;
 use crate::server::Server;
-use crate::{GatewayConfig, limits};
 
 pub fn routes() -> Router<Arc<Server>> {
     let info = async |State(server): Shared, headers: HeaderMap| {
-        server.config.access.identify(&headers).map(|_| Json(server.config.model_info.clone()))
+        server
+            .choose_model(Wish::default(), server.config.access.identify(&headers)?)
+            .map(|model| Json(model.info.clone()))
     };
     Router::new()
         .route("/v1/models", get(models))
@@ -33,29 +37,36 @@ pub fn routes() -> Router<Arc<Server>> {
         .route("/v1/detokenize", post(detokenize))
 }
 
-fn card(server: &Server) -> Value {
+/// An adapter has its model as its `parent`, as in vLLM.
+fn card(server: &Server, name: &str, (model, is_adapter): (&ServedModel, bool)) -> Value {
     json!({
-        "id": server.config.model_name,
+        "id": name,
         "object": "model",
         "created": server.started,
         "owned_by": "bulkhead",
-        "max_model_len": server.config.max_context().0,
+        "max_model_len": model.max_context,
+        "parent": is_adapter.then_some(&model.name),
+        "version": model.version,
     })
 }
 
 async fn models(State(server): Shared, headers: HeaderMap) -> Result<Json<Value>, Error> {
-    server.config.access.identify(&headers)?;
-    Ok(Json(json!({"object": "list", "data": [card(&server)]})))
+    let catalog = server.catalog();
+    let mut listed = Vec::from_iter(catalog.listed(&server.config.access.identify(&headers)?));
+    // Clients take the first for the server's model.
+    listed.sort_by_key(|(name, (model, _))| (*name != model.name, !model.is_default));
+    let cards = Value::from_iter(listed.into_iter().map(|(name, found)| card(&server, name, found)));
+    Ok(Json(json!({"object": "list", "data": cards})))
 }
 
 async fn model(State(server): Shared, Path(name): Path<String>, headers: HeaderMap) -> Result<Json<Value>, Error> {
-    server.config.access.identify(&headers)?;
-    params::check_model(Some(&name), &server.config).map(|()| Json(card(&server)))
+    let wish = Wish { model: Some(&name), ..Wish::default() };
+    let model = server.choose_model(wish, server.config.access.identify(&headers)?)?;
+    Ok(Json(card(&server, model.reply_name(), (&model, model.reply_name() != model.name))))
 }
 
 /// Once a route has taken its own.
-fn check_other_fields(mut fields: Fields, config: &GatewayConfig) -> Result<(), Error> {
-    params::check_model(fields.take::<String>("model")?.as_deref(), config)?;
+fn check_other_fields(fields: Fields) -> Result<(), Error> {
     fields.finish(&[], &[("add_generation_prompt", &["true"]), ("return_token_strs", &["false"])])
 }
 
@@ -69,7 +80,6 @@ fn one_or_all(mut all: impl Iterator<Item = Lazy<'static>> + 'static, is_list: b
 }
 
 async fn tokenize(State(server): Shared, request: Request) -> Result<Response, Error> {
-    let [first, second] = [(); 2].map(|()| Arc::clone(&server));
     let decode = move |mut fields: Fields, _, _| {
         let add_special_tokens = fields.take("add_special_tokens")?.unwrap_or(true);
         let (inputs, is_list) = match fields.peek("messages") {
@@ -77,30 +87,29 @@ async fn tokenize(State(server): Shared, request: Request) -> Result<Response, E
             None => params::prompts(&mut fields, "prompt")?,
         };
         require!(inputs.len() <= limits::MESSAGES, "prompt", "there are more than {} prompts", limits::MESSAGES);
-        check_other_fields(fields, &first.config).map(|()| (inputs, is_list, add_special_tokens))
+        check_other_fields(fields).map(|()| (inputs, is_list, add_special_tokens))
     };
-    let finish = move |(inputs, is_list, add_special_tokens)| {
-        let all = crate::tokenize::tokenize(inputs, add_special_tokens, &second.config)?;
+    let finish = move |(inputs, is_list, add_special_tokens), model: &ChosenModel| {
+        let all = crate::tokenize::tokenize(inputs, add_special_tokens, model)?;
         let counts = Vec::from_iter(all.iter().map(|tokens| json!(tokens.len()).into()));
         let tokens = all.into_iter().map(|tokens| Lazy::list(tokens.into_iter().map(Value::from)));
         let reply = Lazy::from(json!({})).with("tokens", one_or_all(tokens, is_list));
         let reply = reply.with("count", one_or_all(counts.into_iter(), is_list));
-        Ok(reply.with("max_model_len", json!(second.config.max_context().0)).into_text())
+        Ok(reply.with("max_model_len", json!(model.max_context)).into_text())
     };
     with_images(&server, request, decode, |it| &mut it.0, finish).await.map(json_reply)
 }
 
 async fn detokenize(State(server): Shared, request: Request) -> Result<Response, Error> {
-    let shared = Arc::clone(&server);
-    let work = move |mut fields: Fields, _, _| {
-        let reply = texts(&mut fields, &shared.config)?;
-        check_other_fields(fields, &shared.config).map(|()| reply.into_text())
+    let work = |mut fields: Fields, _, model: Arc<ChosenModel>| {
+        let reply = texts(&mut fields, &model)?;
+        check_other_fields(fields).map(|()| reply.into_text())
     };
     with_body(&server, request, work).await.map(json_reply)
 }
 
 /// SGLang calls the result `text`, and vLLM calls it `prompt`.
-fn texts(fields: &mut Fields, config: &GatewayConfig) -> Result<Lazy<'static>, Error> {
+fn texts(fields: &mut Fields, model: &ChosenModel) -> Result<Lazy<'static>, Error> {
     let keeps_special_tokens = fields.take("skip_special_tokens")? == Some(false);
     let (inputs, is_list) = params::prompts(fields, "tokens")?;
     require!(inputs.len() <= limits::MESSAGES, "tokens", "there are more than {} lists", limits::MESSAGES);
@@ -109,7 +118,7 @@ fn texts(fields: &mut Fields, config: &GatewayConfig) -> Result<Lazy<'static>, E
         _ => Err(Error::invalid("tokens", "tokens must be token ids")),
     };
     let lists = inputs.into_iter().map(ids).collect::<Result<Vec<_>, _>>()?;
-    let texts = crate::tokenize::detokenize("tokens", &lists, keeps_special_tokens, config)?;
+    let texts = crate::tokenize::detokenize("tokens", &lists, keeps_special_tokens, model)?;
     let [text, prompt] =
         [texts.clone(), texts].map(|all| one_or_all(all.into_iter().map(|it| Value::from(it).into()), is_list));
     Ok(Lazy::from(json!({})).with("text", text).with("prompt", prompt))

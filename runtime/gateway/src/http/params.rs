@@ -10,24 +10,17 @@ use serde_json::{Number, Value};
 use sha2::{Digest, Sha256};
 
 use super::fields::Fields;
-use crate::GatewayConfig;
-use crate::error::{Error, Kind, require};
+use crate::chosen_model::ChosenModel;
+use crate::error::{Error, require};
 use crate::grammar::{Format, NamedFormat};
 use crate::request::{GenerateRequest, Input, Truncation};
 
-/// "default" is what SGLang's clients send.
-pub fn check_model(name: Option<&str>, config: &GatewayConfig) -> Result<(), Error> {
-    let Some(name) = name.filter(|name| ![&*config.model_name, "default", ""].contains(name)) else { return Ok(()) };
-    let message = format!("this server has the model {:?}, not {name:?}", config.model_name);
-    Err(Error { kind: Kind::NotFound, code: "model_not_found", ..Error::invalid("model", message) })
-}
-
 /// How tokens are picked, and when they stop.
-pub fn generation(fields: &mut Fields, config: &GatewayConfig) -> Result<GenerateRequest, Error> {
+pub fn generation(fields: &mut Fields, model: &ChosenModel) -> Result<GenerateRequest, Error> {
     Ok(GenerateRequest {
         n: fields.take("n")?,
         is_seed_random: fields.peek("seed").or(fields.peek("sampling_seed")).is_none(),
-        sampling: sampling(fields, &config.language.default_sampling)?,
+        sampling: sampling(fields, &model.language.default_sampling)?,
         format: format(fields)?,
         stop: fields.take_strings("stop")?,
         stop_token_ids: fields.take("stop_token_ids")?.unwrap_or_default(),
@@ -40,10 +33,9 @@ pub fn generation(fields: &mut Fields, config: &GatewayConfig) -> Result<Generat
     })
 }
 
-/// For the APIs that agents use. They have one choice, take any name for the model, and know no model's context.
-pub fn one_answer(fields: &mut Fields, headers: &HeaderMap, config: &GatewayConfig) -> Result<GenerateRequest, Error> {
-    fields.take::<String>("model")?;
-    let mut request = GenerateRequest { is_max_tokens_a_ceiling: true, ..generation(fields, config)? };
+/// For the APIs that agents use. They have one choice, and know no model's context.
+pub fn one_answer(fields: &mut Fields, headers: &HeaderMap, model: &ChosenModel) -> Result<GenerateRequest, Error> {
+    let mut request = GenerateRequest { is_max_tokens_a_ceiling: true, ..generation(fields, model)? };
     require!(request.n.is_none_or(|n| n == 1), "n", "this API has one answer to a request");
     scheduling(std::slice::from_mut(&mut request), fields, headers).map(|()| request)
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::{params, with_body};
-use crate::GatewayConfig;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, require};
 use crate::pooling::{InputTokenizer, Overflow, PoolRequest, check_count, dot, norm, pooling, wrong_route};
 use crate::request::{GenerateRequest, Input, Truncation};
@@ -25,7 +25,7 @@ const VALUE_BYTES: usize = 12;
 
 /// Writes the reply, from the vectors and the fields that every reply has.
 type Encode = Box<dyn FnOnce(Vec<Vec<f32>>, Envelope) -> String + Send>;
-type Decode = fn(Fields, &GenerateRequest, &GatewayConfig) -> Result<(PoolRequest, Encode), Error>;
+type Decode = fn(Fields, &GenerateRequest, &ChosenModel) -> Result<(PoolRequest, Encode), Error>;
 
 #[derive(Serialize)]
 struct Envelope {
@@ -47,7 +47,7 @@ pub fn routes() -> Router<Arc<Server>> {
 async fn respond(server: Arc<Server>, operation: &'static str, decode: Decode, request: Request) -> Response {
     let trace = RequestTrace::begin(&server, operation, request.headers());
     let reply = try_respond(&server, &trace, decode, request).await.inspect_err(|error| trace.fail(error));
-    ([("x-request-id", trace.id())], reply.map(|json| ([(CONTENT_TYPE, "application/json")], json))).into_response()
+    (trace.headers(), reply.map(|json| ([(CONTENT_TYPE, "application/json")], json))).into_response()
 }
 
 async fn try_respond(
@@ -56,20 +56,20 @@ async fn try_respond(
     decode: Decode,
     request: Request,
 ) -> Result<String, Error> {
-    let shared = Arc::clone(server);
-    let decoding = with_body(server, request, move |mut fields, headers, tenant| {
-        params::check_model(fields.take::<String>("model")?.as_deref(), &shared.config)?;
+    let observed = Arc::clone(trace);
+    let decoding = with_body(server, request, move |mut fields, headers, model| {
+        observed.serve_with(&model);
         let mut terms =
-            [GenerateRequest { tenant, truncation: params::truncation(&mut fields)?, ..GenerateRequest::default() }];
+            [GenerateRequest { truncation: params::truncation(&mut fields)?, ..GenerateRequest::default() }];
         params::scheduling(&mut terms, &mut fields, &headers)?;
-        Ok((tenant, decode(fields, &terms[0], &shared.config)?))
+        Ok((decode(fields, &terms[0], &model)?, model))
     });
-    let (tenant, (request, encode)) = decoding.await?;
+    let ((request, encode), model) = decoding.await?;
     let usage = json!({"prompt_tokens": request.tokens, "total_tokens": request.tokens});
-    let envelope = Envelope { id: trace.id(), model: server.config.model_name.clone(), usage };
+    let envelope = Envelope { id: trace.id(), model: model.reply_name().into(), usage };
     let vectors = request.vectors(server, trace).await?;
     let bytes = VALUE_BYTES * vectors.iter().map(Vec::len).sum::<usize>();
-    server.lanes.write_reply(tenant, bytes, move || encode(vectors, envelope)).await
+    server.lanes.write_reply(model.caller.id, bytes, move || encode(vectors, envelope)).await
 }
 
 fn overflow(fields: &mut Fields, terms: &GenerateRequest, cuts_by_default: bool) -> Result<Overflow, Error> {
@@ -114,15 +114,15 @@ struct Embeddings {
 fn embeddings(
     mut fields: Fields,
     terms: &GenerateRequest,
-    config: &GatewayConfig,
+    model: &ChosenModel,
 ) -> Result<(PoolRequest, Encode), Error> {
-    let pooling = pooling(config).ok().filter(|pooling| !pooling.is_reranker).ok_or_else(|| wrong_route(config))?;
+    let pooling = pooling(model).ok().filter(|pooling| !pooling.is_reranker).ok_or_else(|| wrong_route(model))?;
     let format = fields.take("encoding_format")?.unwrap_or(EncodingFormat::Float);
     let all = pooling.dimensions();
     let dimensions = fields.take("dimensions")?.unwrap_or(all);
     require!((1..=all).contains(&dimensions), "dimensions", "dimensions must be from 1 to the model's {all}");
     let overflow = overflow(&mut fields, terms, false)?;
-    let tokenizer = InputTokenizer::new(config, fields.take::<String>("prompt_name")?.as_deref(), overflow)?;
+    let tokenizer = InputTokenizer::new(model, fields.take::<String>("prompt_name")?.as_deref(), overflow)?;
     let (inputs, is_list) = params::prompts(&mut fields, "input")?;
     fields.finish(&["user"], &[("add_special_tokens", &["true"])])?;
     check_count("input", inputs.len())?;
@@ -153,7 +153,7 @@ fn embeddings(
         let data = vectors.into_iter().enumerate().map(embedding).collect();
         serde_json::to_string(&Embeddings { object: "list", data, envelope }).expect("it is plain data")
     };
-    Ok((PoolRequest::new("input", tokens, terms, config)?, Box::new(encode)))
+    Ok((PoolRequest::new("input", tokens, terms, model)?, Box::new(encode)))
 }
 
 #[derive(Deserialize)]
@@ -164,8 +164,8 @@ enum Document {
 }
 
 /// An embedding model's score is the cosine between the query and the document.
-fn rerank(mut fields: Fields, terms: &GenerateRequest, config: &GatewayConfig) -> Result<(PoolRequest, Encode), Error> {
-    let pooling = pooling(config)?;
+fn rerank(mut fields: Fields, terms: &GenerateRequest, model: &ChosenModel) -> Result<(PoolRequest, Encode), Error> {
+    let pooling = pooling(model)?;
     let query: String = fields.take("query")?.ok_or_else(|| Error::invalid("query", "query is missing"))?;
     let documents = fields.take::<Vec<Document>>("documents")?.unwrap_or_default().into_iter();
     let mut documents = Vec::from_iter(documents.map(|(Document::Text(text) | Document::Object { text })| text));
@@ -176,18 +176,18 @@ fn rerank(mut fields: Fields, terms: &GenerateRequest, config: &GatewayConfig) -
     let prompt_name = fields.take::<String>("prompt_name")?;
     fields.finish(&["user"], &[("rank_fields", &["[]", "[\"text\"]"])])?;
 
-    let tokenizer = |name| InputTokenizer::new(config, name, overflow);
+    let tokenizer = |name| InputTokenizer::new(model, name, overflow);
     let known = |name: &&str| pooling.prompts.contains_key(*name);
     let each = documents.iter().enumerate().map(|(index, text)| (format!("documents[{index}]"), text));
     let request = if pooling.is_reranker {
         let tokenizer = tokenizer(prompt_name.as_deref())?;
         let pair = tokenizer.pairs(&query)?;
-        PoolRequest::new("documents", each.map(|(param, text)| pair(&param, text)), terms, config)?
+        PoolRequest::new("documents", each.map(|(param, text)| pair(&param, text)), terms, model)?
     } else {
         let query = tokenizer(prompt_name.as_deref().or(Some("query").filter(known)))?.single("query", &query);
         let tokenizer = tokenizer(["document", "passage", "corpus"].into_iter().find(known))?;
         let tokens = each.map(|(param, text)| tokenizer.single(&param, text));
-        PoolRequest::new("documents", tokens.chain([query]), terms, config)?
+        PoolRequest::new("documents", tokens.chain([query]), terms, model)?
     };
     let is_reranker = pooling.is_reranker;
     let encode = move |vectors: Vec<Vec<f32>>, envelope| {

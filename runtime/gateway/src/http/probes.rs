@@ -9,11 +9,13 @@ use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use axum::{Json, Router};
 use bulkhead_core::router::Submission;
-use bulkhead_core::{Generation, Salt, Tag, Tenant};
+use bulkhead_core::{Generation, ModelId, Salt, Tag, Tenant};
 use bulkhead_telemetry::METRICS_CONTENT_TYPE;
+use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::Shared;
+use crate::catalog::ServedModel;
 use crate::error::{Error, Kind};
 use crate::server::Server;
 use crate::submission::{RouterSubmission, SiblingChoices};
@@ -27,8 +29,10 @@ const GENERATE_INTERVAL: Duration = Duration::from_secs(5);
 const PROBE_TENANT: Tenant = Tenant(0);
 
 pub fn routes() -> Router<Arc<Server>> {
-    let metrics =
-        async |State(server): Shared| ([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], server.reporter.metrics().await);
+    let metrics = async |State(server): Shared| {
+        let tenants = Vec::from_iter(server.config.access.tenants().iter().map(|rules| rules.name.clone()));
+        ([(CONTENT_TYPE, METRICS_CONTENT_TYPE)], server.reporter.metrics(&tenants).await)
+    };
     Router::new()
         .route("/health", get(async |State(server): Shared| answer(server.router.health().borrow().trouble.clone())))
         .route("/ready", get(async |State(server): Shared| answer(server.router.health().borrow().not_ready.clone())))
@@ -52,7 +56,7 @@ async fn health_generate(State(server): Shared) -> (StatusCode, Json<Value>) {
         // It stands if the client leaves, so that leaving is no way to have the model run again.
         let standing = last.take().and_then(|(_, problem)| problem);
         *last = Some((Instant::now(), standing));
-        let problem = match tokio::time::timeout(GENERATE_TIMEOUT, generate(&server)).await {
+        let problem = match tokio::time::timeout(GENERATE_TIMEOUT, generate_with_each(&server)).await {
             Ok(Ok(())) => None,
             // Being busy is not being unwell.
             Ok(Err(Error { kind: Kind::Overloaded { .. }, .. })) => server.router.health().borrow().trouble.clone(),
@@ -64,14 +68,21 @@ async fn health_generate(State(server): Shared) -> (StatusCode, Json<Value>) {
     answer(last.as_ref().and_then(|(_, problem)| problem.clone()))
 }
 
+/// A model that is still loading, or that is being replaced, is left out.
+async fn generate_with_each(server: &Server) -> Result<(), Error> {
+    let (catalog, serving) = (server.catalog(), server.router.health().borrow().serving_groups.clone());
+    let models = catalog.models.iter().filter(|model| model.is_wanted && serving.contains_key(&model.key));
+    try_join_all(models.map(|model| generate(server, model))).await.map(drop)
+}
+
 /// It is long enough to be handed off, and no cache has it.
-async fn generate(server: &Server) -> Result<(), Error> {
-    let prompt_length = (server.config.page_tokens + 2).min(server.config.max_context().0 - 1);
-    let wanted = if server.config.language.pooling().is_some() { 0 } else { 2 };
+async fn generate(server: &Server, model: &ServedModel) -> Result<(), Error> {
+    let prompt_length = (model.page_tokens + 2).min(model.max_context - 1);
+    let wanted = if model.language.pooling().is_some() { 0 } else { 2 };
     let generation = Generation {
         tokens: vec![0; prompt_length as usize],
         prompt_length,
-        max_tokens: wanted.min(server.config.max_context().0 - prompt_length),
+        max_tokens: wanted.min(model.max_context - prompt_length),
         salt: Salt(fastrand::u64(..)),
         ..Generation::default()
     };
@@ -80,7 +91,14 @@ async fn generate(server: &Server) -> Result<(), Error> {
     let mut submission = RouterSubmission::new(
         server.router.clone(),
         SiblingChoices::holding(None),
-        Submission { generation, tenant: PROBE_TENANT, deadline, tag, ..Submission::default() },
+        Submission {
+            model: ModelId(model.id),
+            generation,
+            tenant: PROBE_TENANT,
+            deadline,
+            tag,
+            ..Submission::default()
+        },
     );
     submission.submit().await?;
     while submission.next().await.transpose()?.is_some_and(|output| output.finish.is_none()) {}

@@ -20,6 +20,7 @@ use super::fields::Fields;
 use super::with_images;
 use crate::admission::admit;
 use crate::choice::{ChoiceStream, Progress};
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, Kind};
 use crate::limits::{REPLY_ENTRIES, is_plain_id};
 use crate::output::{FinishReason, OutputChunk, Usage};
@@ -49,7 +50,7 @@ pub async fn generate(server: Arc<Server>, api: Api, request: Request) -> Respon
         trace.fail(&error);
         error_response(&error, (api.error_body)(&error))
     });
-    ([("x-request-id", trace.id())], response).into_response()
+    (trace.headers(), response).into_response()
 }
 
 async fn try_generate(
@@ -59,21 +60,23 @@ async fn try_generate(
     request: Request,
 ) -> Result<Response, Error> {
     let (own_server, own_trace) = (Arc::clone(server), Arc::clone(trace));
-    let decode = move |fields: Fields, headers, tenant| {
-        let context = Context { server: own_server, trace: own_trace, headers, tenant };
+    let decode = move |fields: Fields, headers, model| {
+        own_trace.serve_with(&model);
+        let context = Context { server: own_server, trace: own_trace, headers, model };
         let span = context.trace.child_span("tokenize");
         let decoded = (api.decode)(&context, fields)?;
         context.trace.describe(&decoded.requests[0]);
         Ok((decoded, context, span))
     };
-    let finish = |(mut decoded, Context { server, tenant, .. }, _span): (Decoded, _, _)| {
+    let finish = |(mut decoded, Context { model, .. }, _span): (Decoded, _, _), _: &ChosenModel| {
         let is_held_whole = decoded.is_held_whole();
-        let requests = decoded.requests.drain(..).map(|request| GenerateRequest { tenant, is_held_whole, ..request });
-        Ok((prepare(requests.collect(), &server.config)?, decoded))
+        let requests = decoded.requests.drain(..).map(|request| GenerateRequest { is_held_whole, ..request });
+        Ok((prepare(requests.collect(), &model)?, decoded, model))
     };
-    let (prepared, decoded) = with_images(server, request, decode, |it| &mut it.0.requests[0].inputs, finish).await?;
-    let tenant = prepared[0].choices[0].submission.tenant;
-    let admitted = admit(server, trace, prepared).await?;
+    let (prepared, decoded, model) =
+        with_images(server, request, decode, |it| &mut it.0.requests[0].inputs, finish).await?;
+    let tenant = model.caller.id;
+    let admitted = admit(server, trace, &model, prepared).await?;
     let usages = admitted.iter().map(|choice| choice.usage).collect();
     let held = decoded.is_held_whole().then_some(0);
     let Decoded { streams, encoder, ignored_tools, .. } = decoded;

@@ -10,20 +10,18 @@ use super::errors::openai_error_body;
 use super::fields::Fields;
 use super::json::Json;
 use super::params;
-use crate::GatewayConfig;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, require};
 use crate::limits::CHOICES;
 use crate::output::{FinishReason, FlatOutput, LocatedToken, OutputChunk, Usage};
 use crate::request::GenerateRequest;
-use crate::server::Server;
 
 pub const GENERATE: Api = Api { operation: "text_completion", decode, error_body: openai_error_body };
 
 const DEFAULT_MAX_NEW_TOKENS: u32 = 128;
-const IMMATERIAL: [&str; 7] =
-    ["model", "session_id", "conversation_id", "routing_key", "log_metrics", "no_logs", "stream_options"];
-const NEUTRAL: [(&str, &[&str]); 6] = [
-    ("lora_path", &["\"\""]),
+const IMMATERIAL: [&str; 6] =
+    ["session_id", "conversation_id", "routing_key", "log_metrics", "no_logs", "stream_options"];
+const NEUTRAL: [(&str, &[&str]); 5] = [
     ("image_data", &["[]"]),
     ("return_hidden_states", &["false"]),
     ("return_routed_experts", &["false"]),
@@ -33,7 +31,7 @@ const NEUTRAL: [(&str, &[&str]); 6] = [
 const NEUTRAL_SAMPLING: [(&str, &[&str]); 2] = [("stop_regex", &["[]"]), ("spaces_between_special_tokens", &["true"])];
 
 struct SglangEncoder {
-    server: Arc<Server>,
+    model: Arc<ChosenModel>,
     id: String,
     arrived: Instant,
     is_batch: bool,
@@ -44,14 +42,13 @@ struct SglangEncoder {
     so_far: Vec<OutputChunk>,
 }
 
-fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
+fn decode(Context { model, trace, headers, .. }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
     const PARAMS: &str = "sampling_params";
     let rest = &mut fields;
     let is_for_each = rest.peek(PARAMS).is_some_and(|json| json.starts_with('['));
     let all = if is_for_each { rest.take_objects(PARAMS)? } else { vec![rest.take_object(PARAMS)?] };
     require!(all.len() <= CHOICES, PARAMS, "{PARAMS} has {} entries, and the limit is {CHOICES}", all.len());
-    let mut requests =
-        all.into_iter().map(|each| sampling_params(each, &server.config)).collect::<Result<Vec<_>, _>>()?;
+    let mut requests = all.into_iter().map(|each| sampling_params(each, model)).collect::<Result<Vec<_>, _>>()?;
     params::scheduling(&mut requests, rest, headers)?;
     let name = if rest.peek("input_ids").is_some() { "input_ids" } else { "text" };
     require!(name == "text" || rest.peek("text").is_none(), "text", "text and input_ids cannot both be given");
@@ -75,7 +72,7 @@ fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) 
     }
     rest.take("rid")?.map(|id| trace.rename("rid", id)).transpose()?;
     let encoder = SglangEncoder {
-        server: Arc::clone(server),
+        model: Arc::clone(model),
         id: trace.id(),
         arrived: Instant::now(),
         is_batch: is_list || requests[0].n > Some(1),
@@ -89,9 +86,9 @@ fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) 
     Ok(Decoded { requests, streams, encoder: Box::new(encoder), ignored_tools: Vec::new() })
 }
 
-fn sampling_params(mut fields: Fields, config: &GatewayConfig) -> Result<GenerateRequest, Error> {
+fn sampling_params(mut fields: Fields, model: &ChosenModel) -> Result<GenerateRequest, Error> {
     let usual = (!fields.is_null("max_new_tokens")).then_some(DEFAULT_MAX_NEW_TOKENS);
-    let request = params::generation(&mut fields, config)?;
+    let request = params::generation(&mut fields, model)?;
     let max_tokens = fields.take_limit("max_new_tokens")?.unwrap_or(usual);
     fields.finish(&["stream_interval"], &NEUTRAL_SAMPLING).map(|()| GenerateRequest { max_tokens, ..request })
 }
@@ -144,12 +141,13 @@ impl SglangEncoder {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "cached_tokens": cached_tokens,
+            "weight_version": self.model.version(),
         });
         if chunk.finish_reason.is_some() {
             meta["e2e_latency"] = self.arrived.elapsed().as_secs_f64().into();
         }
         let entry = move |id, logprob| {
-            json!([logprob, id, self.spells_logprobs.then(|| self.server.config.language.spell(id).to_text())])
+            json!([logprob, id, self.spells_logprobs.then(|| self.model.language.spell(id).to_text())])
         };
         let top = move |LocatedToken { token, .. }: &LocatedToken| {
             token.logprob.map(|_| Value::from_iter(token.top.iter().map(|top| entry(top.id, Some(top.logprob)))))

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bulkhead_models::Pooling;
 
 use crate::checks::check_tokens;
-use crate::config::GatewayConfig;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, Kind, require};
 
 /// What becomes of an input that is longer than the model takes.
@@ -17,7 +17,7 @@ pub enum Overflow {
 }
 
 pub struct InputTokenizer<'a> {
-    config: &'a GatewayConfig,
+    model: &'a ChosenModel,
     pooling: &'a Pooling,
     prompt: &'a str,
     most: usize,
@@ -25,8 +25,8 @@ pub struct InputTokenizer<'a> {
 }
 
 impl<'a> InputTokenizer<'a> {
-    pub fn new(config: &'a GatewayConfig, prompt_name: Option<&str>, overflow: Overflow) -> Result<Self, Error> {
-        let pooling = pooling(config)?;
+    pub fn new(model: &'a ChosenModel, prompt_name: Option<&str>, overflow: Overflow) -> Result<Self, Error> {
+        let pooling = pooling(model)?;
         let name = prompt_name.or(pooling.default_prompt.as_deref());
         let prompt = name.map_or(Some(""), |name| pooling.prompts.get(name).map(String::as_str));
         let unknown = || {
@@ -36,10 +36,10 @@ impl<'a> InputTokenizer<'a> {
                 format!("prompt_name must be one of the model's prompts, which are {known:?}"),
             )
         };
-        let context = config.max_context().0;
+        let context = model.max_context;
         let (most, cuts) =
             if let Overflow::Cut(most) = overflow { (most.min(context), true) } else { (context, false) };
-        Ok(Self { config, pooling, prompt: prompt.ok_or_else(unknown)?, most: most as usize, cuts })
+        Ok(Self { model, pooling, prompt: prompt.ok_or_else(unknown)?, most: most as usize, cuts })
     }
 
     pub fn single(&self, param: &str, text: &str) -> Result<Vec<u32>, Error> {
@@ -51,7 +51,7 @@ impl<'a> InputTokenizer<'a> {
 
     /// They are taken as they are, with nothing put round them.
     pub fn given(&self, param: &str, mut tokens: Vec<u32>) -> Result<Vec<u32>, Error> {
-        check_tokens(param, &tokens, self.config.language.vocabulary())?;
+        check_tokens(param, &tokens, self.model.language.vocabulary())?;
         tokens.truncate(self.room(param, tokens.len(), 0)?);
         Ok(tokens)
     }
@@ -61,7 +61,7 @@ impl<'a> InputTokenizer<'a> {
         let first = self.encode("query", &format!("{}{query}", self.prompt))?;
         let is_templated = self.pooling.template_variables.is_some();
         if is_templated && first.len() > self.most {
-            return Err(self.config.too_long("query", &format!("the query has at least {} tokens", first.len())));
+            return Err(self.model.too_long("query", &format!("the query has at least {} tokens", first.len())));
         }
         Ok(move |param: &str, document: &str| match is_templated {
             true => self.by_template(param, &[("query", query), ("document", document)]),
@@ -73,8 +73,8 @@ impl<'a> InputTokenizer<'a> {
 
     fn encode(&self, param: &str, text: &str) -> Result<Vec<u32>, Error> {
         let text = if self.pooling.lowercases { Cow::Owned(text.to_lowercase()) } else { text.into() };
-        let tokens = self.config.language.encode(&text, false, self.most).map_err(|it| Error::invalid(param, it))?;
-        check_tokens(param, &tokens, self.config.language.vocabulary()).map(|()| tokens)
+        let tokens = self.model.language.encode(&text, false, self.most).map_err(|it| Error::invalid(param, it))?;
+        check_tokens(param, &tokens, self.model.language.vocabulary()).map(|()| tokens)
     }
 
     /// How many tokens of text can be kept, beside the `fixed` ones.
@@ -82,7 +82,7 @@ impl<'a> InputTokenizer<'a> {
         if text + fixed > self.most && !self.cuts {
             let what =
                 format!("{param} has at least {} tokens, with no truncate_prompt_tokens to cut it", text + fixed);
-            return Err(self.config.too_long(param, &what));
+            return Err(self.model.too_long(param, &what));
         }
         let leaves_text = text == 0 || fixed < self.most;
         require!(leaves_text, param, "{} tokens leave no room for {param} beside the model's own {fixed}", self.most);
@@ -91,7 +91,7 @@ impl<'a> InputTokenizer<'a> {
 
     /// The longer of two is cut first.
     fn join(&self, param: &str, mut first: Vec<u32>, mut second: Option<Vec<u32>>) -> Result<Vec<u32>, Error> {
-        let language = &self.config.language;
+        let language = &self.model.language;
         let second_length = second.as_ref().map_or(0, Vec::len);
         let room = self.room(param, first.len() + second_length, language.added_round(second.is_some()))?;
         let half = if first.len() > second_length { room.div_ceil(2) } else { room / 2 };
@@ -105,7 +105,7 @@ impl<'a> InputTokenizer<'a> {
 
     /// The last message is cut, so that what the template puts after it stays.
     fn by_template(&self, param: &str, messages: &[(&str, &str)]) -> Result<Vec<u32>, Error> {
-        let format = self.config.language.chat()?;
+        let format = self.model.language.chat()?;
         let variables = self.pooling.template_variables.clone().unwrap_or_default();
         let mut all = Vec::from_iter((!self.prompt.is_empty()).then_some(("system", self.prompt)));
         all.extend(messages);
@@ -122,17 +122,17 @@ impl<'a> InputTokenizer<'a> {
     }
 }
 
-pub fn pooling(config: &GatewayConfig) -> Result<&Pooling, Error> {
-    config.language.pooling().ok_or_else(|| wrong_route(config))
+pub fn pooling(model: &ChosenModel) -> Result<&Pooling, Error> {
+    model.language.pooling().ok_or_else(|| wrong_route(model))
 }
 
 /// Says what the model is for.
-pub fn wrong_route(config: &GatewayConfig) -> Error {
-    let purpose = match config.language.pooling() {
+pub fn wrong_route(model: &ChosenModel) -> Error {
+    let purpose = match model.language.pooling() {
         None => "generates text, and has no pooling files to embed or rerank by",
         Some(pooling) if pooling.is_reranker => "is a reranker, and serves only /v1/rerank",
         Some(_) => "is an embedding model, and serves only /v1/embeddings and /v1/rerank",
     };
-    let message = format!("{} {purpose}", config.model_name);
+    let message = format!("{} {purpose}", model.name);
     Error { param: Some("model".into()), ..Error::new(Kind::Invalid, "wrong_model_kind", message) }
 }

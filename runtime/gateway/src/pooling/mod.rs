@@ -11,10 +11,11 @@ use bulkhead_core::router::Submission;
 use futures::stream::{self, StreamExt, TryStreamExt};
 pub use inputs::{InputTokenizer, Overflow, pooling, wrong_route};
 
-use crate::config::GatewayConfig;
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, Kind, require};
 use crate::limits;
 use crate::output::FinishReason;
+use crate::quota::Estimate;
 use crate::request::GenerateRequest;
 use crate::server::Server;
 use crate::submission::{RouterSubmission, SiblingChoices};
@@ -29,16 +30,15 @@ pub struct PoolRequest {
 }
 
 impl PoolRequest {
-    /// `terms` has its tenant, its salt and its place in the queue. Inputs are tokenized as they are taken.
+    /// `terms` has its salt and its place in the queue. Inputs are tokenized as they are taken.
     pub fn new(
         param: &str,
         inputs: impl Iterator<Item = Result<Vec<u32>, Error>>,
         terms: &GenerateRequest,
-        config: &GatewayConfig,
+        model: &ChosenModel,
     ) -> Result<Self, Error> {
         let mut request = Self { inputs: Vec::new(), tokens: 0 };
-        let cap = config.terms.borrow().max_queued_tokens;
-        let salt = config.access.salt(terms.tenant, &terms.cache_salt);
+        let cap = model.max_queued_tokens;
         for tokens in inputs {
             let tokens = tokens?;
             require!(!tokens.is_empty(), param, "{param} has a text with no tokens");
@@ -50,14 +50,10 @@ impl PoolRequest {
             request.tokens += tokens.len() as u64;
             let most = limits::REQUEST_TOKENS;
             require!(request.tokens <= most, param, "{param} has over {most} tokens in all");
-            request.inputs.push(Submission {
-                generation: Generation { prompt_length: tokens.len() as u32, tokens, salt, ..Generation::default() },
-                priority: terms.priority,
-                tenant: terms.tenant,
-                deadline: terms.deadline,
-                follows: !request.inputs.is_empty(),
-                ..Submission::default()
-            });
+            let generation = Generation { prompt_length: tokens.len() as u32, tokens, ..Generation::default() };
+            request
+                .inputs
+                .push(Submission { follows: !request.inputs.is_empty(), ..model.submission(generation, terms)? });
         }
         Ok(request)
     }
@@ -65,6 +61,7 @@ impl PoolRequest {
     /// It is admitted or refused with its first input. The others get in as room allows.
     pub async fn vectors(self, server: &Server, trace: &Arc<RequestTrace>) -> Result<Vec<Vec<f32>>, Error> {
         let count = self.inputs.len();
+        trace.check_quota(Estimate { prompt_tokens: self.tokens, ..Estimate::default() })?;
         let siblings = SiblingChoices::holding((count > 1).then(|| server.batches.subscribe()));
         let mut inputs = self.inputs.into_iter().map(|mut input| {
             input.tag = trace.tag();
@@ -95,7 +92,7 @@ async fn vector(mut input: RouterSubmission, length: u32, trace: &RequestTrace) 
         Err(error) => return Err(error),
     }
     let output = input.next().await.expect("it has not been cancelled")?;
-    trace.first_token([length, output.cached_tokens.min(length), input.repeated_tokens], true);
+    trace.first_token([length, output.cached_tokens.min(length), input.repeated_tokens], true, length);
     trace.output(0, None, Some(&FinishReason::Length));
     Ok(output.pooled)
 }

@@ -4,6 +4,7 @@ use bulkhead_core::Split;
 use bulkhead_cuda::Cuda;
 use bulkhead_models::{ModelConfig, Shard};
 use bulkhead_ops::Backend;
+use bulkhead_rank::DISK_QUEUE_BYTES;
 
 use crate::hardware::Gpus;
 use crate::plan::{Agent, Deployment, Plan, RankPlacement};
@@ -55,13 +56,15 @@ pub(super) fn host_page_bytes(group: &Deployment, shard: Shard, model_config: &M
 /// For the back end of a vision tower or of a drafter.
 const BACKEND_BYTES: u64 = 192 << 20;
 
-pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_config: &ModelConfig) -> Vec<Memory> {
+pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent) -> Vec<Memory> {
     let gpus = inventory.hardware.gpus();
     let demands = |is_card: bool, is_here: &dyn Fn(&RankPlacement) -> bool| {
         let demand = |(index, group): (usize, &Deployment)| {
             let is_here =
                 |placement: &RankPlacement| plan.agent(placement.agent).node.name == node.name && is_here(placement);
             let places: Vec<_> = Shard::all(group.parallelism).filter(|it| is_here(&group.ranks[it.rank])).collect();
+            let model = plan.model_of(group);
+            let (model_config, local) = (&model.shape, plan.local_model(group, places.first()?.rank));
             let computes_here = is_card == gpus.is_some();
             let parallelism = group.parallelism;
             // Every pool's rows may choose one rank's experts.
@@ -77,12 +80,16 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
                 Some(_) => GPU_RANK_HOST_BYTES,
                 None => RANK_BYTES + activations,
             };
+            let workspace =
+                workspace + if group.config.disk_cache.is_some() && !is_card { DISK_QUEUE_BYTES as u64 } else { 0 };
+            let adapters: u64 = model.adapters.iter().map(|adapter| adapter.bytes).sum();
             let page_bytes = places.iter().map(|shard| model_config.cache_shape(*shard).page_bytes() as u64).sum();
             let drafters =
                 places.iter().filter(|shard| computes_here && parallelism.reports(shard.rank)).count() as u64;
-            let drafter = inventory.drafter_of(&group.config);
-            let own_weights = places.iter().filter(|_| computes_here).map(|shard| model_config.weight_bytes(*shard));
-            (!places.is_empty()).then(|| Demand {
+            let drafter = local.drafter_of(&group.config);
+            let own_weights =
+                places.iter().filter(|_| computes_here).map(|shard| model_config.weight_bytes(*shard) + adapters);
+            Some(Demand {
                 group: index,
                 weights: own_weights.chain(drafter.map(|drafter| drafters * drafter.weight_bytes)).sum(),
                 workspace: places.len() as u64 * workspace
@@ -121,7 +128,10 @@ pub(super) fn of_node(plan: &Plan, Agent { node, inventory, .. }: &Agent, model_
 }
 
 fn card_workspace(plan: &Plan, gpus: &Gpus, own: &Group, model_config: &ModelConfig) -> u64 {
-    let peers = plan.config.groups.iter().filter(|other| gpus.hands_off_by_nccl(other) != gpus.hands_off_by_nccl(own));
+    let peers = plan
+        .config
+        .groups_of(plan.config.model_named(&own.model))
+        .filter(|other| gpus.hands_off_by_nccl(other) != gpus.hands_off_by_nccl(own));
     // A rank's pages overlap those of at most this many of another group's.
     let may_attend_alone = |group: &Group| model_config.has_experts() && group.data_parallel_attention != Some(false);
     let links_to = |other: &Group| {

@@ -6,7 +6,7 @@ use std::fmt;
 
 use anyhow::ensure;
 use bulkhead_core::kv::CacheLayout;
-use bulkhead_models::{ModelConfig, Shard};
+use bulkhead_models::Shard;
 use indicatif::HumanBytes;
 use memories::{Demand, Memory, host_page_bytes};
 
@@ -23,7 +23,7 @@ pub struct Budget {
     groups: Vec<Group>,
     /// What each group's longest requests could fill of a pool.
     usable_pages: Vec<u32>,
-    /// See [`ModelConfig::sizing_layout`].
+    /// See [`bulkhead_models::ModelConfig::sizing_layout`].
     sizing: Vec<CacheLayout>,
     /// One page of each group on the host, over all its ranks.
     page_bytes: Vec<u64>,
@@ -31,15 +31,30 @@ pub struct Budget {
     pages: Vec<u32>,
 }
 
-/// Sizes the caches of the groups from `first_new` on, in what the earlier ones leave.
-pub fn size_pools(plan: &mut Plan, first_new: usize, model_config: &ModelConfig) -> anyhow::Result<()> {
-    for group in &mut plan.groups[first_new..] {
-        group.pages =
-            model_config.sizing_layout(group.parallelism).pool_for(group.config.kv_tokens.unwrap_or(MIN_KV_TOKENS));
+/// Sizes the caches of the groups from `first_new` on, in what the earlier ones leave. Those of the default size
+/// shrink if that is too little.
+pub fn size_pools(plan: &mut Plan, first_new: usize) -> anyhow::Result<()> {
+    for index in first_new..plan.groups.len() {
+        let group = &plan.groups[index];
+        let layout = plan.model_of(group).shape.sizing_layout(group.parallelism);
+        plan.groups[index].pages = layout.pool_for(group.config.kv_tokens.unwrap_or(MIN_KV_TOKENS));
+        plan.groups[index].host_pages = 0;
     }
-    let mut budget = Budget::of(plan, model_config);
-    budget.grow_default_pools(first_new);
+    let start = Budget::of(plan);
+    let mut budget = start.with_default_pools_sized(first_new, &[]);
+    let has_newcomer = |memory: &Memory| memory.demands.iter().any(|it| it.group >= first_new && it.page_bytes > 0);
+    let fair = start.with_default_pools_sized(first_new, &start.pools_in(|it| has_newcomer(it) || !budget.fits(it)));
+    // To shrink a pool pauses its streams and empties its cache, so it is done only for a real gain.
+    let is_cramped = |(index, group): (usize, &Deployment)| {
+        let longest = |pages| start.sizing[index].longest(pages).min(plan.model_of(group).context());
+        let [own, fair] = [&budget, &fair].map(|it| it.pages[index]);
+        own < fair / 4 || longest(own) < longest(fair)
+    };
+    if budget.check().is_err() || plan.groups.iter().enumerate().skip(first_new).any(is_cramped) {
+        budget = fair;
+    }
     budget.check()?;
+    plan.groups.iter_mut().zip(&budget.pages).for_each(|(group, pages)| group.pages = *pages);
     for (index, group) in plan.groups.iter_mut().enumerate().skip(first_new) {
         let Group { name, host_cache, .. } = &group.config;
         let host_pages = budget.host_pages(index);
@@ -48,25 +63,39 @@ pub fn size_pools(plan: &mut Plan, first_new: usize, model_config: &ModelConfig)
             "the host cache of {name} must hold from 1 to {MAX_PAGES} pages of {} tokens",
             budget.sizing[index].page_tokens
         );
-        group.pages = budget.pages[index];
         group.host_pages = host_pages as u32;
     }
     Ok(())
 }
 
+/// Makes a plan fit, by the pools of the default size that lie in a memory which is too full.
+pub fn shrink_pools(plan: &mut Plan) -> anyhow::Result<()> {
+    let budget = Budget::of(plan);
+    let budget = budget.with_default_pools_sized(plan.groups.len(), &budget.pools_in(|memory| !budget.fits(memory)));
+    budget.check()?;
+    plan.groups.iter_mut().zip(budget.pages).for_each(|(group, pages)| group.pages = pages);
+    Ok(())
+}
+
 impl Budget {
-    pub fn of(plan: &Plan, model_config: &ModelConfig) -> Self {
+    pub fn of(plan: &Plan) -> Self {
+        let shape = |group: &Deployment| &plan.model_of(group).shape;
         let page_bytes =
-            |group: &Deployment| Shard::all(group.parallelism).map(|it| host_page_bytes(group, it, model_config)).sum();
-        let context = plan.config.model.max_context.unwrap_or(model_config.max_context());
-        let usable = |Deployment { config, parallelism, .. }: &Deployment| {
-            model_config.layout(*parallelism).pool_for(context).saturating_mul(config.running_in_a_pool(*parallelism))
+            |group: &Deployment| Shard::all(group.parallelism).map(|it| host_page_bytes(group, it, shape(group))).sum();
+        let usable = |group @ Deployment { config, parallelism, .. }: &Deployment| {
+            let longest = shape(group).layout(*parallelism).pool_for(plan.model_of(group).context());
+            longest.saturating_mul(config.running_in_a_pool(*parallelism))
+        };
+        // A host cache that has its size keeps it, whatever becomes of the pool.
+        let settled = |group: &Deployment| match u64::from(group.host_pages) {
+            0 => group.config.clone(),
+            pages => Group { host_cache: HostCache::Bytes(pages * page_bytes(group)), ..group.config.clone() },
         };
         Self {
-            memories: plan.present_agents().iter().flat_map(|it| memories::of_node(plan, it, model_config)).collect(),
-            groups: plan.groups.iter().map(|group| group.config.clone()).collect(),
+            memories: plan.present_agents().iter().flat_map(|it| memories::of_node(plan, it)).collect(),
+            groups: plan.groups.iter().map(settled).collect(),
             usable_pages: plan.groups.iter().map(usable).collect(),
-            sizing: plan.groups.iter().map(|group| model_config.sizing_layout(group.parallelism)).collect(),
+            sizing: plan.groups.iter().map(|group| shape(group).sizing_layout(group.parallelism)).collect(),
             page_bytes: plan.groups.iter().map(page_bytes).collect(),
             pages: plan.groups.iter().map(|group| group.pages).collect(),
         }
@@ -74,10 +103,24 @@ impl Budget {
 
     pub fn check(&self) -> anyhow::Result<()> {
         for memory in &self.memories {
-            let fits = self.total(memory) <= memory.available;
-            ensure!(fits, "there is too little memory on {}; {}\n{self}", memory.name, self.remedy(memory));
+            ensure!(
+                self.fits(memory),
+                "there is too little memory on {}; {}\n{self}",
+                memory.name,
+                self.remedy(memory)
+            );
         }
         Ok(())
+    }
+
+    fn fits(&self, memory: &Memory) -> bool {
+        self.total(memory) <= memory.available
+    }
+
+    /// The groups that have a pool of the default size in any of these.
+    fn pools_in(&self, is_chosen: impl Fn(&Memory) -> bool) -> Vec<usize> {
+        let demands = self.memories.iter().filter(|memory| is_chosen(memory)).flat_map(|memory| &memory.demands);
+        demands.filter(|it| it.page_bytes > 0 && self.groups[it.group].kv_tokens.is_none()).map(|it| it.group).collect()
     }
 
     fn host_pages(&self, group: usize) -> u64 {
@@ -89,24 +132,32 @@ impl Budget {
     }
 
     /// Pools with no stated size share what is left wherever they lie. A card's never shrinks for its host cache.
-    fn grow_default_pools(&mut self, first_new: usize) {
+    /// Of the groups before `first_new`, only those in `shrinking` take part, and they never grow.
+    fn with_default_pools_sized(&self, first_new: usize, shrinking: &[usize]) -> Self {
+        let mut sized = self.clone();
         let mut most: Vec<_> = self.usable_pages.iter().map(|pages| MAX_DEFAULT_PAGES.min(*pages)).collect();
-        let is_default = |group: usize| group >= first_new && self.groups[group].kv_tokens.is_none();
+        for &group in shrinking.iter().filter(|group| **group < first_new) {
+            most[group] = self.pages[group];
+            sized.pages[group] = self.sizing[group].pool_for(MIN_KV_TOKENS);
+        }
+        let is_default =
+            |group: usize| (group >= first_new || shrinking.contains(&group)) && self.groups[group].kv_tokens.is_none();
         for memory in &self.memories {
             let pools = || memory.demands.iter().filter(|demand| demand.page_bytes > 0 && is_default(demand.group));
             let bytes_per_page = |demand: &Demand| match self.groups[demand.group].host_cache {
                 HostCache::Ratio(ratio) => demand.page_bytes as f64 + ratio * demand.host_page_bytes as f64,
                 HostCache::None | HostCache::Bytes(_) => demand.page_bytes as f64,
             };
-            let spare = memory.available.saturating_sub(self.total(memory)) as f64 * memory.pools_share;
+            let spare = memory.available.saturating_sub(sized.total(memory)) as f64 * memory.pools_share;
             let extra = (spare / pools().map(bytes_per_page).sum::<f64>()) as u32;
             for &Demand { group, .. } in pools() {
-                most[group] = most[group].min(self.pages[group].saturating_add(extra));
+                most[group] = most[group].min(sized.pages[group].saturating_add(extra));
             }
         }
-        for group in (first_new..most.len()).filter(|group| self.groups[*group].kv_tokens.is_none()) {
-            self.pages[group] = self.pages[group].max(most[group]);
+        for group in (0..most.len()).filter(|group| is_default(*group)) {
+            sized.pages[group] = sized.pages[group].max(most[group]);
         }
+        sized
     }
 
     fn pool_bytes(&self, demand: &Demand) -> u64 {
@@ -131,7 +182,7 @@ impl Budget {
             (0..self.groups.len())
                 .filter(|it| is_over(it, bytes))
                 .for_each(|it| capped.groups[it].host_cache = HostCache::Bytes(bytes));
-            let has_room = |memory: &Memory| capped.total(memory) <= memory.available;
+            let has_room = |memory: &Memory| capped.fits(memory);
             self.memories.iter().filter(|memory| memory.demands.iter().any(|it| it.host_page_bytes > 0)).all(has_room)
         };
         let bytes = fits(0).then(|| {

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use bulkhead_cuda::Card;
+use bulkhead_models::ModelConfig;
 use serde_json::json;
 
 use super::*;
 use crate::hardware::{Gpus, Hardware};
-use crate::inventory::Inventory;
+use crate::inventory::{Inventory, LocalModel};
 use crate::numa::Numa;
 use crate::plan::Agent;
 use bulkhead_config::Config;
@@ -48,17 +49,18 @@ fn plan(file: &str, on_cards: bool, available_bytes: u64) -> Result<(Plan, Strin
     };
     let cards = BUSES.into_iter().enumerate().map(card).map(Ok).collect();
     let gpus = Gpus { cards, architecture: 120, nvrtc: (13, 0), ..Gpus::default() };
-    let mut inventory = Inventory::imagine(gpus.clone(), Numa::read(root, &gpus.usable()), available_bytes);
+    write(root, "cluster.toml", file);
+    let config = Config::load(Some(&root.join("cluster.toml"))).unwrap();
+    let models = config.models.iter().map(|model| LocalModel::imagine(model, &llama())).collect();
+    let mut inventory = Inventory::imagine(models, gpus.clone(), Numa::read(root, &gpus.usable()), available_bytes);
     if !on_cards {
         inventory.hardware = Hardware::Cpu { kernels: "portable".into(), why: String::new() };
     }
 
-    write(root, "cluster.toml", file);
-    let config = Config::load(Some(&root.join("cluster.toml"))).unwrap();
     let agents = config.nodes.iter().map(|node| Agent::new(&config, node.clone(), inventory.clone())).collect();
-    let plan = Plan::empty(config.clone(), Vec::new()).revise(&config, agents, &[], &llama());
+    let plan = Plan::empty(config.clone(), Vec::new()).revise(&config, agents, &[]);
     let plan = plan.map_err(|error| format!("{error:#}"))?;
-    let budget = Budget::of(&plan, &llama()).to_string();
+    let budget = Budget::of(&plan).to_string();
     Ok((plan, budget))
 }
 
@@ -146,12 +148,27 @@ fn a_change_leaves_the_other_groups_as_they_are_and_fits_beside_them() {
     before.advance();
     let mut config = before.config.clone();
     config.groups[1].tp = 4;
-    let after = before.revise(&config, before.present_agents(), &[], &llama()).unwrap();
+    let after = before.revise(&config, before.present_agents(), &[]).unwrap();
     let gist = |group: &Deployment| (group.id, group.pages, group.device());
     assert_eq!(gist(&after.groups[0]), gist(&before.groups[0]));
     assert!(after.groups[1].id != before.groups[1].id && after.groups[1].device() == "cuda:2,3,4,5");
 
     config.groups[1].device = bulkhead_config::Device::Cuda(Some(vec![0, 1, 2, 3]));
-    let error = before.revise(&config, before.present_agents(), &[], &llama()).unwrap_err();
+    let shared = before.revise(&config, before.present_agents(), &[]).unwrap();
+    assert_eq!(shared.groups[0].id, before.groups[0].id);
+    assert!(shared.groups[0].pages < before.groups[0].pages && shared.groups[0].pages == shared.groups[1].pages);
+
+    before.groups[0].config.kv_tokens = Some(before.longest_request(&before.groups[0]));
+    config.groups[0] = before.groups[0].config.clone();
+    let error = before.revise(&config, before.present_agents(), &[]).unwrap_err();
     assert!(error.to_string().starts_with("there is too little memory on cuda:0"), "{error}");
+}
+
+#[test]
+fn room_is_made_only_in_the_memory_that_lacks_it() {
+    let (running, _) = plan("[[group]]\ndevice = 'cuda:0'\n[[group]]\ndevice = 'cuda:1'", true, 480 * GB).unwrap();
+    let pages = running.groups[0].pages;
+    let both = running.with_room_for(&Deployment { id: 7, ..running.groups[0].clone() }).unwrap();
+    let [old, other, new] = [0, 1, 2].map(|index| both.groups[index].pages);
+    assert!(other == pages && old == new && (pages / 4..pages / 2).contains(&old), "{pages} {old}");
 }

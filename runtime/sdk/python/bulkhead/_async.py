@@ -31,6 +31,11 @@ class AsyncStream:
     def seed(self) -> int:
         return self._progress.seed
 
+    @property
+    def model(self) -> tuple[str, str]:
+        """The name and the version of the model or the adapter that serves it."""
+        return self._progress.model, self._progress.model_version
+
     async def collect(self) -> list[Output]:
         """The rest of each choice."""
         wholes = [Output(index) for index in range(self._progress.choices)]
@@ -106,14 +111,14 @@ class AsyncClient:
             return (await stream.collect())[0]
 
     async def tokenize(
-        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, **options: Unpack[ChatOptions]
+        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, model: str = "", **options: Unpack[ChatOptions]
     ) -> list[int]:
         return list(
-            (await self._ask("Tokenize", **_wire.tokenize_fields(prompt, add_special_tokens, options))).token_ids
+            (await self._ask("Tokenize", model=model, **_wire.tokenize_fields(prompt, add_special_tokens, options))).token_ids
         )
 
-    async def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False) -> str:
-        return str((await self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens)).text)
+    async def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False, model: str = "") -> str:
+        return str((await self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens, model=model)).text)
 
     async def flush_cache(self) -> None:
         """This and the aborts take the admin key."""
@@ -126,9 +131,9 @@ class AsyncClient:
     async def abort_all(self) -> int:
         return int((await self._ask("Abort", all=True)).aborted)
 
-    async def model(self) -> Model:
-        reply = await self._ask("GetModel")
-        return Model(reply.name, reply.max_context, reply.vocabulary_size)
+    async def model(self, name: str = "") -> Model:
+        reply = await self._ask("GetModel", model=name)
+        return Model(reply.name, reply.max_context, reply.vocabulary_size, reply.version)
 
     async def close(self) -> None:
         for channel in self._routers.channels:

@@ -47,6 +47,9 @@ class Progress:
         self.metadata = _wire.metadata(api_key) | {name: value for name, value in named.items() if value}
         self.id = ""
         self.seed = 0
+        self.model = self.model_version = ""
+        # By choice. None has the stream's last, for a choice that has not begun.
+        self.receipts: dict[int | None, bytes] = {}
         self.choices = options.get("n") or 1
         self.unfinished: dict[int, list[int]] = {}
         self.first_in_call = 0
@@ -60,6 +63,7 @@ class Progress:
             self.first_in_call, tokens = next(iter(self.unfinished.items()))
             request.ClearField("n")
             request.resume_token_ids.extend(tokens)
+            request.resume_receipt = self.receipts.get(self.first_in_call, self.receipts[None])
             request.sampling.seed = (self.seed + self.first_in_call) % 2**64
             request.echo = request.echo and not tokens
         return generate(request, timeout=self.retries.time_left(), metadata=tuple(self.metadata.items()))
@@ -74,11 +78,14 @@ class Progress:
             if not self.id:
                 self.id = response.id
                 self.seed = response.seed
+                self.model, self.model_version = response.model, response.model_version
+                self.receipts[None] = response.receipt
                 self.metadata["x-request-id"] = response.id
                 self.unfinished = {index: [] for index in range(self.choices)}
             return None
         part = _wire.output(response, self.first_in_call + response.index)
         self.resuming = None
+        self.receipts[None] = self.receipts[part.index] = response.receipt
         self.unfinished[part.index] += [token.id for token in part.tokens]
         if part.finish_reason:
             del self.unfinished[part.index]

@@ -31,6 +31,11 @@ class Stream:
     def seed(self) -> int:
         return self._progress.seed
 
+    @property
+    def model(self) -> tuple[str, str]:
+        """The name and the version of the model or the adapter that serves it."""
+        return self._progress.model, self._progress.model_version
+
     def collect(self) -> list[Output]:
         """The rest of each choice."""
         wholes = [Output(index) for index in range(self._progress.choices)]
@@ -104,12 +109,12 @@ class Client:
             return stream.collect()[0]
 
     def tokenize(
-        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, **options: Unpack[ChatOptions]
+        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, model: str = "", **options: Unpack[ChatOptions]
     ) -> list[int]:
-        return list(self._ask("Tokenize", **_wire.tokenize_fields(prompt, add_special_tokens, options)).token_ids)
+        return list(self._ask("Tokenize", model=model, **_wire.tokenize_fields(prompt, add_special_tokens, options)).token_ids)
 
-    def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False) -> str:
-        return str(self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens).text)
+    def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False, model: str = "") -> str:
+        return str(self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens, model=model).text)
 
     def flush_cache(self) -> None:
         """This and the aborts take the admin key."""
@@ -122,9 +127,9 @@ class Client:
     def abort_all(self) -> int:
         return int(self._ask("Abort", all=True).aborted)
 
-    def model(self) -> Model:
-        reply = self._ask("GetModel")
-        return Model(reply.name, reply.max_context, reply.vocabulary_size)
+    def model(self, name: str = "") -> Model:
+        reply = self._ask("GetModel", model=name)
+        return Model(reply.name, reply.max_context, reply.vocabulary_size, reply.version)
 
     def close(self) -> None:
         for channel in self._routers.channels:

@@ -52,6 +52,7 @@ class ChatOptions(TypedDict, total=False):
 class Options(ChatOptions, total=False):
     """inference.proto explains each, and None is the same as leaving one out."""
 
+    model: str | None
     max_tokens: int | None
     min_tokens: int
     n: int
@@ -105,6 +106,7 @@ class Model:
     name: str
     max_context: int
     vocabulary_size: int
+    version: str = field(default="", compare=False)
 
 
 @dataclass

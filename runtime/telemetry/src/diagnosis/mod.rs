@@ -6,6 +6,8 @@
 mod advice;
 mod evidence;
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -13,7 +15,7 @@ use evidence::Figures;
 use serde::Serialize;
 
 use crate::log::printable;
-use crate::record::{Event, Kind, Record, timestamp};
+use crate::record::{Event, Kind, Record, TenantTraffic, timestamp};
 
 pub const DEFAULT_WINDOW: Duration = Duration::from_hours(3);
 /// A symptom that lasts is logged again within this.
@@ -23,6 +25,7 @@ const CALM_US: u64 = 120_000_000;
 /// A rank's fault shows at its peers at once, and by a different path, so their symptoms can be logged just before it.
 const CONSEQUENCE_US: u64 = 1_000_000;
 const MAX_CASCADE: usize = 12;
+const MAX_LISTED_TENANTS: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -54,6 +57,8 @@ pub struct Diagnosis {
     pub hypotheses: Vec<Hypothesis>,
     pub what_to_change: Vec<String>,
     pub would_not_help: Vec<String>,
+    /// What each sent, round the incident if there was one.
+    pub tenants: BTreeMap<String, TenantTraffic>,
     /// The first event of each.
     pub earlier_incidents: Vec<Symptom>,
 }
@@ -216,6 +221,7 @@ pub fn diagnose(records: &[&Record], is_running: bool) -> Diagnosis {
         hypotheses: HYPOTHESES.map(|name| evidence::weigh(name, &symptoms, &figures)).into(),
         what_to_change,
         would_not_help,
+        tenants: figures.traffic.tenants,
         earlier_incidents: incidents.into_iter().filter_map(|symptoms| symptoms.into_iter().next()).collect(),
     }
 }
@@ -279,11 +285,20 @@ impl fmt::Display for Diagnosis {
                 .chain(cons.map(|text| format!("  - {text}")))
         });
         let earlier = self.earlier_incidents.iter().map(|it| format!("{} ({})", dated(it), words(it.points_to)));
-        let sections: [(_, Vec<String>); 6] = [
+        let mut tenants = Vec::from_iter(&self.tenants);
+        tenants.sort_by_key(|(_, own)| Reverse(own.prompt_tokens + own.generated_tokens));
+        let tenant = |(name, own): (&String, &TenantTraffic)| {
+            let TenantTraffic { requests, over_quota, refused, prompt_tokens, generated_tokens } = own;
+            format!(
+                "{name}: {prompt_tokens} tokens in, {generated_tokens} out; of {requests} requests, {refused} refused and {over_quota} over a quota"
+            )
+        };
+        let sections: [(_, Vec<String>); 7] = [
             ("First event", self.first_event.iter().map(dated).collect()),
             ("Then", self.cascade.iter().map(dated).collect()),
             ("What to change", self.what_to_change.clone()),
             ("What would not help", self.would_not_help.clone()),
+            ("The busiest tenants", tenants.into_iter().take(MAX_LISTED_TENANTS).map(tenant).collect()),
             ("Evidence", weighed.collect()),
             ("Earlier incidents", earlier.collect()),
         ];

@@ -94,7 +94,7 @@ impl Apply {
             Action::Observe { agents, .. } => {
                 return Ok(Answer::Observed(agents.into_iter().map(|agent| nodes.status(agent)).collect()));
             }
-            Action::AwaitSecrets | Action::Report(_) | Action::Finish(_) => return Ok(Answer::Done),
+            Action::AwaitUptake | Action::Report(_) | Action::Finish(_) => return Ok(Answer::Done),
         }
         self.plan = nodes.publish(next, &self.silent, is_cut_short)?;
         Ok(Answer::Done)

@@ -110,6 +110,7 @@ impl Plan {
             id: group.id,
             name: group.entry.name.clone(),
             agent: group.agent,
+            model: Default::default(),
             fingerprint: self.fingerprint(group),
             is_draining: group.is_draining,
         };

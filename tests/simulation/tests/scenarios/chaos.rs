@@ -13,8 +13,15 @@ fn tally(seeds: std::ops::Range<u64>) -> Tally {
 fn a_sample_of_seeds_keeps_every_promise_and_reaches_every_mechanism() {
     let all = tally(0..1000);
     let outcomes = [all.served, all.refused, all.cancelled, all.poisoned];
-    let mechanisms =
-        [all.restarts, all.preemptions, all.hand_offs, all.failed_hand_offs, all.cache_hits, all.accepted_draft_tokens];
+    let mechanisms = [
+        all.restarts,
+        all.preemptions,
+        all.hand_offs,
+        all.failed_hand_offs,
+        all.cache_hits,
+        all.disk_hit_tokens,
+        all.accepted_draft_tokens,
+    ];
     assert!(outcomes.iter().chain(&mechanisms).all(|count| *count >= 50), "{all:?}");
 }
 

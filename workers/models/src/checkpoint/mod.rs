@@ -231,6 +231,11 @@ impl Checkpoint {
 
 type Listing = Vec<(String, Tensor)>;
 
+pub fn read_tensors(path: &Path) -> anyhow::Result<BTreeMap<String, Tensor>> {
+    let (_, listed) = read_header(path).with_context(|| format!("cannot use {}", path.display()))?;
+    Ok(listed.into_iter().collect())
+}
+
 fn read_header(path: &Path) -> anyhow::Result<(Arc<WeightsFile>, Listing)> {
     let file = File::open(path)?;
     let length = file.metadata()?.len();

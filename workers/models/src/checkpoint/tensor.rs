@@ -74,6 +74,12 @@ impl Tensor {
         Ok(())
     }
 
+    pub fn read_floats(&self, shape: &[usize]) -> anyhow::Result<Vec<f32>> {
+        ensure!([Dtype::BF16, Dtype::F16, Dtype::F32].contains(&self.dtype), "a tensor is {:?}", self.dtype);
+        ensure!(self.shape == shape, "a tensor is {:?}, and the model needs {shape:?}", self.shape);
+        Ok(self.read_all()?)
+    }
+
     /// The length of a row. A vector's rows are its values.
     pub fn columns(&self) -> usize {
         self.shape.iter().skip(1).product()

@@ -51,7 +51,7 @@ impl Attention {
     }
 
     /// With the shares to gather, if each rank needs every head.
-    fn qkv(&self, site: &Site) -> (Projection, Option<Shares>) {
+    pub(super) fn qkv(&self, site: &Site) -> (Projection, Option<Shares>) {
         let size = self.head_size;
         let held = self.heads(site).held();
         let linear = |name, heads| site.linear(name, heads * size, site.attention_inputs).with_bias(self.qkv_bias);
@@ -161,6 +161,7 @@ impl<B: AllOperations> Mixer<B> for Loaded<B> {
     ) -> Result<(), Aborted> {
         let qkv = &mut *self.qkv.borrow_mut();
         self.projection.write(backend, x, Output::Store, self.shares.as_ref().map_or(0, |it| it.own().start), qkv);
+        step.adapters.add(backend, x, (step.inward_product, false), qkv);
         if let Some(shares) = &self.shares {
             backend.gather_columns(qkv, &shares.all)?;
         }

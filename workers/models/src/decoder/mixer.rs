@@ -6,6 +6,7 @@ use std::ops::Range;
 use bulkhead_ops::{Aborted, AllOperations, COLUMN_UNIT, CacheGroup, Region, Rotation};
 
 use crate::Shard;
+use crate::adapter::AdaptersInUse;
 use crate::architecture::{AttentionCost, CachePrecision, Spec};
 use crate::linear::Linear;
 use crate::weights::Loader;
@@ -103,6 +104,9 @@ pub struct StepView<'a, B: AllOperations> {
     pub located: B::Located,
     /// For each rotation of plain attention.
     pub prepared: Vec<B::Prepared>,
+    pub adapters: &'a AdaptersInUse<B>,
+    /// The number that adapters have for the product into the present block.
+    pub inward_product: usize,
 }
 
 pub trait Mixer<B: AllOperations> {

@@ -1,5 +1,6 @@
 //! The decoder that nearly all families share: blocks that each read the residual through a norm, and add to it.
 
+mod adapted;
 mod attention;
 mod beside;
 pub mod join;
@@ -16,7 +17,7 @@ use std::ops::Range;
 pub use attention::Attention;
 use beside::Beside;
 pub use beside::MlpBesideExperts;
-use bulkhead_ops::{Aborted, AllOperations, HeadInput, Model, Output, PostNorm, Region, Rotation, Step};
+use bulkhead_ops::{Aborted, AdaptedRows, AllOperations, HeadInput, Model, Output, PostNorm, Region, Rotation, Step};
 use join::LoadedJoin;
 pub use join::{Exposed, Join};
 pub use latent::{Indexer, Latent, Selection};
@@ -26,6 +27,7 @@ pub use recurrent::{Recurrent, RecurrentKind};
 pub use shape::{Block, Body, Shape, usual_name};
 
 use crate::Shard;
+use crate::adapter::AdaptersInUse;
 use crate::architecture::{Architecture, CachePrecision};
 use crate::embedding_and_head::EmbeddingAndHead;
 use crate::experts::Mixture;
@@ -50,6 +52,7 @@ pub struct Decoder<B: AllOperations> {
     /// With the blocks before which each part of it is taken. With none, it is the residual itself.
     hidden_states: Option<(Buffer<B>, Vec<usize>)>,
     rotations: Vec<Rotation<B::Vector>>,
+    adapters: AdaptersInUse<B>,
     epsilon: f32,
     hidden: Shares,
     residual: Buffer<B>,
@@ -161,6 +164,7 @@ impl<B: AllOperations> Decoder<B> {
             hidden_states,
             blocks,
             rotations: block_loader.rotations.iter().map(|it| loader.rotation(it)).collect::<io::Result<_>>()?,
+            adapters: AdaptersInUse::new(shape.adaptable_products(shard)),
             epsilon: shape.embedding_and_head.epsilon,
             hidden: Shares::even(shard, hidden),
             residual,
@@ -168,12 +172,11 @@ impl<B: AllOperations> Decoder<B> {
             normed: loader.workspace.operand("normed", hidden)?,
         })
     }
-}
 
-impl<B: AllOperations> Model<B> for Decoder<B> {
-    fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
+    fn run(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
         let prepared = self.rotations.iter().map(|rotation| backend.prepare(step, rotation)).collect();
-        let view = &StepView { step, located: backend.locate(step), prepared };
+        let adapters = &self.adapters;
+        let view = &mut StepView { step, located: backend.locate(step), prepared, adapters, inward_product: 0 };
         let first_column = self.hidden.own().start;
         let normed = &mut *self.normed.borrow_mut();
         let mut residual = &self.residual;
@@ -186,6 +189,8 @@ impl<B: AllOperations> Model<B> for Decoder<B> {
         let mut joined = self.join.as_mut().and_then(|join| join.run(backend, step, &mut residual.borrow_mut()));
         for (index, block) in self.blocks.iter().enumerate() {
             let in_model = self.blocks_before + index;
+            let products = [adapted::inward(index), adapted::outward(index)].map(|it| (it, index >= self.last_mixer));
+            view.inward_product = products[0].0;
             if let Some((states, blocks)) = &self.hidden_states {
                 for (part, _) in blocks.iter().enumerate().filter(|(_, block)| **block == in_model) {
                     let hidden = self.hidden.width();
@@ -227,8 +232,11 @@ impl<B: AllOperations> Model<B> for Decoder<B> {
                     let mixed = &mut *mixed.expect("it has just mixed").borrow_mut();
                     backend.gather_columns(mixed, &own.shares.all)?;
                     own.output.write(backend, mixed, output, first_column, out);
+                    adapters.add(backend, mixed, products[1], out);
                 }
-                LoadedBody::Mlp(mlp) => mlp.run(backend, normed, output(first_column), out)?,
+                LoadedBody::Mlp(mlp) => {
+                    mlp.run_adapted(backend, normed, (adapters, products), output(first_column), out)?
+                }
                 LoadedBody::Experts(experts) => {
                     experts.route(backend, normed, step);
                     experts.run(backend, (normed, step), output, out)?;
@@ -256,6 +264,19 @@ impl<B: AllOperations> Model<B> for Decoder<B> {
         }
         self.embedding_and_head.keep(backend, &residual.borrow());
         Ok(())
+    }
+}
+
+impl<B: AllOperations> Model<B> for Decoder<B> {
+    fn forward(&mut self, backend: &B, step: &B::Step) -> Result<(), Aborted> {
+        let outcome = self.run(backend, step);
+        self.adapters.clear();
+        outcome
+    }
+
+    fn use_adapters(&mut self, backend: &B, rows: Vec<AdaptedRows>) -> io::Result<()> {
+        let mlps = self.blocks.iter().enumerate().filter(|(_, block)| matches!(block.body, LoadedBody::Mlp(_)));
+        self.adapters.assign(backend, rows, &Vec::from_iter(mlps.map(|(index, _)| adapted::inward(index))))
     }
 
     fn logits(&mut self, backend: &B, rows: Range<usize>) -> Result<&B::Tensor, Aborted> {

@@ -23,7 +23,7 @@ use crate::quantization::Quantization;
 use crate::vision::{self, ImageEncoder, Tower, Vision};
 use crate::weights::Loader;
 use crate::workspace::Workspace;
-use crate::{Pooler, Pooling, Shard, Weights};
+use crate::{Adapter, Pooler, Pooling, Shard, Weights};
 
 pub struct ModelConfig {
     checkpoint: Checkpoint,
@@ -428,6 +428,25 @@ impl ModelConfig {
         let Some(vision) = self.vision() else { return Ok(None) };
         let tower = Tower::load(vision, (&self.checkpoint, self.tower_precision()), backend(vision)?, progress);
         Ok(Some(Box::new(tower.context("cannot load the vision tower")?)))
+    }
+
+    pub fn read_adapter(&self, folder: &Path) -> anyhow::Result<Adapter> {
+        let Shape::Decoder(shape) = &self.shape else { anyhow::bail!("this family of models takes no adapters") };
+        let parts = shape.adaptable_products(Shard::ALONE).into_iter().flatten();
+        let mut modules = Vec::from_iter(parts.map(|(linear, ..)| linear));
+        modules.sort_by(|a, b| a.module.cmp(&b.module));
+        modules.dedup_by(|a, b| a.module == b.module);
+        Adapter::read(folder, &modules)
+    }
+
+    /// Whether the other's weights can take the place of its own, with the same memory, cache and tokens.
+    pub fn has_the_shape_of(&self, other: &Self) -> bool {
+        let outline = |it: &Self| {
+            let tensors = it.architecture().tensors(Shard::ALONE).into_iter().map(|spec| (spec.name, spec.shape));
+            let sizes = (it.weight_bytes(Shard::ALONE), it.max_context(), it.cache_shape(Shard::ALONE));
+            (Vec::from_iter(tensors), sizes)
+        };
+        outline(self) == outline(other)
     }
 
     pub fn load_pooler(&self) -> anyhow::Result<Option<Pooler>> {

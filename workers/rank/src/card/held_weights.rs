@@ -11,6 +11,8 @@ use bulkhead_platform::DescriptorHolder;
 
 pub struct HeldWeights {
     holder: DescriptorHolder,
+    /// See [`crate::Loadout::weights_serial`].
+    serial: u64,
     /// Until they have served a step.
     loaded: Mutex<Option<Sealed>>,
 }
@@ -18,14 +20,15 @@ pub struct HeldWeights {
 type Sealed = (WeightLayout, Vec<OwnedFd>);
 
 impl HeldWeights {
-    pub fn inherit(fds: [RawFd; 2]) -> std::io::Result<Self> {
-        Ok(Self { holder: DescriptorHolder::inherit(fds)?, loaded: Mutex::default() })
+    pub fn inherit(fds: [RawFd; 2], serial: u64) -> std::io::Result<Self> {
+        Ok(Self { holder: DescriptorHolder::inherit(fds)?, serial, loaded: Mutex::default() })
     }
 
     /// Those of the last rank. If this fails, the next rank finds none.
     pub(super) fn map(&self, kernels: &Kernels) -> anyhow::Result<Option<WeightStore>> {
-        let Some((layout, blocks)) = self.holder.take() else { return Ok(None) };
-        Ok(Some(WeightStore::filled(kernels, serde_json::from_slice(&layout)?, blocks)?))
+        let Some((description, blocks)) = self.holder.take() else { return Ok(None) };
+        let (serial, layout): (u64, _) = serde_json::from_slice(&description)?;
+        Ok((serial == self.serial).then(|| WeightStore::filled(kernels, layout, blocks)).transpose()?)
     }
 
     pub(super) fn loaded(&self, store: &WeightStore) -> anyhow::Result<()> {
@@ -37,7 +40,7 @@ impl HeldWeights {
     pub fn confirm(&self) -> std::io::Result<()> {
         let mut loaded = self.lock();
         let Some((layout, blocks)) = loaded.take() else { return Ok(()) };
-        self.holder.put(&serde_json::to_vec(&layout)?, &blocks)
+        self.holder.put(&serde_json::to_vec(&(self.serial, layout))?, &blocks)
     }
 
     pub fn discard(&self) {

@@ -41,7 +41,7 @@ pub fn load<'a>(
     let shape = model_config.cache_shape(config.shard);
     let kernels = status.excuse(|| Kernels::open(gpu.ordinal, &gpu.cache))?;
     let failed = || format!("the kernels failed their check on cuda:{} ({})", gpu.ordinal, kernels.card.name);
-    let held = HeldWeights::inherit(gpu.weight_holder)?;
+    let held = HeldWeights::inherit(gpu.weight_holder, config.loadout.weights_serial)?;
     let mapped = status.excuse(|| held.map(&kernels)).context("cannot map the last rank's weights")?;
     if mapped.is_some() {
         log(Remark { text: format!("mapped the weights that were held on cuda:{}", gpu.ordinal), is_warning: false });
@@ -56,7 +56,14 @@ pub fn load<'a>(
         Ok(supervisor.choices(&job, identity, Observer { progress, log }))
     };
     let job = |own, shard, max_rows| {
-        TuningJob::new(gpu.ordinal, &gpu.cache, (&config.model, config.weights), own, shard, (max_rows, gpu.graphs))
+        TuningJob::new(
+            gpu.ordinal,
+            &gpu.cache,
+            (&config.loadout.model, config.weights),
+            own,
+            shard,
+            (max_rows, gpu.graphs),
+        )
     };
     let choices = tune(job(model_config, shard, gpu.max_rows))?;
     let tune_drafter = |own| tune(job(own, Shard::ALONE, DRAFTER_ROWS).of_drafter(config.drafter.clone()));
@@ -87,13 +94,14 @@ pub fn load<'a>(
         peers: if config.segment.is_some() { Peers::OnThisHost } else { Peers::Nccl },
         heads: model_config.plain_heads(shard),
         max_rows: gpu.max_rows,
-        max_context: (model_config.max_context() as usize).min(config.pages as usize * shape.page_tokens),
+        max_context: (model_config.max_context() as usize).min(config.loadout.pages as usize * shape.page_tokens),
         feature_values: model_config.feature_values(),
         graphs: gpu.graphs,
         progress: Arc::clone(&status.progress),
     };
     let pages = Arc::new(
-        status.excuse(|| DevicePages::new(&kernels, shape, config.pages as usize, gpu.transfer_buffer_bytes))?,
+        status
+            .excuse(|| DevicePages::new(&kernels, shape, config.loadout.pages as usize, gpu.transfer_buffer_bytes))?,
     );
     let mut cuda = status.excuse(|| open(Arc::clone(&pages), settings, choices))?;
     let mut model = model_config.load(&cuda, shard, Arc::clone(&status.progress))?;

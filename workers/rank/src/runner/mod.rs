@@ -15,6 +15,7 @@ mod tests;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bulkhead_core::protocol::{Mask, MaskedSample, Plan, Produced, StepResult, Work};
@@ -22,7 +23,7 @@ use bulkhead_core::rank::{Sequence, Sequences};
 use bulkhead_core::{SequenceId, StepId, Token};
 use bulkhead_models::{ImageEncoder, Pooled, Pooler};
 use bulkhead_ops::{
-    Batch, Collective, Executor, FullBackend, Halt, JointStep, Model, PageTable, Sampled, Span, TokenSet,
+    AdaptedRows, Batch, Collective, Executor, FullBackend, Halt, JointStep, Model, PageTable, Sampled, Span, TokenSet,
 };
 pub use drafter::Drafter;
 
@@ -36,6 +37,7 @@ pub struct Runner<B: Executor> {
     pooler: Option<Pooler>,
     tower: Option<Box<dyn ImageEncoder>>,
     drafter: Option<Drafter<B>>,
+    adapter_folder: PathBuf,
     stage_link: Option<StageLink>,
     sequences: Sequences,
     residents: HashMap<SequenceId, Resident>,
@@ -81,6 +83,7 @@ impl<B: FullBackend> Runner<B> {
             pooler,
             tower: None,
             drafter: None,
+            adapter_folder: PathBuf::new(),
             stage_link: None,
             sequences: Sequences::default(),
             residents: HashMap::new(),
@@ -94,6 +97,10 @@ impl<B: FullBackend> Runner<B> {
 
     pub fn with_drafter(self, drafter: Option<Drafter<B>>) -> Self {
         Self { drafter, ..self }
+    }
+
+    pub fn with_adapters_in(self, folder: &Path) -> Self {
+        Self { adapter_folder: folder.to_owned(), ..self }
     }
 
     /// Begins an epoch. It may return a warning for the log.
@@ -132,11 +139,12 @@ impl<B: FullBackend> Runner<B> {
         let is_known = self.steps.len() == 1 && self.steps[0].tasks.iter().all(is_plain);
         let most_rows =
             self.device.most_queued_rows().filter(|_| is_known && self.pooler.is_none() && self.stage_link.is_none());
-        // The host waits for an image's features.
+        // The host waits for an image's features, and for the rows' adapters to reach the device.
         move |plan| {
             let rows = plan.joint.map_or_else(|| plan.work.iter().map(Work::rows).sum(), |joint| joint.rows);
             let has_image = plan.joint.map_or_else(|| plan.work.iter().any(|it| it.has_image), |it| it.has_image);
-            most_rows.is_some_and(|most| rows as usize <= most) && !has_image
+            let has_adapter = plan.joint.map_or_else(|| plan.work.iter().any(|it| it.has_adapter), |it| it.has_adapter);
+            most_rows.is_some_and(|most| rows as usize <= most) && !has_image && !has_adapter
         }
     }
 
@@ -159,15 +167,31 @@ impl<B: FullBackend> Runner<B> {
             rows: it.rows as usize,
             span_tokens: it.span_tokens as usize,
             has_image: it.has_image,
+            has_adapter: it.has_adapter,
         });
         let work = self.sequences.apply(plan);
         let mut batch = Batch { joint, ..Batch::default() };
-        let tasks = work.into_iter().map(|work| self.add_work(&mut batch, id, work)).collect::<Result<_, _>>()?;
+        let (mut tasks, mut adapted) = (Vec::new(), Vec::new());
+        for work in work {
+            let (first_row, first_wanted) = (batch.tokens.len(), batch.wanted.len());
+            let adapter = self.sequences.get(work.sequence).adapter;
+            tasks.push(self.add_work(&mut batch, id, work)?);
+            adapted.extend(adapter.map(|adapter| AdaptedRows {
+                adapter: self.adapter_folder.join(adapter.file()).into(),
+                rows: first_row..batch.tokens.len(),
+                wanted: first_wanted..batch.wanted.len(),
+            }));
+        }
+        batch.has_adapter = !adapted.is_empty();
         self.steps.push_back(Step { id, tasks, is_sampled: false });
         if let Some(link) = &self.stage_link {
             for tensor in self.model.stage_tensors() {
                 link.receive()?.map(|values| self.device.fill(&values, tensor)).transpose()?;
             }
+        }
+        if batch.has_adapter {
+            let cannot_load = |error| Halt::Device(format!("cannot load an adapter: {error}"));
+            self.model.use_adapters(&self.device, adapted).map_err(cannot_load)?;
         }
         self.device.forward(&mut *self.model, batch)
     }

@@ -43,6 +43,7 @@ fn begin(sequence: u64, tokens: Vec<u32>, score_prompt: bool) -> Begin {
         stop_tokens: Vec::new(),
         score_prompt,
         trace: String::new(),
+        adapter: None,
         state: Vec::new(),
         images: Vec::new(),
     }

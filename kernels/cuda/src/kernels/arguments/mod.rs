@@ -3,11 +3,13 @@
 //! A stride counts the elements of the pointer that it goes with, unless its comment says otherwise. `live_rows` points
 //! to the number of rows that are not padding.
 
+mod adapters;
 mod exchange;
 mod layers;
 mod pool;
 mod sample;
 
+pub use adapters::*;
 use bulkhead_ops::{self as ops, MAX_TOP_LOGPROBS};
 use bytemuck::{Pod, Zeroable};
 pub use exchange::*;
@@ -296,6 +298,13 @@ declare! {
 
 /// Their C++, with each struct after those that it holds.
 pub(super) fn all_declarations() -> String {
-    [declarations(), layers::declarations(), sample::declarations(), pool::declarations(), exchange::declarations()]
-        .concat()
+    [
+        declarations(),
+        layers::declarations(),
+        sample::declarations(),
+        pool::declarations(),
+        exchange::declarations(),
+        adapters::declarations(),
+    ]
+    .concat()
 }

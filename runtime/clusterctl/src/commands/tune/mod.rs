@@ -15,7 +15,7 @@ use report::{CardReport, Report};
 use serde_json::json;
 
 use bulkhead_agent::say;
-use bulkhead_config::{Config, Tuning};
+use bulkhead_config::{Config, Model, Tuning};
 use bulkhead_planner::cuda_environment::cache_folder;
 use bulkhead_planner::gpu_probe;
 use bulkhead_planner::hardware::Hardware;
@@ -26,6 +26,9 @@ pub struct Options {
     /// The node of the file that this machine is [default: the first]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
+    /// The model of the file to tune for [default: the first on that node]
+    #[arg(long, value_name = "NAME")]
+    for_model: Option<String>,
     /// Print JSON, with every variant's time
     #[arg(long)]
     json: bool,
@@ -36,14 +39,21 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     let names = Vec::from_iter(config.nodes.iter().map(|known| &*known.name));
     ensure!(names.contains(&&**node), "the file has no node {node:?}; there is {}", names.join(", "));
     let cache = cache_folder()?;
-    let (name, folder, weights) = choose_model(config, &cache)?;
-    let model_config = ModelConfig::open(&folder, weights)?.with_options(config.model.options())?;
-    let gpus = match Hardware::choose(config, node, &model_config)? {
+    let is_chosen = |model: &&Model| {
+        options.for_model.as_ref().map_or(config.computes_on(model, node), |it| it == model.served_name())
+    };
+    let settings = config.models.iter().find(is_chosen);
+    ensure!(settings.is_some() || options.for_model.is_none(), "the file has no such model");
+    let settings = settings.unwrap_or(&config.models[0]);
+    let (name, folder, weights) = choose_model(settings, &cache)?;
+    let model_config = ModelConfig::open(&folder, weights)?.with_options(settings.options())?;
+    let gpus = match Hardware::choose(config, node)? {
         Hardware::Cuda(gpus) => gpus,
         Hardware::Cpu { why, .. } => bail!("there is nothing to tune: this cluster would run on the CPU, since {why}"),
     };
+    gpus.check_can_run(&model_config)?;
     config.groups_on(node).into_iter().try_for_each(|group| gpus.check_collectives(group))?;
-    if config.model.tuning == Tuning::Off {
+    if settings.tuning == Tuning::Off {
         eprintln!("model.tuning is \"off\", so `up` will not use these results.");
     }
 
@@ -51,7 +61,7 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
     let groups = config.groups_on(node);
     let mut jobs = BTreeMap::<_, Vec<TuningJob>>::new();
     for ((group, rank), ordinal) in gpus.place(&groups, node, Vec::new())? {
-        let group = groups.iter().find(|known| known.name == group).expect("it was placed");
+        let Some(group) = config.groups_of(settings).find(|known| known.name == group) else { continue };
         let own = jobs.entry(&gpus.card(ordinal)?.name).or_default();
         let ordinal = own.first().map_or(ordinal, |first| first.ordinal);
         let layouts = group.layouts();
@@ -91,13 +101,13 @@ pub fn run(config: &Config, options: &Options) -> anyhow::Result<()> {
 }
 
 /// The file's model if it is on this machine, and otherwise a well-known shape with random weights.
-fn choose_model(config: &Config, cache: &Path) -> anyhow::Result<(String, PathBuf, Weights)> {
-    let folder = match model::source(&config.model)? {
+fn choose_model(settings: &Model, cache: &Path) -> anyhow::Result<(String, PathBuf, Weights)> {
+    let folder = match model::source(settings)? {
         Source::Folder(folder) => Some(folder),
         Source::Hub(model) => model.cached(),
     };
     if let Some(folder) = folder {
-        return Ok((config.model.path.clone(), std::path::absolute(folder)?, config.model.weights));
+        return Ok((settings.path.clone(), std::path::absolute(folder)?, settings.weights));
     }
     let llama_8b = json!({
         "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
@@ -105,5 +115,5 @@ fn choose_model(config: &Config, cache: &Path) -> anyhow::Result<(String, PathBu
     });
     let folder = cache.join("llama-8b-shape");
     bulkhead_cuda::replace_file(&folder.join("config.json"), llama_8b.to_string().as_bytes())?;
-    Ok((format!("Llama-8B's shape ({} has not been downloaded)", config.model.path), folder, Weights::Random))
+    Ok((format!("Llama-8B's shape ({} has not been downloaded)", settings.path), folder, Weights::Random))
 }

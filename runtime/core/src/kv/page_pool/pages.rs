@@ -19,6 +19,7 @@ pub struct Pages {
     /// The node of the last page that was published. It is pinned.
     tip: Option<NodeId>,
     checkpoints: Vec<Checkpoint>,
+    is_for_a_copy: bool,
     page_pool: PagePool,
 }
 
@@ -34,7 +35,7 @@ struct Checkpoint {
 impl Pages {
     pub(super) fn new(page_pool: PagePool) -> Self {
         let (ids, state, origin, checkpoints) = Default::default();
-        Self { ids, state, origin, published: 0, tip: None, checkpoints, page_pool }
+        Self { ids, state, origin, published: 0, tip: None, checkpoints, is_for_a_copy: false, page_pool }
     }
 
     pub fn pool(&self) -> usize {
@@ -82,6 +83,18 @@ impl Pages {
         let mut pool_state = self.page_pool.pool_state();
         share.ids.iter().for_each(|page| pool_state.device.hold(page.0));
         share
+    }
+
+    /// Marks it as a hold that will end in a moment, so that no stream is preempted for its pages.
+    pub fn for_a_copy(mut self) -> Self {
+        self.is_for_a_copy = true;
+        self.page_pool.pool_state().swaps += 1;
+        self
+    }
+
+    /// It will start from the other's state.
+    pub fn replace_origin(&mut self, mut other: Self) {
+        std::mem::swap(&mut self.origin, &mut other.state);
     }
 
     pub fn take_origin(&mut self) -> Option<Self> {
@@ -168,6 +181,7 @@ impl Drop for Pages {
     /// The last page first, and a state checkpoint just before its page, so that a prefix outlives what follows it.
     fn drop(&mut self) {
         let pool_state = &mut *self.page_pool.pool_state();
+        pool_state.swaps -= u32::from(self.is_for_a_copy);
         self.state.iter().chain(&self.origin).for_each(|page| pool_state.device.release(page.0, Age::Newest));
         for (index, page) in self.ids.iter().enumerate().rev() {
             while let Some(checkpoint) = self.checkpoints.pop_if(|checkpoint| checkpoint.pages as usize > index) {

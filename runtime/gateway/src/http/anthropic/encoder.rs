@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use crate::chosen_model::ChosenModel;
 use crate::error::Error;
 use crate::http::api::{Encoder, named_event};
 use crate::http::errors::anthropic_error_body;
 use crate::output::{Block, Event, FinishReason, OutputChunk, Usage};
-use crate::server::Server;
 
 /// Clients insist on one, and only send it back.
 const SIGNATURE: &str = "unsigned";
 
 pub struct MessagesEncoder {
-    server: Arc<Server>,
+    model: Arc<ChosenModel>,
     id: String,
     /// A client that has not asked for it takes the first block for the answer.
     shows_thinking: bool,
@@ -25,8 +25,8 @@ pub struct MessagesEncoder {
 }
 
 impl MessagesEncoder {
-    pub fn new(server: Arc<Server>, id: String, shows_thinking: bool, asks_for_caching: bool) -> Self {
-        Self { server, id, shows_thinking, asks_for_caching, has_started: false, blocks_ended: 0, finish_reason: None }
+    pub fn new(model: Arc<ChosenModel>, id: String, shows_thinking: bool, asks_for_caching: bool) -> Self {
+        Self { model, id, shows_thinking, asks_for_caching, has_started: false, blocks_ended: 0, finish_reason: None }
     }
 
     fn shown<'a>(&self, chunk: &'a OutputChunk) -> impl Iterator<Item = &'a Event> + use<'a> {
@@ -39,7 +39,7 @@ impl MessagesEncoder {
             "id": self.id,
             "type": "message",
             "role": "assistant",
-            "model": self.server.config.model_name,
+            "model": self.model.reply_name(),
             "content": content,
             "usage": self.usage(usage),
         });
@@ -60,10 +60,10 @@ impl MessagesEncoder {
 
     /// The three counts of input add up to the prompt.
     fn usage(&self, Usage { prompt_tokens, completion_tokens, cached_tokens, .. }: Usage) -> Value {
-        let config = &self.server.config;
-        let cacheable = prompt_tokens.saturating_sub(1) / config.page_tokens * config.page_tokens;
+        let model = &self.model;
+        let cacheable = prompt_tokens.saturating_sub(1) / model.page_tokens * model.page_tokens;
         let written =
-            if self.asks_for_caching && config.keeps_prefixes { cacheable.saturating_sub(cached_tokens) } else { 0 };
+            if self.asks_for_caching && model.keeps_prefixes { cacheable.saturating_sub(cached_tokens) } else { 0 };
         json!({
             "input_tokens": prompt_tokens - cached_tokens - written,
             "cache_creation_input_tokens": written,

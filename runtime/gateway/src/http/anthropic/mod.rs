@@ -16,6 +16,7 @@ use super::api::{Api, Context, Decoded};
 use super::errors::{anthropic_error_body, error_response};
 use super::fields::Fields;
 use super::{Shared, params, respond, with_images};
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, require};
 use crate::request::{GenerateRequest, Input};
 use crate::server::Server;
@@ -43,8 +44,8 @@ pub fn routes() -> Router<Arc<Server>> {
         .route("/v1/messages/count_tokens", post(count_tokens))
 }
 
-fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
-    let mut request = params::one_answer(&mut fields, headers, &server.config)?;
+fn decode(Context { model, trace, headers, .. }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
+    let mut request = params::one_answer(&mut fields, headers, model)?;
     let max_tokens = fields.take("max_tokens")?.ok_or_else(|| Error::invalid("max_tokens", "max_tokens is missing"))?;
     request.stop.extend(fields.take::<Vec<String>>("stop_sequences")?.unwrap_or_default());
     let decoded = conversation::decode(&mut fields)?;
@@ -55,7 +56,7 @@ fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) 
     let id = format!("msg_{}", trace.id());
     trace.name_reply(id.clone());
     let shows_thinking = decoded.conversation.thinks == Some(true);
-    let encoder = MessagesEncoder::new(Arc::clone(server), id, shows_thinking, decoded.asks_for_caching);
+    let encoder = MessagesEncoder::new(Arc::clone(model), id, shows_thinking, decoded.asks_for_caching);
     let request = GenerateRequest {
         inputs: vec![Input::Chat(Box::new(decoded.conversation))],
         max_tokens: Some(max_tokens),
@@ -66,14 +67,12 @@ fn decode(Context { server, trace, headers, .. }: &Context, mut fields: Fields) 
 }
 
 async fn count_tokens(State(server): Shared, request: Request) -> Response {
-    let shared = Arc::clone(&server);
     let decode = |mut fields: Fields, _, _| {
-        fields.take::<String>("model")?;
         let input = Input::Chat(Box::new(conversation::decode(&mut fields)?.conversation));
         fields.finish(&[&IMMATERIAL[..], &["max_tokens", "temperature", "stream"]].concat(), &NEUTRAL)?;
         Ok(vec![input])
     };
-    let finish = move |inputs| Ok(json!({"input_tokens": tokenize(inputs, false, &shared.config)?[0].len()}));
+    let finish = |inputs, model: &ChosenModel| Ok(json!({"input_tokens": tokenize(inputs, false, model)?[0].len()}));
     let count = with_images(&server, request, decode, |inputs| inputs, finish);
     count.await.map_or_else(|error| error_response(&error, anthropic_error_body(&error)), |it| Json(it).into_response())
 }

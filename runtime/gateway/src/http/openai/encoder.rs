@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
+use crate::chosen_model::ChosenModel;
 use crate::error::Error;
 use crate::http::api::{Encoder, data_event};
 use crate::http::errors::openai_error_body;
 use crate::http::json::Json;
 use crate::language::Language;
 use crate::output::{CallDelta, FinishReason, FlatOutput, LocatedToken, OutputChunk, Usage};
-use crate::server::Server;
 
 pub struct OpenAiEncoder {
-    pub server: Arc<Server>,
+    pub model: Arc<ChosenModel>,
     pub id: String,
     pub created: i64,
     pub is_chat: bool,
@@ -62,8 +62,8 @@ impl OpenAiEncoder {
             (true, false) => "chat.completion",
             (true, true) => "chat.completion.chunk",
         };
-        let model = &self.server.config.model_name;
-        let head = json!({"id": self.id, "object": object, "created": self.created, "model": model});
+        let (model, version) = (self.model.reply_name(), self.model.version());
+        let head = json!({"id": self.id, "object": object, "created": self.created, "model": model, "system_fingerprint": version});
         let mut reply = Json::from(head).with("choices", Json::list(choices));
         if usages.is_some() || self.includes_usage {
             reply = reply.with("usage", Value::from(usages.map(|usages| self.usage(usages))));
@@ -99,7 +99,7 @@ impl OpenAiEncoder {
             (None, _) => Value::Null.into(),
             (Some(top), false) => self.completion_logprobs(echoed.iter().chain(&chunk.tokens), top, skipped),
             (Some(top), true) => {
-                let entry = move |located| token_logprobs(&self.server.config.language, located, top);
+                let entry = move |located| token_logprobs(&self.model.language, located, top);
                 Json::from(json!({})).with("content", Json::list(chunk.tokens.iter().map(entry)))
             }
         };
@@ -141,7 +141,7 @@ impl OpenAiEncoder {
         count: usize,
         skipped: usize,
     ) -> Json<'a> {
-        let name = move |id| self.server.config.language.spell(id).to_name();
+        let name = move |id| self.model.language.spell(id).to_name();
         // The chosen token is listed too. Where two tokens read the same, the likelier one stands.
         let top = move |LocatedToken { token, .. }: &LocatedToken| {
             let chosen = (token.id, token.logprob?);
@@ -164,7 +164,7 @@ impl OpenAiEncoder {
         let position = move |LocatedToken { token, .. }: &LocatedToken| {
             let entry = |(id, logprob): (u32, f32)| {
                 let rank = token.top.iter().position(|top| top.id == id).map(|index| index + 1);
-                let text = self.server.config.language.spell(id).to_text();
+                let text = self.model.language.spell(id).to_text();
                 (id.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": text}))
             };
             let top = token.top.iter().take(count).map(|top| (top.id, top.logprob));

@@ -40,7 +40,7 @@ const IMMATERIAL: [&str; 12] = [
     "keep_alive",
     "request_id",
 ];
-const NEUTRAL: [(&str, &[&str]); 15] = [
+const NEUTRAL: [(&str, &[&str]); 14] = [
     ("best_of", &["1"]),
     ("suffix", &["\"\""]),
     ("functions", &["[]"]),
@@ -55,17 +55,15 @@ const NEUTRAL: [(&str, &[&str]); 15] = [
     ("repeat_penalty", &["1", "1.0"]),
     ("return_hidden_states", &["false"]),
     ("spaces_between_special_tokens", &["true"]),
-    ("lora_path", &["\"\""]),
 ];
 
 fn decode(
-    Context { server, trace, headers, .. }: &Context,
+    Context { model, trace, headers, .. }: &Context,
     mut fields: Fields,
     is_chat: bool,
 ) -> Result<Decoded, Error> {
     let rest = &mut fields;
-    params::check_model(rest.take::<String>("model")?.as_deref(), &server.config)?;
-    let mut request = params::generation(rest, &server.config)?;
+    let mut request = params::generation(rest, model)?;
     params::scheduling(std::slice::from_mut(&mut request), rest, headers)?;
     let limit = rest.take_limit("max_completion_tokens")?.or(rest.take_limit("max_tokens")?);
     if is_chat {
@@ -100,7 +98,7 @@ fn decode(
     }
     let mut options = rest.take_object("stream_options")?;
     let encoder = OpenAiEncoder {
-        server: Arc::clone(server),
+        model: Arc::clone(model),
         id: format!("{}-{}", if is_chat { "chatcmpl" } else { "cmpl" }, trace.id()),
         created: chrono::Utc::now().timestamp(),
         is_chat,

@@ -24,7 +24,7 @@ enum Kind {
 }
 
 /// The method and the path, the components that its request and its reply are, and what it does.
-const OPERATIONS: [(&str, Kind, Option<&str>, &str, &str); 23] = [
+const OPERATIONS: [(&str, Kind, Option<&str>, &str, &str); 28] = [
     ("post /v1/completions", Kind::Streams, Some("CompletionRequest"), "Completion", "Continue a prompt"),
     ("post /v1/chat/completions", Kind::Streams, Some("ChatRequest"), "ChatCompletion", "Answer a conversation"),
     ("post /v1/responses", Kind::Streams, Some("ResponseRequest"), "Response", "OpenAI's Responses API"),
@@ -45,6 +45,11 @@ const OPERATIONS: [(&str, Kind, Option<&str>, &str, &str); 23] = [
     ("get /server_info", Kind::Admin, None, "ServerInfo", "Describe the server, as SGLang does"),
     ("post /flush_cache", Kind::Admin, None, "Status", "Forget every cached prefix"),
     ("post /abort_request", Kind::Admin, Some("AbortRequest"), "Aborted", "End requests"),
+    ("post /update_weights_from_disk", Kind::Admin, Some("UpdateRequest"), "Done", "Replace a model's weights"),
+    ("post /pause_generation", Kind::Admin, Some("PauseRequest"), "Status", "Hold all requests"),
+    ("post /continue_generation", Kind::Admin, None, "Status", "Let them go on"),
+    ("post /load_lora_adapter", Kind::Admin, Some("LoadAdapterRequest"), "Done", "Load an adapter"),
+    ("post /unload_lora_adapter", Kind::Admin, Some("UnloadAdapterRequest"), "Done", "Drop an adapter"),
     ("get /health", Kind::Probe, None, "Status", "Whether the cluster makes progress"),
     ("get /ready", Kind::Probe, None, "Status", "Whether it can take requests"),
     ("get /health_generate", Kind::Probe, None, "Status", "Whether a short request gets through"),
@@ -120,12 +125,16 @@ fn responses(path: &str, kind: Kind, reply: &str) -> Value {
     for (status, description) in [
         ("400", "The request is wrong"),
         ("401", "The key is missing or wrong"),
-        ("403", "It needs an admin key, or comes from a page on another origin"),
+        (
+            "403",
+            "It needs an admin key, asks for a model that its tenant may not use, or comes from a page on another origin",
+        ),
         ("404", "There is no such model or response"),
         ("405", "The path does not take this method"),
         ("408", "The client was too slow"),
         ("409", "An operator has ended it"),
         ("413", "The body is too large"),
+        ("429", "Its tenant is over a quota. Try again after Retry-After"),
         ("500", "It has killed a rank, and must not be sent again"),
         ("503", "Overload or a failure. Try again after Retry-After"),
     ] {

@@ -50,6 +50,7 @@ pub fn all() -> Properties {
             whole(vec![("version", string()), ("context_length", count()), ("internal_states", list(any_object()))]),
         ),
         ("Status", object(vec![("status", one_of(&["ok", "unavailable"]))], vec![("reason", string())])),
+        ("Done", whole(vec![("success", boolean()), ("message", string())])),
         ("Aborted", counts(&["aborted"])),
     ]
 }

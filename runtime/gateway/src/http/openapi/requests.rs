@@ -12,6 +12,8 @@ pub fn all() -> Properties {
         schema["examples"] = json!([example]);
         schema
     };
+    let update_options =
+        vec![model(), ("weight_version", string()), ("abort_all_requests", boolean()), ("keep_pause", boolean())];
     vec![
         ("CompletionRequest", with_example(completion(), json!({"prompt": "Once upon a time", "logprobs": 2}))),
         ("ChatRequest", with_example(chat(), json!({"messages": hello, "max_tokens": 16, "logprobs": true}))),
@@ -34,13 +36,20 @@ pub fn all() -> Properties {
             "AbortRequest",
             with_example(object(vec![], vec![("rid", string()), ("abort_all", boolean())]), json!({"rid": "a"})),
         ),
+        ("UpdateRequest", object(vec![("model_path", string())], update_options)),
+        ("PauseRequest", object(vec![], vec![("mode", one_of(&["abort", "retract", "in_place"]))])),
+        (
+            "LoadAdapterRequest",
+            object(vec![("lora_name", string()), ("lora_path", string())], vec![model(), ("load_inplace", boolean())]),
+        ),
+        ("UnloadAdapterRequest", object(vec![("lora_name", string())], vec![])),
         ("ChatMessage", chat_message()),
         ("Prompts", either([string(), list(string()), list(count()), list(list(count()))])),
     ]
 }
 
 fn model() -> (&'static str, Value) {
-    ("model", described("The served name, or \"default\"", string()))
+    ("model", described("A model, an alias, an adapter, or \"default\"", string()))
 }
 
 fn limit() -> Value {
@@ -148,7 +157,7 @@ fn chat() -> Value {
 
 fn response_prompt() -> Properties {
     vec![
-        ("model", described("Any name will do", string())),
+        ("model", described("Where the key has only one model, any name will do", string())),
         ("input", either([string(), list(described("An item of OpenAI's Responses API", any_object()))])),
         ("instructions", string()),
         ("previous_response_id", string()),
@@ -190,7 +199,7 @@ fn anthropic_messages() -> (&'static str, Value) {
 
 fn message_prompt() -> Properties {
     vec![
-        ("model", described("Any name will do", string())),
+        ("model", described("Where the key has only one model, any name will do", string())),
         ("system", anthropic_content()),
         ("tools", list(described("With a name and an input_schema", any_object()))),
         ("tool_choice", object(vec![("type", one_of(&["auto", "any", "none", "tool"]))], vec![])),

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::stored::item_id;
 use super::tools::{INPUT, ToolKind, Toolbox};
+use crate::chosen_model::ChosenModel;
 use crate::error::{Error, Kind};
 use crate::http::api::{Encoder, named_event};
 use crate::http::openai::token_logprobs;
@@ -16,6 +17,7 @@ use crate::server::Server;
 
 pub struct ResponsesEncoder {
     server: Arc<Server>,
+    model: Arc<ChosenModel>,
     /// Its fields that never change.
     response: Value,
     toolbox: Toolbox,
@@ -35,6 +37,7 @@ pub struct ResponsesEncoder {
 impl ResponsesEncoder {
     pub fn new(
         server: Arc<Server>,
+        model: Arc<ChosenModel>,
         response: Value,
         toolbox: Toolbox,
         top_logprobs: Option<u32>,
@@ -42,6 +45,7 @@ impl ResponsesEncoder {
     ) -> Self {
         Self {
             server,
+            model,
             response,
             toolbox,
             top_logprobs,
@@ -182,7 +186,7 @@ impl ResponsesEncoder {
 
     fn take_chunk(&mut self, chunk: &OutputChunk) {
         self.is_cut_off = chunk.finish_reason == Some(FinishReason::Length);
-        let entry = |token, top| token_logprobs(&self.server.config.language, token, top as usize);
+        let entry = |token, top| token_logprobs(&self.model.language, token, top as usize);
         let in_text = chunk.tokens.iter().filter(|token| token.is_in_text);
         let mut logprobs = Vec::from_iter(in_text.filter_map(|token| Some(entry(token, self.top_logprobs?))));
         let mut events = chunk.events.iter().peekable();

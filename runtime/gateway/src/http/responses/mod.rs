@@ -70,14 +70,15 @@ pub fn routes() -> Router<Arc<Server>> {
         .merge(stored::routes())
 }
 
-fn decode(Context { server, trace, headers, tenant }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
+fn decode(Context { server, trace, headers, model }: &Context, mut fields: Fields) -> Result<Decoded, Error> {
+    let tenant = model.caller.id;
     let given = REPEATED.map(|(name, default)| (name, fields.peek(name).unwrap_or(default)));
-    let mut request = params::one_answer(&mut fields, headers, &server.config)?;
+    let mut request = params::one_answer(&mut fields, headers, model)?;
     request.max_tokens = fields.take("max_output_tokens")?;
     let include: Vec<String> = fields.take("include")?.unwrap_or_default();
     let top = fields.take("top_logprobs")?.filter(|top| *top > 0);
     request.sampling.logprobs = top.or(include.iter().any(|it| it == "message.output_text.logprobs").then_some(0));
-    let Prompting { conversation, format, mut toolbox, items } = prompting(&mut fields, server, *tenant)?;
+    let Prompting { conversation, format, mut toolbox, items } = prompting(&mut fields, server, tenant)?;
     require!(format.is_none() || request.format.is_none(), "text.format", "there can be only one format");
     fields.take_nested("metadata")?;
     let streams = fields.take("stream")?.unwrap_or(false);
@@ -90,7 +91,7 @@ fn decode(Context { server, trace, headers, tenant }: &Context, mut fields: Fiel
         "id": id,
         "object": "response",
         "created_at": chrono::Utc::now().timestamp(),
-        "model": server.config.model_name,
+        "model": model.reply_name(),
         "temperature": request.sampling.temperature.to_string().parse::<f64>().ok(),
         "top_p": request.sampling.top_p.to_string().parse::<f64>().ok(),
         "store": stores,
@@ -100,8 +101,15 @@ fn decode(Context { server, trace, headers, tenant }: &Context, mut fields: Fiel
         response[name] = serde_json::from_str(json).unwrap_or_default();
     }
     let ignored_tools = std::mem::take(&mut toolbox.ignored);
-    let to_store = stores.then_some((*tenant, items));
-    let encoder = ResponsesEncoder::new(Arc::clone(server), response, toolbox, request.sampling.logprobs, to_store);
+    let to_store = stores.then_some((tenant, items));
+    let encoder = ResponsesEncoder::new(
+        Arc::clone(server),
+        Arc::clone(model),
+        response,
+        toolbox,
+        request.sampling.logprobs,
+        to_store,
+    );
     let request = GenerateRequest {
         inputs: vec![Input::Chat(Box::new(conversation))],
         format: format.or(request.format),
@@ -142,11 +150,10 @@ fn format(fields: &mut Fields) -> Result<Option<NamedFormat>, Error> {
 
 async fn count_tokens(State(server): Shared, request: Request) -> Result<Json<Value>, Error> {
     let shared = Arc::clone(&server);
-    let count = with_body(&server, request, move |mut fields, _, tenant| {
-        fields.take::<String>("model")?;
-        let input = Input::Chat(Box::new(prompting(&mut fields, &shared, tenant)?.conversation));
+    let count = with_body(&server, request, move |mut fields, _, model| {
+        let input = Input::Chat(Box::new(prompting(&mut fields, &shared, model.caller.id)?.conversation));
         fields.finish(&IMMATERIAL, &NEUTRAL)?;
-        Ok(tokenize(vec![input], false, &shared.config)?[0].len())
+        Ok(tokenize(vec![input], false, &model)?[0].len())
     });
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": count.await?})))
 }

@@ -56,7 +56,7 @@ pub fn not_found(id: &str) -> Error {
 }
 
 fn identify(server: &Server, headers: &HeaderMap, id: Id) -> Result<(Tenant, String), Error> {
-    Ok((server.config.access.identify(headers)?, id.map(|id| id.0).unwrap_or_default()))
+    Ok((server.config.access.identify(headers)?.id, id.map(|id| id.0).unwrap_or_default()))
 }
 
 fn read(options: Result<Query<Options>, QueryRejection>) -> Result<Options, Error> {
