@@ -5,6 +5,7 @@ functions to run only them."""
 
 import json
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from pydoc_data.topics import topics
 
 import psutil
 
+from harness import weights
 from harness.cluster import BOTH, SMOLLM2, SPLIT, Cluster, Json, build_release, fetch
 from harness.jaeger import collector
 from harness.probes import draft_counts, probe, scores
@@ -114,6 +116,51 @@ def cache(program: Path) -> None:
     for name, samples in times.items():
         median = statistics.median(samples)
         print(f"| {name} | {1000 * median:.0f} ms | {statistics.median(times['computed']) / median:.0f} |")
+
+
+def disk_cache(program: Path) -> None:
+    """Each hit is in a new cluster, after the kernel has been told to drop the files from its own cache."""
+    times: dict[str, list[float]] = {
+        "computed, with no disk cache": [],
+        "computed and written": [],
+        "from the disk": [],
+    }
+    tables: Json = {"admission": {"first_token_budget": "off"}}
+    for seed in range(3):
+        prompt = probe(8000, 1, seed)["prompt"]
+        with tempfile.TemporaryDirectory() as folder:
+            on_disk = {"disk_cache_dir": folder}
+            for samples, group in zip(times.values(), ({}, on_disk, on_disk), strict=True):
+                os.sync()
+                for path in filter(Path.is_file, Path(folder).rglob("*")):
+                    with path.open() as file:
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                with Cluster(program, SMOLLM2, [group], **tables) as cluster:
+                    samples.append(span([Load(cluster.port).complete(prompt, 1)]))
+                    cluster.ask("down")
+    print("\n| an 8,000-token prompt | first token |\n|---|---|")
+    for name, samples in times.items():
+        print(f"| {name} | {1000 * statistics.median(samples):.0f} ms |")
+
+
+def adapters(program: Path) -> None:
+    """The batch workload, in turns: with no adapter, and with its 16 streams spread over 8."""
+    print("\n| 8 adapters | plain, tokens/s | adapted | cost |\n|---|---|---|---|")
+    kinds = {"rank 8 on q and v": (8, weights.ATTENTION[::2]), "rank 16 on every projection": (16, weights.ALL_LINEAR)}
+    for kind, (rank, modules) in kinds.items():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(SMOLLM2_SHAPE | {"head_dim": 64}))
+            names = [f"adapter-{seed}" for seed in range(8)]
+            for seed, name in enumerate(names):
+                weights.adapter(Path(folder, name), seed, rank, modules, folder)
+            tables = [{"name": name, "path": f"{folder}/{name}"} for name in names]
+            with Cluster(program, SMOLLM2, BOTH, adapter=tables) as cluster:
+                plain, adapted = Load(cluster.port), Load(cluster.port, models=names)
+                pairs = [(plain.batch(), adapted.batch()) for _ in range(REPEATS)]
+        cost = 1 - statistics.median(b / a for a, b in pairs)
+        print(
+            f"| {kind} | {' | '.join(f'{statistics.median(it):.0f}' for it in zip(*pairs, strict=True))} | {cost:.1%} |"
+        )
 
 
 def routing(program: Path) -> None:
@@ -331,6 +378,8 @@ if __name__ == "__main__":
         footprint,
         recovery,
         cache,
+        disk_cache,
+        adapters,
         routing,
         telemetry,
         split,

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, cycle
 from typing import Literal
 
 INCIDENT_S = 60
@@ -25,14 +25,16 @@ class Reply:
 
 
 class Load:
-    def __init__(self, port: int, vocabulary: int = 49000, context: int = 128) -> None:
+    def __init__(self, port: int, vocabulary: int = 49000, context: int = 128, models: Iterable[str] = ()) -> None:
+        """Requests name `models` in turn, or else the server's first."""
         self.port = port
         self.vocabulary = vocabulary
         self.context = context
         self.rng = random.Random()
         link = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
         link.request("GET", "/v1/models")
-        self.model = json.load(link.getresponse())["data"][0]["id"]
+        first = json.load(link.getresponse())["data"][0]["id"]
+        self.models = cycle(models or [first])
         span([self.complete(self.prompt(32), 8)])
 
     def prompt(self, length: int) -> list[int]:
@@ -40,8 +42,8 @@ class Load:
 
     def complete(self, prompt: list[int], max_tokens: int, patience_s: float = 300.0) -> Reply:
         """The client gives up after `patience_s` with no first token."""
-        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body = {"model": next(self.models), "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         reply = Reply("broken", len(prompt), time.perf_counter())
         has_token = False
         link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience_s)

@@ -129,7 +129,7 @@ structs! {
     Chunk { attempt, pages, heads, bytes }
     Snapshot {
         queued, running, to_export, to_import, exporting, importing, pending_tokens, predicted_wait_s, used_tokens,
-        cached_tokens, host_tokens, stats
+        cached_tokens, host_tokens, stats, prefilling
     }
     GroupStats {
         steps, preemptions, hand_offs, failed_hand_offs, generated_tokens, draft_tokens, accepted_draft_tokens,

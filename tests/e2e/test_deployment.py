@@ -112,6 +112,29 @@ def test_a_pod_requests_only_the_cards_that_it_uses_and_also_cores_and_memory(co
     assert "[0,1,2,3]" in re.sub(r"\s", "", found["Secret"]["stringData"]["bundle.json"])
 
 
+def test_replicas_become_workers_that_an_ordinary_autoscaler_can_drive(configure):
+    groups = [{"name": "p", "role": "prefill", "replicas": 3}, {"name": "d", "role": "decode", "max_replicas": 8}]
+    cluster = configure(TINY, [it | {"device": "cuda", "tp": 2} for it in groups], scaling={"target_wait": "1500ms"})
+    found = manifests(cluster, "--namespace", "llm", "--toleration", "pool=llm:noschedule", "--service-monitor")
+    assert {it["metadata"]["namespace"] for it in found.values()} == {"llm"}
+    ports = {port["name"] for it in found.values() if it["kind"] == "Service" for port in it["spec"]["ports"]}
+    assert {it["port"] for it in found.pop("ServiceMonitor")["spec"]["endpoints"]} <= ports
+    for each in found.values():
+        kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
+
+    fixed, scaled, autoscaler = (
+        found[it]["spec"] for it in ("-pStatefulSet", "-dStatefulSet", "-dHorizontalPodAutoscaler")
+    )
+    assert fixed["replicas"] == 3 and "replicas" not in scaled and autoscaler["maxReplicas"] == 8
+    assert autoscaler["metrics"][0]["pods"]["target"]["averageValue"] == "1500m"
+    pod = scaled["template"]
+    assert found["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert [it["key"] for it in pod["spec"]["tolerations"]] == ["pool", "nvidia.com/gpu"]
+    (container,) = pod["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"} and container["args"][3:5] == ["--worker", "d"]
+    assert "its effect must be" in cluster.run("kubernetes", "--image", "i", "--toleration", "a:b").stderr
+
+
 def test_a_pod_needs_a_key_and_keeps_its_identity_when_another_machine_writes_the_manifests(configure):
     first, second = (manifests(configure(TINY, [{"device": "cpu"}])) for _ in range(2))
     identity = first["-identitySecret"]

@@ -24,6 +24,7 @@ from harness.traffic import Traffic
 
 WHOLE = {"expert_parallel": True, "data_parallel_attention": False}
 ALONE = {"data_parallel_attention": True}
+ONE_LAYER = {"awq", "gptq", "gptq_8_bits"}
 TIERS = {"kv_tokens": 8192, "hicache_ratio": 2}
 MOE = REFERENCES / "qwen3_moe"
 FORMAT = {"response_format": {"type": "json_object"}}
@@ -75,7 +76,7 @@ def test_the_pool_grows_with_ranks_that_attend_alone_and_they_may_outnumber_the_
     assert [cluster.answer_from_cache(requests[0])[1] for _ in range(2)] == [0, 384]
 
 
-@pytest.mark.parametrize("family", usually(FAMILIES, "llama gemma4 deepseek_v4 glm_moe_dsa"))
+@pytest.mark.parametrize("family", usually(sorted({*FAMILIES} - ONE_LAYER), "llama gemma4 deepseek_v4 glm_moe_dsa"))
 def test_a_pipeline_hands_off_and_survives_kills(start, family):
     plain = start(REFERENCES / family)
     has_state = plain.get("/server_info").json["page_size"] > 16

@@ -149,7 +149,7 @@ def test_tune_reports_shares_and_checks_and_spares_the_next_start_its_tuning(on_
     report = cluster.ask_json("tune")
     checks = {check["name"]: check for check in report["checks"]}
     (card,) = report["cards"]
-    assert report["passed"] and len(checks) == 50 and not card["dropped"]
+    assert report["passed"] and len(checks) == 52 and not card["dropped"]
     assert checks["a hand-off"]["detail"] == "the same bits over NCCL" and checks["a killed rank"]["passed"]
     products = [case for case in card["cases"] if case["case"].startswith("bf16")]
     assert len(products) == 16 and all(case["bandwidth_share"] > 0 < case["peak_share"] <= 1 for case in products)

@@ -30,7 +30,8 @@ struct CUgraphExec_st : std::shared_ptr<std::vector<Work>> {};
 
 namespace {
 
-constexpr size_t CARD_BYTES = 16ul << 30, GRANULARITY = 2 << 20;
+constexpr size_t GRANULARITY = 2 << 20;
+const size_t CARD_BYTES = getenv("TWIN_CARD_BYTES") ? atoll(getenv("TWIN_CARD_BYTES")) : 16ul << 30;
 const bool is_idle = getenv("TWIN_IDLE");
 
 thread_local int current_card = -1;

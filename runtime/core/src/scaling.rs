@@ -1,6 +1,7 @@
 //! Decides how many replicas a group should have, and which of them should prefill and which decode.
 //!
-//! It adds quickly and takes away slowly. If what it took away is soon needed again, it waits twice as long next time.
+//! It adds quickly and takes away slowly. If what it took away is soon needed again, then next time it waits twice as
+//! long, and for a lighter load.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
@@ -14,6 +15,13 @@ const SPARE_UTILISATION: f32 = 0.6;
 /// A change of role loads nothing, so it needs only this many times `up_after` of evidence.
 const ROLE_PATIENCE: u32 = 4;
 const MOST_CAUTION: u32 = 8;
+/// After a replica was given up too soon, the load must fall to this share of what it was then.
+const LIGHTER: f32 = 0.6;
+/// However that went, one is given up if the others would be no busier than this.
+const IDLE_UTILISATION: f32 = 0.1;
+/// In `down_after`: how soon a replica must be needed again to have gone too soon, and how long that is remembered.
+const TOO_SOON: u32 = 6;
+const MEMORY: u32 = 72;
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct ScalingConfig {
@@ -40,9 +48,18 @@ pub struct Reading {
 impl Reading {
     pub fn new(role: Role, work: &Snapshot, max_running: u32, total_tokens: u64) -> Self {
         let held = (work.running as f32 / max_running as f32).max(work.used_tokens as f32 / total_tokens as f32);
-        let computes_prompts = role != Role::Decode && work.pending_tokens > 0;
+        let computes_prompts = role != Role::Decode && work.prefilling > 0;
         Self { role, wait_s: work.predicted_wait_s, utilisation: if computes_prompts { 1.0 } else { held } }
     }
+}
+
+/// A role has lost a replica.
+#[derive(Clone, Copy, Debug)]
+struct Reduction {
+    at: Time,
+    role: Role,
+    /// What the others were expected to have.
+    utilisation: f32,
 }
 
 /// For the replicas of one `[[group]]`.
@@ -53,13 +70,14 @@ pub struct Autoscaler {
     history: VecDeque<(Time, Vec<Reading>)>,
     /// It multiplies the patience for taking a replica away.
     caution: u32,
-    /// When a role last lost one.
-    reduced: Option<(Time, Role)>,
+    last_reduction: Option<Reduction>,
+    /// Those that had to be undone.
+    mistakes: Vec<Reduction>,
 }
 
 impl Default for Autoscaler {
     fn default() -> Self {
-        Self { roles: Vec::new(), history: VecDeque::new(), caution: 1, reduced: None }
+        Self { roles: Vec::new(), history: VecDeque::new(), caution: 1, last_reduction: None, mistakes: Vec::new() }
     }
 }
 
@@ -83,6 +101,7 @@ impl Autoscaler {
         while self.history.get(1).is_some_and(|(then, _)| now - *then >= longest) {
             self.history.pop_front();
         }
+        self.mistakes.retain(|mistake| now - mistake.at < MEMORY * config.down_after);
         let mut roles = self.roles.clone();
         let all = [Role::Prefill, Role::Decode, Role::Both];
         let target_s = config.target_wait.as_secs_f32();
@@ -113,11 +132,17 @@ impl Autoscaler {
 
     fn note_change(&mut self, roles: Vec<Role>, config: &ScalingConfig, now: Time) -> Vec<Role> {
         let count = |wanted: Role| roles.iter().filter(|role| **role == wanted).count();
-        if let Some((then, role)) = self.reduced.take() {
-            let was_too_soon = count(role) > self.count(role) && now - then < 4 * self.caution * config.down_after;
+        if let Some(last) = self.last_reduction.take() {
+            let is_undone = count(last.role) > self.count(last.role);
+            let was_too_soon = is_undone && now - last.at < TOO_SOON * self.caution * config.down_after;
             self.caution = if was_too_soon { (2 * self.caution).min(MOST_CAUTION) } else { self.caution.div_ceil(2) };
+            self.mistakes.extend(was_too_soon.then_some(last));
         }
-        self.reduced = self.roles.iter().find(|role| count(**role) < self.count(**role)).map(|role| (now, *role));
+        self.last_reduction = self.roles.iter().find(|role| count(**role) < self.count(**role)).and_then(|&role| {
+            let watched = now - self.history.front()?.0;
+            let busy = self.means(role, watched.min(config.down_after), now)?.1;
+            Some(Reduction { at: now, role, utilisation: busy * self.count(role) as f32 / count(role) as f32 })
+        });
         // If the change fails, it is tried again only on new evidence.
         self.history.clear();
         roles
@@ -139,9 +164,11 @@ impl Autoscaler {
 
     fn can_spare(&self, role: Role, config: &ScalingConfig, patience: Duration, now: Time) -> bool {
         let count = self.count(role) as f32;
+        let own = self.mistakes.iter().filter(|mistake| mistake.role == role);
+        let most = own.map(|it| LIGHTER * it.utilisation).fold(SPARE_UTILISATION, f32::min).max(IDLE_UTILISATION);
         let is_quiet = |window| {
             self.means(role, window, now).is_some_and(|(wait_s, busy)| {
-                wait_s < config.target_wait.as_secs_f32() / 2.0 && busy * count < SPARE_UTILISATION * (count - 1.0)
+                wait_s < config.target_wait.as_secs_f32() / 2.0 && busy * count < most * (count - 1.0)
             })
         };
         is_quiet(config.up_after) && is_quiet(self.caution * patience)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bulkhead_core::protocol::Blame;
 use bulkhead_core::router::{Event, Hold, HoldMode, Submission};
 use bulkhead_core::supervision::{self, GroupState};
-use bulkhead_core::{Generation, GroupId, Sampling, scheduler};
+use bulkhead_core::{Generation, GroupId, Role, Sampling, scheduler};
 
 use crate::client::Client;
 use crate::disk::Disk;
@@ -154,6 +154,10 @@ impl Cluster {
 
     pub fn hold(&mut self, mode: Option<HoldMode>) {
         self.router.run(Some(Event::Hold(mode.map(|mode| Hold { mode, model: None }))), &mut self.network);
+    }
+
+    pub fn set_replicas(&mut self, roles: &[Role]) {
+        self.router.set_replicas(roles, &mut self.network);
     }
 
     pub fn unheld_requests(&self) -> usize {

@@ -7,6 +7,7 @@ pub mod changes;
 pub mod chaos;
 mod client;
 mod cluster;
+pub mod day;
 mod disk;
 mod driver;
 mod group;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bulkhead_core::protocol::Order;
 use bulkhead_core::router::{Availability, Effect, Event, GroupConfig, Router, RouterConfig, Submission};
 use bulkhead_core::supervision::{GroupState, TIME_OUT};
-use bulkhead_core::{AttemptId, GroupId, LinkId, RequestId};
+use bulkhead_core::{AttemptId, GroupId, LinkId, RequestId, Role};
 
 use crate::client::{Client, Outcome};
 use crate::driver::Driver;
@@ -89,6 +89,20 @@ impl RouterProcess {
                 self.send_request(client, network);
             }
         }
+    }
+
+    /// The first groups take these roles, and the others get no more requests.
+    pub fn set_replicas(&mut self, roles: &[Role], network: &mut Network) {
+        for (index, group) in self.config.groups.iter_mut().enumerate() {
+            group.is_draining = index >= roles.len();
+            group.role = roles.get(index).copied().unwrap_or(group.role);
+        }
+        let RouterConfig {
+            groups, first_token_budget, max_queued_requests, max_queued_tokens, has_multiple_keys, ..
+        } = self.config.clone();
+        let event =
+            Event::Configure { groups, first_token_budget, max_queued_requests, max_queued_tokens, has_multiple_keys };
+        self.run(Some(event), network);
     }
 
     pub fn cut_link(&mut self, group: GroupId, network: &mut Network) {

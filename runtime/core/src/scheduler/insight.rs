@@ -79,6 +79,8 @@ pub struct Snapshot {
     /// Of the running, those that only wait for their hand-off to end.
     pub exporting: u32,
     pub importing: u32,
+    /// Of the running, those whose prompts are being computed.
+    pub prefilling: u32,
     pub pending_tokens: u64,
     /// Until the last of the queue has had its turn.
     pub predicted_wait_s: f32,
@@ -182,8 +184,8 @@ impl Add for Snapshot {
     /// A new request goes to the pool with the least to wait for.
     fn add(self, other: Self) -> Self {
         let first = Self { predicted_wait_s: self.predicted_wait_s.min(other.predicted_wait_s), ..self };
-        added!(first + other in Self: queued running to_export to_import exporting importing pending_tokens used_tokens
-            cached_tokens host_tokens stats)
+        added!(first + other in Self: queued running to_export to_import exporting importing prefilling pending_tokens
+            used_tokens cached_tokens host_tokens stats)
     }
 }
 
@@ -217,6 +219,7 @@ impl PoolScheduler {
             used_tokens: tokens(used),
             cached_tokens: tokens(cached),
             host_tokens: tokens(on_host),
+            prefilling: self.sub_requests.values().filter(|it| Phase::of(it) == Phase::Prefill).count() as u32,
             stats: self.stats,
             ..Snapshot::default()
         };

@@ -111,14 +111,25 @@ class AsyncClient:
             return (await stream.collect())[0]
 
     async def tokenize(
-        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, model: str = "", **options: Unpack[ChatOptions]
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        add_special_tokens: bool = True,
+        model: str = "",
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
         return list(
-            (await self._ask("Tokenize", model=model, **_wire.tokenize_fields(prompt, add_special_tokens, options))).token_ids
+            (
+                await self._ask("Tokenize", model=model, **_wire.tokenize_fields(prompt, add_special_tokens, options))
+            ).token_ids
         )
 
     async def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False, model: str = "") -> str:
-        return str((await self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens, model=model)).text)
+        return str(
+            (
+                await self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens, model=model)
+            ).text
+        )
 
     async def flush_cache(self) -> None:
         """This and the aborts take the admin key."""

@@ -109,12 +109,21 @@ class Client:
             return stream.collect()[0]
 
     def tokenize(
-        self, prompt: str | Sequence[Message], *, add_special_tokens: bool = True, model: str = "", **options: Unpack[ChatOptions]
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        add_special_tokens: bool = True,
+        model: str = "",
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
-        return list(self._ask("Tokenize", model=model, **_wire.tokenize_fields(prompt, add_special_tokens, options)).token_ids)
+        return list(
+            self._ask("Tokenize", model=model, **_wire.tokenize_fields(prompt, add_special_tokens, options)).token_ids
+        )
 
     def detokenize(self, token_ids: list[int], *, keep_special_tokens: bool = False, model: str = "") -> str:
-        return str(self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens, model=model).text)
+        return str(
+            self._ask("Detokenize", token_ids=token_ids, keep_special_tokens=keep_special_tokens, model=model).text
+        )
 
     def flush_cache(self) -> None:
         """This and the aborts take the admin key."""

@@ -208,3 +208,26 @@ fn conversations_stay_with_their_cache_and_a_hot_prefix_still_spreads() {
     cluster.run_for(seconds(3.0));
     assert!((0..4).all(|group| cluster.scheduling(group).running >= 8));
 }
+
+#[test]
+fn the_disk_outlasts_a_kill_and_one_that_hangs_holds_up_no_stream() {
+    let setup = Setup::new([GroupSetup { has_disk_cache: true, ..GroupSetup::new(Role::Both, 2, 4096) }]);
+    let mut cluster = Cluster::start(&setup, 1);
+    let request = cluster.request(1000, 5);
+    let mut after_a_kill = |fault: Option<Fault>| {
+        fault.into_iter().chain([Fault::Kill { group: 0, rank: 1 }]).for_each(|fault| cluster.inject(fault));
+        cluster.settle();
+        serve(&mut cluster, &request)
+    };
+    assert_eq!([None, None, Some(Fault::LoseDiskEntries(1)), None].map(&mut after_a_kill), [0, 992, 0, 992]);
+
+    let stream = cluster.ask(10, 300);
+    run_until_tokens(&mut cluster, stream, 1);
+    cluster.intercept(|mail| {
+        if matches!(mail, Mail::Rank(_, 1, ToRank::CopiedWithDisk { .. })) { Fate::Hold } else { Fate::Deliver }
+    });
+    cluster.ask(1000, 5);
+    run_until_tokens(&mut cluster, stream, 300);
+    assert!(cluster.held() > 0 && cluster.clients()[stream].longest_gap() < seconds(0.1));
+    assert_all_served(&mut cluster);
+}

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use bulkhead_core::Tenant;
 use bulkhead_core::router::Submission;
+use bulkhead_core::{Entitlement, Tenant};
 use bulkhead_simulation::{Client, Cluster, Setup, grammar};
 
 use crate::{assert_all_served, seconds, single, split};
@@ -123,19 +123,36 @@ fn a_deadline_that_cannot_be_met_does_not_shrink_another_keys_share() {
 }
 
 #[test]
-fn two_keys_that_want_everything_get_half_each_and_all_their_streams_end() {
-    for mut setup in shared(1 << 18) {
+fn two_tenants_that_want_everything_get_shares_by_their_weights_and_all_their_streams_end() {
+    let weights = [([100, 100], [8, 8]), ([100, 300], [4, 12]), ([300, 100], [12, 4])];
+    for (mut setup, (weights, expected)) in shared(1 << 18).flat_map(|setup| weights.map(|it| (setup.clone(), it))) {
         setup.groups.iter_mut().for_each(|group| group.max_running = 16);
         let mut cluster = Cluster::start(&setup, 1);
-        for tenant in [Tenant(0), QUIET] {
-            let first = Submission { tenant, ..cluster.request(30, 300) };
+        for (tenant, weight) in [Tenant(0), QUIET].into_iter().zip(weights) {
+            let entitlement = Entitlement { weight, precedence: 0 };
+            let first = Submission { tenant, entitlement, ..cluster.request(30, 300) };
             send_choices(&mut cluster, &first, 32);
             cluster.run_for(seconds(3.0));
         }
         let is_running =
             |client: &&Client| client.token_times.last().is_some_and(|at| cluster.now() - *at < seconds(0.5));
-        let [loud, quiet] = [0..32, 32..64].map(|all| cluster.clients()[all].iter().filter(is_running).count());
-        assert_eq!((loud, quiet), (8, 8), "{setup:?}");
+        let running = [0..32, 32..64].map(|all| cluster.clients()[all].iter().filter(is_running).count());
+        assert_eq!(running, expected, "{setup:?}");
         assert_all_served(&mut cluster);
     }
+}
+
+#[test]
+fn a_priority_that_the_operator_grants_passes_other_tenants_and_breaks_no_promise() {
+    let wait = |precedence| {
+        let mut cluster = Cluster::start(&Setup { has_multiple_keys: true, ..single(1, 1 << 18) }, 1);
+        for tenant in 0..11 {
+            let entitlement = Entitlement { precedence: if tenant == 10 { precedence } else { 0 }, weight: 100 };
+            let submission = Submission { tenant: Tenant(tenant), entitlement, ..cluster.request(1000, 4) };
+            cluster.submit(submission);
+        }
+        assert_all_served(&mut cluster);
+        cluster.clients()[10].first_token_wait().unwrap()
+    };
+    assert!(wait(1) < seconds(3.0) && wait(0) > seconds(10.0), "{:?} {:?}", wait(1), wait(0));
 }

@@ -9,6 +9,7 @@ mod fairness;
 mod hand_off;
 mod incident;
 mod ranks;
+mod scaling;
 mod scheduling;
 mod state_checkpoints;
 
