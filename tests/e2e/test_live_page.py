@@ -107,6 +107,17 @@ def test_a_groups_history_keeps_its_name_when_another_is_put_before_it(start, pa
     assert 0 < new < old
 
 
+def test_it_shows_each_tenants_traffic(configure, page):
+    cluster = configure(tenant=[{"name": "red", "key_file": "red", "tokens_per_minute": 100}])
+    (cluster.folder / "red").write_text("secret")
+    page.goto(cluster.start().url("/ui"))
+    page.locator("#key").fill(next(cluster.folder.glob("*/default/admin.key")).read_text().strip())
+    page.keyboard.press("Enter")
+    [cluster.post(probe(tokens, 5) | {"ignore_eos": True}, {"x-api-key": "secret"}) for tokens in (30, 200)]
+    expect(page.locator("#tenants td")).to_have_text(["red", "2", "1", "0", "30", "5"])
+    assert "secret" not in page.content()
+
+
 def test_beyond_loopback_it_takes_the_admin_key_that_was_made_and_survives_a_curly_quote(start, page, tmp_path):
     (tmp_path / "keys").write_text("api-key\n")
     cluster = start(router={"http": "0.0.0.0:0", "api_key_file": str(tmp_path / "keys")})

@@ -90,9 +90,11 @@ def test_a_cluster_across_hosts_gives_the_same_bits_and_every_command_covers_it(
     assert not greet(hosts, None) and "none of its nodes can be reached" in other.run("status").stderr
     assert [path.stat().st_mode & 0o777 for path in hosts.folder.glob("*/bulkhead-0")] == [0o700] * 3
 
+    usage = cluster.ask_json("usage")
     assert "has stopped" in cluster.ask("down")
     wait_for(lambda: not hosts.survivors())
     assert "c/node group decode-1: rank 1 was killed" in cluster.ask("logs", "--events")
+    assert cluster.ask_json("usage") == usage and usage["tenants"][0]["requests"] > 0
     diagnosis = cluster.ask_json("diagnose")
     assert (diagnosis["verdict"], diagnosis["first_event"]["node"]) == ("rank_crashed", "c")
 

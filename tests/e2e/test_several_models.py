@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from signal import SIGCONT, SIGKILL, SIGSTOP
+from signal import SIGKILL, SIGSTOP
 
 import pytest
 
@@ -100,6 +100,25 @@ def test_a_swap_refuses_nothing_and_an_open_stream_ends_on_the_old_weights(start
     status = cluster.status()
     assert status["router"]["pid"] == router and [it["version"] for it in status["models"]] == [new]
     wait_for(lambda: len(list(cluster.folder.glob("*/default/model-*.tokenizer.json"))) == 1)
+
+
+@pytest.mark.parametrize("spare", [48 << 20, -(1 << 30)], ids=["shrinks", "refused"])
+def test_on_a_full_card_the_pool_makes_room_or_apply_says_that_both_cannot_fit(on_twin, second, spare):
+    # Each group needs 2 GiB to work in, and would like a pool of 48 MiB.
+    group, model = {key: value for key, value in CARD.items() if key != "kv_tokens"}, {"name": "m", **UNTUNED}
+    cluster = on_twin(TINY, [group], env={"TWIN_CARD_BYTES": str((4 << 30) + spare)}, model=model).start()
+    request, ranks = probe(10, 40), cluster.pids(0)
+    old = versioned(cluster, request)
+    stream = cluster.stream(request).read(1)
+    cluster.edit(model={**model, "path": second[0]})
+    done = cluster.run("apply", "--yes")
+    assert stream.finish() == old[1]
+    if spare < 0:
+        assert "do not fit side by side" in done.stderr and cluster.pids(0) == ranks
+        assert versioned(cluster, request) == old
+    else:
+        assert "the KV pool of both-0 shrinks" in done.stdout and done.returncode == 0, done
+        assert versioned(cluster, request)[0] != old[0] and cluster.settle()[0]["kv"]["total_tokens"] == 8 * 4096
 
 
 def test_a_model_that_cannot_be_loaded_changes_nothing(start, variant, cases):

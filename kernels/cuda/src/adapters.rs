@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use bulkhead_ops::{self as ops, AdaptedRows, Adapters, Halt, LowRank, Use};
 
-use crate::backend::Cuda;
+use crate::backend::{AdapterScratch, Cuda};
 use crate::driver::Memory;
 use crate::kernels::File;
 use crate::kernels::arguments::{
@@ -16,13 +16,6 @@ use crate::tensor::Tensor;
 pub struct Adapter {
     memory: Memory,
     heads: Vec<LowRankHead>,
-}
-
-/// It is made with the first adapter.
-pub struct AdapterScratch {
-    /// Each row's adapter, and then each wanted row's.
-    addresses: Memory,
-    hidden: Memory,
 }
 
 fn append<T: bytemuck::NoUninit>(words: &mut Vec<u32>, values: &[T]) -> u32 {

@@ -13,7 +13,6 @@ use bulkhead_ops::{
     Recurrence, RecurrentLayers, RecurrentScratch, Rotation, Routing, Scoring, Shortlist, Use,
 };
 
-use crate::adapters::AdapterScratch;
 use crate::driver::{Memory, Pointer};
 use crate::kernels::arguments::{AddFeatures, CopyRows, Rotary};
 use crate::kernels::{File, Kernels};
@@ -73,6 +72,13 @@ pub struct Cuda {
     /// For a model with whole experts, once that is loaded.
     pub(crate) exchanger: OnceCell<Exchanger>,
     pub(crate) adapter_scratch: OnceCell<AdapterScratch>,
+}
+
+/// It is made with the first adapter.
+pub(crate) struct AdapterScratch {
+    /// Each row's adapter, and then each wanted row's.
+    pub addresses: Memory,
+    pub hidden: Memory,
 }
 
 impl Settings {

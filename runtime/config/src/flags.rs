@@ -11,11 +11,12 @@ use crate::admission::QUEUED;
 use crate::edits::{self, FileAtLaunch};
 use crate::folders;
 use crate::group::{CHUNK_TOKENS, Group, HostCache, KV_TOKENS, MAX_RANKS, RUNNING, device};
+use crate::keys::Keys;
+use crate::keys::fits_a_header;
 use crate::model::{
     CONTEXT, SPECULATIONS, Speculation, chat_template, kv_dtype, reasoning_format, revision, tool_format,
 };
-use crate::router::{DEFAULT_GRPC, Keys};
-use crate::secrets::fits_a_header;
+use crate::router::DEFAULT_GRPC;
 use crate::supervision::watchdog;
 use crate::values::{choice, count, ratio, size, text};
 use crate::{Adapter, Config, Model};

@@ -11,8 +11,8 @@ use bulkhead_rank::Kernels;
 use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
 
+use crate::digest::digest_of;
 use crate::document::ConfigError;
-use crate::secrets::digest_of;
 use crate::values::{Text, choice, count, list, share, text, value_types};
 use crate::{folders, text_file};
 

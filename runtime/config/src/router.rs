@@ -10,6 +10,7 @@ use toml::{Spanned, Value};
 
 use crate::document::ConfigError;
 use crate::folders::resolve;
+use crate::keys::Keys;
 use crate::tenant::Tenant;
 use crate::values::{Address, Text, TimeSpan, choice, count, list, text, value_types};
 
@@ -45,13 +46,6 @@ pub struct Router {
 enum RoutingName {
     CacheAware,
     RoundRobin,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Keys {
-    /// One key on each line. A `#` at the start of a line or after a space begins a comment.
-    File(PathBuf),
-    Given(Vec<String>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 
-use crate::router::{Keys, Pem, Router};
+use crate::digest::digest_of;
+use crate::keys::Keys;
+use crate::router::{Pem, Router};
 use crate::tenant::Tenant;
 use crate::text_file;
 
@@ -108,11 +110,6 @@ impl Secrets {
     }
 }
 
-pub fn digest_of(data: &impl Serialize) -> u64 {
-    let text = serde_json::to_string(data).expect("it is plain data");
-    u64::from_le_bytes(*Sha256::digest(text).first_chunk().expect("a digest is longer than that"))
-}
-
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -130,28 +127,4 @@ impl Pem {
             Self::Given(text) => Ok(text.clone()),
         }
     }
-}
-
-impl Keys {
-    fn read(&self) -> anyhow::Result<Vec<String>> {
-        let path = match self {
-            Self::Given(keys) => return Ok(keys.clone()),
-            Self::File(path) => path,
-        };
-        let text = text_file::read(path)?;
-        let mut keys = Vec::new();
-        for (number, line) in (1..).zip(text.lines()) {
-            match Vec::from_iter(line.split_whitespace().take_while(|word| !word.starts_with('#')))[..] {
-                [] => {}
-                [key] if fits_a_header(key) => keys.push(key.into()),
-                _ => bail!("{}, line {number}: a key must be ASCII, with no spaces", path.display()),
-            }
-        }
-        ensure!(!keys.is_empty(), "{} holds no key", path.display());
-        Ok(keys)
-    }
-}
-
-pub(super) fn fits_a_header(key: &str) -> bool {
-    !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())
 }

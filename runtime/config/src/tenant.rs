@@ -9,8 +9,8 @@ use toml::{Spanned, Value};
 use crate::adapter::Adapter;
 use crate::document::{ConfigError, Line};
 use crate::folders::resolve;
+use crate::keys::Keys;
 use crate::model::Model;
-use crate::router::Keys;
 use crate::values::{Name, Text, count, list, ratio, show, text, value_types};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! Turns a configuration and what each node has into a plan: which card and NUMA node each rank gets, and how large
 //! each KV pool is.
 
+mod agreement;
 pub mod budget;
 pub mod catalog;
 pub mod cuda_environment;

@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 use super::{Adapter, Factors};
 use crate::checkpoint::{Tensor, read_tensors};
 use crate::config::read_json;
-use crate::decoder::usual_name;
 use crate::linear::Linear;
 
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
@@ -32,8 +31,8 @@ const UNSUPPORTED: [&str; 10] = [
 const RESIDUAL_STARTS: [&str; 4] = ["pissa", "olora", "corda", "loftq"];
 
 impl Adapter {
-    /// `modules` are those of the model that can be adapted.
-    pub(crate) fn read(folder: &Path, modules: &[Linear]) -> anyhow::Result<Self> {
+    /// `modules` are those of the model that can be adapted, under their `usual_name`.
+    pub(crate) fn read(folder: &Path, modules: &[Linear], usual_name: fn(&str) -> String) -> anyhow::Result<Self> {
         let [config, weights] = ADAPTER_FILES.map(|name| folder.join(name));
         ensure!(config.exists(), "{} has no {}, so it is not a PEFT adapter", folder.display(), ADAPTER_FILES[0]);
         ensure!(weights.exists(), "{} has no {}; save it as safetensors", folder.display(), ADAPTER_FILES[1]);

@@ -436,7 +436,7 @@ impl ModelConfig {
         let mut modules = Vec::from_iter(parts.map(|(linear, ..)| linear));
         modules.sort_by(|a, b| a.module.cmp(&b.module));
         modules.dedup_by(|a, b| a.module == b.module);
-        Adapter::read(folder, &modules)
+        Adapter::read(folder, &modules, decoder::usual_name)
     }
 
     /// Whether the other's weights can take the place of its own, with the same memory, cache and tokens.
