@@ -83,7 +83,7 @@ def test_a_change_that_fails_is_rolled_back(start, cases, variant):
 
 def test_an_upgrade_whose_router_cannot_start_is_rolled_back(configure, cases, tmp_path):
     cluster = configure(TINY, PAIR, env={"XDG_CACHE_HOME": str(tmp_path)}).start()
-    (copy,) = cluster.folder.glob("bulkhead-*/default/tokenizer.json")
+    (copy,) = cluster.folder.glob("bulkhead-*/default/model-*.tokenizer.json")
     copy.write_text("{")
     with Traffic(cluster, cases):
         done = cluster.run("restart", "--rolling", "--yes")

@@ -80,7 +80,10 @@ def test_a_kill_never_makes_a_format_fail(start):
     request = {"prompt": "Once upon", "regex": r"(.{1,80}\n?){1,20}", "seed": 1, "max_tokens": 90, "ignore_eos": False}
     quiet = cluster.answer(request)
     (rank,) = cluster.pids(0)
-    stream = cluster.stream(request).read(65)
+    stream = cluster.stream(request)
+    # An event has several tokens if its client is slow.
+    while sum(len(choice["token_ids"]) for event in stream.events for choice in event["choices"]) < 65:
+        stream.read(1)
     cluster.signal(rank, SIGKILL)
     assert stream.finish() == quiet
 

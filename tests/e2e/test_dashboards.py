@@ -60,7 +60,8 @@ def test_sglangs_names_have_the_right_values_also_while_a_rank_is_frozen(start):
 
 
 def test_prometheus_scrapes_it_and_has_data_for_every_panel_and_alert(start, tool, tmp_path):
-    cluster = start(TINY, CACHED)
+    (tmp_path / "key").write_text("key")
+    cluster = start(TINY, CACHED, tenant=[{"name": "a", "key_file": str(tmp_path / "key")}])
     port = free_port()
     targets = [f"127.0.0.1:{cluster.port}", cluster.status()["node_metrics"]]
     (tmp_path / "rules.yml").write_text(cluster.run("dashboard", "--alerts").stdout)
@@ -75,7 +76,13 @@ def test_prometheus_scrapes_it_and_has_data_for_every_panel_and_alert(start, too
         json.dumps({"global": intervals, "rule_files": ["rules.yml"], "scrape_configs": scrapes})
     )
     panels = json.loads(cluster.run("dashboard").stdout)["panels"]
-    assert [it["title"] for it in panels if it["type"] == "row"] == ["Node health", "Latency", "HiCache", "Failures"]
+    assert [it["title"] for it in panels if it["type"] == "row"] == [
+        "Node health",
+        "Latency",
+        "HiCache",
+        "Tenants",
+        "Failures",
+    ]
     queries = [it["expr"] for panel in panels if "GPU" not in panel["title"] for it in panel.get("targets", [])]
 
     def ask(query):
@@ -90,7 +97,7 @@ def test_prometheus_scrapes_it_and_has_data_for_every_panel_and_alert(start, too
     command = [tool("prometheus"), "--config.file=config.yml", f"--web.listen-address=127.0.0.1:{port}"]
     with subprocess.Popen([*command, "--storage.tsdb.path=data", "--log.level=error"], cwd=tmp_path) as prometheus:
         try:
-            wait_for(lambda: cluster.answer(probe(100, 8)) and all(map(ask, queries)), 0.2)
+            wait_for(lambda: cluster.answer(probe(100, 8), {"x-api-key": "key"}) and all(map(ask, queries)), 0.2)
             named = {
                 word.split("{")[0]
                 for word in (tmp_path / "rules.yml").read_text().replace("(", " ").replace('"', " ").split()

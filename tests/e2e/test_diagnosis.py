@@ -191,7 +191,7 @@ def test_logs_are_merged_in_order_and_have_prompts_only_if_asked_to(start, recor
     own = cluster.run("logs", "--request", stream.events[0]["id"]).stdout.splitlines()
     assert len(own) == 2 + record_prompts and "placed again" in own[-2] and "ok after" in own[-1]
     assert "unsupported_parameter" in cluster.run("logs", "--request", "mine-1").stdout
-    stored = "".join(path.read_text() for path in cluster.folder.glob("bulkhead/default/*"))
+    stored = "".join(path.read_text() for path in cluster.folder.glob("bulkhead/default/**/*") if path.is_file())
     assert ("secret" in stored) == record_prompts and "\x1b" not in cluster.run("logs").stdout
 
 

@@ -34,10 +34,17 @@ def test_generate_streams_what_http_does(smol, call):
 
 def test_a_stream_resumes_from_any_token(call):
     request = {"prompt": "1, 2, 3, 4,", "stop": ["6, 7"], "sampling": {"temperature": 0}}
-    _, *whole = call(GENERATE, **request)
+
+    def responses(**more):
+        _, *rest = call(GENERATE, **request, **more)
+        # It tells what has been counted, which is another thing for a request that shows none.
+        [response.ClearField("receipt") for response in rest]
+        return rest
+
+    whole = responses()
     for cut in range(1, len(whole)):
         received = [token.id for response in whole[:cut] for token in response.tokens]
-        assert list(call(GENERATE, **request, resume_token_ids=received, cache_salt=str(cut)))[1:] == whole[cut:]
+        assert responses(resume_token_ids=received, cache_salt=str(cut)) == whole[cut:]
 
 
 @pytest.mark.parametrize(

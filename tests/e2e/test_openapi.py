@@ -1,6 +1,7 @@
 """Schemathesis holds the server to its own /openapi.json."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,16 +14,24 @@ from harness.cluster import ROOT, TINY
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 CHECKS += ",negative_data_rejection,unsupported_method"
 POOLED = "embeddings|rerank"
+# A pause would hold every other request.
+ORDERS = "_generation|lora_adapter|update_weights"
 
 
 @pytest.mark.parametrize(
     ("path", "option"),
-    [(TINY, "--exclude-path-regex"), (ROOT / "tests/reference/pooling/roberta_dense", "--include-path-regex")],
-    ids=["generation", "pooling"],
+    [
+        (TINY, f"--exclude-path-regex={POOLED}|{ORDERS}"),
+        (ROOT / "tests/reference/pooling/roberta_dense", f"--include-path-regex={POOLED}"),
+        (TINY, f"--include-path-regex={ORDERS}"),
+    ],
+    ids=["generation", "pooling", "orders"],
 )
 def test_schemathesis_finds_no_fault(start, tmp_path, path, option):
-    cluster = start(path, model={"max_context": 64}, admission={"first_token_budget": "off"})
-    command = [Path(sys.executable).with_name("schemathesis"), "run", cluster.url("/openapi.json"), option, POOLED]
+    cluster = start(
+        path, env={"HF_HUB_OFFLINE": "1"}, model={"max_context": 64}, admission={"first_token_budget": "off"}
+    )
+    command = [Path(sys.executable).with_name("schemathesis"), "run", cluster.url("/openapi.json"), option]
     command += ["--checks", CHECKS, "--phases", "examples,fuzzing", "--max-examples", "15", "--seed", "1"]
     command += ["--suppress-health-check", "all", "--generation-database", "none", "--request-timeout", "120"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -35,7 +44,7 @@ def test_each_example_is_served_and_each_parameter_is_known(tiny):
         path: it["post"]["requestBody"] for path, it in document["paths"].items() if "requestBody" in it.get("post", {})
     }
     for path, body in bodies.items():
-        if path not in ("/v1/embeddings", "/v1/rerank"):
+        if not re.search(f"{POOLED}|{ORDERS}", path):
             schema = document["components"]["schemas"][
                 body["content"]["application/json"]["schema"]["$ref"].split("/")[-1]
             ]

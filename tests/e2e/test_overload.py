@@ -19,6 +19,11 @@ from harness.probes import metrics, probe, probes
 PATIENT = {"watchdog": "1h"}
 
 
+def remarks(cluster):
+    """All that it has printed, but for each request's line."""
+    return [line for line in cluster.log().strip().splitlines() if '"outcome":' not in line]
+
+
 def refusal(cluster, request):
     reply = cluster.post({**request, "stream": True})
     assert reply.status == 503 and int(reply.headers["retry-after"]) >= 1
@@ -94,7 +99,7 @@ def test_a_disconnect_in_any_state_frees_everything_without_a_word(smol, streame
         links.callback(smol.send("POST", "/v1/completions", request).close)
 
     before = smol.settle()
-    log = smol.log()
+    log = remarks(smol)
     with contextlib.ExitStack() as links:
         send(20)
         wait_for(lambda: smol.groups()[1]["hand_offs"] > before[1]["hand_offs"])
@@ -103,7 +108,7 @@ def test_a_disconnect_in_any_state_frees_everything_without_a_word(smol, streame
     after = smol.settle()
     assert after[1]["hand_offs"] == before[1]["hand_offs"] + 1
     assert after[1]["steps"] - before[1]["steps"] < 8000
-    assert smol.log() == log
+    assert remarks(smol) == log
 
 
 @pytest.mark.parametrize("groups", [BOTH, [{"role": "prefill", "tp": 2}, {"role": "decode"}]], ids=["both", "split"])
@@ -127,7 +132,7 @@ def test_2000_cancellations_leak_nothing_and_change_no_other_stream(start, tiny,
         [connection.result() for connection in storm]
     assert [(group["restarts"], group["failed_hand_offs"]) for group in cluster.settle()] == [(0, 0)] * len(groups)
     # On a slow machine, clients that leave a queue are rightly taken for a sign of overload.
-    assert len([line for line in cluster.log().strip().splitlines() if "giving up" not in line]) == 4
+    assert len([line for line in remarks(cluster) if "giving up" not in line]) == 4
 
 
 def test_a_client_that_stops_reading_is_paused_and_then_dropped(start):

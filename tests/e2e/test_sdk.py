@@ -107,6 +107,7 @@ def test_python_reaches_every_field_and_call(start, smol):
     request = wire.METHODS["Generate"].input_type.fields_by_name
     fields = {*request, *request["chat"].message_type.fields_by_name, *request["sampling"].message_type.fields_by_name}
     given_otherwise = {"prompt", "prompt_token_ids", "chat", "messages", "sampling", "template_kwargs_json"}
+    given_otherwise.add("resume_receipt")
     assert fields - given_otherwise <= bulkhead.Options.__annotations__.keys()
 
     cluster = start(supervision={"watchdog": "1h"})

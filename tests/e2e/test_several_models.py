@@ -121,6 +121,46 @@ def test_on_a_full_card_the_pool_makes_room_or_apply_says_that_both_cannot_fit(o
         assert versioned(cluster, request)[0] != old[0] and cluster.settle()[0]["kv"]["total_tokens"] == 8 * 4096
 
 
+def test_in_a_swap_of_many_groups_only_the_last_waits_for_its_streams(start, tiny, second):
+    cluster = start(TINY, [{"replicas": 3}], model={"name": "m"}, supervision={"drain_timeout": 0, "watchdog": "10min"})
+    [cluster.signal(cluster.pids(group)[0], SIGSTOP) for group in range(3)]
+    streams, last = [cluster.stream(LONG) for _ in range(3)], cluster.pids(2)[0]
+    cluster.edit(model={"name": "m", "path": second[0]})
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        stack.callback(cluster.signal, last, SIGKILL)
+        apply = pool.submit(cluster.ask, "apply", "--yes")
+        wait_for(
+            lambda: (
+                sorted(it["state"] for it in cluster.groups()) == ["draining", *["ready"] * 3]
+                and len({it["model_version"] for it in cluster.groups() if it["state"] == "ready"}) == 1
+            )
+        )
+        assert cluster.answer(SHORT) == second[1]
+    assert [stream.finish() for stream in streams] == [tiny.answer(LONG)] * 3
+    assert apply.result().count("to the last stream") == 1
+
+
+def test_a_version_follows_the_weights_bytes_and_not_their_folder(start, tiny, second, variant):
+    folder = variant()
+    cluster = start(folder, model={"name": "m"}, supervision={"drain_timeout": 0})
+    assert versioned(cluster, SHORT) == (old := versioned(tiny, SHORT))
+    stream = cluster.stream(probe(40, 3000)).read(1)
+    weights.retrained(Path(folder), 1)
+    cluster.ask("restart", "--rolling", "--yes")
+    assert stream.finish() == tiny.answer(probe(40, 3000))
+    version, answer = versioned(cluster, SHORT)
+    assert version != old[0] and answer == second[1]
+
+
+@pytest.mark.parametrize(
+    ("path", "group", "cause"),
+    [(REFERENCES / "pooling/roberta_dense", {}, "another kind"), (TINY, {"kv_tokens": 256}, "only 256 tokens")],
+)
+def test_a_canary_that_could_not_serve_every_request_is_refused(configure, path, group, cause):
+    models = [{"name": "m", "path": TINY}, {"name": "c", "path": str(path), "canary_of": "m", "canary_share": 0.5}]
+    assert cause in configure(TINY, [{}, {"model": "c", **group}], model=models).run("check").stderr
+
+
 def test_a_model_that_cannot_be_loaded_changes_nothing(start, variant, cases):
     cluster = start(TINY, model={"name": "m"})
     before = (cluster.pids(0), cluster.status()["models"])

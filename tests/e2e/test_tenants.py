@@ -38,6 +38,7 @@ def test_a_tenants_keys_share_a_cache_and_a_bill_which_outlasts_kills_and_the_cl
     assert [cluster.answer_from_cache(request, key)[1] for key in (RED, ALSO_RED, BLUE)] == [0, 96, 0]
     assert cluster.post({**request, "n": 3, "ignore_eos": True, "cache_salt": "n"}, BLUE).status == 200
     assert usage(cluster) == {"red": [2, 200, 96, 20], "blue": [2, 200, 0, 40]}
+    assert metrics(fetch(cluster.url("/metrics")))['bulkhead_tenant_prompt_tokens_total{tenant="blue"}'] == 200
 
     stream = cluster.stream(probe(50, 2000), RED).read(5)
     cluster.signal(cluster.pids(1)[0], SIGKILL)
@@ -84,7 +85,8 @@ def test_quotas_refuse_only_their_own_tenant_outlast_a_router_and_change_with_no
     refused = cluster.post(probe(500, 90), ALSO_RED)
     assert (refused.status, refused.json["error"]["code"]) == (429, "rate_limit_exceeded")
     assert 1 <= int(refused.headers["retry-after"]) <= 60 and refused.headers["x-ratelimit-reset-tokens"].endswith("s")
-    assert cluster.post(probe(601, 1), RED).headers["x-should-retry"] == "false"
+    for too_large in (probe(601, 1), probe(1, 600), probe(1, 200) | {"n": 3}):
+        assert cluster.post(too_large, RED).headers["x-should-retry"] == "false"
     question = {"model": "any", "max_tokens": 1, "messages": [{"role": "user", "content": "hello, " * 70}]}
     assert cluster.call("/v1/messages", question, RED).json["error"]["type"] == "rate_limit_error"
 
@@ -103,12 +105,21 @@ def test_quotas_refuse_only_their_own_tenant_outlast_a_router_and_change_with_no
     cluster.edit(tenant=[{"name": "red", "key_file": "red", "tokens_per_minute": 1_000_000}])
     assert "~ tenant red: tokens_per_minute from 600 to 1000000\n- tenant blue" in cluster.ask("apply", "--yes")
     assert [cluster.post(probe(500, 9), key).status for key in (RED, BLUE)] == [200, 401]
+    (cluster.folder / "red").write_text("# suspended\n")
+    cluster.ask("apply", "--yes")
+    assert [cluster.post(probe(9, 1), key).status for key in (RED, {})] == [401, 401]
     assert cluster.processes() == processes
+
+
+def test_output_with_no_stated_end_is_a_debt_that_must_be_waited_off(shared):
+    cluster = shared(red={"tokens_per_minute": 60}, model={"max_context": 600}).start()
+    assert cluster.post(probe(10, -1) | {"ignore_eos": True}, RED).json["usage"]["total_tokens"] == 600
+    assert 300 < int(cluster.post(probe(1, 1), RED).headers["retry-after"]) <= 542
 
 
 def test_a_quota_holds_across_routers_whose_usage_adds_up(shared, configure):
     nodes = [{"name": name, "address": f"127.0.0.1:{free_port()}", "router": True} for name in "ab"]
-    operator = shared(red={"tokens_per_minute": 600}, node=nodes)
+    operator = shared(red={"tokens_per_minute": 600}, blue={"max_running_requests": 1}, node=nodes)
     operator.ask("systemd")
     bundle = str(operator.folder / "systemd/default.bundle.json")
     a, b = routers = [configure(), configure()]
@@ -125,6 +136,9 @@ def test_a_quota_holds_across_routers_whose_usage_adds_up(shared, configure):
     wait_for(lambda: remaining(a) < 300)
     assert [router.post(probe(580, 10), RED).status for router in routers] == [429, 429]
     assert usage(operator)["red"] == [2, 560, 0, 20]
+
+    # One client that waits for each answer is never over its one request.
+    assert {router.post(probe(5, 150) | {"ignore_eos": True}, BLUE).status for router in routers * 8} == {200}
 
 
 def test_everything_names_the_tenant_and_nothing_shows_its_key(shared):

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use serde::{Deserialize, Serialize};
 
 use crate::text_file;
@@ -29,8 +29,15 @@ impl Keys {
                 _ => bail!("{}, line {number}: a key must be ASCII, with no spaces", path.display()),
             }
         }
-        ensure!(!keys.is_empty(), "{} holds no key", path.display());
         Ok(keys)
+    }
+
+    /// For the router's own files, where none would read as if no key were needed.
+    pub(crate) fn read_some(&self) -> anyhow::Result<Vec<String>> {
+        match (self, self.read()?) {
+            (Self::File(path), keys) if keys.is_empty() => bail!("{} holds no key", path.display()),
+            (_, keys) => Ok(keys),
+        }
     }
 }
 

@@ -27,7 +27,7 @@ pub struct Secrets {
 
 impl Router {
     pub fn secrets(&self) -> anyhow::Result<Secrets> {
-        let read = |keys: &Option<Keys>| keys.as_ref().map(Keys::read).transpose();
+        let read = |keys: &Option<Keys>| keys.as_ref().map(Keys::read_some).transpose();
         let admin_keys = read(&self.admin_keys).context("router.admin_key_file")?;
         Ok(Secrets {
             api_keys: read(&self.api_keys).context("router.api_key_file")?,
@@ -39,8 +39,10 @@ impl Router {
     }
 
     fn tenant_keys(&self) -> anyhow::Result<Vec<(TenantRules, Vec<String>)>> {
-        let plain = self.api_keys.iter().flat_map(Keys::read).flatten();
-        let mut owners = HashMap::<_, _>::from_iter(plain.map(|key| (key, "router.api_key_file".to_owned())));
+        let mut owners = HashMap::new();
+        for (keys, owner) in [(&self.api_keys, "router.api_key_file"), (&self.admin_keys, "router.admin_key_file")] {
+            owners.extend(keys.iter().flat_map(Keys::read).flatten().map(|key| (key, owner.to_owned())));
+        }
         let read = |Tenant { rules, keys, line }: &Tenant| {
             let own = format!("tenant {}", rules.name);
             let place = format!("line {}: the key_file of {own}", line.0);

@@ -79,7 +79,7 @@ fn check_names(listed: &Spanned<ModelNames>, models: &[Model], adapters: &[Adapt
     let known = Vec::from_iter(models.iter().flat_map(Model::names).chain(adapters.iter().map(|it| &*it.name)));
     let is_known = |name: &&String| {
         let base = name.rsplit_once(':').map(|(base, _)| base);
-        known.contains(&name.as_str()) || models.iter().any(|model| Some(model.served_name()) == base)
+        known.contains(&name.as_str()) || models.iter().flat_map(Model::names).any(|model| Some(model) == base)
     };
     match listed.get_ref().0.iter().find(|name| !is_known(name)) {
         Some(name) => Err(ConfigError::at(listed, format!("tenant.models has {name:?}, and there is {known:?}"))),

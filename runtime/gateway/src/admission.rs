@@ -23,7 +23,7 @@ pub async fn admit(
     model: &Arc<ChosenModel>,
     requests: Vec<PreparedRequest>,
 ) -> Result<Vec<ChoiceStream>, Error> {
-    trace.check_quota(estimate(&requests))?;
+    trace.check_quota(estimate(&requests)).await?;
     let choices = compile(model, trace, requests).await?;
     let _span = trace.child_span("admission");
     let siblings = SiblingChoices::holding((choices.len() > 1).then(|| server.batches.subscribe()));

@@ -92,7 +92,7 @@ impl ModelCard {
         caller.may_use(|listed| match adapter {
             None => self.answers_to(listed),
             Some(adapter) => {
-                let own = listed.strip_prefix(&self.name).and_then(|rest| rest.strip_prefix(':'));
+                let own = listed.rsplit_once(':').filter(|(model, _)| self.answers_to(model)).map(|(_, own)| own);
                 listed == adapter || own == Some(adapter) || own == Some("*")
             }
         })

@@ -65,7 +65,9 @@ impl Error {
     /// In whole seconds, as `Retry-After` has it.
     pub fn retry_after_s(&self) -> Option<u64> {
         match self.kind {
-            Kind::Overloaded { retry_after } | Kind::OverQuota { retry_after } | Kind::Unavailable { retry_after } => {
+            // A tenant in debt would be refused again after any less.
+            Kind::OverQuota { retry_after } => Some((retry_after.as_secs_f64().ceil() as u64).max(1)),
+            Kind::Overloaded { retry_after } | Kind::Unavailable { retry_after } => {
                 Some((retry_after.as_secs_f64().ceil() as u64).clamp(1, MAX_RETRY_AFTER_S))
             }
             _ => None,

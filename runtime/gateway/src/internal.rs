@@ -19,6 +19,8 @@ use crate::error::{Error, Kind};
 use crate::server::Server;
 
 const SPENDING_INTERVAL: Duration = Duration::from_millis(250);
+/// So that a flood of refusals does not become one of calls between routers.
+const SHORTEST_ROUND: Duration = Duration::from_millis(5);
 
 /// A change to the cluster that an operator asks for over HTTP.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +70,7 @@ impl Server {
     pub(crate) async fn follow_spending(&self) -> Infallible {
         let mut clients = HashMap::new();
         loop {
+            let _waiting = self.config.quotas.next_round(SPENDING_INTERVAL).await;
             let (catalog, tenants) = (self.catalog(), self.config.access.tenants_with_quotas());
             clients.retain(|address, _| catalog.other_routers.contains(address) && !tenants.is_empty());
             for address in catalog.other_routers.iter().filter(|_| !tenants.is_empty()) {
@@ -81,7 +84,7 @@ impl Server {
                 serde_json::from_str(&answer.get_ref().text).ok().map(|theirs| quotas.hear(address, theirs, tenants))
             });
             let asks = tokio::time::timeout(2 * SPENDING_INTERVAL, join_all(asks));
-            let _ = tokio::join!(asks, tokio::time::sleep(SPENDING_INTERVAL));
+            let _ = tokio::join!(asks, tokio::time::sleep(SHORTEST_ROUND));
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Holds tenants to `tokens_per_minute` and `max_running_requests`, over all routers.
 //!
 //! Each node has a bucket for each tenant, which takes a minute's tokens and empties at that rate. Routers tell each
-//! other what they have put in, so every bucket sees all the traffic and no request waits for another node. The buckets
-//! are in a file, and outlive a router.
+//! other what they have put in, so every bucket sees all the traffic and only a request that is about to be
+//! refused waits for another node. The buckets are in a file, and outlive a router.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -15,6 +15,7 @@ use bulkhead_platform::SharedCounters;
 use bulkhead_telemetry::record::now_us;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, oneshot};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::error::{Error, Kind};
@@ -26,6 +27,7 @@ const HEARD_FOR: Duration = Duration::from_secs(2);
 pub struct Quotas {
     counters: SharedCounters,
     running: Mutex<Running>,
+    is_news_wanted: Notify,
 }
 
 #[derive(Default)]
@@ -33,6 +35,7 @@ struct Running {
     here: HashMap<String, u32>,
     /// By each other router's address.
     elsewhere: HashMap<String, (Instant, Spending)>,
+    awaiting_news: Vec<oneshot::Sender<()>>,
 }
 
 /// What a router tells the others.
@@ -70,7 +73,7 @@ pub struct Permit {
 
 impl Quotas {
     pub fn open(file: &Path) -> std::io::Result<Self> {
-        Ok(Self { counters: SharedCounters::open(file)?, running: Mutex::default() })
+        Ok(Self { counters: SharedCounters::open(file)?, running: Mutex::default(), is_news_wanted: Notify::new() })
     }
 
     fn cell(&self, kind: &str, tenant: &str, node: u64) -> &AtomicU64 {
@@ -104,6 +107,20 @@ impl Quotas {
         }
     }
 
+    /// Returns once the other routers have been asked afresh.
+    pub async fn catch_up(&self) {
+        let (done, is_done) = oneshot::channel();
+        self.running().awaiting_news.push(done);
+        self.is_news_wanted.notify_one();
+        let _ = is_done.await;
+    }
+
+    /// Waits for a call of [`Self::catch_up`], or for the interval. To drop what it returns ends those calls.
+    pub async fn next_round(&self, interval: Duration) -> Vec<oneshot::Sender<()>> {
+        let _ = tokio::time::timeout(interval, self.is_news_wanted.notified()).await;
+        std::mem::take(&mut self.running().awaiting_news)
+    }
+
     pub fn admit(self: &Arc<Self>, rules: &Arc<TenantRules>, estimate: Estimate) -> Result<Permit, Error> {
         let name = &rules.name;
         let over = |seconds, message| {
@@ -114,16 +131,16 @@ impl Quotas {
             )
         };
         let mut running = self.running();
-        let mut unused = estimate;
-        if let Some(limit) = rules.tokens_per_minute {
+        if let Some(limit) = rules.tokens_per_minute.map(f64::from) {
             let Estimate { prompt_tokens, output_tokens, is_resumed } = estimate;
-            if prompt_tokens > limit.into() {
-                let message =
-                    format!("the prompt has {prompt_tokens} tokens, and tenant {name} has {limit} tokens_per_minute");
+            let needed = (prompt_tokens + output_tokens) as f64;
+            if needed > limit {
+                let message = format!(
+                    "this request has {prompt_tokens} tokens of prompt and asks for up to {output_tokens} of output, \
+                     and tenant {name} has {limit} tokens_per_minute; shorten the prompt, or lower max_tokens or n"
+                );
                 return Err(Error { code: "request_over_quota", ..over(60.0, message) });
             }
-            unused.output_tokens = output_tokens.min(u64::from(limit) - prompt_tokens);
-            let (limit, needed) = (f64::from(limit), (prompt_tokens + unused.output_tokens) as f64);
             // What a lost router had set aside for a resumed stream is still in the bucket.
             let excess = self.update_level(rules, |level| level) + if is_resumed { -limit } else { needed } - limit;
             if excess > 0.0 {
@@ -136,8 +153,8 @@ impl Quotas {
             return Err(over(1.0, format!("tenant {name} has its max_running_requests ({most})")));
         }
         *running.here.entry(name.clone()).or_default() += 1;
-        self.charge(rules, (unused.prompt_tokens + unused.output_tokens) as i64);
-        Ok(Permit { quotas: Arc::clone(self), rules: Arc::clone(rules), unused })
+        self.charge(rules, (estimate.prompt_tokens + estimate.output_tokens) as i64);
+        Ok(Permit { quotas: Arc::clone(self), rules: Arc::clone(rules), unused: estimate })
     }
 
     /// OpenAI's.

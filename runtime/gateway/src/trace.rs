@@ -104,7 +104,18 @@ impl RequestTrace {
         progress.model = Some((Arc::clone(model), account));
     }
 
-    pub fn check_quota(&self, estimate: Estimate) -> Result<(), Error> {
+    pub async fn check_quota(&self, estimate: Estimate) -> Result<(), Error> {
+        match self.take_permit(estimate) {
+            // The tenant's last request may have ended on another router a moment ago.
+            Err(error) if error.code == "rate_limit_exceeded" && !self.server.catalog().other_routers.is_empty() => {
+                self.server.config.quotas.catch_up().await;
+                self.take_permit(estimate)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn take_permit(&self, estimate: Estimate) -> Result<(), Error> {
         let mut progress = self.progress();
         let rules = progress.model.as_ref().and_then(|(model, _)| model.caller.rules.as_ref());
         progress.permit = rules.map(|rules| self.server.config.quotas.admit(rules, estimate)).transpose()?;
@@ -181,6 +192,7 @@ impl RequestTrace {
         self.server.reporter.meters.first_token(&progress.labels, wait, tokens);
         let requests = u64::from(!std::mem::replace(&mut progress.is_counted, true));
         let [prompt_tokens, cached_tokens] = [counted, cached.min(counted)].map(u64::from);
+        self.server.reporter.meters.prompt_of_tenant(&progress.labels, prompt_tokens, cached_tokens);
         progress.count(Usage { requests, prompt_tokens, cached_tokens, output_tokens: 0 });
         progress.first_token.get_or_insert(wait);
         if is_first_choice {

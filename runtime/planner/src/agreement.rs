@@ -30,7 +30,7 @@ impl PlannedModel {
             }
         }
         let shape = ModelShape::try_from((first.config.clone(), settings.options()))?;
-        crate::model::context(settings, &shape)?;
+        crate::model::context(settings, &shape).with_context(|| format!("model {name}"))?;
         Ok(Self {
             key: first.key(),
             id: first.id,
@@ -38,7 +38,7 @@ impl PlannedModel {
             is_default: *settings == config.models[0],
             is_wanted: true,
             shape,
-            checkpoint: first.checkpoint,
+            checkpoint: first.checkpoint.clone(),
             adapters: adapters.clone(),
             largest_pool: 0,
         })

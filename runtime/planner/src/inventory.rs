@@ -33,10 +33,9 @@ pub struct LocalModel {
     pub stamps: Stamps,
     /// Its config.json, which is enough to plan from.
     pub config: Value,
-    pub checkpoint: u64,
     pub fingerprint: u64,
-    /// Of every byte of the weights, where there is a disk cache.
-    pub full_digest: Option<String>,
+    /// A digest of its config and of every byte of its weights. A survey that only looks leaves most of those out.
+    pub checkpoint: String,
     pub drafter: Option<Drafter>,
     pub adapters: Vec<CheckedAdapter>,
     pub caveats: Vec<String>,

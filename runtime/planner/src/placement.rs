@@ -2,7 +2,7 @@
 
 use anyhow::{Context, bail};
 use bulkhead_core::{Parallelism, Role};
-use bulkhead_models::{ModelConfig, Shard};
+use bulkhead_models::{ModelConfig, Pooling, Shard};
 
 use crate::hardware::{CardAssignment, Hardware};
 use crate::plan::{Agent, Deployment, Plan, RankPlacement};
@@ -71,6 +71,7 @@ impl Plan {
         }
         next.groups.sort_by_key(|group| config.groups.iter().position(|it| *it == group.config));
         next.measure_pools(|_| true);
+        next.models.iter().try_for_each(|model| next.check_canary(model))?;
         Ok(next)
     }
 
@@ -174,6 +175,29 @@ impl Plan {
             bail!("{a} and {b}, which do not give the same bits; on CPUs, set model.kernels to some that all can run");
         }
         Ok(())
+    }
+
+    /// It is drawn before a request has been read, so it must be able to serve any that the other model can.
+    fn check_canary(&self, canary: &PlannedModel) -> anyhow::Result<()> {
+        let Some(model) = self.models.iter().find(|it| Some(it.name()) == canary.settings.canary_of.as_deref()) else {
+            return Ok(());
+        };
+        let abilities = |model: &PlannedModel| {
+            let pooling = Pooling::of(model.shape.config()).ok().flatten();
+            (pooling.map(|it| it.is_reranker), model.shape.vision().is_some())
+        };
+        let [(kind, sees), (canary_kind, canary_sees)] = [model, canary].map(abilities);
+        let [(longest, _), (canary_longest, key)] = [model, canary].map(PlannedModel::longest_request);
+        let lack = if kind != canary_kind {
+            "is another kind of model".into()
+        } else if sees && !canary_sees {
+            "takes no images".into()
+        } else if canary_longest < longest {
+            format!("takes only {canary_longest} tokens ({key}) where the other takes {longest}")
+        } else {
+            return Ok(());
+        };
+        bail!("{} cannot be a canary of {}, since it {lack}", canary.name(), model.name())
     }
 
     fn check_nccl(&self) -> anyhow::Result<()> {

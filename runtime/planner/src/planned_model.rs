@@ -5,12 +5,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use anyhow::Context;
-use bulkhead_config::{Model, digest_of};
+use bulkhead_config::Model;
 use bulkhead_models::{ModelConfig, ModelOptions};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::inventory::CheckedAdapter;
+
+const VERSION_DIGITS: usize = 12;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PlannedModel {
@@ -23,7 +25,7 @@ pub struct PlannedModel {
     /// Otherwise a change is taking it away.
     pub is_wanted: bool,
     pub shape: ModelShape,
-    pub checkpoint: u64,
+    pub checkpoint: String,
     pub adapters: Vec<CheckedAdapter>,
     /// The tokens that its largest pool can hold for one request, counting one that is being replaced.
     pub largest_pool: u32,
@@ -71,7 +73,7 @@ impl PlannedModel {
     /// What each reply says of the weights that it came from.
     pub fn version(&self) -> String {
         let given = self.settings.update.as_ref().and_then(|update| update.version.clone());
-        given.unwrap_or_else(|| format!("{:012x}", digest_of(&(self.id, self.settings.weights_serial())) >> 16))
+        given.unwrap_or_else(|| self.checkpoint.chars().take(VERSION_DIGITS).collect())
     }
 
     pub fn context(&self) -> u32 {

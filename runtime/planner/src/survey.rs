@@ -49,7 +49,7 @@ impl Survey<'_> {
             // The folder of one that came through the API may be gone by now.
             let known = earlier.and_then(|it| it.model(model.key())).into_iter().flat_map(|it| &it.adapters);
             model.adapters.extend(known.filter(|adapter| adapter.settings.load.is_some()).cloned());
-            self.named(settings, self.complete(settings, &mut model))?;
+            self.named(settings, self.add_adapters(settings, &mut model))?;
             models.push(model);
         }
         Ok(Inventory {
@@ -66,7 +66,7 @@ impl Survey<'_> {
         for settings in self.config.models_on(self.node) {
             let known = inventory.model_for(settings).cloned();
             let mut model = self.named(settings, known.map_or_else(|| self.another(settings, inventory), Ok))?;
-            self.named(settings, self.complete(settings, &mut model))?;
+            self.named(settings, self.add_adapters(settings, &mut model))?;
             inventory.models.retain(|other| other.key() != model.key());
             inventory.models.push(model);
         }
@@ -137,13 +137,16 @@ impl Survey<'_> {
         if let Some(gpus) = hardware.gpus().filter(|_| self.config.computes_on(settings, self.node)) {
             gpus.check_can_run(&model_config)?;
         }
-        let checkpoint = model_config.digest();
+        let weights = self.run_dir.map(|_| stamps.full_digest(&state_folder().join("digests"))).transpose();
+        let weights = weights.context("cannot read the weights")?.unwrap_or(0);
+        stamps.check_unchanged(&folder)?;
+        let checkpoint = format!("{:032x}", weights ^ u128::from(model_config.digest()) << 64);
         let describe_chat = || {
             let path_of = |name: &str| language_folder.join(name);
             model::language(settings, model_config.config(), model_config.vocabulary(), path_of)?.describe_chat()
         };
         Ok(LocalModel {
-            id: settings.update.as_ref().map_or(digest_of(&(settings.source_digest(), checkpoint)), |it| it.model_id),
+            id: settings.update.as_ref().map_or(digest_of(&(settings.source_digest(), &checkpoint)), |it| it.model_id),
             weights_serial: settings.weights_serial(),
             chat_report: self.run_dir.is_none().then(describe_chat).transpose()?.unwrap_or_default(),
             fingerprint: bulkhead_rank::fingerprint(model_config.numerics_digest(), &hardware.arithmetic()).0,
@@ -156,15 +159,7 @@ impl Survey<'_> {
         })
     }
 
-    /// With what its groups and its adapters need.
-    fn complete(&self, settings: &Model, model: &mut LocalModel) -> anyhow::Result<()> {
-        let mut groups = self.config.groups_of(settings).filter(|group| group.ranks_on(self.node).next().is_some());
-        if self.run_dir.is_some() && model.full_digest.is_none() && groups.any(|group| group.disk_cache.is_some()) {
-            let digest =
-                model.stamps.full_digest(&state_folder().join("digests")).context("cannot read the weights")?;
-            model.stamps.check_unchanged(&model.folder)?;
-            model.full_digest = Some(format!("{digest:032x}"));
-        }
+    fn add_adapters(&self, settings: &Model, model: &mut LocalModel) -> anyhow::Result<()> {
         for adapter in self.config.adapters_of(settings) {
             if model.adapter(adapter).is_none() {
                 let checked = self.check_adapter(adapter, (settings, model));

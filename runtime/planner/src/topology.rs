@@ -55,7 +55,7 @@ impl Plan {
         let disk_cache = group.config.disk_cache_for(&self.model_of(group).shape).map(|cache| DiskCache {
             folder: cache.folder.clone(),
             bytes: cache.bytes,
-            weights: local.full_digest.clone().expect("a node reads all of the weights for a disk cache"),
+            weights: local.checkpoint.clone(),
         });
         Loadout {
             id: self.loadout_of(group),

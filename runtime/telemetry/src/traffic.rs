@@ -126,14 +126,18 @@ impl Meters {
         self.observe(FIRST_TOKEN, labels, wait.as_secs_f64());
         self.add(PROMPT_TOKENS, labels, prompt);
         self.add(CACHED_TOKENS, labels, cached);
-        self.add_for_tenant(labels, &[(TENANT_PROMPT, prompt), (TENANT_CACHED, cached)], |it| {
-            it.prompt_tokens += prompt
-        });
         let mut recent = self.recent();
         recent.first_token.add(Spread::of(wait.as_secs_f64()));
         recent.prompt_tokens += prompt;
         recent.cached_tokens += cached;
         recent.repeated_tokens += repeated.max(cached);
+    }
+
+    /// As its usage counts it: once, however many choices share it.
+    pub fn prompt_of_tenant(&self, labels: &Labels, prompt: u64, cached: u64) {
+        self.add_for_tenant(labels, &[(TENANT_PROMPT, prompt), (TENANT_CACHED, cached)], |it| {
+            it.prompt_tokens += prompt
+        });
     }
 
     /// `gap` is the time since the stream's last tokens, if it had any.

@@ -232,15 +232,19 @@ fn read_file(path: &Path, period_us: &Range<u64>) -> anyhow::Result<Totals> {
     file.read_until(b'\n', &mut text)?;
     let version = serde_json::from_slice::<Header>(&text).map_or(FORMAT_VERSION, |header| header.bulkhead_usage);
     ensure!(version <= FORMAT_VERSION, "it has format {version}, and this release reads up to {FORMAT_VERSION}");
-    loop {
+    for number in 2.. {
         text.clear();
         file.read_until(b'\n', &mut text)?;
         if !text.ends_with(b"\n") {
-            return Ok(totals);
+            break;
         }
-        let line = serde_json::from_slice::<Line>(&text).ok().filter(|line| period_us.contains(&line.at_us));
-        line.iter().for_each(|line| totals.add(&line.tenants));
+        let line: Line = serde_json::from_slice(&text)
+            .with_context(|| format!("line {number} is damaged; mend it, or delete it to leave its usage out"))?;
+        if period_us.contains(&line.at_us) {
+            totals.add(&line.tenants);
+        }
     }
+    Ok(totals)
 }
 
 #[cfg(test)]
@@ -267,6 +271,8 @@ mod tests {
         assert_eq!(whole.lines().count(), 4);
         fs::write(&path, whole.trim_end()).unwrap();
         assert_eq!(requests(folder.path(), 0..u64::MAX), 120);
+        fs::write(&path, whole.replacen("tenants", "", 1)).unwrap();
+        assert!(format!("{:#}", read(folder.path(), &(0..1)).unwrap_err()).contains("line 2 is damaged"));
         fs::write(&path, "{\"bulkhead_usage\": 2}\n").unwrap();
         assert!(format!("{:#}", read(folder.path(), &(0..1)).unwrap_err()).contains("has format 2"));
     }

@@ -39,20 +39,27 @@ impl Stamps {
 
     /// Of every byte. Each file's is noted in the folder `notes`, so it is read again only when it has changed.
     pub fn full_digest(&self, notes: &Path) -> io::Result<u128> {
-        let mut digests = Vec::new();
-        for path in self.0.keys() {
-            let file = File::open(path)?;
-            let about = file.metadata()?;
-            // Unlike the time of writing, a file's `ctime` cannot be set back.
-            let identity = (path, about.ino(), about.len(), about.ctime(), about.ctime_nsec());
-            let note = notes.join(format!("{:032x}", xxh3_128(format!("{identity:?}").as_bytes())));
-            let known = std::fs::read(&note).ok().and_then(|bytes| <[u8; 16]>::try_from(bytes).ok());
-            let digest = known.map_or_else(|| digest_of(file), Ok)?;
-            let _ = std::fs::create_dir_all(notes).and_then(|()| std::fs::write(note, digest));
-            digests.push(digest);
-        }
-        Ok(xxh3_128(digests.as_flattened()))
+        let paths = Vec::from_iter(self.0.keys());
+        let each = paths.len().div_ceil(std::thread::available_parallelism()?.get()).max(1);
+        let read = |own: &[&PathBuf]| own.iter().map(|path| noted_digest(path, notes)).collect::<io::Result<Vec<_>>>();
+        let digests = std::thread::scope(|scope| {
+            let readers = Vec::from_iter(paths.chunks(each).map(|own| scope.spawn(move || read(own))));
+            readers.into_iter().map(|reader| reader.join().expect("it does not panic")).collect::<io::Result<Vec<_>>>()
+        })?;
+        Ok(xxh3_128(digests.concat().as_flattened()))
     }
+}
+
+fn noted_digest(path: &Path, notes: &Path) -> io::Result<[u8; 16]> {
+    let file = File::open(path)?;
+    let about = file.metadata()?;
+    // Unlike the time of writing, a file's `ctime` cannot be set back.
+    let identity = (path, about.ino(), about.len(), about.ctime(), about.ctime_nsec());
+    let note = notes.join(format!("{:032x}", xxh3_128(format!("{identity:?}").as_bytes())));
+    let known = std::fs::read(&note).ok().and_then(|bytes| <[u8; 16]>::try_from(bytes).ok());
+    let digest = known.map_or_else(|| digest_of(file), Ok)?;
+    let _ = std::fs::create_dir_all(notes).and_then(|()| std::fs::write(note, digest));
+    Ok(digest)
 }
 
 fn digest_of(file: File) -> io::Result<[u8; 16]> {

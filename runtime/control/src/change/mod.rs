@@ -11,7 +11,7 @@ use std::time::Instant;
 use anyhow::{Context, anyhow, bail, ensure};
 use bulkhead_agent::peers::Overtaken;
 use bulkhead_agent::signals::Signals;
-use bulkhead_config::Group;
+use bulkhead_config::{Group, Model};
 use bulkhead_core::change::{self, Action, Answer, Edit, Ending, Failure, Progress, Request, Target};
 use bulkhead_core::{AgentId, GroupId, Time};
 use bulkhead_planner::plan::{Agent, Changer, Deployment, Plan};
@@ -77,6 +77,11 @@ impl Change {
         let renewed = if rolls { &all } else { &goal.renewed };
         let target = plan.revise(&goal.config, self.describe_agents(&goal.config).await?, renewed)?;
         let mut lines = room::foresee(&edits::apply(&Edit::Configure, plan, &target), &target)?;
+        let is_kept = |name: &&str| goal.config.models.iter().flat_map(Model::names).any(|own| own == *name);
+        let dropped = plan.config.models.iter().flat_map(Model::names).filter(|name| !is_kept(name));
+        lines.extend(
+            dropped.map(|name| format!("Requests that name {name} will get a 404, unless it becomes an alias.")),
+        );
         let is_reloaded = |old: &Deployment| {
             target.group(old.id).is_none() && target.models.iter().any(|model| model.id == plan.model_of(old).id)
         };

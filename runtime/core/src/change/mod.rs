@@ -140,24 +140,22 @@ impl Change {
         self.steps.extend(starting.chain(stopping));
     }
 
-    /// Streams that are left after the drain move to another group, and go on with the same bits. Where no group
-    /// of the target would give those, they are all waited for. Another group that is leaving may never have loaded.
+    /// Streams that are left after the drain move to another group, and go on with the same bits. Where no other group
+    /// gives those, they are all waited for. One that is leaving too counts only while it is ready: it may never load.
     fn stop_steps(&self, group: &GroupSummary, replacement: Option<&GroupSummary>, plan: &PlanSummary) -> [Step; 5] {
         let is_alike = |other: &GroupSummary| (other.model, other.fingerprint) == (group.model, group.fingerprint);
-        let can_move = self.target.groups.iter().any(is_alike);
         let stays = |other: &&GroupSummary| other.id != group.id && other.model == group.model && !other.is_draining;
-        let other = plan.groups.iter().find(stays).or(replacement);
-        let patience = match (can_move, other) {
-            _ if self.silent.contains(&group.agent) => Duration::ZERO,
-            (false, _) => Duration::MAX,
-            (true, Some(_)) => plan.drain_timeout,
-            // A drain would only keep new requests waiting for longer.
-            (true, None) => Duration::ZERO,
-        };
+        let is_silent = self.silent.contains(&group.agent);
+        let heirs = (!is_silent && !self.target.groups.iter().any(is_alike))
+            .then(|| Vec::from_iter(plan.groups.iter().filter(stays).filter(|it| is_alike(it)).map(|it| it.id)));
+        let can_move = heirs.as_ref().is_none_or(|heirs| !heirs.is_empty());
+        // With no other group, a drain would only keep new requests waiting for longer.
+        let has_other = plan.groups.iter().find(stays).or(replacement).is_some();
+        let patience = if has_other && !is_silent { plan.drain_timeout } else { Duration::ZERO };
         [
             Step::Do(Action::Report(Progress::Draining { group: group.name.clone(), to_the_last_stream: !can_move })),
             Step::Do(Action::Publish(Edit::DrainGroup(group.id))),
-            Step::Await(Condition::Idle { group: group.clone(), patience }),
+            Step::Await(Condition::Idle { group: group.clone(), patience, heirs }),
             Step::Do(Action::Publish(Edit::RemoveGroup(group.id))),
             Step::Await(Condition::AllHavePlan),
         ]

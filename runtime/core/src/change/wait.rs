@@ -25,6 +25,8 @@ pub(super) enum Condition {
     Idle {
         group: GroupSummary,
         patience: Duration,
+        /// If given, its patience ends only while one of these is ready to take its streams.
+        heirs: Option<Vec<GroupId>>,
     },
     AllHavePlan,
     /// It has no limit: a router that retires accepts nothing more, and finishes its streams however long they take.
@@ -73,10 +75,12 @@ impl Wait {
                 !answers().any(|status| status.is_ready(old.id)) || is_loaded(new, statuses.first())?
             }
             Condition::AllSeeReady(group) => answers().all(|status| status.is_ready(*group)) || waited >= STATE_TIMEOUT,
-            Condition::Idle { group, patience } => {
+            Condition::Idle { group, patience, heirs } => {
+                let is_ready = |heir: &GroupId| answers().any(|status| status.is_ready(*heir));
+                let can_move = heirs.as_ref().is_none_or(|heirs| heirs.iter().any(is_ready));
                 let is_busy = answers().filter_map(|status| status.group(group.id)).any(GroupStatus::has_requests);
                 self.idle_polls = if is_busy { 0 } else { self.idle_polls + 1 };
-                self.idle_polls > IDLE_POLLS || waited >= *patience
+                self.idle_polls > IDLE_POLLS || can_move && waited >= *patience
             }
             Condition::AllHavePlan => {
                 answers().all(|status| status.plan_version == plan.version) || waited >= PLAN_TIMEOUT

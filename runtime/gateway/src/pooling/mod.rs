@@ -61,7 +61,7 @@ impl PoolRequest {
     /// It is admitted or refused with its first input. The others get in as room allows.
     pub async fn vectors(self, server: &Server, trace: &Arc<RequestTrace>) -> Result<Vec<Vec<f32>>, Error> {
         let count = self.inputs.len();
-        trace.check_quota(Estimate { prompt_tokens: self.tokens, ..Estimate::default() })?;
+        trace.check_quota(Estimate { prompt_tokens: self.tokens, ..Estimate::default() }).await?;
         let siblings = SiblingChoices::holding((count > 1).then(|| server.batches.subscribe()));
         let mut inputs = self.inputs.into_iter().map(|mut input| {
             input.tag = trace.tag();
