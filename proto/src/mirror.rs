@@ -108,7 +108,7 @@ structs! {
         serial, attempt, generation, role, admission_mode, priority, tenant, entitlement, has_multiple_keys, solo, tag
     }
     Entitlement { weight, precedence }
-    Hold { mode, model }
+    Hold { mode, model, aborts }
     Tag { id, trace, tenant }
     Output { position, tokens, prompt_scores, finish, cached_tokens, pooled }
     Presence { attempt, paused }

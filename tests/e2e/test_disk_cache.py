@@ -88,11 +88,13 @@ def test_a_bad_file_costs_a_recompute(start, on_disk, harm):
 
 
 def test_it_stays_within_its_size_and_keeps_what_is_newest(start, on_disk):
+    os.makedirs(emptied := f"{on_disk['disk_cache_dir']}/bulkhead-{os.getuid()}-v1", 0o700)
+    os.makedirs(emptied := f"{emptied}/old-weights/00")
     cluster = start(TINY, [on_disk | {"disk_cache_size": "4MB", "kv_tokens": 512}])
     requests = [probe(500, 1, seed) for seed in range(20)]
     answers = [cluster.answer_from_cache(request)[0] for request in requests]
     cluster.ask("restart", "both-0", "--yes")
-    assert 2e6 < sum(map(os.path.getsize, files(on_disk))) <= 4.4e6
+    assert 2e6 < sum(map(os.path.getsize, files(on_disk))) <= 4.4e6 and not os.path.exists(emptied)
     assert [cluster.answer_from_cache(requests[it]) for it in (-1, 0)] == [(answers[-1], 496), (answers[0], 0)]
 
 

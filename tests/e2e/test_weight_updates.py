@@ -1,5 +1,6 @@
 """What a trainer does: pause generation, and replace the weights in place."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP
@@ -83,6 +84,49 @@ def test_a_pause_outlasts_its_router_and_streams_go_on_after_it(start, tiny, mod
     wait_for(lambda: waits_for(cluster) == ["generation to be continued"])
     cluster.call("/continue_generation", {})
     assert read_reply(held).status == 200
+
+
+def test_an_update_brings_back_a_group_whose_last_weights_are_gone(start, tiny, variant):
+    cluster = start(TINY, [{"replicas": 2}], supervision={"max_restarts": 1})
+    assert update(cluster, gone := weights.retrained(Path(variant()), 1)).json["success"]
+    shutil.rmtree(gone)
+    cluster.signal(cluster.pids(0)[0], SIGKILL)
+    wait_for(lambda: cluster.groups()[0]["state"] == "out_of_service")
+    assert update(cluster, TINY).json["success"] and cluster.answer(REQUEST) == tiny.answer(REQUEST)
+    assert [group["state"] for group in cluster.groups()] == ["ready"] * 2
+
+
+@pytest.mark.parametrize("pauses_first", [True, False])
+def test_a_pause_and_an_update_can_each_end_the_streams_that_the_other_keeps(start, tiny, pauses_first):
+    cluster = start(TINY, supervision={"watchdog": "10min"})
+    cluster.signal(rank := cluster.pids(0)[0], SIGSTOP)
+    stream = cluster.stream(LONG)
+    with ThreadPoolExecutor() as pool:
+        if pauses_first:
+            cluster.call("/pause_generation", {"mode": "retract"})
+        updating = pool.submit(update, cluster, TINY, abort_all_requests=pauses_first)
+        if not pauses_first:
+            wait_for(lambda: cluster.status()["paused"])
+            pool.submit(cluster.call, "/pause_generation", {"mode": "abort"})
+        assert list(stream)[-1]["error"]["code"] == "aborted"
+        cluster.signal(rank, SIGCONT)
+        assert updating.result().json["success"]
+    assert cluster.status()["paused"] and cluster.get("/health_generate").status == 200
+    cluster.call("/continue_generation", {})
+    assert cluster.answer(REQUEST) == tiny.answer(REQUEST)
+
+
+def test_a_rolling_restart_during_a_pause_ends_once_generation_is_continued(start):
+    cluster = start(TINY)
+    cluster.call("/pause_generation", {})
+    held = cluster.send("POST", "/v1/completions", REQUEST)
+    wait_for(lambda: waits_for(cluster))
+    with ThreadPoolExecutor() as pool:
+        restart = pool.submit(cluster.ask, "restart", "--rolling", "--yes")
+        wait_for(lambda: any(node["state"] == "retiring" for node in cluster.status()["nodes"]))
+        assert cluster.call("/continue_generation", {}).status == 200
+        assert read_reply(held).status == 200 and "Generation is paused" in restart.result()
+    assert "as the file says" in cluster.ask("apply")
 
 
 def test_on_cards_the_held_weights_are_replaced_too(on_twin, tmp_path):

@@ -30,6 +30,13 @@ pub struct AmendTask {
     pub amendment: Amendment,
 }
 
+impl Amendment {
+    /// Another change may be waiting for streams that only a pause, or its end, lets go.
+    pub fn waits_its_turn(&self) -> bool {
+        !matches!(self, Self::Order(AdminOrder::Pause(_) | AdminOrder::Continue))
+    }
+}
+
 impl AmendTask {
     pub(crate) async fn run(&self) -> anyhow::Result<()> {
         let mut command = Command::from(bulkhead_platform::child_command(Vec::new())?);

@@ -19,10 +19,7 @@ const POLL: Duration = Duration::from_millis(200);
 pub async fn run(AmendTask { cluster, agent, amendment }: AmendTask) -> anyhow::Result<()> {
     let mut cluster = Running::find_latest(&cluster).await?;
     let started = Instant::now();
-    // A change that waits for streams to end must not keep them paused.
-    while !matches!(amendment, Amendment::Order(AdminOrder::Continue))
-        && cluster.peers.is_changing(&cluster.plan, agent).await
-    {
+    while amendment.waits_its_turn() && cluster.peers.is_changing(&cluster.plan, agent).await {
         ensure!(
             started.elapsed() < PATIENCE,
             "{Overtaken}; if that change was cut off, `clusterctl apply` finishes it"

@@ -233,8 +233,9 @@ impl Plan {
     }
 
     pub fn hold(&self) -> Option<Hold> {
-        let for_update = self.update_hold.map(|(mode, model)| Hold { mode, model: Some(ModelId(model)) });
-        self.pause.map(|mode| Hold { mode, model: None }).or(for_update)
+        let updated = self.update_hold.map(|(mode, model)| (mode, Some(ModelId(model))));
+        let aborts = updated.filter(|(mode, _)| *mode == HoldMode::Abort).and_then(|(_, model)| model);
+        self.pause.map(|mode| (mode, None)).or(updated).map(|(mode, model)| Hold { mode, model, aborts })
     }
 
     pub fn supervisor_of(&self, group: &Deployment) -> &Agent {

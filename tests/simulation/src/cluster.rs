@@ -153,7 +153,8 @@ impl Cluster {
     }
 
     pub fn hold(&mut self, mode: Option<HoldMode>) {
-        self.router.run(Some(Event::Hold(mode.map(|mode| Hold { mode, model: None }))), &mut self.network);
+        self.router
+            .run(Some(Event::Hold(mode.map(|mode| Hold { mode, model: None, aborts: None }))), &mut self.network);
     }
 
     pub fn set_replicas(&mut self, roles: &[Role]) {

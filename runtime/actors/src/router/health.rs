@@ -13,6 +13,8 @@ pub struct Health {
     pub not_ready: Option<String>,
     /// Another router has taken its place.
     pub is_retiring: bool,
+    /// Generation is paused, or weights are being replaced.
+    pub holds_requests: bool,
     /// By the key of their model: the groups that take new requests, or will in a moment.
     pub serving_groups: BTreeMap<u64, u32>,
     has_started: bool,
@@ -21,7 +23,14 @@ pub struct Health {
 impl Default for Health {
     fn default() -> Self {
         let not_ready = Some("the router is starting".into());
-        Self { trouble: None, not_ready, is_retiring: false, serving_groups: BTreeMap::new(), has_started: false }
+        Self {
+            trouble: None,
+            not_ready,
+            is_retiring: false,
+            holds_requests: false,
+            serving_groups: BTreeMap::new(),
+            has_started: false,
+        }
     }
 }
 
@@ -42,6 +51,7 @@ impl Health {
             return;
         }
         self.is_retiring = view.retiring;
+        self.holds_requests = view.terms.as_ref().is_some_and(|terms| terms.hold.is_some());
         self.serving_groups.clear();
         let up = view.groups.iter().filter(|group| matches!(group.state(), GroupState::Ready | GroupState::Restarting));
         for terms in up.filter_map(|group| group.terms.as_ref()).filter(|terms| !terms.draining) {

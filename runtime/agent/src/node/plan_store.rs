@@ -65,12 +65,15 @@ impl PlanStore {
     }
 
     pub async fn carry_out(&self, amendment: Amendment) -> anyhow::Result<()> {
-        let _turn = self.turn.lock().await;
         let task = self.state().map(|state| AmendTask {
             cluster: state.config.name.clone(),
             agent: state.agent_spec.agent.id,
             amendment,
         })?;
+        if !task.amendment.waits_its_turn() {
+            return task.run().await;
+        }
+        let _turn = self.turn.lock().await;
         let outcome = task.run().await;
         // One that was killed must not keep requests held, or other changes waiting.
         let abandon = |plan: &Plan| {

@@ -88,6 +88,15 @@ impl Change {
     /// Until each router has the plan's keys, hold and models, and each group that loads again serves.
     pub(super) async fn await_uptake(&mut self) -> anyhow::Result<()> {
         let reloading = std::mem::take(&mut self.reloading);
+        loop {
+            self.await_uptake_or_later_plan(&reloading).await?;
+            if !self.take_up_pause().await? {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn await_uptake_or_later_plan(&self, reloading: &[u32]) -> anyhow::Result<()> {
         let (plan, peers, started) = (&self.cluster.plan, &self.cluster.peers, Instant::now());
         let is_overtaken =
             async |agent: &Agent| peers.view(agent).await.is_ok_and(|view| view.plan_version > plan.version);

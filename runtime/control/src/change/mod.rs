@@ -11,7 +11,7 @@ use std::time::Instant;
 use anyhow::{Context, anyhow, bail, ensure};
 use bulkhead_agent::peers::Overtaken;
 use bulkhead_agent::signals::Signals;
-use bulkhead_config::{Group, Model};
+use bulkhead_config::{Group, Model, digest_of};
 use bulkhead_core::change::{self, Action, Answer, Edit, Ending, Failure, Progress, Request, Target};
 use bulkhead_core::{AgentId, GroupId, Time};
 use bulkhead_planner::plan::{Agent, Changer, Deployment, Plan};
@@ -82,6 +82,11 @@ impl Change {
         lines.extend(
             dropped.map(|name| format!("Requests that name {name} will get a 404, unless it becomes an alias.")),
         );
+        if plan.pause.is_some() && rolls {
+            lines.push(
+                "Generation is paused, so requests that are open keep this waiting until it is continued.".into(),
+            );
+        }
         let is_reloaded = |old: &Deployment| {
             target.group(old.id).is_none() && target.models.iter().any(|model| model.id == plan.model_of(old).id)
         };
@@ -99,7 +104,10 @@ impl Change {
         let agents = self.answering(&self.before.agents);
         let nodes = agents.iter().map(|agent| &agent.node);
         let later = self.cluster.peers.latest(nodes, self.before.edition()).await?;
-        ensure!(later.is_none(), "nothing was done, since the cluster has changed meanwhile; try again");
+        ensure!(
+            later.is_none() || self.take_up_pause().await?,
+            "nothing was done, since the cluster has changed meanwhile; try again"
+        );
 
         let request = Request {
             nodes: goal.config.nodes.iter().map(|node| node.name.clone()).collect(),
@@ -136,7 +144,11 @@ impl Change {
             Action::AwaitUptake => self.await_uptake().await?,
             Action::Observe { agents, after } => {
                 tokio::time::sleep(after).await;
-                return Ok(Answer::Observed(self.observe(&agents).await));
+                let statuses = self.observe(&agents).await;
+                if statuses.iter().flatten().any(|status| status.plan_version > self.cluster.plan.version) {
+                    self.take_up_pause().await?;
+                }
+                return Ok(Answer::Observed(statuses));
             }
             Action::Report(progress) => report(&describe(progress)),
             Action::Finish(_) => unreachable!("`run` returns at this action"),
@@ -178,14 +190,33 @@ impl Change {
         Plan { changed_by: Some(self.changer), ..self.cluster.plan.clone() }
     }
 
-    async fn publish(&mut self, next: Plan) -> anyhow::Result<()> {
+    async fn publish(&mut self, mut next: Plan) -> anyhow::Result<()> {
         let plan = &self.cluster.plan;
         let reloads =
             |new: &&Deployment| plan.group(new.id).is_some_and(|old| plan.loadout_of(old) != next.loadout_of(new));
         self.reloading.extend(next.groups.iter().filter(reloads).map(|group| group.id));
         let agents = self.answering(&next.agents);
-        self.cluster.plan = self.cluster.peers.publish(next, &agents).await?.plan;
-        Ok(())
+        let own_pause = (next.pause != plan.pause).then_some(next.pause);
+        loop {
+            match self.cluster.peers.publish(next.clone(), &agents).await {
+                Err(error) if error.is::<Overtaken>() && self.take_up_pause().await? => {
+                    let Plan { version, pause, .. } = self.cluster.plan;
+                    next = Plan { version, pause: own_pause.unwrap_or(pause), ..next };
+                }
+                outcome => return outcome.map(|published| self.cluster.plan = published.plan),
+            }
+        }
+    }
+
+    /// A pause may begin or end during a change. It returns whether there is a later plan that differs only in that.
+    async fn take_up_pause(&mut self) -> anyhow::Result<bool> {
+        let own = &self.cluster.plan;
+        let agents = self.answering(&own.agents);
+        let later = self.cluster.peers.latest_at(agents.iter().map(Agent::address), own.edition()).await?;
+        let gist = |plan: &Plan| digest_of(&Plan { version: 0, stamp: 0, pause: None, ..plan.clone() });
+        let Some(later) = later.filter(|later| gist(&later.plan) == gist(own)) else { return Ok(false) };
+        self.cluster.plan = later.plan;
+        Ok(true)
     }
 
     fn routers(&self) -> Vec<Agent> {

@@ -59,6 +59,8 @@ struct Group {
     last_turn: u64,
     hints: Hints,
     owes_flush: bool,
+    /// The first attempt after a flush that it was sent. Until it has computed one, its ranks may not have had the flush.
+    flushed_before: Option<AttemptId>,
 }
 
 #[derive(Debug)]
@@ -112,6 +114,7 @@ impl Groups {
                 last_turn: 0,
                 hints: Hints::new((tokens as usize / PAGE_TOKENS as usize).min(MAX_HINTED_PAGES / configs.len())),
                 owes_flush: false,
+                flushed_before: None,
             });
             if group.availability == Availability::Attached && config.longest_request < group.config.longest_request {
                 shrunk.push(config.id);
@@ -149,9 +152,21 @@ impl Groups {
     }
 
     /// The groups to tell of a flush now. One that is down still has its host tier, and is told when it is back.
-    pub fn take_flushes(&mut self) -> Vec<GroupId> {
-        let attached = self.all.iter_mut().filter(|(_, it)| it.availability == Availability::Attached);
-        attached.filter_map(|(id, group)| std::mem::take(&mut group.owes_flush).then_some(*id)).collect()
+    pub fn take_flushes(&mut self, next_attempt: AttemptId) -> Vec<GroupId> {
+        let mut due = Vec::new();
+        for (id, group) in &mut self.all {
+            if group.availability != Availability::Attached {
+                group.owes_flush |= group.flushed_before.take().is_some();
+            } else if std::mem::take(&mut group.owes_flush) {
+                group.flushed_before = Some(next_attempt);
+                due.push(*id);
+            }
+        }
+        due
+    }
+
+    pub fn note_computed(&mut self, group: GroupId, attempt: AttemptId) {
+        self.all.get_mut(&group).map(|group| group.flushed_before.take_if(|first| *first <= attempt));
     }
 
     pub fn remember(&mut self, group: GroupId, digests: &Digests) {

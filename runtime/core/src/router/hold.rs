@@ -8,6 +8,8 @@ pub struct Hold {
     pub mode: HoldMode,
     /// `None` holds every model's requests.
     pub model: Option<ModelId>,
+    /// This model's requests end, whatever the mode: an update has asked for that during a pause.
+    pub aborts: Option<ModelId>,
 }
 
 /// What becomes of the requests that have begun. New ones always wait.
@@ -20,6 +22,10 @@ pub enum HoldMode {
 }
 
 impl Hold {
+    fn mode_for(&self, state: &Request) -> Option<HoldMode> {
+        self.covers(state).then_some(self.mode)
+    }
+
     fn covers(&self, state: &Request) -> bool {
         self.model.is_none_or(|model| model == state.submission.model)
     }
@@ -39,7 +45,11 @@ impl Router {
         for request in Vec::from_iter(self.requests.keys().copied()) {
             let state = &self.requests[&request];
             let (was_held, standing) = (self.is_held(state), state.standing);
-            match hold.filter(|hold| hold.covers(state)).map(|hold| hold.mode) {
+            let mode = |hold: Option<Hold>| hold.and_then(|hold| hold.mode_for(state));
+            let is_aborted = |hold: Option<Hold>| hold.is_some_and(|it| it.aborts == Some(state.submission.model));
+            let is_newly_aborted = is_aborted(hold) && !is_aborted(self.hold);
+            match mode(hold).filter(|new| Some(*new) != mode(self.hold)) {
+                _ if is_newly_aborted => self.close(request, Some(Update::Failed(Failure::Aborted))),
                 Some(HoldMode::Abort) => self.close(request, Some(Update::Failed(Failure::Aborted))),
                 Some(HoldMode::Retract) if !was_held => {
                     self.withdraw(request);

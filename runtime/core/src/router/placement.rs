@@ -190,7 +190,7 @@ impl Router {
     }
 
     pub(super) fn send_flushes(&mut self) {
-        let flushes = self.groups.take_flushes().into_iter();
+        let flushes = self.groups.take_flushes(self.next_attempt).into_iter();
         self.effects.extend(flushes.map(|group| Effect::ToGroup { group, order: Order::Flush {} }));
     }
 

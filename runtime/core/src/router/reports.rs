@@ -7,6 +7,9 @@ use crate::{AttemptId, Finish, GroupId, RequestId, Time};
 
 impl Router {
     pub(super) fn hear(&mut self, group: GroupId, report: Report, now: Time) {
+        if let Report::Output { attempt, .. } | Report::HandedOff { attempt } = report {
+            self.groups.note_computed(group, attempt);
+        }
         match report {
             Report::Accepted { attempt, predicted_wait, is_busy } => {
                 self.vouched_for(group, attempt, Wait { predicted: predicted_wait, is_busy }, now);

@@ -286,6 +286,9 @@ impl Machine for Supervisor {
         match event {
             Event::Start => {}
             Event::Reload => {
+                // What is loaded now may be the cure for what failed.
+                self.hold_until = now;
+                self.budget = RestartBudget::new(self.config.max_restarts);
                 if std::mem::take(&mut self.in_epoch) {
                     self.effects.push(Effect::EndEpoch { blame: Blame::Outside });
                 }

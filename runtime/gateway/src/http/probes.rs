@@ -48,8 +48,9 @@ fn answer(problem: Option<String>) -> (StatusCode, Json<Value>) {
 }
 
 async fn health_generate(State(server): Shared) -> (StatusCode, Json<Value>) {
-    if let problem @ Some(_) = server.router.health().borrow().problem() {
-        return answer(problem);
+    let health = server.router.health().borrow().clone();
+    if health.problem().is_some() || health.holds_requests {
+        return answer(health.problem());
     }
     let mut last = server.last_probe.lock().await;
     if last.as_ref().is_none_or(|(then, _)| then.elapsed() > GENERATE_INTERVAL) {
@@ -61,6 +62,7 @@ async fn health_generate(State(server): Shared) -> (StatusCode, Json<Value>) {
             // Being busy is not being unwell.
             Ok(Err(Error { kind: Kind::Overloaded { .. }, .. })) => server.router.health().borrow().trouble.clone(),
             Ok(Err(error)) => Some(error.message),
+            Err(_) if server.router.health().borrow().holds_requests => None,
             Err(_) => Some(format!("a short request did not finish in {GENERATE_TIMEOUT:?}")),
         };
         *last = Some((Instant::now(), problem));

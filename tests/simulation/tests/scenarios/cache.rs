@@ -220,6 +220,11 @@ fn the_disk_outlasts_a_kill_and_one_that_hangs_holds_up_no_stream() {
         serve(&mut cluster, &request)
     };
     assert_eq!([None, None, Some(Fault::LoseDiskEntries(1)), None].map(&mut after_a_kill), [0, 992, 0, 992]);
+    // No rank has had this flush when the group fails.
+    cluster.flush_cache();
+    (0..2).for_each(|rank| cluster.inject(Fault::Kill { group: 0, rank }));
+    cluster.settle();
+    assert_eq!(serve(&mut cluster, &request), 0);
 
     let stream = cluster.ask(10, 300);
     run_until_tokens(&mut cluster, stream, 1);

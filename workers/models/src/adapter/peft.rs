@@ -45,7 +45,9 @@ impl Adapter {
             let path = stem.strip_prefix("base_model.model.").unwrap_or(&stem);
             let name = usual_name(path);
             let Some(linear) = modules.iter().find(|linear| linear.module == name) else {
-                bail!("it adapts {path}, and only the model's plain attention and its gated MLPs can be adapted");
+                bail!(
+                    "it adapts {path}, and only plain attention, and gated MLPs with no experts beside them, can be adapted"
+                );
             };
             let mut take = |half| tensors.remove(&format!("{stem}.lora_{half}.weight")).context("it has no lora_B");
             let factors = take("A").and_then(|down| read_factors([down, take("B")?], linear, (&config, path)));

@@ -45,7 +45,14 @@ impl Eviction {
 fn list(folder: &Path, files: &mut Vec<(SystemTime, u64, PathBuf)>) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         match entry.metadata() {
-            Ok(about) if about.is_dir() => list(&entry.path(), files),
+            Ok(about) if about.is_dir() => {
+                let before = files.len();
+                list(&entry.path(), files);
+                // Each version of the weights has folders of its own.
+                if files.len() == before {
+                    let _ = fs::remove_dir(entry.path());
+                }
+            }
             Ok(about) => files.push((about.modified().unwrap_or(SystemTime::UNIX_EPOCH), about.len(), entry.path())),
             Err(_) => {}
         }
