@@ -245,7 +245,7 @@ def layouts(program: Path) -> None:
         Path(folder, "config.json").write_text(json.dumps(SMALL_V4))
         clusters = [Cluster(program, folder, [{"tp": 2, **own}], model={"weights": "random"}) for own in keys.values()]
         loads = [Load(stack.enter_context(cluster).port, 8000) for cluster in clusters]
-        rounds = [[(load.decode(), load.prefill(), load.batch()) for load in loads] for _ in range(3)]
+        rounds = [[(load.decode(), load.prefill(), load.batch()) for load in loads] for _ in range(REPEATS)]
     for name, own in zip(keys, zip(*rounds, strict=True), strict=True):
         print(f"| {name} | {' | '.join(f'{statistics.median(rates):.0f}' for rates in zip(*own, strict=True))} |")
 

@@ -1,42 +1,55 @@
-//! Adds each row's low-rank update to a product. A row reads its adapter's weights once, in the order of their addresses.
+//! Adds each row's low-rank update to a product. A few rows that share an adapter read its weights once, in the order of
+//! their addresses.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 
 use bulkhead_ops::{AdaptedRows, Adapters, Gating, Halt, LowRank, LowRankPanel};
+use memmap2::MmapMut;
 
 use crate::simd::math::{gated, sum_lanes};
 use crate::simd::{Kernel, LANES, Simd};
-use crate::tensor::{Aligned, Split, Vector};
+use crate::tensor::{Split, Vector, Vectors};
 use crate::{Cpu, Tensor};
 
 const FETCH_AHEAD_LINES: usize = 32;
+const ROWS_PER_TASK: usize = 16;
 
 /// Sixteen pairs of bf16.
-type Line = Aligned<[u32; LANES]>;
+type Line = [u32; LANES];
+
+pub struct Adapter {
+    /// Every product's lines, in the order of their use, on huge pages.
+    memory: MmapMut,
+    updates: Vec<Update>,
+}
 
 /// One product's part of an adapter.
-pub struct Update {
+struct Update {
     /// The way down, and then the way up. A line of the first has 32 inputs, each paired with the one 16 further on.
-    lines: Vec<Line>,
+    lines: Range<usize>,
     lines_in_a_row: usize,
     scales: Vec<f32>,
     panels: Vec<LowRankPanel>,
 }
 
 impl Update {
-    fn new(LowRank { down, scales, panels, up }: &LowRank) -> Self {
+    fn append(LowRank { down, scales, panels, up }: &LowRank, all: &mut Vec<Line>) -> Self {
         let inputs = (down.len() / scales.len().max(1)).max(1);
         let pair = |first: u16, second: u16| u32::from(first) | u32::from(second) << 16;
         let line_down = |weights: &[u16]| {
             let weight = |input| weights.get(input).copied().unwrap_or(0);
-            Aligned(std::array::from_fn(|lane| pair(weight(lane), weight(LANES + lane))))
+            std::array::from_fn(|lane| pair(weight(lane), weight(LANES + lane)))
         };
-        let line_up = |weights: &[[u16; 2]; LANES]| Aligned(weights.map(|[first, second]| pair(first, second)));
+        let line_up = |weights: &[[u16; 2]; LANES]| weights.map(|[first, second]| pair(first, second));
         let lines = down.chunks(inputs).flat_map(|row| row.chunks(2 * LANES).map(line_down));
+        let start = all.len();
+        all.extend(lines.chain(up.as_chunks().0.iter().map(line_up)));
         Self {
-            lines: lines.chain(up.as_chunks().0.iter().map(line_up)).collect(),
+            lines: start..all.len(),
             lines_in_a_row: inputs.div_ceil(2 * LANES),
             scales: scales.clone(),
             panels: panels.clone(),
@@ -44,10 +57,12 @@ impl Update {
     }
 }
 
-struct AddToRow<'a> {
+#[derive(Clone, Copy)]
+struct AddToRows<'a> {
     x: &'a Tensor,
-    row: usize,
+    rows: &'a [usize],
     update: &'a Update,
+    lines: &'a [Line],
     out: Split<'a>,
 }
 
@@ -55,51 +70,86 @@ struct AddToRow<'a> {
 fn widen<S: Simd>(simd: S, line: &Line) -> [S::Floats; 2] {
     simd.prefetch(std::ptr::from_ref(line).wrapping_add(FETCH_AHEAD_LINES).cast());
     // SAFETY: a line has 16 words.
-    unsafe { [simd.widen::<false>(line.0.as_ptr()), simd.widen::<true>(line.0.as_ptr())] }
+    unsafe { [simd.widen::<false>(line.as_ptr()), simd.widen::<true>(line.as_ptr())] }
 }
 
-impl Kernel for AddToRow<'_> {
+#[derive(Default)]
+struct Scratch {
+    inputs: Vectors,
+    /// For each pair of hidden values, each row's.
+    hidden: Vec<[f32; 2]>,
+}
+
+impl Kernel for AddToRows<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        thread_local!(static SCRATCH: RefCell<(Vec<f32>, Vec<[f32; 2]>)> = RefCell::default());
-        let Update { lines, lines_in_a_row, scales, panels } = self.update;
-        let (mut inputs, mut hidden) = SCRATCH.take();
-        inputs.clear();
-        inputs.extend_from_slice(&self.x.values(self.row, 0..self.x.columns()));
-        inputs.resize(lines_in_a_row * 2 * LANES, 0.0);
-        let halves: &[[Vector; 2]] = bytemuck::cast_slice(&inputs);
-        let (down, mut up) = lines.split_at(scales.len() * lines_in_a_row);
-        hidden.clear();
+        thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+        self.lines.iter().take(FETCH_AHEAD_LINES).for_each(|line| simd.prefetch(line.as_ptr().cast()));
+        let (mut scratch, mut rows) = (SCRATCH.take(), self.rows);
+        while let Some(&row) = rows.first() {
+            let done = match *rows {
+                [a, b, c, d, ..] if S::WIDE => self.add(simd, [a, b, c, d], &mut scratch),
+                [a, b, ..] if S::WIDE => self.add(simd, [a, b], &mut scratch),
+                _ => self.add(simd, [row], &mut scratch),
+            };
+            rows = &rows[done..];
+        }
+        SCRATCH.set(scratch);
+    }
+}
+
+impl AddToRows<'_> {
+    /// A row's sums are the same for any `ROWS`, which it returns.
+    #[inline(always)]
+    fn add<S: Simd, const ROWS: usize>(&self, simd: S, rows: [usize; ROWS], scratch: &mut Scratch) -> usize {
+        let Update { lines_in_a_row, scales, panels, .. } = self.update;
+        let (down, mut up) = self.lines.split_at(scales.len() * lines_in_a_row);
+        scratch.inputs.grow_to(ROWS * 2 * lines_in_a_row);
+        for (row, own) in rows.into_iter().zip(scratch.inputs.chunks_mut(2 * lines_in_a_row)) {
+            let (values, padding) = own.as_flattened_mut().split_at_mut(self.x.columns());
+            self.x.copy_values(row, values);
+            padding.fill(0.0);
+        }
+        let inputs: [&[[Vector; 2]]; ROWS] =
+            std::array::from_fn(|row| &scratch.inputs.as_chunks().0[row * lines_in_a_row..][..*lines_in_a_row]);
+        scratch.hidden.clear();
         for (two_rows, scales) in down.chunks_exact(2 * lines_in_a_row).zip(scales.as_chunks::<2>().0) {
             let (first, second) = two_rows.split_at(*lines_in_a_row);
-            let mut sums = [[simd.splat(0.0); 2]; 2];
-            for ((x, first), second) in halves.iter().zip(first).zip(second) {
-                for (sums, line) in sums.iter_mut().zip([first, second]) {
-                    let weights = widen(simd, line);
-                    sums[0] = simd.mul_add(simd.load(&x[0]), weights[0], sums[0]);
-                    sums[1] = simd.mul_add(simd.load(&x[1]), weights[1], sums[1]);
+            let mut sums = [[[simd.splat(0.0); 2]; 2]; ROWS];
+            for (index, (first, second)) in first.iter().zip(second).enumerate() {
+                let weights = [widen(simd, first), widen(simd, second)];
+                for (sums, x) in sums.iter_mut().zip(inputs) {
+                    let x = [simd.load(&x[index][0]), simd.load(&x[index][1])];
+                    for (sums, weights) in sums.iter_mut().zip(weights) {
+                        *sums = [simd.mul_add(x[0], weights[0], sums[0]), simd.mul_add(x[1], weights[1], sums[1])];
+                    }
                 }
             }
-            hidden.push([
-                scales[0] * sum_lanes(simd, simd.add(sums[0][0], sums[0][1])),
-                scales[1] * sum_lanes(simd, simd.add(sums[1][0], sums[1][1])),
-            ]);
+            for [first, second] in sums {
+                let sums = [simd.add(first[0], first[1]), simd.add(second[0], second[1])];
+                scratch.hidden.push([scales[0] * sum_lanes(simd, sums[0]), scales[1] * sum_lanes(simd, sums[1])]);
+            }
         }
+        let hidden = scratch.hidden.as_chunks::<ROWS>().0;
         for LowRankPanel { column, pairs } in panels {
             let own = up.split_off(..pairs.len()).expect("each panel has its lines");
-            let mut sums = [simd.splat(0.0); 2];
+            let mut sums = [[simd.splat(0.0); 2]; ROWS];
             for (values, line) in hidden[pairs.clone()].iter().zip(own) {
                 let weights = widen(simd, line);
-                sums[0] = simd.mul_add(simd.splat(values[0]), weights[0], sums[0]);
-                sums[1] = simd.mul_add(simd.splat(values[1]), weights[1], sums[1]);
+                for (sums, values) in sums.iter_mut().zip(values) {
+                    sums[0] = simd.mul_add(simd.splat(values[0]), weights[0], sums[0]);
+                    sums[1] = simd.mul_add(simd.splat(values[1]), weights[1], sums[1]);
+                }
             }
-            // SAFETY: each row belongs to one task.
-            let out = unsafe { &mut self.out.part(self.row, column / LANES..column / LANES + 1)[0] };
-            *out = simd.store(simd.add(simd.load(out), simd.add(sums[0], sums[1])));
+            for (row, sums) in rows.into_iter().zip(sums) {
+                // SAFETY: each row belongs to one task.
+                let out = unsafe { &mut self.out.part(row, column / LANES..column / LANES + 1)[0] };
+                *out = simd.store(simd.add(simd.load(out), simd.add(sums[0], sums[1])));
+            }
         }
-        SCRATCH.set((inputs, hidden));
+        ROWS
     }
 }
 
@@ -125,31 +175,42 @@ impl Kernel for GateRow<'_> {
 }
 
 impl Adapters for Cpu {
-    type Adapter = Vec<Update>;
+    type Adapter = Adapter;
 
-    fn load_adapter(&self, products: &[LowRank]) -> io::Result<Vec<Update>> {
-        Ok(products.iter().map(Update::new).collect())
+    fn load_adapter(&self, products: &[LowRank]) -> io::Result<Adapter> {
+        let mut lines = Vec::new();
+        let updates = products.iter().map(|product| Update::append(product, &mut lines)).collect();
+        let bytes: &[u8] = bytemuck::cast_slice(&lines);
+        let mut memory = MmapMut::map_anon(bytes.len().max(size_of::<Line>()))?;
+        bulkhead_platform::prefer_huge_pages(&memory);
+        memory[..bytes.len()].copy_from_slice(bytes);
+        Ok(Adapter { memory, updates })
     }
 
-    fn assign_adapters(&self, _: &[AdaptedRows<Rc<Vec<Update>>>]) -> Result<(), Halt> {
+    fn assign_adapters(&self, _: &[AdaptedRows<Rc<Adapter>>]) -> Result<(), Halt> {
         Ok(())
     }
 
     fn add_low_rank(
         &self,
         x: &Tensor,
-        all: &[AdaptedRows<Rc<Vec<Update>>>],
+        all: &[AdaptedRows<Rc<Adapter>>],
         product: usize,
         is_only_wanted: bool,
         out: &mut Tensor,
     ) {
-        let mut rows = Vec::new();
-        for own in all.iter().filter(|own| !own.adapter[product].panels.is_empty()) {
-            let range = if is_only_wanted { &own.wanted } else { &own.rows };
-            rows.extend(range.clone().map(|row| (row, &own.adapter[product])));
+        let mut by_adapter = BTreeMap::<_, (&Adapter, Vec<usize>)>::new();
+        for own in all.iter().filter(|own| !own.adapter.updates[product].panels.is_empty()) {
+            let (_, rows) = by_adapter.entry(Rc::as_ptr(&own.adapter)).or_insert((&own.adapter, Vec::new()));
+            rows.extend(if is_only_wanted { &own.wanted } else { &own.rows }.clone());
         }
-        let (path, out) = (self.path, out.split());
-        self.pool.run(rows.len(), &|task| path.run(AddToRow { x, row: rows[task].0, update: rows[task].1, out }));
+        let (path, out, mut tasks) = (self.path, out.split(), Vec::new());
+        for (Adapter { memory, updates }, rows) in by_adapter.values() {
+            let update = &updates[product];
+            let lines = &bytemuck::cast_slice(memory)[update.lines.clone()];
+            tasks.extend(rows.chunks(ROWS_PER_TASK).map(|rows| AddToRows { x, rows, update, lines, out }));
+        }
+        self.pool.run(tasks.len(), &|task| path.run(tasks[task]));
     }
 
     fn gate(&self, products: &Tensor, gating: Gating, column: usize, out: &mut Tensor) {

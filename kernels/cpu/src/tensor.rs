@@ -106,6 +106,17 @@ impl Tensor {
         halves.iter().map(|half| f32::from_bits(u32::from(*half) << 16)).collect()
     }
 
+    /// A whole row's, from either form.
+    #[inline(always)]
+    pub(crate) fn copy_values(&self, row: usize, out: &mut [f32]) {
+        if self.form == Form::F32 {
+            return out.copy_from_slice(self.row(row));
+        }
+        for (value, half) in out.iter_mut().zip(bytemuck::cast_slice::<_, u16>(self.row_vectors(row))) {
+            *value = f32::from_bits(u32::from(*half) << 16);
+        }
+    }
+
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
         assert_eq!(self.form, Form::F32, "only a product reads bf16");
         let width = self.width();

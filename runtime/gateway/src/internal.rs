@@ -68,9 +68,13 @@ impl Server {
 
     /// Keeps this router's quotas up to date with the others' traffic.
     pub(crate) async fn follow_spending(&self) -> Infallible {
-        let mut clients = HashMap::new();
+        let (mut clients, mut catalogs) = (HashMap::new(), self.config.catalog.clone());
         loop {
-            let _waiting = self.config.quotas.next_round(SPENDING_INTERVAL).await;
+            let is_alone = self.catalog().other_routers.is_empty();
+            let _waiting = tokio::select! {
+                waiting = self.config.quotas.next_round(if is_alone { Duration::MAX } else { SPENDING_INTERVAL }) => waiting,
+                Ok(()) = catalogs.changed() => Vec::new(),
+            };
             let (catalog, tenants) = (self.catalog(), self.config.access.tenants_with_quotas());
             clients.retain(|address, _| catalog.other_routers.contains(address) && !tenants.is_empty());
             for address in catalog.other_routers.iter().filter(|_| !tenants.is_empty()) {

@@ -21,6 +21,7 @@ use crate::record::now_us;
 const FORMAT_VERSION: u32 = 1;
 const FOLDER: &str = "usage";
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
+const IDLE_INTERVAL: Duration = Duration::from_secs(60);
 /// A machine that loses power loses no more than this.
 const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 const FILE_SPAN: Duration = Duration::from_hours(1);
@@ -98,7 +99,8 @@ impl Ledger {
         let shared = Arc::clone(&accounts);
         let mut writer = Writer::new(recorder_folder.join(FOLDER));
         std::thread::Builder::new().name("usage".into()).spawn(move || {
-            while let flush @ (Ok(_) | Err(mpsc::RecvTimeoutError::Timeout)) = asked.recv_timeout(WRITE_INTERVAL) {
+            let mut interval = IDLE_INTERVAL;
+            while let flush @ (Ok(_) | Err(mpsc::RecvTimeoutError::Timeout)) = asked.recv_timeout(interval) {
                 locked(&shared).retain(|[tenant, model], account| {
                     let is_in_use = Arc::strong_count(account) > 1;
                     let usage = Some(std::mem::take(&mut *locked(&account.0))).filter(|it| *it != Usage::default());
@@ -107,13 +109,19 @@ impl Ledger {
                 });
                 writer.write(now_us(), matches!(flush, Ok((true, _))));
                 flush.into_iter().for_each(|(_, done)| _ = done.send(()));
+                interval = if writer.is_done() && locked(&shared).is_empty() { IDLE_INTERVAL } else { WRITE_INTERVAL };
             }
         })?;
         Ok(Self { accounts, flushes })
     }
 
     pub fn account(&self, tenant: &str, model: &str) -> Arc<Account> {
-        Arc::clone(locked(&self.accounts).entry([tenant.into(), model.into()]).or_default())
+        let mut accounts = locked(&self.accounts);
+        if accounts.is_empty() {
+            // It wakes the writer.
+            let _ = self.flushes.send((false, oneshot::channel().0));
+        }
+        Arc::clone(accounts.entry([tenant.into(), model.into()]).or_default())
     }
 
     /// Returns when all usage so far has been given to the disk.
@@ -148,6 +156,10 @@ struct OpenFile {
 impl Writer {
     fn new(folder: PathBuf) -> Self {
         Self { folder, unwritten: Totals::default(), file: None, is_failing: false }
+    }
+
+    fn is_done(&self) -> bool {
+        self.unwritten.0.is_empty() && self.file.as_ref().is_none_or(|open| open.unsynced_since.is_none())
     }
 
     fn write(&mut self, at_us: u64, closes_file: bool) {
