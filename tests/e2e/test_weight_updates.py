@@ -88,7 +88,8 @@ def test_a_pause_outlasts_its_router_and_streams_go_on_after_it(start, tiny, mod
 
 def test_an_update_brings_back_a_group_whose_last_weights_are_gone(start, tiny, variant):
     cluster = start(TINY, [{"replicas": 2}], supervision={"max_restarts": 1})
-    assert update(cluster, gone := weights.retrained(Path(variant()), 1)).json["success"]
+    gone = weights.retrained(Path(variant()), 1)
+    assert update(cluster, gone).json["success"]
     shutil.rmtree(gone)
     cluster.signal(cluster.pids(0)[0], SIGKILL)
     wait_for(lambda: cluster.groups()[0]["state"] == "out_of_service")
