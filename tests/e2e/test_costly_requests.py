@@ -78,6 +78,8 @@ def test_choices_whose_masks_take_too_much_end_with_an_error_that_names_the_patt
 def test_a_kill_never_makes_a_format_fail(start):
     cluster = start(SMOLLM2)
     request = {"prompt": "Once upon", "regex": r"(.{1,80}\n?){1,20}", "seed": 1, "max_tokens": 90, "ignore_eos": False}
+    # Where it would stop by itself depends on the processor's kernels.
+    request["min_tokens"] = 90
     quiet = cluster.answer(request)
     (rank,) = cluster.pids(0)
     stream = cluster.stream(request)

@@ -21,7 +21,7 @@ PATIENT = {"watchdog": "1h"}
 
 def remarks(cluster):
     """All that it has printed, but for each request's line."""
-    return [line for line in cluster.log().strip().splitlines() if '"outcome":' not in line]
+    return "".join(line for line in cluster.log().splitlines(True) if '"outcome":' not in line).strip().splitlines()
 
 
 def refusal(cluster, request):

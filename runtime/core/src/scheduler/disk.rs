@@ -30,10 +30,12 @@ impl PoolScheduler {
             fetch: Some((attempt, patience)),
         };
         *stage = Stage::Fetching { pages, hits, origin };
+        self.fetches.insert(attempt);
         self.effects.push(Effect::ToKv(Instruction::CopyWithDisk(copy)));
     }
 
     pub(super) fn fetched(&mut self, attempt: AttemptId, count: u32, now: Time) {
+        self.fetches.remove(&attempt);
         let Some(sub_request) = self.sub_requests.get_mut(&attempt) else { return };
         let Stage::Fetching { mut pages, hits, origin } =
             std::mem::replace(&mut sub_request.stage, Stage::AwaitingOffer)

@@ -24,7 +24,7 @@ mod start;
 mod sub_request;
 mod warm_up;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 pub(crate) use admission::UNCACHED_WEIGHT;
@@ -160,6 +160,8 @@ struct PoolScheduler {
     /// When clients last gave up in the queue.
     abandoned: VecDeque<(Time, String)>,
     predicted_wait_s: f32,
+    /// From the disk. One can outlast its sub-request, and holds pages until every rank has answered.
+    fetches: BTreeSet<AttemptId>,
     reports: Vec<(LinkId, Report)>,
     effects: Vec<Effect>,
 }
@@ -300,7 +302,10 @@ impl Machine for Scheduler {
             }
             Event::Stepped { rank, result } => self.collect(rank, result, now),
             Event::Kv(notice) => {
-                if let Some(pool) = notice.attempt().and_then(|attempt| self.pool_of(attempt)) {
+                let awaits = |pool: &&mut PoolScheduler| {
+                    notice.attempt().is_some_and(|it| pool.sub_requests.contains_key(&it) || pool.fetches.contains(&it))
+                };
+                if let Some(pool) = self.pools.iter_mut().find(awaits) {
                     pool.hear_from_kv(notice, now);
                 }
             }

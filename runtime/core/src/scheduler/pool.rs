@@ -31,6 +31,7 @@ impl PoolScheduler {
             short_of_pages_since: None,
             abandoned: VecDeque::new(),
             predicted_wait_s: 0.0,
+            fetches: Default::default(),
             reports: Vec::new(),
             effects: Vec::new(),
         }
@@ -62,7 +63,10 @@ impl PoolScheduler {
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.sub_requests.is_empty() || !self.under_way.is_empty() || self.page_pool.usage().is_copying
+        !self.fetches.is_empty()
+            || !self.sub_requests.is_empty()
+            || !self.under_way.is_empty()
+            || self.page_pool.usage().is_copying
     }
 
     pub fn command(&mut self, command: &Command) {

@@ -236,3 +236,15 @@ fn the_disk_outlasts_a_kill_and_one_that_hangs_holds_up_no_stream() {
     assert!(cluster.held() > 0 && cluster.clients()[stream].longest_gap() < seconds(0.1));
     assert_all_served(&mut cluster);
 }
+
+#[test]
+fn a_frozen_rank_is_found_even_if_the_request_that_it_was_to_fetch_for_has_gone() {
+    let setup = Setup::new([GroupSetup { has_disk_cache: true, ..GroupSetup::new(Role::Both, 2, 4096) }]);
+    let mut cluster = Cluster::start(&setup, 1);
+    cluster.inject(Fault::Freeze { group: 0, rank: 1 });
+    let client = cluster.ask(1000, 5);
+    cluster.run_for(seconds(0.01));
+    cluster.cancel(client);
+    cluster.settle();
+    assert_eq!(cluster.supervision(0).restarts, 1);
+}
