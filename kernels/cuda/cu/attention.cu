@@ -100,7 +100,8 @@ DEVICE void score_tile(TileScores& scores, int group, const uint4* keys, Meanwhi
         pin_registers(scores);
     } else {
         meanwhile();
-#pragma unroll 2
+        // With heads of 128, two slabs at once leave sm_120 short of registers.
+#pragma unroll(HEAD_SIZE == 128 && __CUDA_ARCH__ >= 1200 ? 1 : 2)
         for (int slab = 0; slab < HEAD_SIZE / 32; slab++) {
             uint4 low = load_matrices(own + slab * 32), high = load_matrices(own + slab * 32 + 16);
 #pragma unroll
@@ -212,7 +213,6 @@ struct Work {
             first = max(first, own), last = min(last, own + SPLIT_TOKENS - 1);
         }
         int first_tile = first <= last ? first / TILE_TOKENS * TILE_TOKENS : last + 1;
-        int positions[2] = {position(group * 16 + lane / 4), position(group * 16 + lane / 4 + 8)};
         bool has_rows = group * 16 / ROW_UNIT * ROW_UNIT < rows;
 #pragma unroll 1
         for (int stage = 0; stage < STAGES - 1; stage++) fetch(first_tile + stage * TILE_TOKENS, first, last);
@@ -236,6 +236,7 @@ struct Work {
                 TileScores scores = {};
                 score_tile(scores, group, stage_of(start), fetch_next);
                 if (start + TILE_TOKENS - 1 > last_seen_by_all || start < first_seen_by_all) {
+                    int positions[2] = {position(group * 16 + lane / 4), position(group * 16 + lane / 4 + 8)};
 #pragma unroll
                     for (int index = 0; index < 8 * TILE_SUBPAGES; index++) {
                         int key = start + index / 4 * 8 + lane % 4 * 2 + index % 2;

@@ -65,8 +65,10 @@ impl Tile {
             // Where there is wgmma, it takes the place of the largest others.
             let has_wgmma = card.architecture == HOPPER && !has_fp8_inputs;
             let is_of_use = if has_wgmma { tile.by_warpgroup || tile.rows() < 128 } else { !tile.by_warpgroup };
-            // Products in fp8 are scaled before they are added, which takes a second set of sums.
-            let spills = has_fp8_inputs && tile.panels * tile.octets >= 32;
+            // Products in fp8 are scaled before they are added, which takes a second set of sums. Codes of eight bits
+            // with a zero point need a few registers too many.
+            let needs_more = has_fp8_inputs || encoding == Encoding::Uint8 && !tile.by_warpgroup;
+            let spills = needs_more && tile.panels * tile.octets >= 32;
             is_of_use && !spills && tile.shared_bytes(encoding) <= card.shared_bytes
         })
     }
