@@ -213,6 +213,12 @@ struct Work {
             first = max(first, own), last = min(last, own + SPLIT_TOKENS - 1);
         }
         int first_tile = first <= last ? first / TILE_TOKENS * TILE_TOKENS : last + 1;
+        // They are kept, or found again for each masked tile, whichever leaves the assembler enough registers.
+        int positions[2];
+        auto find_positions = [&] {
+            positions[0] = position(group * 16 + lane / 4), positions[1] = position(group * 16 + lane / 4 + 8);
+        };
+        if constexpr (BY_WARPGROUP) find_positions();
         bool has_rows = group * 16 / ROW_UNIT * ROW_UNIT < rows;
 #pragma unroll 1
         for (int stage = 0; stage < STAGES - 1; stage++) fetch(first_tile + stage * TILE_TOKENS, first, last);
@@ -236,7 +242,7 @@ struct Work {
                 TileScores scores = {};
                 score_tile(scores, group, stage_of(start), fetch_next);
                 if (start + TILE_TOKENS - 1 > last_seen_by_all || start < first_seen_by_all) {
-                    int positions[2] = {position(group * 16 + lane / 4), position(group * 16 + lane / 4 + 8)};
+                    if constexpr (!BY_WARPGROUP) find_positions();
 #pragma unroll
                     for (int index = 0; index < 8 * TILE_SUBPAGES; index++) {
                         int key = start + index / 4 * 8 + lane % 4 * 2 + index % 2;
