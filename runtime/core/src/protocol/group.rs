@@ -142,7 +142,7 @@ pub enum RefusalReason {
     Backlog,
     /// It would wait too long for pages.
     KvFull,
-    /// Even an idle group could not meet the client's deadline.
+    /// Even an idle group could not meet the client's deadline, or it passed before a group had answered.
     Deadline,
     /// Another prompt has the lane for very long ones.
     LongLane,

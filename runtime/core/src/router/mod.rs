@@ -226,6 +226,16 @@ struct Request {
     fingerprint: Option<Fingerprint>,
 }
 
+impl Request {
+    /// A deadline may be nearer than a group's answer, which is no sign that the group is down.
+    fn refusal_for_deadline(&self, now: Time) -> Option<Refusal> {
+        let is_being_asked = self.standing == Standing::Asking && self.placement.is_some();
+        let deadline = self.submission.deadline.filter(|deadline| is_being_asked && now - self.arrived > *deadline)?;
+        let message = format!("the client's deadline ({deadline:.1?}) passed before a group had answered");
+        Some(Refusal { reason: RefusalReason::Deadline, retry_after: Duration::ZERO, message })
+    }
+}
+
 /// What has gone wrong since the request's last new token.
 #[derive(Debug, Default)]
 struct Record {
@@ -377,7 +387,10 @@ impl Router {
             && !self.waits_for_pacing(state)
             && !self.is_held(state)
         {
-            self.give_up(request, Failure::NoGroup);
+            match state.refusal_for_deadline(now) {
+                Some(refusal) => self.close(request, Some(Update::Refused(refusal))),
+                None => self.give_up(request, Failure::NoGroup),
+            }
         } else if state.placement.as_ref().is_some_and(|placement| placement.sub_requests().any(is_silent)) {
             self.lose(request, Loss::Silence, now);
         }

@@ -3,7 +3,7 @@ use std::time::Duration;
 use bulkhead_core::Tenant;
 use bulkhead_core::protocol::RefusalReason;
 use bulkhead_core::router::Submission;
-use bulkhead_simulation::{Client, Cluster, Fate, Mail, Setup};
+use bulkhead_simulation::{Client, Cluster, Fate, Mail, Setup, ToRouter};
 
 use crate::{DECODE, assert_all_served, run_until_tokens, seconds, single, split};
 
@@ -120,6 +120,23 @@ fn a_client_deadline_lowers_the_budget() {
         cluster.settle();
         assert!(cluster.clients()[0].refusal().unwrap().message.contains("the client's deadline"));
         assert!(cluster.clients()[1].is_served());
+    }
+}
+
+#[test]
+fn a_deadline_that_passes_before_a_group_answers_is_refused_as_a_deadline() {
+    for setup in topologies() {
+        let mut cluster = Cluster::start(&setup, 1);
+        cluster.intercept(|mail| match mail {
+            Mail::RouterProcess(ToRouter::Reports(..)) => Fate::Hold,
+            _ => Fate::Deliver,
+        });
+        let hurried = Submission { deadline: Some(seconds(0.001)), ..cluster.request(2000, 8) };
+        let hurried = cluster.submit(hurried);
+        cluster.run_until(|cluster| cluster.clients()[hurried].outcome.is_some());
+        assert_eq!(cluster.clients()[hurried].refusal().unwrap().reason, RefusalReason::Deadline);
+        cluster.release();
+        cluster.settle();
     }
 }
 
