@@ -3,7 +3,7 @@
 //! A figure is the lower quartile of an operation's calls, times their number in a step, since a shared machine only
 //! ever adds time.
 //!
-//! usage: profile [135M|360M|1B] [KERNELS] [int8] [STREAMSxTOKENS@POSITION]...
+//! usage: profile [135M|360M|1B] [KERNELS] [ENCODING] [STREAMSxTOKENS@POSITION]...
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,6 +15,7 @@ use bulkhead_ops::{
 };
 
 const HEAD_SIZE: usize = 64;
+const SCALE: f32 = 1.0 / 4096.0;
 const MEASURED_S: f64 = 1.0;
 const OPERATIONS: [&str; 9] = ["norms", "qkv", "rotate", "attend", "out", "gate, up", "down", "logits", "sample"];
 /// Like those of the workloads `decode`, `prefill`, `batch` and `chat`.
@@ -72,7 +73,8 @@ fn main() -> std::io::Result<()> {
     let has = |word: &str| arguments.iter().any(|argument| argument == word);
     let (_, shape) = SHAPES.into_iter().find(|(name, _)| has(name)).unwrap_or(SHAPES[0]);
     let path = Path::ALL.into_iter().find(|path| has(&path.to_string())).unwrap_or_else(Path::best);
-    let encoding = if has("int8") { Encoding::Int8 } else { Encoding::Bf16 };
+    let mut encodings = Encoding::STORED.into_iter().chain([Encoding::Int8]);
+    let encoding = encodings.find(|encoding| has(&encoding.to_string())).unwrap_or(Encoding::Bf16);
     let steps: Vec<_> = arguments.iter().filter_map(|argument| Step::parse(argument)).collect();
     let steps = if steps.is_empty() { &STEPS[..] } else { &steps };
 
@@ -87,12 +89,17 @@ fn main() -> std::io::Result<()> {
         unsafe { pages.exchange(page, noise.as_ptr().cast_mut().cast(), false) };
     }
     let cpu = Cpu::new(path, Pool::fixed(bulkhead_platform::usable_cores()), pages, bulkhead_ops::Place::ALONE)?;
-    let matrix = |outputs, inputs| {
+    let load = |outputs, inputs, encoding: Encoding| {
         cpu.load_matrix(outputs, inputs, encoding, &|_, out| {
             out.copy_from_slice(&noise[..out.len()]);
+            if encoding.is_packed() {
+                let scale = if encoding == Encoding::Nvfp4 { 0x0404 } else { SCALE.to_bits() };
+                out.iter_mut().skip(encoding.bits()).step_by(encoding.bits() + 1).for_each(|word| *word = scale);
+            }
             Ok(())
         })
     };
+    let matrix = |outputs, inputs| load(outputs, inputs, encoding);
     let attention = Vec::from_iter(map.layers.iter().map(|groups| AttentionLayer::plain(heads.clone(), groups[0])));
     let hidden = shape.query_heads * HEAD_SIZE;
     let inner = shape.intermediate;
@@ -105,7 +112,7 @@ fn main() -> std::io::Result<()> {
         ])
     };
     let layers = (0..shape.layers).map(layer).collect::<std::io::Result<Vec<_>>>()?;
-    let table = matrix(shape.vocabulary, hidden)?;
+    let table = load(shape.vocabulary, hidden, if encoding.is_packed() { Encoding::Bf16 } else { encoding })?;
     let norm = vec![1.0; hidden];
     let rotation = Rotation { frequencies: vec![0.01; HEAD_SIZE / 2], ..Rotation::NONE };
     let exact = |size| cpu.tensor(1, size, Use::Exact);

@@ -1,4 +1,4 @@
-//! AVX2 with FMA: the sixteen lanes are two registers.
+//! AVX2 with FMA and F16C: the sixteen lanes are two registers.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -13,7 +13,9 @@ type Floats = [__m256; 2];
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let has_all =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        has_all.then_some(Self(()))
     }
 }
 
@@ -35,7 +37,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         #[inline(never)]
         fn with_avx2<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
             kernel.run(simd)
@@ -72,6 +74,15 @@ impl Simd for Avx2 {
                 true => [_mm256_and_si256(mask, low), _mm256_and_si256(mask, high)],
                 false => [_mm256_slli_epi32::<16>(low), _mm256_slli_epi32::<16>(high)],
             })
+        }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, values: &[u16; LANES]) -> Floats {
+        // SAFETY: both types are sixteen u16, and `self` proves that the processor has the instruction.
+        unsafe {
+            let [low, high] = transmute::<[u16; LANES], [__m128i; 2]>(*values);
+            [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)]
         }
     }
 

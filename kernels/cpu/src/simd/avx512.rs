@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Kernel, LANES, Simd};
+use super::{Kernel, LANES, Simd, math};
 use super::{LINE_BYTES, Lines, MAX_ROWS};
 
 #[derive(Clone, Copy)]
@@ -11,7 +11,8 @@ pub struct Avx512<const BF16: bool>(());
 
 impl<const BF16: bool> Avx512<BF16> {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512f") && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self(()))
+        let has_bf16 = || is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512bf16");
+        (is_x86_feature_detected!("avx512f") && (!BF16 || has_bf16())).then_some(Self(()))
     }
 }
 
@@ -39,7 +40,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         unsafe fn with_avx512<K: Kernel>(simd: Avx512<false>, kernel: K) -> K::Output {
             kernel.run(simd)
         }
-        #[target_feature(enable = "avx512f,avx512bf16")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
         #[inline(never)]
         unsafe fn with_bf16<K: Kernel>(simd: Avx512<true>, kernel: K) -> K::Output {
             kernel.run(simd)
@@ -74,6 +75,28 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let pairs = pairs.cast::<__m512i>().read_volatile();
             let mask = _mm512_set1_epi32(0xffff_0000_u32 as i32);
             _mm512_castsi512_ps(if SECOND { _mm512_and_si512(pairs, mask) } else { _mm512_slli_epi32::<16>(pairs) })
+        }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, values: &[u16; LANES]) -> __m512 {
+        // SAFETY: the reference covers the load, and `self` proves that the processor has the instructions.
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(values.as_ptr().cast())) }
+    }
+
+    #[inline(always)]
+    fn pair_lanes(self, first: __m512, second: __m512) -> __m512 {
+        const INTERLEAVED: [u16; 2 * LANES] = [
+            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14,
+            30, 15, 31,
+        ];
+        if !BF16 {
+            return math::pair_lanes(self, first, second);
+        }
+        // SAFETY: the reference covers the load, and `self` proves that the processor has the instructions.
+        unsafe {
+            let rounded = _mm512_castps_si512(self.round_to_pairs(first, second));
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(_mm512_loadu_si512(INTERLEAVED.as_ptr().cast()), rounded))
         }
     }
 

@@ -202,6 +202,16 @@ pub fn bf16_pair(first: f32, second: f32) -> u32 {
     to_bf16(first) | to_bf16(second) << 16
 }
 
+/// [`Simd::pair_lanes`], where no instruction rounds.
+#[inline(always)]
+pub fn pair_lanes<S: Simd>(simd: S, first: S::Floats, second: S::Floats) -> S::Floats {
+    let (mut pairs, second) = (simd.store(first), simd.store(second));
+    for lane in 0..LANES {
+        pairs[lane] = f32::from_bits(bf16_pair(pairs[lane], second[lane]));
+    }
+    simd.load(&pairs)
+}
+
 /// Rounds `values` into the front of `out`, where they read as the pairs that [`Simd::dot`] takes.
 #[inline(always)]
 pub fn round_to_pairs(values: &[f32], out: &mut [u32]) {

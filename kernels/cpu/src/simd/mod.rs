@@ -16,6 +16,7 @@ mod portable;
 use std::fmt;
 use std::sync::LazyLock;
 
+use bulkhead_ops::minifloat;
 pub use lines::{LINE_BYTES, Lines, MAX_ROWS};
 
 pub const LANES: usize = 16;
@@ -42,6 +43,18 @@ pub trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `pairs` must be readable for 16 words.
     unsafe fn widen<const SECOND: bool>(self, pairs: *const u32) -> Self::Floats;
+
+    /// Widens finite f16.
+    #[inline(always)]
+    fn widen_f16(self, values: &[u16; LANES]) -> Self::Floats {
+        self.load(&values.map(|value| minifloat::<16, 5>(u32::from(value) << 16)))
+    }
+
+    /// Rounds both to bf16, and makes a pair of each lane's two.
+    #[inline(always)]
+    fn pair_lanes(self, first: Self::Floats, second: Self::Floats) -> Self::Floats {
+        math::pair_lanes(self, first, second)
+    }
 
     /// Each lane of `x` and of `weights` holds the bits of two bf16. Adds their products to `sum`, second halves first.
     #[inline(always)]

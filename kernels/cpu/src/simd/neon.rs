@@ -60,6 +60,14 @@ impl Simd for Neon {
         })
     }
 
+    #[inline(always)]
+    fn widen_f16(self, values: &[u16; LANES]) -> Floats {
+        // SAFETY: the reference covers the loads, and NEON is part of the baseline of this target.
+        std::array::from_fn(|quarter| unsafe {
+            vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(values.as_ptr().add(4 * quarter))))
+        })
+    }
+
     lanewise! {
         add(a, b) = vaddq_f32(a, b);
         sub(a, b) = vsubq_f32(a, b);
