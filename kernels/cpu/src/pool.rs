@@ -1,7 +1,8 @@
 //! The compute threads of one rank.
 //!
 //! A decode step is some 200 jobs of a few dozen microseconds, so workers spin between jobs. They yield while they
-//! spin and park soon after the jobs stop, so that they neither hold up another process nor use an idle machine.
+//! spin and park soon after the jobs stop, so that they neither hold up another process nor use an idle machine. A job
+//! gains threads while it runs if another rank gives up its cores.
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
@@ -32,7 +33,10 @@ struct Shared {
     gate: AtomicU64,
     /// Written only while the gate is shut and empty, and read only from inside it.
     task: UnsafeCell<Option<Task<'static>>>,
+    /// Those in the present job.
     threads: AtomicUsize,
+    /// Those that have a core. The others park at once.
+    allowed: AtomicUsize,
     slots: Vec<Worker>,
     stopping: AtomicBool,
 }
@@ -73,13 +77,14 @@ impl Worker {
 }
 
 impl Pool {
-    /// A pool of `threads`, counting the caller. Each job uses as many of them as `allowance` then returns, and
+    /// A pool of `threads`, counting the caller. A job uses as many of them as `allowance` returns, and
     /// adds one to `jobs_done`, which is how a watchdog tells slow from hung.
     pub fn new(threads: usize, allowance: impl Fn() -> usize + Send + 'static, jobs_done: Arc<AtomicU64>) -> Self {
         let shared = Arc::new(Shared {
             gate: AtomicU64::new(0),
             task: UnsafeCell::new(None),
             threads: AtomicUsize::new(1),
+            allowed: AtomicUsize::new(1),
             slots: (0..threads.max(1)).map(|_| Worker::default()).collect(),
             stopping: AtomicBool::new(false),
         });
@@ -99,17 +104,23 @@ impl Pool {
 
     /// How many a job would use now.
     pub(crate) fn threads(&self) -> usize {
-        (self.allowance)().clamp(1, self.workers.len() + 1)
+        let allowed = (self.allowance)().clamp(1, self.workers.len() + 1);
+        if self.shared.allowed.load(Relaxed) != allowed {
+            self.shared.allowed.store(allowed, Relaxed);
+        }
+        allowed
     }
 
     /// Calls `task` once with each index below `count`, and returns when all have finished. The threads start on
     /// equal runs of them.
     pub(crate) fn run(&self, count: usize, task: Task) {
-        let threads = self.threads().min(count);
-        if threads <= 1 {
-            (0..count).for_each(task);
-        } else {
-            self.run_on(threads, count, task);
+        for index in 0..count {
+            let threads = self.threads().min(count - index);
+            if threads > 1 {
+                self.run_on(threads, index..count, task);
+                break;
+            }
+            task(index);
         }
         self.jobs_done.fetch_add(1, Relaxed);
     }
@@ -123,22 +134,22 @@ impl Pool {
         slots.into_iter().filter_map(|slot| slot.into_inner().ok()?.1).collect()
     }
 
-    fn run_on(&self, threads: usize, count: usize, task: Task) {
+    fn run_on(&self, threads: usize, tasks: Range<usize>, task: Task) {
         let shared = &*self.shared;
+        let edge = |index: usize| tasks.start + index * tasks.len() / threads;
         for (index, slot) in shared.slots[..threads].iter().enumerate() {
-            slot.give(index * count / threads..(index + 1) * count / threads);
+            slot.give(edge(index)..edge(index + 1));
         }
         shared.threads.store(threads, Relaxed);
         // SAFETY: the gate is shut and empty, since a pool is not `Sync` and the last job waited for that. This
         // job waits too, and aborts on a panic, so no worker uses the borrow after it ends.
         unsafe { *shared.task.get() = Some(std::mem::transmute::<Task, Task<'static>>(task)) };
         shared.gate.fetch_add(JOB + OPEN, SeqCst);
-        for (slot, worker) in shared.slots[1..threads].iter().zip(&self.workers) {
-            if slot.parked.load(SeqCst) {
-                worker.thread().unpark();
-            }
-        }
-        shared.work(0, task);
+        self.wake(1..threads);
+        shared.work(0, &|index| {
+            task(index);
+            self.grow(tasks.len());
+        });
         // Shutting the gate means never waiting for a worker that has not even been scheduled.
         shared.gate.fetch_and(!OPEN, Relaxed);
         let mut patience = Patience::default();
@@ -146,6 +157,23 @@ impl Pool {
             if !patience.spin() {
                 thread::sleep(Duration::from_micros(20));
             }
+        }
+    }
+
+    /// Lets in the threads that have gained a core since the job began. They take their tasks from the others.
+    fn grow(&self, at_most: usize) {
+        let shared = &*self.shared;
+        let newcomers = shared.threads.load(Relaxed)..self.threads().min(at_most);
+        if !newcomers.is_empty() {
+            shared.slots[newcomers.clone()].iter().for_each(|slot| slot.give(0..0));
+            shared.threads.store(newcomers.end, SeqCst);
+            self.wake(newcomers);
+        }
+    }
+
+    fn wake(&self, slots: Range<usize>) {
+        for slot in slots.filter(|slot| self.shared.slots[*slot].parked.load(SeqCst)) {
+            self.workers[slot - 1].thread().unpark();
         }
     }
 }
@@ -166,7 +194,8 @@ impl Shared {
         let mut patience = Patience::default();
         while !self.stopping.load(Relaxed) {
             let gate = self.gate.load(SeqCst);
-            if gate & OPEN != 0 && gate / JOB != last_job && slot < self.threads.load(Relaxed) {
+            let threads = self.threads.load(SeqCst);
+            if gate & OPEN != 0 && gate / JOB != last_job && slot < threads {
                 if self.gate.compare_exchange(gate, gate + 1, Acquire, Relaxed).is_ok() {
                     // SAFETY: this thread is inside the gate.
                     self.work(slot, unsafe { *self.task.get() }.expect("an open gate has a task"));
@@ -174,9 +203,9 @@ impl Shared {
                     last_job = gate / JOB;
                     patience = Patience::default();
                 }
-            } else if !patience.spin() {
+            } else if slot >= self.allowed.load(Relaxed) || !patience.spin() {
                 self.slots[slot].parked.store(true, SeqCst);
-                if self.gate.load(SeqCst) == gate {
+                if (self.gate.load(SeqCst), self.threads.load(SeqCst)) == (gate, threads) {
                     thread::park();
                     patience = Patience::default();
                 }
@@ -185,7 +214,7 @@ impl Shared {
         }
     }
 
-    fn work(&self, own: usize, task: Task) {
+    fn work(&self, own: usize, task: &dyn Fn(usize)) {
         struct AbortOnPanic;
         impl Drop for AbortOnPanic {
             fn drop(&mut self) {
@@ -193,13 +222,12 @@ impl Shared {
             }
         }
         let guard = AbortOnPanic;
-        let slots = &self.slots[..self.threads.load(Relaxed)];
-        if let Some((before, [slot, after @ ..])) = slots.split_at_checked(own) {
-            loop {
-                std::iter::from_fn(|| slot.take_next()).for_each(task);
-                let Some(tasks) = after.iter().chain(before).find_map(Worker::take_far_half) else { break };
-                slot.give(tasks);
-            }
+        let slot = &self.slots[own];
+        loop {
+            std::iter::from_fn(|| slot.take_next()).for_each(task);
+            let mut others = self.slots[own + 1..self.threads.load(Acquire)].iter().chain(&self.slots[..own]);
+            let Some(tasks) = others.find_map(Worker::take_far_half) else { break };
+            slot.give(tasks);
         }
         std::mem::forget(guard);
     }
@@ -240,6 +268,27 @@ mod tests {
             if job % 300 == 0 {
                 thread::sleep(4 * SPIN_FOR);
             }
+        }
+    }
+
+    #[test]
+    fn a_job_takes_up_cores_that_come_free_while_it_runs() {
+        for at_first in [1, 2] {
+            let allowed = Arc::new(AtomicUsize::new(at_first));
+            let allowance = Arc::clone(&allowed);
+            let pool = Pool::new(3, move || allowance.load(Relaxed), Arc::default());
+            let (caller, third_has_come) = (thread::current().id(), AtomicBool::new(false));
+            let began = Instant::now();
+            pool.run(100_000, &|_| {
+                if thread::current().id() == caller {
+                    allowed.store(3, Relaxed);
+                }
+                third_has_come.fetch_or(thread::current().name() == Some("compute-2"), Relaxed);
+                if !third_has_come.load(Relaxed) && began.elapsed() < Duration::from_secs(30) {
+                    thread::sleep(Duration::from_millis(1));
+                }
+            });
+            assert!(third_has_come.load(Relaxed));
         }
     }
 }

@@ -260,6 +260,10 @@ impl<B: Backend> Mixture<B> {
         let mut shared = shared.zip(shared_activated.as_deref_mut());
         if let Some((mlp, activated)) = &mut shared {
             backend.linear(x, &mlp.up, mlp.activation, activated);
+            // Whole experts take each rank its own time, so ranks should wait for each other only once after them.
+            if around.returned.is_some() {
+                backend.gather_columns(activated, &mlp.features.all)?;
+            }
         }
         let mut narrow = around.latent.as_ref().map(|latent| latent.narrow.borrow_mut());
         if let Some((latent, narrow)) = around.latent.as_ref().zip(narrow.as_deref_mut()) {
@@ -278,6 +282,7 @@ impl<B: Backend> Mixture<B> {
             backend.linear_by_expert((input, ExpertRows::Tokens), &own.up, routes, own.activation, activated);
         }
         match [&mut experts, &mut shared].map(|it| it.as_mut().map(|(mlp, x)| (&mut **x, &*mlp.features.all))) {
+            _ if around.returned.is_some() => {}
             [Some(routed), Some(shared)] => backend.gather_both([routed, shared])?,
             one => one.into_iter().flatten().try_for_each(|(x, shares)| backend.gather_columns(x, shares))?,
         }

@@ -60,6 +60,7 @@ impl ComputeThread {
     ) -> std::io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let board = Arc::new(CoreBoard::inherit(config.core_board.0)?);
+        status.core_board.get_or_init(|| (Arc::clone(&board), config.core_board.1));
         let thread = Self { jobs, status: Arc::clone(&status) };
         status.job_given();
         let mut worker = Worker { config, board, status, queue, tell: Arc::new(tell) };

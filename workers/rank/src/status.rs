@@ -2,23 +2,27 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use bulkhead_core::Epoch;
 use bulkhead_core::protocol::{Activity, Heartbeat};
 use bulkhead_ops::Aborted;
+use bulkhead_platform::CoreBoard;
 
 /// Epochs start at 1.
 const NO_EPOCH: u64 = 0;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct RankStatus {
     pub progress: Arc<AtomicU64>,
     /// Jobs and copies that have been given and are not finished.
     jobs: AtomicU32,
     waiting_for_peers: AtomicBool,
     epoch: AtomicU64,
+    /// With this rank's slot.
+    pub core_board: OnceLock<(Arc<CoreBoard>, usize)>,
+    has_lent_cores: AtomicBool,
 }
 
 impl RankStatus {
@@ -76,6 +80,19 @@ impl RankStatus {
         self.wait_for_peers(epoch, || is_over().then_some(()))
     }
 
+    /// Leaves this rank's cores to the node's other ranks until its wait for peers is over.
+    pub fn lend_cores(&self) {
+        self.set_lent(true);
+    }
+
+    fn set_lent(&self, is_lent: bool) {
+        if let Some((board, slot)) = self.core_board.get()
+            && self.has_lent_cores.swap(is_lent, Relaxed) != is_lent
+        {
+            board.set_busy(*slot, !is_lent);
+        }
+    }
+
     /// Calls `attempt` until it gives something or the epoch ends, and meanwhile tells the watchdog whom to blame.
     pub fn wait_for_peers<T>(&self, epoch: Epoch, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Aborted> {
         self.waiting_for_peers.store(true, Relaxed);
@@ -85,6 +102,7 @@ impl RankStatus {
             }
         };
         self.waiting_for_peers.store(false, Relaxed);
+        self.set_lent(false);
         outcome
     }
 }

@@ -38,16 +38,23 @@ impl Routes {
         out: &mut Tensor,
         collective: &mut dyn Collective,
     ) -> Result<(), Aborted> {
-        let for_rank = |rank: usize| {
+        let own = self.place.rank;
+        let owed_to = |rank: usize| {
             let (rows, columns) = (&self.served[rank % self.served.len()], &shares[rank % shares.len()]);
-            Vec::from_iter(rows.iter().map(|row| results.bytes(*row, columns.clone()))).concat()
+            rows.iter().map(move |row| results.bytes(*row, columns.clone()))
         };
+        let for_rank = |rank| if rank == own { Vec::new() } else { Vec::from_iter(owed_to(rank)).concat() };
         let mut parts = Vec::from_iter((0..self.place.ranks).map(for_rank));
         collective.all_to_all(&mut parts)?;
         let mut parts = Vec::from_iter(parts.iter().map(Vec::as_slice));
+        let mut kept = owed_to(own);
         out.set_rows(self.choices.len());
         for (row, choice) in self.choices.iter_mut().enumerate() {
-            out.take_bytes(row, 0..out.columns(), &mut parts[self.place.holder(choice.expert, self.counts.routed)]);
+            let holder = self.place.holder(choice.expert, self.counts.routed);
+            if holder == own {
+                parts[own] = kept.next().expect("this rank has served each of its choices");
+            }
+            out.take_bytes(row, 0..out.columns(), &mut parts[holder]);
             choice.grouped_row = row;
         }
         Ok(())

@@ -64,6 +64,7 @@ impl Streams {
     pub(super) fn receive(&self, peer: usize, data: &mut Vec<u8>) -> Result<(), Aborted> {
         data.clear();
         loop {
+            self.status.lend_cores();
             let piece = self.status.wait_for_peers(self.epoch, || self.parts.take(self.epoch, peer))?;
             data.extend_from_slice(&piece);
             if piece.len() < PIECE_BYTES {

@@ -20,6 +20,8 @@ const HEADER_BYTES: usize = 128;
 const RANK_BYTES: usize = HEADER_BYTES + 2 * SLOT_BYTES;
 /// A peer on its own core is usually this close behind. One that shares ours gets the core at each yield.
 const YIELD_FOR: Duration = Duration::from_micros(200);
+/// A peer that is further behind has more to do, and it takes about as long to start a thread for it.
+const LEND_AFTER: Duration = Duration::from_micros(10);
 
 // The words of a header.
 const EPOCH: usize = 0;
@@ -57,10 +59,20 @@ impl SharedCollective {
         self.memory.range(rank * RANK_BYTES + HEADER_BYTES + self.round as usize % 2 * SLOT_BYTES, length)
     }
 
-    fn publish(&mut self, piece: &[u8]) {
+    /// Publishes a slot's worth of the pieces, from their byte `start` on.
+    fn publish(&mut self, pieces: &[&[u8]], start: usize) {
         self.round = self.round.wrapping_add(1);
-        // SAFETY: the slot is inside the segment, only this rank writes it, and no peer of this epoch reads it now.
-        unsafe { self.slot(self.place.rank, piece.len()).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+        let (mut skipped, mut filled) = (0, 0);
+        for piece in pieces {
+            let rest = &piece[piece.len().min(start - skipped)..];
+            skipped += piece.len() - rest.len();
+            let length = rest.len().min(SLOT_BYTES - filled);
+            // SAFETY: the slot is inside the segment, only this rank writes it, and no peer of this epoch reads it now.
+            unsafe {
+                self.slot(self.place.rank, SLOT_BYTES).add(filled).copy_from_nonoverlapping(rest.as_ptr(), length)
+            };
+            filled += length;
+        }
         let stamp = self.word(self.place.rank, ROUND);
         stamp.store(self.round, SeqCst);
         if self.word(self.place.rank, SLEEPERS).swap(0, SeqCst) != 0 {
@@ -79,7 +91,11 @@ impl SharedCollective {
             if joined && round.wrapping_sub(self.round) <= 1 {
                 return Some(());
             }
-            if since.get_or_insert_with(Instant::now).elapsed() < YIELD_FOR {
+            let waited = since.get_or_insert_with(Instant::now).elapsed();
+            if waited >= LEND_AFTER {
+                self.status.lend_cores();
+            }
+            if waited < YIELD_FOR {
                 std::thread::yield_now();
             } else {
                 self.word(peer, SLEEPERS).store(1, SeqCst);
@@ -102,7 +118,7 @@ impl Collective for SharedCollective {
         let longest = parts.iter().map(Vec::len).max().unwrap_or(0);
         for start in (0..longest).step_by(SLOT_BYTES) {
             let piece = |length: usize| start.min(length)..(start + SLOT_BYTES).min(length);
-            self.publish(&mine[piece(mine.len())]);
+            self.publish(&[mine], start);
             for (peer, part) in parts.iter_mut().enumerate().filter(|(peer, _)| *peer != self.place.rank) {
                 let piece = piece(part.len());
                 self.collect(peer, 0, &mut part[piece])?;
@@ -117,12 +133,14 @@ impl Collective for SharedCollective {
         let others = || (0..ranks).filter(move |peer| *peer != own);
         let mut edges = vec![(ranks + 1) * size_of::<usize>()];
         (0..ranks).for_each(|peer| edges.push(edges[peer] + if peer == own { 0 } else { parts[peer].len() }));
-        let pieces = [bytemuck::cast_slice(&edges)].into_iter().chain(others().map(|peer| &parts[peer][..]));
-        let mine = Vec::from_iter(pieces).concat();
+        let own_edges = edges.clone();
+        let take = |(peer, part): (usize, &mut Vec<u8>)| if peer == own { Vec::new() } else { std::mem::take(part) };
+        let sent = Vec::from_iter(parts.iter_mut().enumerate().map(take));
+        let mine = Vec::from_iter([bytemuck::cast_slice(&own_edges)].into_iter().chain(sent.iter().map(Vec::as_slice)));
         let mut wanted = vec![0..0; ranks];
-        let (mut start, mut longest) = (0, mine.len());
+        let (mut start, mut longest) = (0, edges[ranks]);
         while start < longest {
-            self.publish(&mine[start.min(mine.len())..(start + SLOT_BYTES).min(mine.len())]);
+            self.publish(&mine, start);
             for peer in others() {
                 if start == 0 {
                     self.collect(peer, 0, bytemuck::cast_slice_mut(&mut edges))?;
