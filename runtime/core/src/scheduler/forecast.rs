@@ -51,9 +51,20 @@ impl PoolScheduler {
         let mut shares = self.shares(queue.iter().copied());
         let mut ends = vec![0.0; queue.len()];
         let mut passed = Vec::new();
+        let mut holders_have_gone = false;
         for (index, sub_request) in queue.iter().enumerate() {
+            if holders_have_gone && sub_request.pages_held() > 0 {
+                continue;
+            }
             let starts = sub_request.pages_held() == 0 && !sub_request.is_paused();
             let is_covered = starts && shares.covers(sub_request);
+            // Those behind it that have their pages, such as imports that were offered first, do not wait for it.
+            if starts && !is_covered && !holders_have_gone && !forecast.has_room(sub_request) {
+                holders_have_gone = true;
+                for (later, holder) in queue.iter().enumerate().skip(index).filter(|(_, it)| it.pages_held() > 0) {
+                    ends[later] = forecast.take_turn(holder, false);
+                }
+            }
             if starts
                 && !is_covered
                 && shares.may_be_passed(sub_request)

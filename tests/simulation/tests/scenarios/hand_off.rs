@@ -1,5 +1,6 @@
 use bulkhead_core::Image;
 use bulkhead_core::protocol::{Order, PeerMessage, Report};
+use bulkhead_core::router::Submission;
 use bulkhead_simulation::{Cluster, Conditions, Fate, Fault, Mail, Outcome, Setup, ToGroup, ToRank, ToRouter};
 
 use crate::{DECODE, PREFILL, assert_all_served, run_until_tokens, seconds, split};
@@ -107,6 +108,25 @@ fn no_hand_off_times_out_while_it_only_queues() {
     assert_all_served(&mut cluster);
     assert!(cluster.clients()[15].first_token_wait() > Some(20 * setup.watchdog));
     assert_eq!(hand_offs(&cluster), (16, 0));
+}
+
+#[test]
+fn an_import_that_holds_the_last_place_from_further_back_in_the_queue_gets_nobody_refused() {
+    let mut setup = Setup { first_token_budget: Some(seconds(60.0)), ..split(8192) };
+    setup.groups[DECODE].max_running = 1;
+    let mut cluster = Cluster::start(&setup, 1);
+    cluster.intercept(|mail| if is_chunk(mail) { Fate::Hold } else { Fate::Deliver });
+    cluster.ask(600, 8);
+    cluster.run_until(|cluster| cluster.held() > 0);
+    for length in [100, 9, 300, 2] {
+        let urgent = Submission { priority: 1, ..cluster.request(length, 8) };
+        cluster.submit(urgent);
+        cluster.run_for(seconds(0.01));
+    }
+    cluster.ask(600, 8);
+    cluster.run_for(seconds(0.01));
+    cluster.release();
+    assert_all_served(&mut cluster);
 }
 
 #[test]
