@@ -8,7 +8,7 @@ from signal import SIGABRT, SIGCONT, SIGKILL, SIGSTOP
 import pytest
 
 from harness.cluster import SMOLLM2, SPLIT, TINY, read_reply, wait_for
-from harness.probes import probe
+from harness.probes import REFERENCES, probe
 
 SAMPLED = probe(40, 48, 1)
 GREEDY = probe(40, 48, 2)
@@ -80,6 +80,11 @@ def test_a_drill_reports_identical_output(start, fault):
     assert report["identical"] and report["probes"] > 0
     group = recover(cluster, 1, 1)
     assert ("panicked" in group["last_failure"]) == (cluster.pids(1) == before) == fault.startswith("panic")
+
+
+def test_a_drills_probes_pass_through_the_prefill_group_of_a_model_with_a_state(start):
+    cluster = start(REFERENCES / "deepseek_v4", [{"role": "prefill"}, {"role": "decode"}], supervision=LENIENT)
+    assert cluster.ask_json("drill", "--group", "prefill-0", "--fault", "freeze")["identical"]
 
 
 @pytest.mark.parametrize("number", [SIGKILL, SIGSTOP], ids=lambda number: number.name)

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use bulkhead_core::Role;
 use bulkhead_proto::internal::{self, GroupState, GroupView, fault};
 use bulkhead_sdk::Client;
 use bulkhead_sdk::v1::generate_request::Input;
@@ -16,11 +17,11 @@ use bulkhead_agent::say;
 use bulkhead_control::running::Running;
 use bulkhead_planner::plan::Deployment;
 
-/// Long enough to be handed off, and short enough for the smallest pool.
-const PROMPT_TOKENS: u32 = 32;
+/// Short enough for the smallest pool. A model with larger pages may need more for a hand-off.
+const LEAST_PROMPT_TOKENS: u32 = 32;
 const OUTPUT_TOKENS: u32 = 64;
 const POLL: Duration = Duration::from_millis(2);
-/// A group that the router gives no work, such as a spare, is broken after this long anyway.
+/// The router may give a group no work, if it is a spare.
 const AIM_FOR: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -83,13 +84,14 @@ pub async fn conduct(cluster: &Running, options: &Options) -> anyhow::Result<Out
     let client = cluster.client()?;
     let groups = &cluster.plan.groups;
     let target = choose_target(cluster, options).await?;
-    let quiet = probe(&client).await.context("the probe failed before anything was broken")?;
+    let probe = async || probe(&client, cluster, target).await;
+    let quiet = probe().await.context("the probe failed before anything was broken")?;
 
     let is_over = Cell::new(false);
     let keep_probing = async || {
         let mut probes = Vec::new();
         while !is_over.get() {
-            probes.push(probe(&client).await.context("a probe failed")?);
+            probes.push(probe().await.context("a probe failed")?);
         }
         anyhow::Ok(probes)
     };
@@ -173,6 +175,11 @@ async fn strike(cluster: &Running, target: &Deployment, options: &Options) -> an
     let steps = look_at(cluster, target).await?.steps;
     // A few steps in, streams have begun, so a pause shows as one.
     let before = wait_for(AIM_FOR, &|group| group.running > 0 && group.steps > steps + 4).await?;
+    ensure!(
+        before.steps > steps || !matches!(options.fault, Fault::Freeze),
+        "{} got none of the probes, and the watchdog notices a frozen rank only when it has work; nothing was frozen",
+        before.name
+    );
     let kind = match options.fault {
         Fault::Kill => fault::Kind::KillRank,
         Fault::Freeze => fault::Kind::FreezeRank,
@@ -190,9 +197,16 @@ async fn strike(cluster: &Running, target: &Deployment, options: &Options) -> an
     Ok(struck.elapsed())
 }
 
-async fn probe(client: &Client) -> anyhow::Result<Probe> {
+async fn probe(client: &Client, cluster: &Running, target: &Deployment) -> anyhow::Result<Probe> {
+    let model = cluster.plan.model_of(target);
+    // Only a prompt of more than a page is handed off.
+    let for_hand_off = model.shape.layout(target.parallelism).page_tokens + 1;
+    let length = LEAST_PROMPT_TOKENS.max(if target.config.role == Role::Prefill { for_hand_off } else { 0 });
     let request = GenerateRequest {
-        input: Some(Input::PromptTokenIds(TokenIds { ids: (100..100 + PROMPT_TOKENS).collect() })),
+        input: Some(Input::PromptTokenIds(TokenIds {
+            ids: (100..100 + LEAST_PROMPT_TOKENS).cycle().take(length as usize).collect(),
+        })),
+        model: if model.is_default { String::new() } else { model.name().into() },
         max_tokens: Some(OUTPUT_TOKENS),
         sampling: Some(Sampling { seed: Some(1), ..Sampling::default() }),
         ignore_eos: true,
