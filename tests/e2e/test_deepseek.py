@@ -153,6 +153,9 @@ def test_the_example_fits_its_machine_and_stores_the_one_kv_head_once(program, t
     few_streams = int(re.search("expert_parallel" + cost, plan)[1])
     collectives, kilobytes = map(float, re.search("card at tp 4, data_parallel_attention" + cost, plan).groups()[1:])
     assert few_streams <= 135 and collectives <= 90 and kilobytes <= 1100
+    one_group = [program, "check", "--model", tmp_path, "--card-memory", "96GB", "--host-memory", "480GB"]
+    asked = subprocess.run([*one_group, "--tp", "4", "--ep-size", "4"], capture_output=True, text=True, cwd=tmp_path)
+    assert "(both, tp 4, expert_parallel)" in asked.stdout
     assert "too little memory on cuda:0" in check("40GB", "480GB").stderr
     assert "too little memory on NUMA node 0" in check("96GB", "128GB").stderr
 

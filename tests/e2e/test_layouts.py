@@ -22,7 +22,7 @@ from harness.probes import (
 )
 from harness.traffic import Traffic
 
-WHOLE = {"expert_parallel": True, "data_parallel_attention": False}
+WHOLE = {"expert_parallel": True}
 ALONE = {"data_parallel_attention": True}
 ONE_LAYER = {"awq", "gptq", "gptq_8_bits"}
 TIERS = {"kv_tokens": 8192, "hicache_ratio": 2}
@@ -115,6 +115,8 @@ def test_a_layout_is_changed_under_traffic(start, cases):
         (TINY, [{"tp": 2, **WHOLE}], "has none; leave them out"),
         (TINY, [{"pp": 9}], "pp = 3 would work"),
         (TINY, [{"tp": 10}], "tp = 5 with pp = 2 would work"),
+        (MOE, [{"tp": 3, "max_running_requests": 2, **ALONE}], "max_running_requests = 3 would work"),
+        (MOE, [{"tp": 2, "ep_size": 2}], "group.expert_parallel"),
         (MOE, [{"tp": 20}], "data_parallel_attention = true would work"),
         (
             MOE,

@@ -101,9 +101,19 @@ fn fold_keys(table: &mut DeTable, prefix: &str) -> Result<(), ConfigError> {
     Ok(())
 }
 
+/// What other servers call a key, where that looks nothing like it.
+const OTHER_NAMES: [(&str, &str); 4] = [
+    ("ep", "group.expert_parallel"),
+    ("ep_size", "group.expert_parallel"),
+    ("enable_dp_attention", "group.data_parallel_attention"),
+    ("dp_attention", "group.data_parallel_attention"),
+];
+
 /// Last parts count most, so that a key under the wrong heading finds its own.
 fn nearest<'a>(key: &str, known: &'a [String]) -> &'a str {
     let last_part = |key: &str| key.rsplit('.').next().unwrap_or(key).to_owned();
+    let meant = OTHER_NAMES.into_iter().find(|(name, _)| *name == last_part(key)).map(|(_, own)| own);
+    let key = meant.unwrap_or(key);
     let likeness = |a: &str, b: &str| (1000.0 * strsim::jaro_winkler(a, b)) as u32;
     let closeness = |known: &&String| Reverse(3 * likeness(&last_part(known), &last_part(key)) + likeness(known, key));
     known.iter().min_by_key(closeness).map_or("", String::as_str)

@@ -128,9 +128,10 @@ impl Group {
 
     /// Those that its keys allow. The first is the one to take where nothing speaks for another.
     pub fn layouts(&self) -> Vec<Parallelism> {
+        let attends_alone = self.data_parallel_attention.or(self.expert_parallel.map(|_| false));
         let allows = |split: &Split| {
             self.expert_parallel.is_none_or(|wanted| wanted == (*split != Split::Tensors))
-                && self.data_parallel_attention.is_none_or(|wanted| wanted == (*split == Split::Requests))
+                && attends_alone.is_none_or(|wanted| wanted == (*split == Split::Requests))
         };
         let all = [Split::Tensors, Split::Experts, Split::Requests].into_iter().filter(allows);
         // A lone rank has every expert whole already.
@@ -157,7 +158,7 @@ impl Group {
     }
 
     pub fn running_in_a_pool(&self, parallelism: Parallelism) -> u32 {
-        self.max_running_requests.div_ceil(parallelism.pools() as u32)
+        self.max_running_requests / parallelism.pools() as u32
     }
 
     /// On one rank: a token for every stream, and the chunks of prompts.

@@ -1,6 +1,6 @@
 //! Makes the next plan: which agent, card and NUMA node each rank has, and how large each pool is.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use bulkhead_core::{Parallelism, Role};
 use bulkhead_models::{ModelConfig, Pooling, Shard};
 
@@ -85,11 +85,20 @@ impl Plan {
     fn check_layout(&self, group: &Group, parallelism: Parallelism, model: &PlannedModel) -> anyhow::Result<()> {
         let model_config = &model.shape;
         model_config.check_parallelism(parallelism)?;
-        let last_stage = model_config.layers_of(Shard { rank: parallelism.ranks() - 1, parallelism });
+        ensure!(
+            group.running_in_a_pool(parallelism) > 0,
+            "data-parallel attention divides max_running_requests among the ranks; max_running_requests = {} would work",
+            parallelism.pools()
+        );
+        let last_stage = |pp| {
+            let parallelism = Parallelism { pp, ..parallelism };
+            model_config.layers_of(Shard { rank: parallelism.ranks() - 1, parallelism })
+        };
         let local = self.agents.iter().find_map(|agent| agent.inventory.model(model.key));
         let read = local.and_then(|local| local.drafter_of(group)).and_then(|drafter| drafter.first_layer_read);
-        if let Some(layer) = read.filter(|layer| *layer < last_stage.start) {
-            bail!("the head that drafts reads layer {layer}, which is not in the last stage; pp = 1 would work");
+        if let Some(layer) = read.filter(|layer| *layer < last_stage(parallelism.pp).start) {
+            let pp = (1..parallelism.pp).rfind(|pp| layer >= last_stage(*pp).start).unwrap_or(1);
+            bail!("the head that drafts reads layer {layer}, which is not in the last stage; pp = {pp} would work");
         }
         Ok(())
     }
@@ -116,6 +125,7 @@ impl Plan {
         let model_config = &self.model_of(&self.groups[index]).shape;
         let longest = |group: &Deployment| self.longest_request(group).min(self.model_of(group).context());
         step_cost::faster_layouts(&self.groups[index], model_config).into_iter().find_map(|parallelism| {
+            self.check_layout(&self.groups[index].config, parallelism, self.model_of(&self.groups[index])).ok()?;
             let mut next = self.clone();
             next.groups[index].ranks =
                 self.placements(&self.groups[index].config, parallelism, cards, model_config).ok()?;

@@ -219,7 +219,13 @@ impl Budget {
                 Some(self.sizing[demand.group].longest(pages as u32)).filter(|tokens| *tokens >= MIN_KV_TOKENS)?;
             Some(format!("the most kv_tokens that {name} can have is {tokens}"))
         });
-        advice.unwrap_or_else(|| "use fewer groups, smaller caches or a smaller model".into())
+        advice.unwrap_or_else(|| {
+            let remedy = match &memory.demands[..] {
+                [only] => format!("divide {} among more cards or nodes with tp or pp", self.groups[only.group].name),
+                _ => "use fewer groups or smaller caches".into(),
+            };
+            remedy + ", or use a smaller model"
+        })
     }
 }
 
