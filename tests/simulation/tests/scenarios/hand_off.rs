@@ -1,6 +1,5 @@
 use bulkhead_core::Image;
 use bulkhead_core::protocol::{Order, PeerMessage, Report};
-use bulkhead_core::router::Submission;
 use bulkhead_simulation::{Cluster, Conditions, Fate, Fault, Mail, Outcome, Setup, ToGroup, ToRank, ToRouter};
 
 use crate::{DECODE, PREFILL, assert_all_served, run_until_tokens, seconds, split};
@@ -116,13 +115,11 @@ fn an_import_that_holds_the_last_place_from_further_back_in_the_queue_gets_nobod
     setup.groups[DECODE].max_running = 1;
     let mut cluster = Cluster::start(&setup, 1);
     cluster.intercept(|mail| if is_chunk(mail) { Fate::Hold } else { Fate::Deliver });
-    cluster.ask(600, 8);
-    cluster.run_until(|cluster| cluster.held() > 0);
-    for length in [100, 9, 300, 2] {
-        let urgent = Submission { priority: 1, ..cluster.request(length, 8) };
-        cluster.submit(urgent);
-        cluster.run_for(seconds(0.01));
+    // The first keeps the prefill group busy, so that the third passes the second there.
+    for (length, max_tokens) in [(2000, 1), (2000, 8), (40, 8)] {
+        cluster.ask(length, max_tokens);
     }
+    cluster.run_until(|cluster| cluster.held() > 0);
     cluster.ask(600, 8);
     cluster.run_for(seconds(0.01));
     cluster.release();
