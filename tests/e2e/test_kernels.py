@@ -88,7 +88,7 @@ def test_nvrtc_compiles_every_variant_with_no_spill_and_no_serialised_wgmma(
         assert int(dynamic) + max(map(int, declared), default=0) <= shared_kib << 10, unit
 
 
-@pytest.mark.parametrize(("shape", "most"), [({}, 8), (EXPERTS, 12)], ids=["dense", "experts"])
+@pytest.mark.parametrize(("shape", "most"), [({}, 8), (EXPERTS, 11)], ids=["dense", "experts"])
 def test_a_layer_takes_few_launches_and_each_is_a_dependent_one(trace, shape, most):
     launches = trace(shape, {**CARD, "max_chunk_tokens": 24}, model={})(probe(5, 3))
     starts = [index for index, launch in enumerate(launches) if launch.kernel == "attend"]
@@ -145,14 +145,13 @@ def test_so_is_the_cost_of_64_streams_with_whole_experts(on_twin, tmp_path, layo
     assert sum(sent) / len(sent) / 64e3 == pytest.approx(float(kilobytes), rel=0.15, abs=0.05)
 
 
-@pytest.mark.exhaustive
 def test_v4_selects_with_several_blocks_and_takes_few_launches(on_twin, tmp_path):
     cluster = on_twin(REFERENCES / "deepseek_v4", model=UNTUNED).start()
     (tmp_path / "trace").touch()
     step = last_step(cluster, tmp_path, probe(5, 2))
     assert {launch.blocks > 1 for launch in step if launch.kernel == "select_best"} == {True}
     starts = [index for index, launch in enumerate(step) if launch.kernel == "gate_streams"][::2]
-    assert max(end - start for start, end in pairwise(starts[:-1])) <= 25
+    assert max(end - start for start, end in pairwise(starts[:-1])) == 16
 
 
 def test_one_stream_fills_a_large_card_and_reads_its_logits_at_most_three_times(trace):

@@ -148,10 +148,8 @@ DEVICE Softmax restore(const float4* partial) {
     return split;
 }
 
-// The grid is rows x groups of 16 heads x blocks that share a row's splits. The ratio is 0 if there are no entries, and
-// `a.selected` is null if all are read.
-KERNEL(attend_compressed, THREADS, AttendCompressed) {
-    if (!begin_row(a.pool.live_rows, blockIdx.x)) return;
+// The ratio is 0 if there are no entries, and `a.selected` is null if all are read.
+DEVICE void attend(const AttendCompressed& a) {
     int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
     int first_head = blockIdx.y * 16, heads = a.heads;
     List list(a);
@@ -192,4 +190,26 @@ KERNEL(attend_compressed, THREADS, AttendCompressed) {
                     rotate_pair(a.rotary, mean, pair, VALUE_SIZE, -list.token.position);
         }
     }
+}
+
+// A warp copies one of the step's rows, if the window keeps it. Every row must have attended by then.
+DEVICE void keep_in_window(const Pool& pool, Ring window, const uint4* latest, int index) {
+    Row row = pool.rows[index];
+    if (row.position >= row.kept || row.kept - row.position > window.rows) return;
+    uint4* out = (uint4*)in_ring(pool, row, window, row.position, 2 * ENTRY_SIZE);
+    for (int quad = threadIdx.x % 32; quad < ENTRY_QUADS; quad += 32)
+        out[quad] = latest[(u64)index * ENTRY_QUADS + quad];
+}
+
+// The grid is rows x groups of 16 heads x blocks that share a row's splits.
+KERNEL(attend_compressed, THREADS, AttendCompressed) {
+    if (begin_row(a.pool.live_rows, blockIdx.x)) attend(a);
+    if (!a.finished || !is_last_to_arrive(a.finished, gridDim.x * gridDim.y * gridDim.z)) return;
+    for (int index = threadIdx.x / 32; index < min((int)gridDim.x, *a.pool.live_rows); index += THREADS / 32)
+        keep_in_window(a.pool, a.window, a.latest, index);
+}
+
+// A warp for each row.
+KERNEL(fill_window, 32, FillWindow) {
+    if (begin_row(a.pool.live_rows, blockIdx.x)) keep_in_window(a.pool, a.window, a.latest, blockIdx.x);
 }

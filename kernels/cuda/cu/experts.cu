@@ -51,9 +51,35 @@ struct Chooser {
     }
 };
 
-// A warp for each row.
-KERNEL(choose_by_softmax, 32, ChooseBySoftmax) {
-    if (!begin_row(a.routes.live_rows, blockIdx.x)) return;
+// Does what `group_choices` does, in the last warp to have chosen. A lane finds a choice's place by counting.
+DEVICE void list_few(const Choices& routes, const Listing& listing) {
+    __shared__ int experts[FEW_CHOICES], tile_starts[FEW_CHOICES];
+    const ExpertLists& lists = listing.lists;
+    if (!lists.rows || !is_last_to_arrive(listing.arrivals, gridDim.x)) return;
+    int count = min(lists.rows, *routes.live_rows) * routes.chosen, own_tiles = 0;
+    for (int index = threadIdx.x; index < count; index += 32) experts[index] = __ldcg(&routes.choices[index].expert);
+    __syncthreads();
+    for (int index = threadIdx.x; index < count; index += 32) {
+        int lower = 0, earlier = 0;
+        for (int other = 0; other < count; other++)
+            lower += experts[other] < experts[index], earlier += experts[other] == experts[index] && other < index;
+        routes.choices[index].grouped_row = lower + earlier;
+        lists.sources[lower + earlier] = index / routes.chosen;
+        tile_starts[index] = earlier % lists.tile_rows ? count : lower + earlier;
+    }
+    __syncthreads();
+    for (int index = threadIdx.x; index < count; index += 32) {
+        int start = tile_starts[index], tile = 0, end = 0;
+        if (start == count) continue;
+        for (int other = 0; other < count; other++)
+            tile += tile_starts[other] < start, end += experts[other] <= experts[index];
+        lists.tiles[tile] = {experts[index], start, min(start + lists.tile_rows, end)};
+        own_tiles++;
+    }
+    for (int tile = sum_warp(own_tiles) + threadIdx.x; tile < lists.tile_count; tile += 32) lists.tiles[tile] = {};
+}
+
+DEVICE void choose(const ChooseBySoftmax& a) {
     Chooser row(a.routes, a.scores);
     Ranking ranking(row.routed, [&](int expert) { return row.scores[expert]; });
     float best = 0.0f, total = 0.0f;
@@ -73,6 +99,12 @@ KERNEL(choose_by_softmax, 32, ChooseBySoftmax) {
     row.scale(1.0f / total);
 }
 
+// A warp for each row.
+KERNEL(choose_by_softmax, 32, ChooseBySoftmax) {
+    if (begin_row(a.routes.live_rows, blockIdx.x)) choose(a);
+    list_few(a.routes, a.listing);
+}
+
 // A bit for each of the `chosen` groups whose two best scores add up to most. A lane takes each group.
 template <class Score> DEVICE unsigned best_groups(int groups, int size, int chosen, Score score) {
     float best = minus_infinity(), second = best;
@@ -86,9 +118,8 @@ template <class Score> DEVICE unsigned best_groups(int groups, int size, int cho
     return kept;
 }
 
-// A warp for each row. One of `a.biases` and `a.by_token` is null.
-KERNEL(choose_separately, 32, ChooseSeparately) {
-    if (!begin_row(a.routes.live_rows, blockIdx.x)) return;
+// One of `a.biases` and `a.by_token` is null.
+DEVICE void choose(const ChooseSeparately& a) {
     Chooser row(a.routes, a.scores);
     auto affinity = [&](int expert) {
         return a.is_sigmoid ? sigmoid(row.scores[expert]) : sqrtf(softplus(row.scores[expert]));
@@ -108,12 +139,19 @@ KERNEL(choose_separately, 32, ChooseSeparately) {
     row.scale(a.weights_sum_to_one ? a.factor / (sum + 1e-20f) : a.factor);
 }
 
+// A warp for each row.
+KERNEL(choose_separately, 32, ChooseSeparately) {
+    if (begin_row(a.routes.live_rows, blockIdx.x)) choose(a);
+    list_few(a.routes, a.listing);
+}
+
 // A block for each expert, which numbers its grouped rows and lists its tiles. The last one empties the spare tiles.
 // The order is fixed, since ranks exchange grouped rows.
 KERNEL(group_choices, threads_for(4 * EXPERTS, 256), GroupChoices) {
     __shared__ int counts[EXPERTS];
+    const ExpertLists& lists = a.lists;
     for (int other = threadIdx.x; other < EXPERTS; other += blockDim.x) counts[other] = 0;
-    int count = min(a.rows, *a.routes.live_rows) * a.routes.chosen, expert = blockIdx.x, own = 0;
+    int count = min(lists.rows, *a.routes.live_rows) * a.routes.chosen, expert = blockIdx.x, own = 0;
     __syncthreads();
     follow_earlier_kernels();
     Choice* choices = a.routes.choices;
@@ -130,21 +168,21 @@ KERNEL(group_choices, threads_for(4 * EXPERTS, 256), GroupChoices) {
     int first_row = 0, first_tile = 0;
     for (int other = threadIdx.x; other < expert; other += blockDim.x) {
         first_row += counts[other];
-        first_tile += ceil_div(counts[other], a.tile_rows);
+        first_tile += ceil_div(counts[other], lists.tile_rows);
     }
     first_row = sum_block(first_row);
     first_tile = sum_block(first_tile);
     int row = first_row + sum_before(own), end = first_row + counts[expert];
     for (int index = threadIdx.x; own > 0; index += blockDim.x) {
         if (choices[index].expert != expert) continue;
-        a.sources[row] = index / a.routes.chosen;
+        lists.sources[row] = index / a.routes.chosen;
         choices[index].grouped_row = row++;
         own--;
     }
-    int listed = is_last ? a.tile_count - first_tile : ceil_div(counts[expert], a.tile_rows);
+    int listed = is_last ? lists.tile_count - first_tile : ceil_div(counts[expert], lists.tile_rows);
     for (int tile = threadIdx.x; tile < listed; tile += blockDim.x) {
-        int start = first_row + tile * a.tile_rows;
-        a.tiles[first_tile + tile] = {expert, start, min(start + a.tile_rows, end)};
+        int start = first_row + tile * lists.tile_rows;
+        lists.tiles[first_tile + tile] = {expert, start, min(start + lists.tile_rows, end)};
     }
 }
 

@@ -32,7 +32,7 @@ use crate::queue::Queue;
 use crate::recorder::Recorder;
 use crate::step::{InFlight, Step, StepTables};
 use crate::tensor::Tensor;
-use crate::variants::Choices;
+use crate::variants::{Choices, StepSize};
 
 /// Beyond this, a block's queries and two tiles of keys do not fit in every card's shared memory.
 pub const MAX_HEAD_SIZE: usize = 576;
@@ -243,8 +243,15 @@ impl Backend for Cuda {
         Multiplication { x, weights, grouping: None, output, out }.record(&self.recorder);
     }
 
+    fn side_by_side(&self, like: &Tensor, operations: impl FnOnce()) {
+        match StepSize::of(like.rows) {
+            StepSize::Small => self.recorder.side_by_side(like.rows, operations),
+            _ => operations(),
+        }
+    }
+
     fn route(&self, scores: &Tensor, routing: &Routing<Memory>, step: &Step, (routes, requests): &mut Self::Routes) {
-        routes.choose(&self.recorder, scores, routing, self.tables.rows());
+        routes.choose(&self.recorder, scores, routing, &self.tables);
         requests.iter_mut().for_each(|requests| requests.capacity = step.capacity);
     }
 

@@ -18,6 +18,7 @@ mod pages;
 mod preflight;
 mod queue;
 mod recorder;
+mod side_by_side;
 mod step;
 mod tally;
 mod tensor;
@@ -46,7 +47,7 @@ use bulkhead_ops::Encoding;
 
 use crate::driver::cublaslt_version;
 use crate::kernels::File;
-use crate::variants::{AttentionBlock, Tile};
+use crate::variants::{AttentionBlock, StepSize, Tile};
 
 type Result<T> = std::result::Result<T, bulkhead_ops::Halt>;
 
@@ -74,7 +75,7 @@ pub fn tuning_identity(card: &Card) -> Result<String> {
 }
 
 /// Every variant of every kernel for such a card, at the sizes of large models and with these heads and weights. For
-/// KV in fp8 it has only the plain ones.
+/// KV in fp8 it has only the plain ones, and for pairs of products only those of the first and last encoding.
 pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> Vec<Unit> {
     let mut units = Vec::from(
         [
@@ -96,7 +97,7 @@ pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> V
         ops::encoder::unit(4096),
         File::Experts.with(&[("EXPERTS", 384)]),
         File::Streams.with(&[("STREAMS", 4), ("WIDTH", 7168)]),
-        File::Entries.with(&[("SIZE", 512)]),
+        side_by_side::heads_unit(512),
         ops::compressed::attention_unit(512, 512),
         ops::compressed::attention_unit(576, 512),
         ops::recurrence::unit(MAX_RECURRENT_KEY_SIZE),
@@ -108,6 +109,11 @@ pub fn catalogue(card: &Card, head_sizes: &[usize], encodings: &[Encoding]) -> V
             let tiles = [Tile::PLAIN].into_iter().chain(Tile::all(card, encoding, has_fp8_inputs));
             units.extend(tiles.map(|tile| tile.unit(card, encoding, has_fp8_inputs)));
         }
+    }
+    if let [first, .., second] = *encodings {
+        let small = Tile::all(card, first, false).filter(|tile| tile.suits(StepSize::MAX_SMALL_ROWS));
+        let tiles = [Tile::PLAIN].into_iter().chain(small);
+        units.extend(tiles.map(|tile| tile.pair_unit(card, [(first, false), (second, false)])));
     }
     for &size in head_sizes {
         for is_fp8 in [false, true] {

@@ -9,9 +9,11 @@ use crate::Result;
 use crate::driver::{Algorithm, Launch, Matmul};
 use crate::kernels::arguments::CopyRows;
 use crate::kernels::{Arguments, Kernels, Unit};
+use crate::side_by_side::{self, Operation};
 use crate::variants::{Case, Choices, Variant};
 
 #[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are kernels")]
 pub enum Item {
     Kernel(Launch),
     CublasLt(Matmul, Algorithm),
@@ -38,6 +40,8 @@ pub struct Recorder {
     pub choices: Choices,
     pub is_kv_fp8: bool,
     items: RefCell<Vec<Item>>,
+    /// While operations are recorded side by side, those that wait to share launches.
+    waiting: RefCell<Option<Vec<Operation>>>,
     /// Recording an operation cannot fail, so what goes wrong meanwhile waits here.
     failure: RefCell<Option<Halt>>,
     /// If there is a set, every case that comes up is added to it.
@@ -51,6 +55,7 @@ impl Recorder {
             choices,
             is_kv_fp8,
             items: RefCell::default(),
+            waiting: RefCell::default(),
             failure: RefCell::default(),
             cases: RefCell::default(),
         }
@@ -66,6 +71,21 @@ impl Recorder {
 
     pub fn launch<A: Arguments>(&self, unit: &Unit, grid: [usize; 3], arguments: A) {
         self.push(self.kernels.launch(unit, grid, arguments).map(Item::Kernel));
+    }
+
+    /// It has so many `rows`.
+    pub fn record(&self, rows: usize, operation: Operation) {
+        match &mut *self.waiting.borrow_mut() {
+            Some(waiting) => waiting.push(operation),
+            None => side_by_side::launch(self, rows, vec![operation]),
+        }
+    }
+
+    /// See [`bulkhead_ops::Backend::side_by_side`].
+    pub fn side_by_side(&self, rows: usize, operations: impl FnOnce()) {
+        assert!(self.waiting.replace(Some(Vec::new())).is_none(), "one such set has no other inside it");
+        operations();
+        side_by_side::launch(self, rows, self.waiting.take().unwrap_or_default());
     }
 
     pub fn copy(&self, copy: CopyRows, rows: usize) {

@@ -17,9 +17,11 @@ use bulkhead_ops::{
 
 use crate::Cuda;
 use crate::kernels::arguments::{RESULT_PLACES, Scored};
+use crate::ops::experts::lists_at_once;
 use crate::ops::gather::{batches, slot_for};
 use crate::ops::whole_experts::Traffic;
 use crate::tensor::element_bytes;
+use crate::variants::StepSize;
 
 const LAUNCHES_OF_A_PLAIN_SAMPLE: usize = 3;
 /// The busiest of `n` ranks is about this many standard deviations above their mean, times `ln(n)`.
@@ -45,6 +47,8 @@ pub struct Tally {
     streams: Cell<usize>,
     all_streams: Cell<usize>,
     cost: Cell<StepCost>,
+    /// While operations run side by side: the products, and the preparations of heads.
+    waiting: Cell<Option<[usize; 2]>>,
 }
 
 pub struct Decoding(usize);
@@ -72,8 +76,8 @@ impl bulkhead_ops::Step for Decoding {
 
 impl Tally {
     pub fn new(place: Place, writes_to_peers: bool) -> Self {
-        let (streams, all_streams, cost) = Default::default();
-        Self { place, ranks: place.tensor_parallel().ranks, writes_to_peers, streams, all_streams, cost }
+        let (streams, all_streams, cost, waiting) = Default::default();
+        Self { place, ranks: place.tensor_parallel().ranks, writes_to_peers, streams, all_streams, cost, waiting }
     }
 
     /// The streams fill a bucket on each rank. If it `samples`, they are sampled at once.
@@ -93,10 +97,24 @@ impl Tally {
         self.cost.update(|cost| StepCost { launches: cost.launches + count, ..cost });
     }
 
+    fn launch_or_wait(&self, [products, preparations]: [usize; 2]) {
+        match self.waiting.get() {
+            Some(so_far) => self.waiting.set(Some([so_far[0] + products, so_far[1] + preparations])),
+            None => self.launch(products.div_ceil(2) + preparations.min(1)),
+        }
+    }
+
+    fn is_small(&self) -> bool {
+        StepSize::of(self.streams.get()) == StepSize::Small
+    }
+
     /// A rank may have no share of a matrix.
     fn multiply(&self, matrix: &Matrix, share: f64) {
         let bytes = matrix.bytes * share;
-        self.launch(if bytes > 0.0 { 1 + usize::from(matrix.has_fp8_inputs) } else { 0 });
+        if bytes > 0.0 {
+            self.launch(usize::from(matrix.has_fp8_inputs));
+            self.launch_or_wait([1, 0]);
+        }
         self.cost.update(|cost| StepCost { weight_bytes: cost.weight_bytes + bytes, ..cost });
     }
 
@@ -158,7 +176,6 @@ impl Backend for Tally {
         prepare(&Decoding, &Rotation<()>) = 0;
         rms_norm(&Tensor, &(), f32, &mut Tensor) = 1;
         post_norm(&Tensor, &PostNorm<()>, &mut Tensor, Option<(&(), &mut Tensor)>) = 1;
-        route(&Tensor, &Routing<()>, &Decoding, &mut ExpertCounts) = 2;
         mix_experts(&Tensor, &ExpertCounts, Option<GatedResults<Tensor>>, Output, &mut Tensor) = 1;
         rotate_and_cache(&mut Tensor, &AttentionLayer<()>, &()) = 1;
         attend(&Tensor, &AttentionLayer<()>, &(), &mut Tensor) = 1;
@@ -199,6 +216,16 @@ impl Backend for Tally {
 
     fn linear(&self, _: &Tensor, matrix: &Matrix, _: Output, _: &mut Tensor) {
         self.multiply(matrix, 1.0);
+    }
+
+    fn side_by_side(&self, _: &Tensor, operations: impl FnOnce()) {
+        self.waiting.set(self.is_small().then_some([0, 0]));
+        operations();
+        self.launch_or_wait(self.waiting.take().unwrap_or_default());
+    }
+
+    fn route(&self, _: &Tensor, _: &Routing<()>, _: &Decoding, of: &mut ExpertCounts) {
+        self.launch(2 - usize::from(lists_at_once(of, self.streams.get())));
     }
 
     fn linear_by_expert(
@@ -292,9 +319,7 @@ impl CompressedAttention for Tally {
     counted! {
         locate(&Decoding) = 0;
         view_columns(&Tensor, Range<usize>, &mut Tensor) = 0;
-        rotate_heads(&Tensor, HeadPreparation<()>, &Rotation<()>, &(), &mut Tensor) = 1;
         split_latents(&Tensor, &[Latent<()>], &Rotation<()>, &(), &mut Tensor) = 1;
-        compress(&Tensor, &Compressor<()>, &Rotation<()>, &(), Option<&mut Tensor>) = 1;
         select_entries(Scoring<Tensor>, Shortlist<()>, &(), &mut ()) = 2;
     }
 
@@ -302,8 +327,16 @@ impl CompressedAttention for Tally {
         Ok(())
     }
 
+    fn rotate_heads(&self, _: &Tensor, _: HeadPreparation<()>, _: &Rotation<()>, _: &(), _: &mut Tensor) {
+        self.launch_or_wait([0, 1]);
+    }
+
+    fn compress(&self, _: &Tensor, _: &Compressor<()>, _: &Rotation<()>, _: &(), _: Option<&mut Tensor>) {
+        self.launch_or_wait([0, 1]);
+    }
+
     fn attend_compressed(&self, _: &Tensor, context: Context<Self>, _: &(), _: &mut Tensor) {
-        self.launch(1 + usize::from(context.window.is_some()));
+        self.launch(1 + usize::from(context.window.is_some() && !self.is_small()));
     }
 }
 

@@ -157,6 +157,12 @@ pub trait Backend {
     /// Where `x` is several times as wide as the matrix, each part of it meets only its own share of the features.
     fn linear(&self, x: &Self::Tensor, weights: &Self::Matrix, output: Output, out: &mut Self::Tensor);
 
+    /// None of the `operations` reads what another writes, so a back end may run them at once. They are of a step with
+    /// the rows that `like` has. Any that rotate have the same rotation.
+    fn side_by_side(&self, _like: &Self::Tensor, operations: impl FnOnce()) {
+        operations();
+    }
+
     /// Ties go to the lower number.
     fn route(
         &self,

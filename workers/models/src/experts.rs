@@ -258,12 +258,12 @@ impl<B: Backend> Mixture<B> {
         let shared = around.shared.as_ref().map(|(mlp, _)| mlp);
         let mut shared_activated = shared.map(|mlp| mlp.activated.borrow_mut());
         let mut shared = shared.zip(shared_activated.as_deref_mut());
-        if let Some((mlp, activated)) = &mut shared {
+        // Whole experts take each rank its own time, so ranks should wait for each other only once after them.
+        let is_shared_first =
+            around.returned.is_some() && shared.as_ref().is_some_and(|(mlp, _)| mlp.features.all.len() > 1);
+        if let Some((mlp, activated)) = shared.as_mut().filter(|_| is_shared_first) {
             backend.linear(x, &mlp.up, mlp.activation, activated);
-            // Whole experts take each rank its own time, so ranks should wait for each other only once after them.
-            if around.returned.is_some() {
-                backend.gather_columns(activated, &mlp.features.all)?;
-            }
+            backend.gather_columns(activated, &mlp.features.all)?;
         }
         let mut narrow = around.latent.as_ref().map(|latent| latent.narrow.borrow_mut());
         if let Some((latent, narrow)) = around.latent.as_ref().zip(narrow.as_deref_mut()) {
@@ -278,26 +278,39 @@ impl<B: Backend> Mixture<B> {
         }
         let mut activated = self.experts.as_ref().map(|experts| experts.activated.borrow_mut());
         let mut experts = self.experts.as_ref().zip(activated.as_deref_mut());
-        if let Some((own, activated)) = &mut experts {
-            backend.linear_by_expert((input, ExpertRows::Tokens), &own.up, routes, own.activation, activated);
-        }
+        backend.side_by_side(x, || {
+            if let Some((mlp, activated)) = shared.as_mut().filter(|_| !is_shared_first) {
+                backend.linear(x, &mlp.up, mlp.activation, activated);
+            }
+            if let Some((own, activated)) = &mut experts {
+                backend.linear_by_expert((input, ExpertRows::Tokens), &own.up, routes, own.activation, activated);
+            }
+        });
         match [&mut experts, &mut shared].map(|it| it.as_mut().map(|(mlp, x)| (&mut **x, &*mlp.features.all))) {
             _ if around.returned.is_some() => {}
             [Some(routed), Some(shared)] => backend.gather_both([routed, shared])?,
             one => one.into_iter().flatten().try_for_each(|(x, shares)| backend.gather_columns(x, shares))?,
         }
         let mut gated = around.shared.as_ref().and_then(|(_, results)| Some(results.as_ref()?.borrow_mut()));
-        match (shared, &mut gated) {
-            (None, _) => {}
-            (Some((mlp, own)), Some(gated)) => backend.linear(own, &mlp.down, Output::Store(0), gated),
-            (Some((mlp, own)), None) => {
-                backend.linear(own, &mlp.down, output(mlp.first_column), out);
-                output = Output::Add;
+        backend.side_by_side(x, || {
+            match (shared, &mut gated) {
+                (None, _) => {}
+                (Some((mlp, own)), Some(gated)) => backend.linear(own, &mlp.down, Output::Store(0), gated),
+                (Some((mlp, own)), None) => {
+                    backend.linear(own, &mlp.down, output(mlp.first_column), out);
+                    output = Output::Add;
+                }
             }
-        }
-        if let Some((own, activated)) = experts {
-            backend.linear_by_expert((activated, ExpertRows::Grouped), &own.down, routes, Output::Store(0), results);
-        }
+            if let Some((own, activated)) = experts {
+                backend.linear_by_expert(
+                    (activated, ExpertRows::Grouped),
+                    &own.down,
+                    routes,
+                    Output::Store(0),
+                    results,
+                );
+            }
+        });
         let mut returned = around.returned.as_ref().map(|returned| returned.borrow_mut());
         if let Some(returned) = &mut returned {
             backend.return_from_experts(results, routes, &columns.all, returned)?;

@@ -117,7 +117,9 @@ pub struct Product<B: Backend>(pub Vec<(B::Matrix, usize)>);
 impl<B: Backend> Product<B> {
     /// `output` says what to do at a column, and its columns start at `first`.
     pub fn write(&self, backend: &B, x: &B::Tensor, output: fn(usize) -> Output, first: usize, out: &mut B::Tensor) {
-        self.0.iter().for_each(|(matrix, column)| backend.linear(x, matrix, output(first + column), out));
+        backend.side_by_side(x, || {
+            self.0.iter().for_each(|(matrix, column)| backend.linear(x, matrix, output(first + column), out));
+        });
     }
 
     pub fn store(&self, backend: &B, x: &B::Tensor, out: &mut B::Tensor) {

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUlaunchAttri
 use super::{Device, Handle, Stream, call};
 use crate::Result;
 
-const MAX_ARGUMENT_WORDS: usize = 36;
+const MAX_ARGUMENT_WORDS: usize = 48;
 
 /// It stays loaded as long as the process lives.
 pub struct Module(Handle<sys::CUmod_st>, Device);

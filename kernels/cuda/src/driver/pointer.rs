@@ -29,3 +29,9 @@ impl<T> Pointer<T> {
         Self::at(self.0 + (count * size_of::<T>()) as u64)
     }
 }
+
+impl<T> Default for Pointer<T> {
+    fn default() -> Self {
+        Self::NULL
+    }
+}

@@ -43,7 +43,8 @@ files! {
     Norm: "norm.cu";
     Encoder: "encoder.cu";
     Pack: "codes.cuh", "pack.cu";
-    Linear: "codes.cuh", "fp8_inputs.cuh", "linear.cu";
+    Linear: "codes.cuh", "fp8_inputs.cuh", "product.cuh", "linear.cu";
+    LinearPair: "linear_pair.cu";
     Rotary: "cache.cuh", "rotary.cu";
     Attention: "cache.cuh", "splits.cuh", "attention.cu";
     Experts: "experts.cu";
@@ -61,11 +62,15 @@ files! {
     Peak: "peak.cu";
 }
 
+type Constants = Vec<(&'static str, usize)>;
+
 /// What is compiled at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Unit {
     file: File,
-    constants: Vec<(&'static str, usize)>,
+    constants: Constants,
+    /// For [`File::LinearPair`]: each product's constants.
+    products: Vec<Constants>,
     /// The widths, in eights of columns, at which it uses `wgmma`.
     wgmma_octets: Vec<usize>,
     /// What each of its kernels is launched with, beyond what it declares.
@@ -74,7 +79,13 @@ pub struct Unit {
 
 impl File {
     pub fn with(self, constants: &[(&'static str, usize)]) -> Unit {
-        Unit { file: self, constants: constants.into(), wgmma_octets: Vec::new(), shared_bytes: 0 }
+        Unit {
+            file: self,
+            constants: constants.into(),
+            products: Vec::new(),
+            wgmma_octets: Vec::new(),
+            shared_bytes: 0,
+        }
     }
 
     pub fn unit(self) -> Unit {
@@ -83,6 +94,16 @@ impl File {
 }
 
 impl Unit {
+    /// Both have the same tile.
+    pub fn pair_of_products([first, second]: [Self; 2]) -> Self {
+        Self {
+            products: vec![first.constants, second.constants],
+            wgmma_octets: first.wgmma_octets,
+            shared_bytes: first.shared_bytes.max(second.shared_bytes),
+            ..File::LinearPair.unit()
+        }
+    }
+
     pub fn with_shared_bytes(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }
     }
@@ -96,14 +117,15 @@ impl Unit {
     }
 
     pub fn source(&self) -> String {
-        let constants = self.constants.iter().map(|(name, value)| format!("constexpr int {name} = {value};\n"));
+        let declare = |constants: &Constants| {
+            String::from_iter(constants.iter().map(|(name, value)| format!("constexpr int {name} = {value};\n")))
+        };
         let wgmma: String = self.wgmma_octets.iter().map(|octets| wgmma(*octets)).collect();
-        format!(
-            "{}{}#ifdef __CUDACC_RTC__\n{wgmma}#endif\n{}",
-            String::from_iter(constants),
-            prelude(),
-            self.file.text()
-        )
+        let product = text_of!("codes.cuh", "fp8_inputs.cuh", "product.cuh");
+        let namespace = |(name, constants)| format!("namespace {name} {{\n{}{product}}}\n", declare(constants));
+        let products = String::from_iter(["first", "second"].into_iter().zip(&self.products).map(namespace));
+        let (constants, text) = (declare(&self.constants), self.file.text());
+        format!("{constants}{}#ifdef __CUDACC_RTC__\n{wgmma}#endif\n{products}{text}", prelude())
     }
 
     /// The machine code, and the assembler's report on each kernel's registers.
@@ -115,7 +137,10 @@ impl Unit {
 impl std::fmt::Display for Unit {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "{:?}", self.file)?;
-        self.constants.iter().try_for_each(|(name, value)| write!(out, " {name}={value}"))
+        self.constants
+            .iter()
+            .chain(self.products.iter().flatten())
+            .try_for_each(|(name, value)| write!(out, " {name}={value}"))
     }
 }
 

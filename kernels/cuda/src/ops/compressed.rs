@@ -13,8 +13,10 @@ use crate::kernels::arguments::{
 use crate::kernels::{File, QUAD_BYTES, Unit};
 use crate::pages::DevicePages;
 use crate::recorder::Recorder;
+use crate::side_by_side::{HeadWork, Operation};
 use crate::step::{Step, StepTables};
 use crate::tensor::Tensor;
+use crate::variants::StepSize;
 
 /// The most that a grid can have in its second dimension.
 const MAX_SCORED_ROWS: usize = 65_535;
@@ -74,12 +76,10 @@ impl Compressed<'_> {
             HeadNorm::Plain { epsilon } => (true, Pointer::NULL, epsilon),
             HeadNorm::Weighted { weights, epsilon } => (true, weights.pointer(), epsilon),
         };
-        let pool = self.pool();
-        let rotary = Rotary::new(rotation);
         let (start, stride) = x.strided();
         let arguments = RotateHeads {
-            pool,
-            rotary,
+            heads: (x.columns / size) as i32,
+            size: size as i32,
             x: start,
             stride,
             pairing: pairing.into(),
@@ -88,7 +88,11 @@ impl Compressed<'_> {
             epsilon,
             out: out.start(),
         };
-        self.recorder.launch(&entries_unit(size), [x.rows, x.columns / size, 1], arguments);
+        self.prepare(x.rows, rotation, HeadWork::Rotation(arguments));
+    }
+
+    fn prepare(&self, rows: usize, rotation: &Rotation<Memory>, work: HeadWork) {
+        self.recorder.record(rows, Operation::Heads(self.pool(), Rotary::new(rotation), work));
     }
 
     pub fn split_latents(
@@ -141,10 +145,9 @@ impl Compressed<'_> {
         });
         let (start, stride) = candidates.strided();
         let arguments = Compress {
-            pool: self.pool(),
+            size: compressor.entries.size as i32,
             entries: self.entries(compressor.entries),
             tails: compressor.tails.into(),
-            rotary: Rotary::new(rotation),
             candidates: start,
             stride,
             biases: compressor.position_bias.pointer(),
@@ -152,7 +155,7 @@ impl Compressed<'_> {
             epsilon: compressor.epsilon,
             unrotated,
         };
-        self.recorder.launch(&entries_unit(compressor.entries.size), [candidates.rows, 1, 1], arguments);
+        self.prepare(candidates.rows, rotation, HeadWork::Compression(arguments));
     }
 
     pub fn select(
@@ -223,6 +226,8 @@ impl Compressed<'_> {
         let (window_tokens, sees_whole_drafts) =
             window.as_ref().map_or((0, false), |it| (it.tokens as i32, it.sees_whole_drafts));
         let (latest, ring) = window.map_or((Pointer::NULL, Ring::default()), |it| (it.latest.start(), it.ring.into()));
+        let fills_at_once = ring.rows > 0 && queries.rows <= StepSize::MAX_SMALL_ROWS;
+        let arrivals = self.tables.arrivals.pointer();
         let arguments = AttendCompressed {
             pool,
             entries: entries.map(|entries| self.entries(entries)).unwrap_or_default(),
@@ -238,16 +243,18 @@ impl Compressed<'_> {
             sinks: Pointer::to(sinks),
             scale: LOG2_E / score_divisor,
             partials: self.tables.partials.pointer(),
-            arrivals: self.tables.arrivals.pointer(),
+            arrivals: arrivals.add(1),
+            finished: if fills_at_once { arrivals } else { Pointer::NULL },
             out: out.start(),
         };
         let far = entries.map_or(0, |entries| step.longest / entries.ratio);
         let longest = ring.rows as usize + selection.map_or(far, |selection| far.min(selection.most));
         let groups = heads.div_ceil(16);
         let grid = [queries.rows, groups, self.sharing_blocks(queries.rows * groups, longest, value_size)];
-        self.recorder.launch(&attention_unit(size, value_size), grid, arguments);
-        if ring.rows > 0 {
-            self.recorder.launch(&entries_unit(size), [queries.rows, 1, 1], FillWindow { pool, window: ring, latest });
+        let unit = attention_unit(size, value_size);
+        self.recorder.launch(&unit, grid, arguments);
+        if ring.rows > 0 && !fills_at_once {
+            self.recorder.launch(&unit, [queries.rows, 1, 1], FillWindow { pool, window: ring, latest });
         }
     }
 
@@ -255,7 +262,7 @@ impl Compressed<'_> {
     fn sharing_blocks(&self, lists: usize, longest: usize, value_size: usize) -> usize {
         let partial_bytes = (1 + value_size / 32) * 128 * QUAD_BYTES;
         let has_room = lists * MOST_SPLITS * partial_bytes <= self.tables.partials.bytes
-            && lists * size_of::<i32>() <= self.tables.arrivals.bytes;
+            && (1 + lists) * size_of::<i32>() <= self.tables.arrivals.bytes;
         let wanted = 2 * self.recorder.kernels.card.multiprocessors / lists.max(1);
         if has_room { wanted.min(longest.div_ceil(LEAST_SPLIT_ENTRIES)).clamp(1, MOST_SPLITS) } else { 1 }
     }
@@ -280,10 +287,6 @@ impl Compressed<'_> {
             is_fp8: entries.precision == ops::Precision::Fp8,
         }
     }
-}
-
-fn entries_unit(size: usize) -> Unit {
-    File::Entries.with(&[("SIZE", size)])
 }
 
 impl From<ops::Ring> for Ring {

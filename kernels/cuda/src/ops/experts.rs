@@ -8,12 +8,14 @@ use super::linear::Grouping;
 use crate::Result;
 use crate::driver::{Device, Memory, Pointer};
 use crate::kernels::arguments::{
-    Choice, Choices, ChooseBySoftmax, ChooseSeparately, ExpertTile, GroupChoices, MIX_QUADS, MixExperts, Row, Scores,
+    Choice, Choices, ChooseBySoftmax, ChooseSeparately, ExpertLists, ExpertTile, FEW_CHOICES, GroupChoices, Listing,
+    MIX_QUADS, MixExperts, Scores,
 };
 use crate::kernels::{File, Unit};
 use crate::recorder::Recorder;
+use crate::step::StepTables;
 use crate::tensor::Tensor;
-use crate::variants::{Experts, size_class};
+use crate::variants::{Experts, StepSize, size_class};
 
 pub struct Routes {
     pub(crate) counts: ExpertCounts,
@@ -51,19 +53,22 @@ impl Groups {
 
     pub(crate) fn list(&mut self, recorder: &Recorder, (routes, rows): (Choices, usize), class: usize, most: usize) {
         (self.class, self.rows) = (class, most);
-        if self.experts.count == 0 {
-            return;
+        if self.experts.count > 0 {
+            let arguments = GroupChoices { routes, lists: self.begin_lists(rows) };
+            recorder.launch(&unit(self.experts.count), [self.experts.count, 1, 1], arguments);
         }
-        let arguments = GroupChoices {
-            routes,
+    }
+
+    /// For the kernel that is recorded next to fill.
+    fn begin_lists(&self, rows: usize) -> ExpertLists {
+        self.are_tiles_ready.set(false);
+        ExpertLists {
             rows: rows as i32,
-            tile_rows: self.experts.tile_rows(class) as i32,
+            tile_rows: self.experts.tile_rows(self.class) as i32,
             tile_count: self.tile_count() as i32,
             sources: self.sources.pointer(),
             tiles: self.tiles.pointer(),
-        };
-        recorder.launch(&unit(self.experts.count), [self.experts.count, 1, 1], arguments);
-        self.are_tiles_ready.set(false);
+        }
     }
 
     /// For a product that is recorded next.
@@ -82,6 +87,11 @@ impl Groups {
     fn tile_count(&self) -> usize {
         self.rows.min(self.rows / self.experts.tile_rows(self.class) + self.experts.count)
     }
+}
+
+/// Whether the kernel that chooses also lists the choices.
+pub fn lists_at_once(counts: &ExpertCounts, rows: usize) -> bool {
+    counts.whole_width.is_none() && rows <= StepSize::MAX_SMALL_ROWS && rows * counts.per_token() <= FEW_CHOICES
 }
 
 fn unit(experts: usize) -> Unit {
@@ -106,16 +116,27 @@ impl Routes {
         recorder: &Recorder,
         scores: &Tensor,
         routing: &Routing<Memory>,
-        rows: Pointer<Row>,
+        tables: &StepTables,
     ) {
         self.rows = scores.rows;
         self.live_rows = scores.live_rows;
         let routes = self.choices();
         let scores = self.scores(scores);
         let grid = [self.rows, 1, 1];
+        let (class, most) = (size_class(self.rows, self.max_rows), self.rows * self.counts.per_token());
+        let mut listing = Listing { lists: ExpertLists::default(), arrivals: tables.arrivals.pointer() };
+        let is_listed = lists_at_once(&self.counts, self.rows);
+        if is_listed {
+            (self.groups.class, self.groups.rows) = (class, most);
+            listing.lists = self.groups.begin_lists(self.rows);
+        }
         match *routing {
             Routing::Softmax { weights_sum_to_one } => {
-                recorder.launch(&unit(self.counts.all()), grid, ChooseBySoftmax { routes, scores, weights_sum_to_one });
+                recorder.launch(
+                    &unit(self.counts.all()),
+                    grid,
+                    ChooseBySoftmax { routes, scores, weights_sum_to_one, listing },
+                );
             }
             Routing::Separate { affinity, ref choice, weights_sum_to_one, factor } => {
                 let (biases, groups, by_token) = match choice {
@@ -130,16 +151,16 @@ impl Routes {
                     groups: groups.count as i32,
                     chosen_groups: groups.chosen as i32,
                     by_token,
-                    rows,
+                    rows: tables.rows(),
                     weights_sum_to_one,
                     factor,
+                    listing,
                 };
                 recorder.launch(&unit(self.counts.all()), grid, arguments);
             }
         }
-        if self.counts.whole_width.is_none() {
-            let class = size_class(self.rows, self.max_rows);
-            self.groups.list(recorder, (routes, self.rows), class, self.rows * self.counts.per_token());
+        if self.counts.whole_width.is_none() && !is_listed {
+            self.groups.list(recorder, (routes, self.rows), class, most);
         }
     }
 

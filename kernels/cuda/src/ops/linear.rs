@@ -7,6 +7,7 @@ use crate::driver::{Matmul, Memory, Pointer};
 use crate::kernels::arguments::{BLOCK_COLUMNS, ExpertTile, Gating, Linear, QuantizeInputs};
 use crate::kernels::{File, Quad};
 use crate::recorder::{Item, Recorder};
+use crate::side_by_side::{Operation, TiledProduct};
 use crate::tensor::{Tensor, WIDTH_UNIT};
 use crate::variants::{Case, Epilogue, Experts, Product, Tile, Variant, size_class};
 
@@ -39,16 +40,21 @@ impl Multiplication<'_> {
             Variant::CublasLt(_) => 8 * self.x.rows >= 7 * product.rows,
             _ => self.weights.has_small_scales,
         };
-        let variant = recorder.variants(Case::Product(product)).iter().find(can_take);
-        self.record_as(recorder, variant.copied().unwrap_or(Variant::Tile(Tile::PLAIN)));
+        let variants = Vec::from_iter(recorder.variants(Case::Product(product)).iter().filter(can_take).copied());
+        self.record_first_of(recorder, if variants.is_empty() { &[Variant::Tile(Tile::PLAIN)] } else { &variants });
     }
 
     pub fn record_as(&self, recorder: &Recorder, variant: Variant) {
-        let tile = match variant {
-            Variant::Tile(tile) => tile,
-            Variant::CublasLt(algorithm) => return recorder.push(Ok(Item::CublasLt(self.matmul(), algorithm))),
-            _ => unreachable!("a product has only its own variants"),
-        };
+        self.record_first_of(recorder, &[variant]);
+    }
+
+    /// It may take a later one to share a launch.
+    fn record_first_of(&self, recorder: &Recorder, variants: &[Variant]) {
+        if let Variant::CublasLt(algorithm) = variants[0] {
+            return recorder.push(Ok(Item::CublasLt(self.matmul(), algorithm)));
+        }
+        let tiles =
+            variants.iter().filter_map(|variant| if let Variant::Tile(tile) = variant { Some(*tile) } else { None });
         let Self { x, weights, grouping, out, .. } = self;
         let product = self.product();
         let ops::Gating { limit, slope, curve, offset } = match self.output {
@@ -72,9 +78,16 @@ impl Multiplication<'_> {
             are_tiles_ready: grouping.is_some_and(|grouping| grouping.are_tiles_ready),
             sources: grouping.map_or(Pointer::NULL, |grouping| grouping.sources),
         };
-        let row_tiles = grouping.map_or(x.rows.div_ceil(tile.rows()), |grouping| grouping.tile_count);
-        let grid = [row_tiles, product.outputs.div_ceil(tile.features()), product.parts];
-        recorder.launch(&tile.unit(&recorder.kernels.card, weights.encoding, weights.has_fp8_inputs), grid, arguments);
+        let product = TiledProduct {
+            arguments,
+            encoding: weights.encoding,
+            has_fp8_inputs: weights.has_fp8_inputs,
+            tiles: tiles.collect(),
+            row_tiles: grouping.map(|grouping| grouping.tile_count),
+            outputs: product.outputs,
+            parts: product.parts,
+        };
+        recorder.record(x.rows, Operation::Product(product));
     }
 
     pub fn matmul(&self) -> Matmul {

@@ -167,7 +167,7 @@ impl Inputs {
         let mut routes = Routes::new(device, product.rows, counts)?;
         scores.set_rows(rows, no_padding);
         instruments.fill_tensor(cuda, &scores, noise, 3);
-        routes.choose(&cuda.recorder, &scores, &Routing::Softmax { weights_sum_to_one: true }, cuda.tables.rows());
+        routes.choose(&cuda.recorder, &scores, &Routing::Softmax { weights_sum_to_one: true }, &cuda.tables);
         instruments.run(cuda)?;
         cuda.queue.finish().map(|()| Self { x, weights, routes: Some(routes) })
     }

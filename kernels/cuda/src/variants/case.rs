@@ -37,7 +37,7 @@ pub struct Product {
     pub rows: usize,
 }
 
-/// `Output` in linear.cu.
+/// `Output` in product.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Epilogue {
     Store,

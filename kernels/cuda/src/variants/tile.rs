@@ -1,4 +1,4 @@
-//! The shapes in which linear.cu is compiled.
+//! The shapes in which product.cuh is compiled.
 
 use bulkhead_ops::{COLUMN_UNIT, Encoding, SLAB_INPUTS};
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::driver::Card;
 use crate::kernels::{File, HOPPER, Unit, scales_blocks};
 
-/// linear.cu says what the fields mean.
+/// product.cuh says what the fields mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tile {
     threads: usize,
@@ -110,6 +110,11 @@ impl Tile {
             ])
             .with_wgmma(self.by_warpgroup, &[self.octets])
             .with_shared_bytes(self.shared_bytes(encoding))
+    }
+
+    /// For two products, each with its encoding and whether its inputs are in fp8.
+    pub fn pair_unit(self, card: &Card, both: [(Encoding, bool); 2]) -> Unit {
+        Unit::pair_of_products(both.map(|(encoding, has_fp8_inputs)| self.unit(card, encoding, has_fp8_inputs)))
     }
 }
 

@@ -121,11 +121,17 @@ impl<B: CompressedAttention + DraftHeads> Attention<B> {
         backend.rms_norm(&self.low_rank.raw, &layer.query_norm, epsilon, &mut self.low_rank.ready);
         products.of_low_rank.run(backend, &self.low_rank.ready);
         products.of_low_rank.view(backend, &products.queries, &mut self.queries.raw);
-        rotate(if self.normalises_queries { HeadNorm::Plain { epsilon } } else { HeadNorm::None }, &mut self.queries);
         products.of_input.view(backend, &products.latest, &mut self.latest.raw);
-        rotate(HeadNorm::Weighted { weights: &layer.latest_norm, epsilon }, &mut self.latest);
-        let inputs = Inputs { products, rotary, batch };
-        let (entries, selection) = layer.entries.as_ref().map(|own| self.selector.run(backend, own, inputs)).unzip();
+        let inputs = &Inputs { products, rotary, batch };
+        backend.side_by_side(x, || {
+            rotate(
+                if self.normalises_queries { HeadNorm::Plain { epsilon } } else { HeadNorm::None },
+                &mut self.queries,
+            );
+            rotate(HeadNorm::Weighted { weights: &layer.latest_norm, epsilon }, &mut self.latest);
+            layer.entries.iter().for_each(|own| self.selector.prepare(backend, own, inputs));
+        });
+        let (entries, selection) = layer.entries.as_ref().map(|own| self.selector.select(backend, own, inputs)).unzip();
 
         let context = Context {
             window: Some(Window {

@@ -100,14 +100,33 @@ impl<B: CompressedAttention> Selector<B> {
         })
     }
 
-    /// Returns what the layer reads.
-    pub fn run(&mut self, backend: &B, layer: &Weights<B>, inputs: Inputs<B>) -> (Entries, Option<&B::Selection>) {
-        self.make_entries(backend, layer, &inputs);
+    /// Does all that needs only the layer's products.
+    pub fn prepare(&mut self, backend: &B, layer: &Weights<B>, &Inputs { products, rotary, batch }: &Inputs<B>) {
+        if let Some(own) = &layer.compressor {
+            let unrotated = matches!(layer.keys, Some(Keys::OfEntries(..))).then_some(&mut self.unrotated);
+            let candidates = &mut self.candidates[own.tails.rows - 1];
+            products.of_input.view(backend, &products.candidates, candidates);
+            backend.compress(candidates, own, rotary, batch, unrotated);
+        }
+        if let Some(Keys::Compressed(own)) = &layer.keys {
+            products.of_input.view(backend, &products.key_candidates, &mut self.key_candidates);
+            backend.compress(&self.key_candidates, own, rotary, batch, None);
+        }
         if let Some(keys) = layer.scored {
-            let Inputs { products, rotary, batch } = inputs;
             let heads = HeadPreparation { size: keys.size, norm: HeadNorm::None, pairing: Pairing::default() };
             products.of_low_rank.view(backend, &products.index_queries, &mut self.raw_queries);
             backend.rotate_heads(&self.raw_queries, heads, rotary, batch, &mut self.queries);
+        }
+    }
+
+    /// Returns what a prepared layer reads.
+    pub fn select(&mut self, backend: &B, layer: &Weights<B>, inputs: &Inputs<B>) -> (Entries, Option<&B::Selection>) {
+        let &Inputs { products, rotary, batch } = inputs;
+        if let Some(Keys::OfEntries(matrix, latent)) = &layer.keys {
+            backend.linear(&self.unrotated, matrix, Output::Store(0), &mut self.raw_keys);
+            backend.split_latents(&self.raw_keys, std::slice::from_ref(latent), rotary, batch, &mut self.unrotated);
+        }
+        if let Some(keys) = layer.scored {
             products.of_input.view(backend, &products.index_weights, &mut self.weights);
             let (blocks, block_entries) = (&mut self.blocks, self.block_entries);
             let shortlist = match layer.reads {
@@ -119,25 +138,5 @@ impl<B: CompressedAttention> Selector<B> {
             backend.select_entries(scoring, shortlist, batch, &mut self.selection);
         }
         (layer.entries, (layer.reads != Reads::All).then_some(&self.selection))
-    }
-
-    fn make_entries(&mut self, backend: &B, layer: &Weights<B>, &Inputs { products, rotary, batch }: &Inputs<B>) {
-        if let Some(own) = &layer.compressor {
-            let unrotated = matches!(layer.keys, Some(Keys::OfEntries(..))).then_some(&mut self.unrotated);
-            let candidates = &mut self.candidates[own.tails.rows - 1];
-            products.of_input.view(backend, &products.candidates, candidates);
-            backend.compress(candidates, own, rotary, batch, unrotated);
-        }
-        match &layer.keys {
-            None => {}
-            Some(Keys::Compressed(own)) => {
-                products.of_input.view(backend, &products.key_candidates, &mut self.key_candidates);
-                backend.compress(&self.key_candidates, own, rotary, batch, None);
-            }
-            Some(Keys::OfEntries(matrix, latent)) => {
-                backend.linear(&self.unrotated, matrix, Output::Store(0), &mut self.raw_keys);
-                backend.split_latents(&self.raw_keys, std::slice::from_ref(latent), rotary, batch, &mut self.unrotated);
-            }
-        }
     }
 }

@@ -5,7 +5,7 @@ use super::*;
 declare! {
     ---
 
-    // linear.cu and experts.cu
+    // The products, and experts.cu
 
     /// Some grouped rows of one expert.
     struct ExpertTile { expert: i32, first_row: i32, end: i32, }
@@ -35,13 +35,31 @@ declare! {
         sources: Pointer<i32>,
     }
 
+    /// Which tile of a product's rows and of its features a block computes, in which of how many parts of a row.
+    struct Block { rows: i32, features: i32, part: i32, parts: i32, }
+
+    /// Each has so many tiles of rows.
+    struct LinearPair for linear_pair { first: Linear, second: Linear, first_blocks: i32, first_tiles: i32, second_tiles: i32, }
+
     struct Choice { expert: i32, grouped_row: i32, weight: f32, }
 
     struct Choices { choices: Pointer<Choice>, chosen: i32, live_rows: Pointer<i32>, }
 
     struct Scores { values: Pointer<f32>, stride: i32, last: i32, has_shared: bool, }
 
-    struct ChooseBySoftmax for choose_by_softmax { routes: Choices, scores: Scores, weights_sum_to_one: bool, }
+    /// Where the choices of so many rows are listed, expert by expert.
+    #[derive(Default)]
+    struct ExpertLists { rows: i32, tile_rows: i32, tile_count: i32, sources: Pointer<i32>, tiles: Pointer<ExpertTile>, }
+
+    /// The lists have no rows if they are left to `group_choices`.
+    struct Listing { lists: ExpertLists, arrivals: Pointer<i32>, }
+
+    struct ChooseBySoftmax for choose_by_softmax {
+        routes: Choices,
+        scores: Scores,
+        weights_sum_to_one: bool,
+        listing: Listing,
+    }
 
     struct ChooseSeparately for choose_separately {
         routes: Choices,
@@ -54,16 +72,10 @@ declare! {
         rows: Pointer<Row>,
         weights_sum_to_one: bool,
         factor: f32,
+        listing: Listing,
     }
 
-    struct GroupChoices for group_choices {
-        routes: Choices,
-        rows: i32,
-        tile_rows: i32,
-        tile_count: i32,
-        sources: Pointer<i32>,
-        tiles: Pointer<ExpertTile>,
-    }
+    struct GroupChoices for group_choices { routes: Choices, lists: ExpertLists, }
 
     struct MixExperts for mix_experts {
         routes: Choices,

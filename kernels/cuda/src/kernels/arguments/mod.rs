@@ -32,6 +32,8 @@ declare! {
     const SCAN_VALUES = 32;
     /// For each block of `rotate_and_cache`.
     const BLOCK_HEADS = 4;
+    /// The kernel that makes at most this many choices of experts also lists them.
+    const FEW_CHOICES = 160;
     /// For each block of `mix_experts`.
     const MIX_QUADS = 64;
     /// For each block that reads or writes hyper-connections' streams.

@@ -19,11 +19,13 @@ declare! {
     #[derive(Default)]
     struct Entries { offset_bytes: i32, ratio: i32, per_page: i32, is_fp8: bool, }
 
+    #[derive(Default)]
     struct Pairing { is_at_start: bool, is_by_halves: bool, }
 
-    struct RotateHeads for rotate_heads {
-        pool: Pool,
-        rotary: Rotary,
+    #[derive(Default)]
+    struct RotateHeads {
+        heads: i32,
+        size: i32,
         x: Pointer<f32>,
         stride: i32,
         pairing: Pairing,
@@ -58,11 +60,12 @@ declare! {
         out: Pointer<u32>,
     }
 
-    struct Compress for compress {
-        pool: Pool,
+    #[derive(Default)]
+    struct Compress {
+        /// It is 0 if there is nothing to do.
+        size: i32,
         entries: Entries,
         tails: Ring,
-        rotary: Rotary,
         candidates: Pointer<[f32; 2]>,
         stride: i32,
         biases: Pointer<[f32; 2]>,
@@ -70,6 +73,16 @@ declare! {
         epsilon: f32,
         /// It may be null.
         unrotated: Pointer<u32>,
+    }
+
+    struct PrepareHeads for prepare_heads {
+        pool: Pool,
+        rotary: Rotary,
+        first_compression: Compress,
+        second_compression: Compress,
+        first_rotation: RotateHeads,
+        second_rotation: RotateHeads,
+        third_rotation: RotateHeads,
     }
 
     struct FillWindow for fill_window { pool: Pool, window: Ring, latest: Pointer<Quad>, }
@@ -121,6 +134,8 @@ declare! {
         scale: f32,
         partials: Pointer<[f32; 4]>,
         arrivals: Pointer<i32>,
+        /// Unless it is null, every block counts itself here, and the last one fills the window.
+        finished: Pointer<i32>,
         out: Pointer<u32>,
     }
 
