@@ -67,7 +67,6 @@ def test_every_variant_of_an_architecture_gives_the_plain_bits(on_twin, built, p
     assert any('"dependent": true' in variant for variant in tried) == (architecture >= 90)
 
 
-@pytest.mark.exhaustive
 def test_fp8_and_fp4_give_the_plain_bits_without_wgmma_too(on_twin):
     folder = REFERENCES / "deepseek_v4"
     group = {**CARD, "max_chunk_tokens": 56}
@@ -172,7 +171,7 @@ def test_tune_names_each_operation_that_is_wrong_and_fails(on_twin, tmp_path):
         "the delta rule": ("KERNEL(convolve", "written *= tile.strengths[token];", ""),
         "sampling": ("KERNEL(scan_logits", "spec.top_k - edge.count_before", "spec.top_k + 9 - edge.count_before"),
         "hyper-connections": ("KERNEL(gate_streams", "turn < 2 * a.rounds", "turn < 2"),
-        "compressed attention": ("KERNEL(compress,", "if (first < row.start) even = saved[0], odd = saved[1];", ""),
+        "compressed attention": ("KERNEL(prepare_heads", "if (first < row.start) even = saved[0], odd = saved[1];", ""),
     }
     settings = plant(tmp_path, *bugs.values()) | {"groups": [{**CARD, "max_chunk_tokens": 16}]}
     done = on_twin(**settings, cards="80", without="nccl").run("tune")

@@ -315,10 +315,12 @@ DEVICE void run_tile(const Linear& a, Block block, Fetcher& fetcher, u64 first_p
     if (has_work && (a.output == ROUND || a.output == SQUARED_RELU)) write<ROUND>(a, block, warp, first_row, end);
 }
 
+DEVICE bool awaits_tiles(const Linear& a) { return a.tiles && !a.are_tiles_ready; }
+
 // With a list of tiles, `a.weights` is every expert's matrix, and `a.panels` counts one of them.
 DEVICE void multiply_block(const Linear& a, Block block) {
     // Waiting first means that the next kernel finds the list ready.
-    if (a.tiles && !a.are_tiles_ready) await_earlier_kernels();
+    if (awaits_tiles(a)) await_earlier_kernels();
     release_next_kernel();
     int own_row = block.rows * ROWS;
     ExpertTile tile = {0, own_row, min(min(own_row + ROWS, a.rows), *a.live_rows)};
