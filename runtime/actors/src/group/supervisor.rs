@@ -235,7 +235,7 @@ impl Group {
             RankReport::CannotLoad(cause) => cause,
         };
         present.process.kill();
-        Some(Event::CannotLoad { cause })
+        Some(Event::CannotLoad { rank, cause })
     }
 
     fn drill(&self, fault: fault::Kind, rank: usize) {

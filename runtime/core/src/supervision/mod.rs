@@ -46,6 +46,7 @@ pub enum Event {
     },
     /// A rank says that it cannot load. It will exit.
     CannotLoad {
+        rank: usize,
         cause: String,
     },
     Warm {
@@ -141,8 +142,8 @@ pub struct Supervisor {
     /// Nothing is started before this.
     hold_until: Time,
     probed_at: Time,
-    /// What a rank said before it exited, which is more use than its exit status.
-    last_words: Option<String>,
+    /// What each rank said before it exited, which is more use than its exit status.
+    last_words: Vec<Option<String>>,
     effects: Vec<Effect>,
 }
 
@@ -158,7 +159,7 @@ impl Supervisor {
             busy: false,
             hold_until: Time::default(),
             probed_at: Time::default(),
-            last_words: None,
+            last_words: vec![None; config.ranks],
             effects: Vec::new(),
         }
     }
@@ -310,13 +311,15 @@ impl Machine for Supervisor {
                 }
             }
             Event::Exited { rank, cause, blame } => {
-                let cause = self.last_words.take().unwrap_or(cause);
+                let cause = self.last_words[rank].take().unwrap_or(cause);
                 if let Rank::Up { saw_failure, .. } = std::mem::replace(&mut self.ranks[rank], Rank::Down) {
                     self.fail(Fault::RankExited, format!("rank {rank} {cause}"), blame, !saw_failure, now);
                 }
             }
-            Event::CannotLoad { cause } if self.has_served => self.last_words = Some(format!("cannot load: {cause}")),
-            Event::CannotLoad { cause } => self.effects.push(Effect::CannotStart { cause }),
+            Event::CannotLoad { rank, cause } if self.has_served => {
+                self.last_words[rank] = Some(format!("cannot load: {cause}"))
+            }
+            Event::CannotLoad { cause, .. } => self.effects.push(Effect::CannotStart { cause }),
             Event::Warm { epoch } if self.is_current(epoch) => {
                 self.snapshot.state = GroupState::Ready;
                 self.has_served = true;
