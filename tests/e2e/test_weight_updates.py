@@ -45,6 +45,16 @@ def test_new_weights_serve_in_the_same_processes_with_nothing_cached_of_the_old(
     assert {group["model_version"] for group in cluster.groups()} == {"step-2"}
 
 
+@pytest.mark.parametrize("tensor", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
+def test_weights_with_a_nan_are_refused_by_name_and_the_old_ones_go_on_serving(start, tiny, tmp_path, tensor):
+    path, offset, length = weights.copy_of(TINY, tmp_path)[tensor]
+    weights.overwrite(path, offset + length - 2, weights.as_bf16([float("nan")]))
+    cluster = start(TINY, [{"tp": 2}])
+    refusal = update(cluster, tmp_path).json
+    assert not refusal["success"] and f"{tensor} has a value that is NaN" in refusal["message"]
+    assert cluster.answer(REQUEST) == tiny.answer(REQUEST)
+
+
 def test_an_update_waits_for_open_streams_holds_new_requests_and_survives_kills(start, tiny, tmp_path):
     cluster = start(TINY, [{"tp": 2}], supervision={"watchdog": "10min"})
     path = weights.retrained(tmp_path, 1)

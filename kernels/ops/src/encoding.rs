@@ -102,6 +102,11 @@ pub fn minifloat<const BITS: usize, const EXPONENT_BITS: usize>(code: u32) -> f3
     f32::from_bits(if if_subnormal < if_normal { if_subnormal } else { if_normal }.to_bits() | code & SIGN)
 }
 
+pub fn has_bf16_nan(values: &[u16]) -> bool {
+    const INFINITY: i16 = 0x7f80;
+    values.iter().fold(0, |largest, value| (value & 0x7fff).cast_signed().max(largest)) > INFINITY
+}
+
 /// The nearest E4M3 code, with ties going to the even one. A larger value, or a NaN, gets the largest.
 #[inline(always)]
 pub fn to_fp8(value: f32) -> u8 {

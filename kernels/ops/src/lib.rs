@@ -35,7 +35,7 @@ pub use compressed::{
 };
 pub use draft_heads::{DraftHeads, HeadInput, NO_CHANCE};
 pub use encoder::{Embeddings, EncoderLayers, Gelu, LayerNorm};
-pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, minifloat, round_to_fp8, to_fp8};
+pub use encoding::{Encoding, SLAB_INPUTS, ZERO_POINT_MASK, has_bf16_nan, minifloat, round_to_fp8, to_fp8};
 pub use execute::{Executor, Fill, Inspect, Model, Step};
 pub use experts::{Affinity, Choice, ExpertCounts, ExpertGroups, ExpertRows, GatedResults, Routing};
 pub use heads::{AttentionLayer, HeadNorms, Heads, Mask, QkvColumns, Rotation};

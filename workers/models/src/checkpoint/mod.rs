@@ -253,7 +253,9 @@ fn read_header(path: &Path) -> anyhow::Result<(Arc<WeightsFile>, Listing)> {
     let expected = data_start.saturating_add(metadata.data_len() as u64);
     ensure!(length >= expected, "it is cut off: it has {length} of {expected} bytes; download it again");
     let file = WeightsFile::new(file);
-    let tensors =
-        metadata.tensors().into_iter().map(|(name, info)| (name, Tensor::in_file(Arc::clone(&file), data_start, info)));
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let tensor = Tensor::in_file(Arc::clone(&file), data_start, &name, info);
+        (name, tensor)
+    });
     Ok((Arc::clone(&file), tensors.collect()))
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use anyhow::ensure;
-use bulkhead_ops::mix;
+use bulkhead_ops::{has_bf16_nan, mix};
 use half::{bf16, f16};
 use memmap2::Mmap;
 use safetensors::tensor::{Dtype, TensorInfo};
@@ -27,12 +27,11 @@ enum Source {
     File {
         file: Arc<WeightsFile>,
         offset: u64,
+        /// As its file has it.
+        name: Arc<str>,
     },
     /// A tensor of indices has them below the bound.
-    Random {
-        seed: u64,
-        bound: usize,
-    },
+    Random { seed: u64, bound: usize },
 }
 
 pub(super) struct WeightsFile {
@@ -59,8 +58,8 @@ impl WeightsFile {
 }
 
 impl Tensor {
-    pub(super) fn in_file(file: Arc<WeightsFile>, data_start: u64, info: &TensorInfo) -> Self {
-        let source = Source::File { file, offset: data_start + info.data_offsets.0 as u64 };
+    pub(super) fn in_file(file: Arc<WeightsFile>, data_start: u64, name: &str, info: &TensorInfo) -> Self {
+        let source = Source::File { file, offset: data_start + info.data_offsets.0 as u64, name: name.into() };
         Self { source, dtype: info.dtype, shape: info.shape.clone(), strides: None }
     }
 
@@ -133,7 +132,8 @@ impl Tensor {
     /// Fills `out` with the rows from `first_row` on, in bf16.
     pub(super) fn read_bf16(&self, first_row: usize, out: &mut [u16]) -> io::Result<()> {
         if self.dtype == Dtype::BF16 {
-            return self.read_rows(first_row, bytemuck::cast_slice_mut(out));
+            self.read_rows(first_row, bytemuck::cast_slice_mut(out))?;
+            return self.refuse_nan(has_bf16_nan(out));
         }
         let first = first_row * self.columns();
         let values = self.read_values(first..first + out.len())?;
@@ -149,12 +149,23 @@ impl Tensor {
             None => self.read((range.start * size) as u64, &mut bytes)?,
             Some(_) => self.read_rows(range.start / self.columns(), &mut bytes)?,
         }
-        Ok(match self.dtype {
+        let values: Vec<_> = match self.dtype {
             Dtype::F8_E8M0 | Dtype::U8 => bytes.iter().map(|it| f32::from_bits(u32::from(*it) << 23)).collect(),
             Dtype::BF16 => bytes.as_chunks().0.iter().map(|it| bf16::from_le_bytes(*it).to_f32()).collect(),
             Dtype::F16 => bytes.as_chunks().0.iter().map(|it| f16::from_le_bytes(*it).to_f32()).collect(),
             _ => bytes.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it)).collect(),
-        })
+        };
+        self.refuse_nan(values.iter().any(|value| value.is_nan())).map(|()| values)
+    }
+
+    /// One NaN spreads to every logit, and the model would serve nonsense.
+    fn refuse_nan(&self, has_nan: bool) -> io::Result<()> {
+        match &self.source {
+            Source::File { name, .. } if has_nan => Err(io::Error::other(format!(
+                "the tensor {name} has a value that is NaN, so its training diverged or its file is damaged"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     pub fn read_all(&self) -> io::Result<Vec<f32>> {
@@ -173,7 +184,7 @@ impl Tensor {
     pub(super) fn read_rows(&self, first_row: usize, out: &mut [u8]) -> io::Result<()> {
         let size = self.dtype.bitsize() / 8;
         let columns = self.columns();
-        let (Some([down, across]), Source::File { file, offset }) = (self.strides, &self.source) else {
+        let (Some([down, across]), Source::File { file, offset, .. }) = (self.strides, &self.source) else {
             return self.read((first_row * columns * size) as u64, out);
         };
         let rows = out.len() / (columns * size);
@@ -193,7 +204,7 @@ impl Tensor {
     pub(super) fn read(&self, start: u64, out: &mut [u8]) -> io::Result<()> {
         assert!(start + out.len() as u64 <= self.bytes(), "values are read from inside their tensor");
         let (seed, bound) = match self.source {
-            Source::File { ref file, offset } => return file.file.read_exact_at(out, offset + start),
+            Source::File { ref file, offset, .. } => return file.file.read_exact_at(out, offset + start),
             Source::Random { seed, bound } => (seed, bound),
         };
         // A norm's weights are near 1, and a matrix keeps its input's variance, so activations stay of a usual size.
