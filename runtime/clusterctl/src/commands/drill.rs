@@ -206,7 +206,7 @@ async fn probe(client: &Client, cluster: &Running, target: &Deployment) -> anyho
         input: Some(Input::PromptTokenIds(TokenIds {
             ids: (100..100 + LEAST_PROMPT_TOKENS).cycle().take(length as usize).collect(),
         })),
-        model: if model.is_default { String::new() } else { model.name().into() },
+        model: if model.is_default || model.shape.pooling().is_some() { String::new() } else { model.name().into() },
         max_tokens: Some(OUTPUT_TOKENS),
         sampling: Some(Sampling { seed: Some(1), ..Sampling::default() }),
         ignore_eos: true,
