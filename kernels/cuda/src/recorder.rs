@@ -77,7 +77,7 @@ impl Recorder {
     pub fn record(&self, rows: usize, operation: Operation) {
         match &mut *self.waiting.borrow_mut() {
             Some(waiting) => waiting.push(operation),
-            None => side_by_side::launch(self, rows, vec![operation]),
+            None => self.launch_together(rows, vec![operation]),
         }
     }
 
@@ -85,7 +85,13 @@ impl Recorder {
     pub fn side_by_side(&self, rows: usize, operations: impl FnOnce()) {
         assert!(self.waiting.replace(Some(Vec::new())).is_none(), "one such set has no other inside it");
         operations();
-        side_by_side::launch(self, rows, self.waiting.take().unwrap_or_default());
+        self.launch_together(rows, self.waiting.take().unwrap_or_default());
+    }
+
+    fn launch_together(&self, rows: usize, operations: Vec<Operation>) {
+        for launch in side_by_side::launches(&self.kernels, rows, operations) {
+            self.push(launch.map(Item::Kernel));
+        }
     }
 
     pub fn copy(&self, copy: CopyRows, rows: usize) {

@@ -3,9 +3,10 @@
 
 use bulkhead_ops::Encoding;
 
+use crate::Result;
+use crate::driver::Launch;
 use crate::kernels::arguments::{Compress, Linear, LinearPair, Pool, PrepareHeads, Rotary, RotateHeads};
-use crate::kernels::{File, Unit};
-use crate::recorder::Recorder;
+use crate::kernels::{File, Kernels, Unit};
 use crate::variants::Tile;
 
 const MOST_THREADS: usize = 1024;
@@ -44,17 +45,17 @@ impl TiledProduct {
         self.encoding.bytes((self.row_tiles.unwrap_or(1) * self.outputs * self.arguments.slabs as usize) as u64)
     }
 
-    fn launch(&self, recorder: &Recorder) {
-        let unit = self.tiles[0].unit(&recorder.kernels.card, self.encoding, self.has_fp8_inputs);
-        recorder.launch(&unit, self.grid(self.tiles[0]), self.arguments);
+    fn launch(&self, kernels: &Kernels) -> Result<Launch> {
+        let unit = self.tiles[0].unit(&kernels.card, self.encoding, self.has_fp8_inputs);
+        kernels.launch(&unit, self.grid(self.tiles[0]), self.arguments)
     }
 
     /// Both take the larger one's tile, so that it keeps about as many blocks on each multiprocessor as it was timed with.
-    fn launch_with(&self, recorder: &Recorder, other: &Self) {
+    fn launch_with(&self, kernels: &Kernels, other: &Self) -> Vec<Result<Launch>> {
         let (first, second) = if self.bytes() >= other.bytes() { (self, other) } else { (other, self) };
         let tile = first.tiles[0];
         if !second.tiles.contains(&tile) || first.parts * second.parts > 1 {
-            return [self, other].into_iter().for_each(|product| product.launch(recorder));
+            return vec![self.launch(kernels), other.launch(kernels)];
         }
         let [[first_tiles, first_features, _], [second_tiles, second_features, _]] =
             [first.grid(tile), second.grid(tile)];
@@ -66,8 +67,8 @@ impl TiledProduct {
             first_tiles: first_tiles as i32,
             second_tiles: second_tiles as i32,
         };
-        let unit = tile.pair_unit(&recorder.kernels.card, [first, second].map(|it| (it.encoding, it.has_fp8_inputs)));
-        recorder.launch(&unit, [first_blocks + second_tiles * second_features, 1, 1], arguments);
+        let unit = tile.pair_unit(&kernels.card, [first, second].map(|it| (it.encoding, it.has_fp8_inputs)));
+        vec![kernels.launch(&unit, [first_blocks + second_tiles * second_features, 1, 1], arguments)]
     }
 }
 
@@ -76,7 +77,7 @@ pub fn heads_unit(size: usize) -> Unit {
 }
 
 /// Products go in pairs, and up to three rotations and two compressions together.
-pub fn launch(recorder: &Recorder, rows: usize, operations: Vec<Operation>) {
+pub fn launches(kernels: &Kernels, rows: usize, operations: Vec<Operation>) -> Vec<Result<Launch>> {
     let (mut products, mut rotations, mut compressions, mut of_heads) = (Vec::new(), Vec::new(), Vec::new(), None);
     for operation in operations {
         match operation {
@@ -91,8 +92,8 @@ pub fn launch(recorder: &Recorder, rows: usize, operations: Vec<Operation>) {
         }
     }
     let (pairs, odd_one) = products.as_chunks();
-    pairs.iter().for_each(|[first, second]| first.launch_with(recorder, second));
-    odd_one.iter().for_each(|product| product.launch(recorder));
+    let mut launches = Vec::from_iter(pairs.iter().flat_map(|[first, second]| first.launch_with(kernels, second)));
+    launches.extend(odd_one.iter().map(|product| product.launch(kernels)));
     if let Some((pool, rotary)) = of_heads {
         assert!(rotations.len() <= 3 && compressions.len() <= 2, "no layer prepares more");
         let blocks = compressions.len() + rotations.iter().map(|it| it.heads as usize).sum::<usize>();
@@ -108,6 +109,7 @@ pub fn launch(recorder: &Recorder, rows: usize, operations: Vec<Operation>) {
             second_rotation: rotation(1),
             third_rotation: rotation(2),
         };
-        recorder.launch(&heads_unit(largest as usize), [rows, blocks, 1], arguments);
+        launches.push(kernels.launch(&heads_unit(largest as usize), [rows, blocks, 1], arguments));
     }
+    launches
 }
