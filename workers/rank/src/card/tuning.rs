@@ -172,12 +172,9 @@ impl TuningSupervisor {
         std::thread::Builder::new()
             .name("tuning".into())
             .spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| lines.send(line)))?;
-        child
-            .0
-            .stdin
-            .as_mut()
-            .expect("a child's is piped")
-            .write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
+        let line = serde_json::to_string(request)? + "\n";
+        // It fails only if the child has ended, and the loop below finds out why.
+        let _ = child.0.stdin.as_mut().expect("a child's is piped").write_all(line.as_bytes());
 
         let mut during = TuningEvent::Preparing;
         let mut heard = Instant::now();
